@@ -1,0 +1,150 @@
+"""Every config key. `None` means that the value follows from the target or the machine."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import platformdirs
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _device(name: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d*))?", name):
+        raise ValueError('a device is "cpu" or "cuda:N", as in ["cuda:0", "cuda:1"]')
+    return "cuda:0" if name == "cuda" else name
+
+
+Positive = Annotated[int, Field(gt=0)]
+Count = Annotated[int, Field(ge=0)]
+Amount = Annotated[float, Field(gt=0)]
+Strings = Annotated[list[str], BeforeValidator(_listed)]
+Devices = Annotated[
+    list[Annotated[str, AfterValidator(_device)]], Field(min_length=1), BeforeValidator(_listed)
+]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class TargetConfig(Section):
+    model: str = ""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    trust_remote_code: bool = False
+
+
+class DrafterConfig(Section):
+    kind: Literal["dflash"] = "dflash"
+    layers: Positive | None = None
+    block_size: Annotated[int, Field(ge=2, le=128)] | None = None
+    target_layers: Annotated[list[Count], Field(min_length=1)] | None = None
+    mlp_size: Positive | None = None
+    mask_token_id: Count | None = None
+    sliding_window: Positive | None = None
+    sliding_layers: list[Count] | None = None
+    init: str | None = None
+
+
+class DataConfig(Section):
+    paths: Strings = []
+    max_length: Annotated[int, Field(ge=4)] | None = None
+    limit: Positive | None = None
+    regenerate: bool = False
+    invent: Count = 0
+    holdout: Count | None = None
+    columns: dict[str, str] = {}
+    skip_malformed: bool = False
+    thinking: bool | None = None
+
+
+class GenerateConfig(Section):
+    max_new_tokens: Positive = 512
+    temperature: Annotated[float, Field(ge=0)] = 0.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: Count = 0
+    batch_size: Positive = 64
+    endpoint: str | None = None
+    endpoint_model: str | None = None
+    concurrency: Positive = 32
+    timeout_seconds: Amount = 600.0
+    retries: Count = 6
+
+
+class TrainConfig(Section):
+    steps: Positive | None = None
+    epochs: Positive | None = None
+    step_tokens: Positive | None = None
+    micro_tokens: Positive | None = None
+    anchors: Positive | None = None
+    loss: Literal["decay"] = "decay"
+    gamma: Amount | None = None
+    vocabulary: Literal["full"] = "full"
+    keep_features_gb: Annotated[float, Field(ge=0, le=0)] = 0.0
+    checkpoint_activations: bool | None = None
+    optimizer: Literal["adamw"] = "adamw"
+    lr: Amount | None = None
+    lr_warmup: Annotated[float, Field(ge=0, lt=1)] = 0.04
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    clip: Amount = 1.0
+    checkpoint_every: Count = 1000
+    checkpoint_minutes: Annotated[float, Field(ge=0)] = 15.0
+    keep_checkpoints: Positive = 3
+    timeline: bool = False
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("set train.steps or train.epochs, not both")
+        return self
+
+
+class WorkersConfig(Section):
+    targets: Devices | None = None
+    drafters: Devices | None = None
+    timeout_seconds: Amount = 600.0
+
+
+class CompileConfig(Section):
+    enabled: bool = True
+    target: bool | None = None
+
+
+class CacheConfig(Section):
+    dir: str | None = None
+    remote: str | None = None
+    trust: Strings = []
+    allow_unsigned: bool = False
+    require: bool = False
+    timeout_seconds: Amount = 60.0
+
+    @property
+    def folder(self) -> Path:
+        chosen = self.dir or os.environ.get("ASYNCDFLASH_CACHE_DIR")
+        return Path(chosen or platformdirs.user_cache_dir("asyncdflash")).expanduser().absolute()
+
+
+class Config(Section):
+    format: Literal[1] = 1
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    target: TargetConfig = TargetConfig()
+    drafter: DrafterConfig = DrafterConfig()
+    data: DataConfig = DataConfig()
+    generate: GenerateConfig = GenerateConfig()
+    train: TrainConfig = TrainConfig()
+    workers: WorkersConfig = WorkersConfig()
+    compile: CompileConfig = CompileConfig()
+    cache: CacheConfig = CacheConfig()
+
+    def with_defaults(self, **sections: dict[str, Any]) -> Self:
+        """A copy in which the given values fill the keys that are still `None`."""
+        filled = {}
+        for name, values in sections.items():
+            section = getattr(self, name)
+            unset = {key: value for key, value in values.items() if getattr(section, key) is None}
+            filled[name] = section.model_copy(update=unset)
+        return self.model_copy(update=filled)

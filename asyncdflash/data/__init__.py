@@ -1,0 +1,1 @@
+"""From the user's files to the conversations and anchors of each step."""

@@ -1,0 +1,33 @@
+"""The errors that users see, each with the exit status that the command gives it."""
+
+import signal
+
+
+class Error(Exception):
+    """A failure whose message is complete: the command prints it with no traceback."""
+
+    status = 1
+
+
+class InputError(Error):
+    """Bad input or config. The message names the file, line or key, and the cure."""
+
+    status = 2
+
+
+class RunError(Error):
+    """A failure while running."""
+
+
+class Interrupted(Error):
+    """The run stopped because a signal asked it to."""
+
+    def __init__(self, number: int, message: str) -> None:
+        super().__init__(f"stopped by {signal.Signals(number).name}: {message}")
+        self.status = 128 + number
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

@@ -1,0 +1,96 @@
+"""Loading a target's config, tokenizer and weights through transformers, with clear errors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from asyncdflash.config import TargetConfig
+from asyncdflash.errors import InputError, first_line
+
+
+def dtype_for(target: TargetConfig, device: torch.device) -> torch.dtype:
+    if target.dtype != "auto":
+        return getattr(torch, target.dtype)
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def load_model_config(target: TargetConfig) -> Any:
+    with _loading(target, "config.json") as options:
+        return transformers.AutoConfig.from_pretrained(**options)
+
+
+def load_tokenizer(target: TargetConfig) -> Any:
+    with _loading(target, "tokenizer") as options:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(**options)
+        # With no tokenizer files, transformers returns an empty tokenizer and no error.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise FileNotFoundError("it has no tokenizer.json")
+        return tokenizer
+
+
+def load_model(target: TargetConfig, device: torch.device) -> Any:
+    """The whole frozen model, on `device`."""
+    config = load_model_config(target)
+    with _loading(target, "weights") as options:
+        model, found = auto_class(config).from_pretrained(
+            **options,
+            dtype=dtype_for(target, device),
+            device_map={"": device},
+            output_loading_info=True,
+        )
+    if missing := sorted(found["missing_keys"]):
+        # transformers would leave them random, and the drafter would learn from noise.
+        raise InputError(
+            f"the weights of {target.model} lack {len(missing)} tensors, such as {missing[0]}; "
+            "save the whole model with save_pretrained, after merging any adapter"
+        )
+    return model.eval().requires_grad_(False)
+
+
+def auto_class(config: Any) -> Any:
+    """The transformers class that gives this config a language-model head."""
+    wrapped = config.get_text_config() is not config
+    if wrapped and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def stop_tokens(model: Any, tokenizer: Any) -> list[int]:
+    """Every token that ends an answer."""
+    ends = model.generation_config.eos_token_id
+    listed = ends if isinstance(ends, list) else [ends]
+    return sorted({*listed, tokenizer.eos_token_id} - {None})
+
+
+@contextmanager
+def _loading(target: TargetConfig, part: str) -> Iterator[dict[str, Any]]:
+    if not target.model:
+        raise InputError("no target: pass --target MODEL, or set target.model in the config")
+    folder = Path(target.model).expanduser()
+    looks_local = target.model.startswith((".", "/", "~")) or target.model.count("/") > 1
+    if (looks_local or folder.exists()) and not (folder / "config.json").is_file():
+        raise InputError(
+            f"target.model: {folder / 'config.json'} does not exist; name a hub model, or the "
+            "folder that save_pretrained wrote (merge an adapter into its base first)"
+        )
+    try:
+        yield {
+            "pretrained_model_name_or_path": str(folder) if folder.is_dir() else target.model,
+            "trust_remote_code": target.trust_remote_code,
+        }
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{target.model} needs to run its own code; if you trust it, "
+                "pass --set target.trust_remote_code=true"
+            ) from error
+        raise InputError(
+            f"target.model: cannot load the {part} of {target.model} ({first_line(error)}); "
+            "check the name or the folder"
+        ) from error

@@ -1,0 +1,47 @@
+"""Progress of long phases, sent through `logging` so that the library draws nothing itself.
+
+Each record carries its `Phase` as `record.phase`. A terminal turns them into bars; any other
+handler sees a line at the start and one every few seconds, since the rest are at DEBUG level.
+"""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LINES = 10.0
+
+
+class Phase:
+    def __init__(self, name: str, total: int | None, unit: str, done: int) -> None:
+        self.name, self.total, self.unit, self.done = name, total, unit, done
+        self.note = ""
+        self.ended = False
+        self._last_line = time.monotonic()
+
+    def advance(self, count: int = 1, note: str = "") -> None:
+        """Count work done. Call it per batch, not per token."""
+        self.done += count
+        self.note = note
+        now = time.monotonic()
+        due = now - self._last_line >= SECONDS_BETWEEN_LINES
+        if due:
+            self._last_line = now
+        log.log(logging.INFO if due else logging.DEBUG, "%s", self, extra={"phase": self})
+
+    def __str__(self) -> str:
+        count = f"{self.done:,}" if self.total is None else f"{self.done:,}/{self.total:,}"
+        return f"{self.name}: {count} {self.unit} {self.note}".rstrip()
+
+
+@contextmanager
+def phase(name: str, total: int | None = None, unit: str = "", done: int = 0) -> Iterator[Phase]:
+    current = Phase(name, total, unit, done)
+    log.info("%s", name, extra={"phase": current})
+    try:
+        yield current
+    finally:
+        current.ended = True
+        log.debug("%s", current, extra={"phase": current})

@@ -1,0 +1,1 @@
+"""Threads and async: workers, the orchestrator, placement and monitoring."""

@@ -1,0 +1,1 @@
+"""The `asyncdflash` command. Nothing here imports torch until a command needs it."""

@@ -1,0 +1,31 @@
+"""The arguments that several commands share, and how a command prints its result."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import orjson
+import typer
+
+ConfigFile = Annotated[
+    Path | None,
+    typer.Argument(metavar="[CONFIG]", help="A TOML file. Defaults follow from the target."),
+]
+Target = Annotated[
+    str | None, typer.Option("--target", metavar="MODEL", help="A hub name or a folder.")
+]
+Data = Annotated[
+    list[str] | None,
+    typer.Option("--data", metavar="PATH", help="A file, folder or glob. Repeat for more."),
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Set a config key. Repeat for more."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
+
+
+def report(value: Any, text: str, as_json: bool) -> None:
+    """Print a command's result. It is all that ever goes to standard output."""
+    sys.stdout.write((orjson.dumps(value).decode() if as_json else text) + "\n")
+    sys.stdout.flush()

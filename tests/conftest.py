@@ -1,0 +1,61 @@
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import orjson
+import pytest
+from hypothesis import settings
+
+from asyncdflash_cli.main import run
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_cache(tmp_path_factory):
+    """One cache for the whole run, so that each bundle is compiled once."""
+    folder = os.environ.get("ASYNCDFLASH_TEST_CACHE_DIR") or tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ASYNCDFLASH_CACHE_DIR", str(folder))
+        yield Path(folder)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("needs ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_target(tmp_path_factory):
+    """The folder of a tiny random Llama with a byte tokenizer and a chat template."""
+    from tests.targets import save_tiny_target
+
+    return save_tiny_target(tmp_path_factory.mktemp("llama"))
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return orjson.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process: `cli("data", path, "--target", folder)`."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        status = run([str(argument) for argument in arguments])
+        return Outcome(status, *capsys.readouterr())
+
+    return call
