@@ -1,0 +1,22 @@
+"""Moving tensors to a worker's device without making the host wait."""
+
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    if device.type == "cuda" and tensor.numel():
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+def receive(tensor: Tensor, device: torch.device) -> Tensor:
+    """Take a finished tensor that another worker made, on another stream or device."""
+    if tensor.is_cuda:
+        # Its memory must not go back to its maker while this thread's stream still reads it.
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+    return tensor.to(device, non_blocking=device.type == "cuda")

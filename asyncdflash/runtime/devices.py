@@ -1,0 +1,61 @@
+"""The devices that exist, and everything that a worker does differently on CUDA."""
+
+import gc
+import os
+from collections.abc import Iterable
+
+import torch
+
+from asyncdflash.errors import InputError
+
+
+def default_devices() -> list[str]:
+    return [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["cpu"]
+
+
+def check_devices(names: Iterable[str], count: int | None = None) -> None:
+    count = torch.cuda.device_count() if count is None else count
+    for name in names:
+        if name != "cpu" and int(name.removeprefix("cuda:")) >= count:
+            have = ", ".join(["cpu", *(f"cuda:{index}" for index in range(count))])
+            raise InputError(
+                f"there is no device {name}: this process sees {have}. "
+                "Change workers.targets and workers.drafters, or CUDA_VISIBLE_DEVICES"
+            )
+
+
+def prefer_expandable_segments() -> None:
+    """Changing shapes fragment CUDA's allocator otherwise. It must precede the first allocation."""
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+
+
+def enter(device: torch.device, threads: int) -> None:
+    """Pin the calling thread to a device, with a stream and a share of the cores of its own."""
+    torch.get_num_threads()  # or this thread's first operator would undo the next line
+    torch.set_num_threads(threads)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.cuda.set_stream(torch.cuda.Stream(device))
+
+
+def settle(device: torch.device) -> None:
+    """Wait, asleep, for the work that this thread has queued."""
+    if device.type == "cuda":
+        done = torch.cuda.Event(blocking=True)
+        done.record()
+        done.synchronize()
+
+
+def release_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's own error, or the plain ones of Triton, cuBLAS and the host's allocator."""
+    signs = ("out of memory", "cublas_status_alloc_failed", "can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+    )
