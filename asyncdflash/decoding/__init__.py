@@ -1,0 +1,1 @@
+"""Decoding with a target: batched for `generate`, speculative for `eval`."""

@@ -1,0 +1,137 @@
+"""Completing many prompts at once, with no padding.
+
+A batch holds prompts of similar length. They are read together as far as the shortest goes; from
+there each step feeds a row its next prompt token or, once those run out, the token it chose. That
+takes a few more steps than padding, but needs no mask: attention keeps its fused kernel with no
+copies of grouped keys, a common prefix is computed once, and sliding windows and recurrent states
+are exact.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
+
+import torch
+
+from asyncdflash.config import GenerateConfig
+from asyncdflash.decoding.past import Past
+from asyncdflash.decoding.sampling import choose
+from asyncdflash.errors import RunError
+
+log = logging.getLogger(__name__)
+
+PREFILL_TOKENS = 4096  # per forward pass, which bounds the activations
+LEAST_SPREAD = 64
+
+
+@dataclass
+class _Row:
+    prompt: list[int]
+    source: Random
+    answer: list[int] = field(default_factory=list)
+
+    def token(self, position: int) -> int:
+        return self.prompt[position] if position < len(self.prompt) else self.answer[-1]
+
+
+def complete(
+    model: Any,
+    prompts: list[list[int]],
+    stop: list[int],
+    options: GenerateConfig,
+    seeds: list[int],
+    on_step: Callable[[int], None] = lambda tokens: None,
+) -> list[list[int]]:
+    """Each prompt's new tokens, with the stop token if it was reached.
+
+    `on_step` hears how many tokens each forward pass wrote, and may raise to end the work.
+    """
+    answers: list[list[int]] = [[] for _ in prompts]
+    waiting = plan_batches([len(prompt) for prompt in prompts], options)
+    while waiting:
+        batch = waiting.pop()
+        rows = [_Row(prompts[index], Random(seeds[index])) for index in batch]
+        try:
+            _decode(model, rows, set(stop), options, on_step)
+        except torch.OutOfMemoryError:
+            if len(batch) == 1:
+                raise RunError(
+                    f"out of memory on {model.device} with one prompt of {len(rows[0].prompt):,} "
+                    "tokens; lower data.max_length or generate.max_new_tokens"
+                ) from None
+            log.warning(
+                "out of memory with %d prompts at once, so halving the batch; "
+                "a lower generate.batch_size saves the failed try",
+                len(batch),
+            )
+            waiting += [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
+        else:
+            for index, row in zip(batch, rows, strict=True):
+                answers[index] = row.answer
+    return answers
+
+
+def plan_batches(lengths: Sequence[int], options: GenerateConfig) -> list[list[int]]:
+    """Indices of the prompts, grouped by length. A pure function, which resuming relies on."""
+    # Each token of difference in length costs the batch a step.
+    spread = max(options.max_new_tokens, LEAST_SPREAD)
+    batches: list[list[int]] = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        last = batches[-1] if batches else []
+        if 0 < len(last) < options.batch_size and lengths[index] - lengths[last[0]] <= spread:
+            last.append(index)
+        else:
+            batches.append([index])
+    return batches
+
+
+@torch.inference_mode()
+def _decode(
+    model: Any,
+    rows: list[_Row],
+    stop: set[int],
+    options: GenerateConfig,
+    on_step: Callable[[int], None],
+) -> None:
+    past = Past(model)
+    shortest = min(len(row.prompt) for row in rows)
+    shared = 0
+    while len(rows) > 1 and shared < shortest - 1 and len({r.prompt[shared] for r in rows}) == 1:
+        shared += 1
+    if shared:
+        _prefill(past, rows[:1], shared, on_step)
+        past.select([0] * len(rows))
+    logits = _prefill(past, rows, shortest, on_step)
+    while True:
+        writing = [i for i, row in enumerate(rows) if len(row.prompt) <= past.length]
+        tokens = choose(logits[writing], options, [rows[i].source for i in writing])
+        ended = []
+        for i, token in zip(writing, tokens, strict=True):
+            rows[i].answer.append(token)
+            if token in stop or len(rows[i].answer) == options.max_new_tokens:
+                ended.append(i)
+        on_step(len(writing))
+        if len(ended) == len(rows):
+            return
+        if ended:
+            # The last rows fill the gaps, so that the others' keys and values stay where they are.
+            order = list(range(len(rows)))
+            for i in reversed(ended):
+                order[i] = order[-1]
+                order.pop()
+            past.select(order)
+            rows = [rows[i] for i in order]
+        logits = past.extend([[row.token(past.length)] for row in rows])[:, 0]
+
+
+def _prefill(
+    past: Past, rows: list[_Row], end: int, on_step: Callable[[int], None]
+) -> torch.Tensor:
+    """Read the prompts up to `end`; return the logits there [rows, V]."""
+    width = max(PREFILL_TOKENS // len(rows), 1)
+    for start in range(past.length, end, width):
+        logits = past.extend([row.prompt[start : min(start + width, end)] for row in rows])
+        on_step(0)
+    return logits[:, 0]
