@@ -1,0 +1,158 @@
+"""The local cache, as a run uses it: open a key, and publish what a miss built."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from asyncdflash_cache.archive import Archive
+from asyncdflash_cache.bundle import Bundle, Header
+from asyncdflash_cache.errors import FutureVersion, Refused, StoreError
+from asyncdflash_cache.key import Fields, file_name, key_of, keys_in
+from asyncdflash_cache.locks import locked
+from asyncdflash_cache.remote import Remote
+from asyncdflash_cache.scratch import scratch_folder, sweep_scratch
+from asyncdflash_cache.search import Search
+from asyncdflash_cache.store import FolderStore
+
+log = logging.getLogger(__name__)
+
+
+class Entry:
+    """One process's use of one key. `Cache.open` makes it."""
+
+    folder: Path  # private: the verified bundle unpacked, or empty
+
+    def __init__(self, store: FolderStore, fields: Fields, build_lock: ExitStack) -> None:
+        self.key = key_of(fields)
+        self.found = False
+        self.why_not = ""
+        self._store = store
+        self._fields = dict(fields)
+        self._build_lock = build_lock
+        self._warned = False
+
+    def publish(self, files: Iterable[Path]) -> None:
+        """Make these files of `folder` the key's bundle, and let waiting processes go on."""
+        try:
+            bundle = Bundle.build(self._fields, self.folder, files)
+            # Never store what a reader would refuse, such as a bundle past the size limit.
+            Header.parse(self.key, bundle.header.encode())
+        except (OSError, Refused) as error:
+            self._not_kept(error)
+        else:
+            self._keep(bundle)
+        finally:
+            self._build_lock.close()
+
+    def _keep(self, bundle: Bundle) -> None:
+        try:
+            self._store.put(bundle)
+        except StoreError as error:
+            self._not_kept(error)
+
+    def _not_kept(self, error: Exception) -> None:
+        if not self._warned:
+            log.warning("bundle %s was not kept for the next run: %s", self.key, error)
+        self._warned = True
+
+
+class Cache:
+    def __init__(self, root: Path) -> None:
+        self.root = root.expanduser().absolute()
+        self.store = FolderStore(self.root / "bundles")
+
+    def keys(self) -> list[str]:
+        return keys_in(self.store.names()) if os.path.isdir(self.store.folder) else []
+
+    def path(self, key: str) -> Path:
+        return self.store.folder / file_name(key)
+
+    def unused(self, key: str) -> AbstractContextManager[None]:
+        """Keep runs away from a key. Raises `BlockingIOError` if a live one has it open."""
+        return locked(self._lock(key, "use"), wait=False)
+
+    def sweep(self) -> None:
+        """Remove what killed processes left behind."""
+        sweep_scratch(self.root)
+        self.store.sweep()
+
+    def explain(self, fields: Fields, remote: Remote | None = None) -> str | None:
+        """None if a bundle is there, else why not. Writes nothing."""
+        key = key_of(fields)
+        reasons = []
+        try:
+            if self.store.bundle(key):
+                return None
+        except (Refused, StoreError) as error:
+            reasons.append(self._refusal(key, error))
+        search = Search(self.store, fields, remote, reasons)
+        return None if search.is_offered() else search.why_not()
+
+    @contextmanager
+    def open(self, fields: Fields, remote: Remote | None = None) -> Iterator[Entry]:
+        """The key's entry. After a miss, others who open the key wait until `publish` or exit."""
+        self.sweep()
+        with ExitStack() as held:
+            build_lock = held.enter_context(ExitStack())
+            entry = Entry(self.store, fields, build_lock)
+            # Where no lock can be made, as in a read-only cache, the run goes on without.
+            with suppress(OSError):
+                held.enter_context(locked(self._lock(entry.key, "use"), shared=True))
+            archive = None
+            # A damaged bundle is left to whoever gets the build lock, so it is reported once.
+            with suppress(Refused, StoreError):
+                archive = self._archive(entry.key)
+            if archive is None:
+                self._wait_for_turn(entry.key, build_lock)
+                archive = self._find(entry, fields, remote)
+            if archive is not None:
+                entry.found = True
+                build_lock.close()
+            entry.folder = held.enter_context(scratch_folder(self.root, archive))
+            del archive  # a run lasts days, and this frame with it
+            self._touch(entry.key)
+            held.callback(self._touch, entry.key)
+            yield entry
+
+    def _lock(self, key: str, purpose: str) -> Path:
+        return self.root / "locks" / f"{key}.{purpose}"
+
+    def _archive(self, key: str) -> Archive | None:
+        bundle = self.store.bundle(key)
+        return bundle.archive() if bundle else None
+
+    def _refusal(self, key: str, error: Exception) -> str:
+        return f"cannot use {self.path(key)}: {error}"
+
+    def _touch(self, key: str) -> None:
+        # The modification time is the last use, which pruning goes by: many mounts keep no atime.
+        with suppress(OSError):
+            os.utime(self.path(key))
+
+    def _wait_for_turn(self, key: str, build_lock: ExitStack) -> None:
+        with suppress(OSError):
+            try:
+                build_lock.enter_context(locked(self._lock(key, "build"), wait=False))
+            except BlockingIOError:
+                log.info("waiting for another process that is building bundle %s", key)
+                build_lock.enter_context(locked(self._lock(key, "build")))
+
+    def _find(self, entry: Entry, fields: Fields, remote: Remote | None) -> Archive | None:
+        reasons = []
+        try:
+            if archive := self._archive(entry.key):
+                return archive
+        except (Refused, StoreError) as error:
+            reasons.append(self._refusal(entry.key, error))
+            log.warning("%s. It will be replaced", reasons[-1])
+            if isinstance(error, Refused) and not isinstance(error, FutureVersion):
+                with suppress(OSError):
+                    self.path(entry.key).unlink()
+        search = Search(self.store, fields, remote, reasons)
+        if fetched := search.fetch():
+            entry._keep(fetched[0])
+            return fetched[1]
+        entry.why_not = search.why_not()
+        return None

@@ -1,0 +1,74 @@
+"""A store that others write to, and whose signatures make its bundles safe to run."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from asyncdflash_cache.bundle import Bundle, Header
+from asyncdflash_cache.deadline import Deadline
+from asyncdflash_cache.errors import Refused, UsageError
+from asyncdflash_cache.signing import read_public_key
+from asyncdflash_cache.store import FolderStore, Store
+
+
+class Remote:
+    """Constructing one checks the URL and the key files, and connects to nothing."""
+
+    def __init__(
+        self, url: str, trust: Sequence[Path], allow_unsigned: bool, timeout_seconds: float
+    ) -> None:
+        if not 0 < timeout_seconds < float("inf"):
+            raise UsageError(f"the timeout must be a positive number, not {timeout_seconds}")
+        self.store = _store(url, timeout_seconds)
+        self.name = self.store.name
+        self._trusted = {read_public_key(Path(path)) for path in trust}
+        self._allow_unsigned = allow_unsigned
+        self._timeout_seconds = timeout_seconds
+
+    def deadline(self) -> Deadline:
+        return Deadline(self.name, self._timeout_seconds)
+
+    def offers(self, key: str, deadline: Deadline) -> bool:
+        """Whether a trusted bundle is there, going by its header alone."""
+        header = deadline.run(lambda: self.store.header(key))
+        if header:
+            self._admit(header)
+        return header is not None
+
+    def fetch(self, key: str, deadline: Deadline) -> Bundle | None:
+        """The bundle, whole and trusted, or None if it is not there."""
+        # The header first, so that a bundle which will be refused is not downloaded.
+        if not self.offers(key, deadline):
+            return None
+        bundle = deadline.run(lambda: self.store.bundle(key))
+        if bundle:
+            # It may have been replaced between the two reads.
+            self._admit(bundle.header)
+        return bundle
+
+    def _admit(self, header: Header) -> None:
+        if self._allow_unsigned:
+            return
+        try:
+            header.require_signer(self._trusted)
+        except Refused as reason:
+            cure = (
+                "name its publisher's .pub file in --trust or cache.trust"
+                if header.signers
+                else "push it with --sign"
+            )
+            raise Refused(
+                f"{reason}: {cure}, or accept the risk with --allow-unsigned or "
+                "cache.allow_unsigned"
+            ) from None
+
+
+def _store(url: str, timeout_seconds: float) -> Store:
+    path = url.removeprefix("file://").removeprefix("local://")
+    if not path:
+        raise UsageError("the remote is empty: give a folder or a URL")
+    if "://" not in path:
+        return FolderStore(Path(path).expanduser().absolute())
+    # Imported here because fsspec is slow to import, and most runs have no URL.
+    from asyncdflash_cache.network import network_store
+
+    return network_store(url, timeout_seconds)

@@ -1,0 +1,103 @@
+"""What a store is, and the store that is a folder: a remote one, or the local cache's own."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
+
+from asyncdflash_cache.bundle import MAX_BYTES, MAX_HEADER_BYTES, Bundle, Header
+from asyncdflash_cache.errors import StoreError
+from asyncdflash_cache.key import file_name
+from asyncdflash_cache.locks import locked
+
+
+class Store:
+    """A flat set of files, each written whole or not at all. Failures raise `StoreError`."""
+
+    name: str  # safe to show
+
+    def read(self, name: str, limit: int) -> bytes | None:
+        """At most the first `limit` bytes of a file, or None if it is not there."""
+        raise NotImplementedError
+
+    def write(self, name: str, content: bytes) -> None:
+        raise NotImplementedError
+
+    def names(self) -> list[str] | None:
+        """The files' names, or None if this kind of store cannot be listed."""
+        raise NotImplementedError
+
+    def alone(self) -> AbstractContextManager[None]:
+        """Keep other publishers away from the index, if this kind of store can."""
+        return nullcontext()
+
+    def header(self, key: str) -> Header | None:
+        start = self.read(file_name(key), MAX_HEADER_BYTES)
+        return None if start is None else Header.parse(key, start)
+
+    def bundle(self, key: str) -> Bundle | None:
+        content = self.read(file_name(key), MAX_BYTES)
+        return None if content is None else Bundle.parse(key, content)
+
+    def put(self, bundle: Bundle) -> None:
+        self.write(file_name(bundle.header.manifest.key), bundle.encode())
+
+
+class FolderStore(Store):
+    """Not fsspec's local filesystem, whose writes are neither atomic nor forced to the disk."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.name = str(folder)
+
+    def read(self, name: str, limit: int) -> bytes | None:
+        try:
+            with (self.folder / name).open("rb") as file:
+                return file.read(min(limit, os.fstat(file.fileno()).st_size))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise StoreError(f"cannot read {self.folder / name}: {error.strerror}") from None
+
+    def write(self, name: str, content: bytes) -> None:
+        self.sweep()
+        partial = self.folder / f".{name}.{secrets.token_hex(8)}.partial"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with _locked_if_possible(partial.with_suffix(".lock")):
+                try:
+                    with partial.open("xb") as file:
+                        file.write(content)
+                        file.flush()
+                        os.fsync(file.fileno())
+                    partial.replace(self.folder / name)
+                finally:
+                    partial.unlink(missing_ok=True)
+        except OSError as error:
+            raise StoreError(f"cannot write to {self.folder}: {error.strerror}") from None
+
+    def names(self) -> list[str]:
+        try:
+            return os.listdir(self.folder)
+        except OSError as error:
+            raise StoreError(f"cannot read {self.folder}: {error.strerror}") from None
+
+    def alone(self) -> AbstractContextManager[None]:
+        return _locked_if_possible(self.folder / ".index.lock")
+
+    def sweep(self) -> None:
+        """Remove what killed writers left half written."""
+        with suppress(OSError):
+            for partial in list(self.folder.glob(f".*.{'[0-9a-f]' * 16}.partial")):
+                with suppress(OSError), locked(partial.with_suffix(".lock"), wait=False):
+                    partial.unlink()
+
+
+@contextmanager
+def _locked_if_possible(path: Path) -> Iterator[None]:
+    # Some network filesystems have no locks. Renames keep a store whole without them.
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.enter_context(locked(path))
+        yield
