@@ -1,0 +1,129 @@
+"""What a chat template can express and how it ends a turn, found by trying it.
+
+No table of families: each question is answered by rendering a marked conversation.
+"""
+
+import os
+import re
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from asyncdflash.data.conversation import Message
+from asyncdflash.data.row import Malformed
+from asyncdflash.errors import InputError, first_line
+
+Tools = list[dict[str, Any]] | None
+MARK = "Zq7markZq7"
+
+_USER = {"role": "user", "content": "question"}
+_ANSWER = {"role": "assistant", "content": MARK}
+
+
+class Ending(NamedTuple):
+    """What follows an answer's text."""
+
+    generated: str  # by the model, up to and including its end-of-turn token
+    trailer: str  # by the template, after that
+    missing: bool  # the template writes `generated` only once another turn follows
+
+
+class Dialect:
+    def __init__(self, tokenizer: Any, thinking: bool | None) -> None:
+        self.tokenizer = tokenizer
+        # Templates know the switch by one name or the other.
+        switches = ("enable_thinking", "thinking") if thinking is not None else ()
+        self.options = dict.fromkeys(switches, thinking)
+
+    def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
+        if not self.tokenizer.chat_template:
+            raise InputError(
+                f"the target {self.tokenizer.name_or_path} has no chat template, which "
+                "conversations need; use its instruct version, put the template that you serve "
+                'it with in its folder as chat_template.jinja, or give rows of {"text": ...}'
+            )
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tools=tools, add_generation_prompt=prompt, tokenize=False, **self.options
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise Malformed(
+                f"the target's chat template refuses it ({first_line(error)})"
+            ) from None
+
+    @cached_property
+    def has_system(self) -> bool:
+        return self._shows([{"role": "system", "content": MARK}, _USER], prompt=True)
+
+    @cached_property
+    def has_reasoning(self) -> bool:
+        thought = {"content": "answer", "reasoning_content": MARK, "thinking": MARK}
+        return self._shows([_USER, _ANSWER | thought])
+
+    @cached_property
+    def has_tool_list(self) -> bool:
+        parameters = {"type": "object", "properties": {}, "required": []}
+        function = {"name": MARK, "description": "a tool", "parameters": parameters}
+        return self._shows([_USER], [{"type": "function", "function": function}], prompt=True)
+
+    @cached_property
+    def has_tool_calls(self) -> bool:
+        return self._shows([_USER, _calling(MARK)]) and self._shows(
+            [_USER, _calling("f"), {"role": "tool", "content": MARK, "tool_call_id": "call00000"}]
+        )
+
+    @cached_property
+    def has_parallel_calls(self) -> bool:
+        return self._shows([_USER, _calling("f", MARK)])
+
+    @cached_property
+    def ending(self) -> Ending:
+        try:
+            _, found, last = self.render([_USER, _ANSWER]).rpartition(MARK)
+        except Malformed as problem:
+            raise InputError(f"cannot render one question and its answer: {problem}") from None
+        if not found:
+            raise InputError(
+                f"the chat template of {self.tokenizer.name_or_path} leaves the assistant's "
+                "answer out; give the target the template that it is served with"
+            )
+        try:
+            between = self.render([_USER, _ANSWER, _USER], prompt=True).rpartition(MARK)[2]
+        except Malformed:
+            between = last
+        # What only closes the whole text is not the model's: Phi adds an end of text there.
+        if end := self._end_of_turn(os.path.commonprefix([last, between])) or self._end_of_turn(
+            last
+        ):
+            return Ending(last[:end], last[end:], missing=False)
+        # GLM ends its turn by writing the user's header.
+        if header := re.match(rf"\s*(?:{self._added.pattern})", between):
+            return Ending(header[0], last, missing=True)
+        return Ending("", last, missing=False)
+
+    @cached_property
+    def _added(self) -> re.Pattern[str]:
+        tokens = [token for token in self.tokenizer.get_added_vocab() if token.strip()]
+        return re.compile("|".join(map(re.escape, sorted(tokens, key=len)[::-1])) or "(?!)")
+
+    def _end_of_turn(self, text: str) -> int:
+        """After the first added token, or after an end-of-sequence token in a run with it."""
+        first = token = self._added.search(text)
+        while token:
+            if token[0] == self.tokenizer.eos_token:
+                return token.end()
+            token = self._added.match(text, token.end())
+        return first.end() if first else 0
+
+    def _shows(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> bool:
+        try:
+            return MARK in self.render(messages, tools, prompt)
+        except Malformed:
+            return False
+
+
+def _calling(*names: str) -> Message:
+    calls = [
+        {"id": f"call{i:05}", "type": "function", "function": {"name": name, "arguments": {"a": 1}}}
+        for i, name in enumerate(names)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": calls}

@@ -1,0 +1,89 @@
+"""A batch of conversations as the bytes that the store keeps, with its counts."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from asyncdflash.data.conversation import Conversation
+from asyncdflash.data.counts import Counts, Reason
+from asyncdflash.data.row import unusable
+from asyncdflash.data.template import ChatTemplate, Draft, Encoded
+
+WORD = np.dtype("<u4")
+# On a token: it is supervised. On a length: the sequence is not its conversation's first.
+FLAG = np.uint32(1 << 31)
+
+_BATCH_ROWS = 256
+_BATCH_CHARACTERS = 2**18
+
+
+@dataclass(frozen=True)
+class Packed:
+    tokens: bytes
+    lengths: bytes
+    counts: Counts
+
+
+@dataclass(frozen=True)
+class Packer:
+    template: ChatTemplate
+    max_length: int
+    skip_malformed: bool
+
+    def __call__(self, conversations: list[Conversation]) -> Packed:
+        answered = [conversation for conversation in conversations if not conversation.unanswered]
+        counts = Counts(prompts_only=len(conversations) - len(answered))
+        tokens: list[int] = []
+        spans: list[tuple[int, int]] = []
+        lengths: list[int] = []
+        results = self.template.encode_batch(answered, self.max_length)
+        for conversation, encoded in zip(answered, results, strict=True):
+            for number, draft in enumerate(self._kept(encoded, conversation.source, counts)):
+                spans += [(len(tokens) + start, len(tokens) + end) for start, end in draft.spans]
+                tokens += draft.tokens
+                lengths.append(len(draft.tokens) | (int(FLAG) if number else 0))
+        ids, supervised = Draft(tokens, spans).arrays()
+        words = ids.astype(WORD)
+        words[supervised] |= FLAG
+        counts.sequences, counts.tokens = len(lengths), len(tokens)
+        counts.supervised_tokens = int(supervised.sum())
+        return Packed(words.tobytes(), np.array(lengths, WORD).tobytes(), counts)
+
+    def _kept(self, encoded: Encoded, source: str, counts: Counts) -> list[Draft]:
+        """The sequences that still have an anchor once they are cut to length."""
+        if encoded.refusal:
+            if not self.skip_malformed:
+                raise unusable(source, encoded.refusal)
+            counts.note(Reason.REFUSED, source)
+            return []
+        kept, notes, limit = [], encoded.notes, self.max_length
+        for draft in encoded.sequences:
+            if draft.spans[-1][1] > limit:
+                notes.add(Reason.TOO_LONG)
+            spans = [(start, min(end, limit)) for start, end in draft.spans]
+            if any(end - max(start, 1) >= 2 for start, end in spans):
+                kept.append(Draft(draft.tokens[:limit], spans))
+        if not kept:
+            short = Reason.SHORT_ANSWER if encoded.sequences else Reason.EMPTY_ANSWER
+            counts.note(Reason.LONG_PROMPT if Reason.TOO_LONG in notes else short, source)
+            return []
+        counts.conversations += 1
+        for reason in notes | {Reason.SPLIT} if len(kept) > 1 else notes:
+            counts.note(reason, source)
+        return kept
+
+
+def batches(conversations: Iterable[Conversation]) -> Iterator[list[Conversation]]:
+    """Bounded in text as well as in rows, so that long conversations take no more memory."""
+    batch: list[Conversation] = []
+    size = 0
+    for conversation in conversations:
+        batch.append(conversation)
+        size += len(conversation.text or "") + len(str(conversation.tools))
+        size += sum(len(str(value)) for m in conversation.messages for value in m.values())
+        if len(batch) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

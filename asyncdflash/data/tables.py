@@ -1,0 +1,119 @@
+"""Rows of CSV, Parquet and Arrow files."""
+
+import csv
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TextIO
+
+from asyncdflash.data.layouts import known_columns
+from asyncdflash.data.messages import plain_name
+from asyncdflash.data.row import MAX_ROW_SIZE, Malformed, Row, too_large, undecodable
+from asyncdflash.errors import InputError, first_line
+
+_SEPARATORS = ",\t;|"
+
+
+class Header(NamedTuple):
+    line: int
+    separator: str
+    names: list[str]
+    padded: bool  # a space follows each separator
+
+
+def find_header(head: str, columns: Mapping[str, str], within: int) -> Header | None:
+    """The first line that names known columns. Titles and `sep=` lines may come before it."""
+    known = known_columns(columns)
+    lines = [(n, line) for n, line in enumerate(head.split("\n"), 1) if line.strip()]
+    for number, line in lines[:within]:
+        splits = {
+            s: next(csv.reader([line], delimiter=s, skipinitialspace=True)) for s in _SEPARATORS
+        }
+        hits = {s: sum(plain_name(name) in known for name in splits[s]) for s in _SEPARATORS}
+        best = max(_SEPARATORS, key=hits.__getitem__)
+        if hits[best]:
+            padded = best in line and not re.search(f"{re.escape(best)}[^ ]", line)
+            return Header(number, best, splits[best], padded)
+    return None
+
+
+def csv_rows(text: TextIO, header: Header, name: str) -> Iterator[Row]:
+    names = [column.strip() for column in header.names]
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+    for _ in range(header.line):
+        text.readline()
+    size = 0
+
+    def lines() -> Iterator[str]:
+        nonlocal size
+        while line := text.readline(MAX_ROW_SIZE + 1):
+            size += len(line)
+            if size > MAX_ROW_SIZE:
+                raise InputError(f"{source}: {too_large()}")
+            yield line
+
+    reader = csv.reader(
+        lines(), delimiter=header.separator, strict=True, skipinitialspace=header.padded
+    )
+    while True:
+        source, size = f"{name}, line {header.line + reader.line_num + 1}", 0
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if "end of data" in str(error):
+                # Skipping this row would drop all the rest and count one.
+                raise InputError(f"{source}: a quote opens here and never closes") from None
+            yield Row(source, Malformed(f'bad quoting ({error}); write a quote in a cell as ""'))
+            continue
+        joined = "".join(cells)
+        # Joining files repeats their header.
+        if joined.strip(" \t\x1a") and [c.strip(" \ufeff") for c in cells] != names:
+            yield Row(source, undecodable(joined) or _named(cells, names, header.separator))
+
+
+def _named(cells: list[str], names: list[str], separator: str) -> dict[str, str] | Malformed:
+    width = max(i for i, name in enumerate(names, 1) if name)
+    if len(cells) < width or any(cell.strip() for cell in cells[len(names) :]):
+        return Malformed(
+            f"the header has {len(names)} cells and this row has {len(cells)}; "
+            f"put quotes around text that holds {separator!r} or a line break"
+        )
+    row: dict[str, str] = {}
+    for name, cell in zip(names, cells, strict=False):
+        if name and row.setdefault(name, cell) != cell:
+            return Malformed(f"two columns are named {name!r}; rename one")
+    return row
+
+
+def arrow_rows(file: Any, start: bytes, name: str) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        if start.startswith(b"PAR1"):
+            # Buffered and in small batches, so that a huge row group is never in memory whole.
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            batches = table.iter_batches(256, use_threads=False)
+        elif start.startswith(b"ARROW1"):
+            reader = pyarrow.ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = pyarrow.ipc.open_stream(file)
+        number = 0
+        for batch in batches:
+            for offset in range(0, len(batch), 256):
+                for value in batch.slice(offset, 256).to_pylist():
+                    number += 1
+                    yield Row(f"{name}, row {number}", _without_nulls(value))
+    except pyarrow.ArrowException as error:
+        raise InputError(f"cannot read {name}: it is damaged ({first_line(error)})") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every row the fields of all rows, and nulls would show in a tool's schema."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value

@@ -1,0 +1,196 @@
+"""Conversations as tokens, with the ones that the model itself would generate marked.
+
+Every supervised turn follows exactly the tokens that a server would feed the model for it. Turns
+share a sequence for as long as that holds; where the template rewrites an earlier turn, as Qwen3
+does when it drops old reasoning, a new sequence starts.
+"""
+
+import hashlib
+import sys
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from asyncdflash.data.adapt import adapt
+from asyncdflash.data.conversation import Conversation, Message
+from asyncdflash.data.counts import Reason, printable
+from asyncdflash.data.dialect import Dialect, Tools
+from asyncdflash.data.row import Malformed
+from asyncdflash.data.turns import learnable, render_turn
+from asyncdflash.errors import InputError
+
+Tokens = NDArray[np.int32]
+Mask = NDArray[np.bool_]
+
+_CHARACTERS_PER_TOKEN = 16  # generous: a text is tokenised this far first, and whole only if short
+
+
+@dataclass
+class Draft:
+    """One sequence, and the [start, end) of each answer in it."""
+
+    tokens: list[int]
+    spans: list[tuple[int, int]]
+
+    def arrays(self) -> tuple[Tokens, Mask]:
+        supervised = np.zeros(len(self.tokens), np.bool_)
+        for start, end in self.spans:
+            supervised[start:end] = True
+        return np.array(self.tokens, np.int32), supervised
+
+
+@dataclass
+class Encoded:
+    sequences: list[Draft] = field(default_factory=list)
+    notes: set[Reason] = field(default_factory=set)
+    refusal: Malformed | None = None
+
+
+# Yields the texts that it needs as tokens, so that many conversations share a tokenizer's call.
+_Encoder = Generator[list[str], list[list[int]], None]
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, thinking: bool | None = None) -> None:
+        self.tokenizer, self.thinking = tokenizer, thinking
+        self._dialect = Dialect(tokenizer, thinking)
+
+    def prompt(self, messages: list[Message], tools: Tools = None) -> list[int]:
+        """The tokens that a server feeds the model to get the next assistant turn."""
+        for as_text in (False, True):
+            try:
+                adapted = adapt(messages, tools, self._dialect, set(), as_text)
+                return self._tokenise([self._dialect.render(*adapted, prompt=True)])[0]
+            except Malformed as problem:
+                refusal = problem
+        raise InputError(printable(f"cannot build a prompt: {refusal}"))
+
+    def encode(self, conversation: Conversation) -> tuple[Tokens, Mask]:
+        """Tokens [T] and which are supervised [T]. Of several sequences, the last."""
+        if sequences := self.sequences(conversation):
+            return sequences[-1]
+        return Draft(self.prompt(conversation.messages, conversation.tools), []).arrays()
+
+    def sequences(self, conversation: Conversation) -> list[tuple[Tokens, Mask]]:
+        """Every sequence of a conversation. Each answer is supervised in exactly one."""
+        (encoded,) = self.encode_batch([conversation], sys.maxsize)
+        if encoded.refusal:
+            raise InputError(printable(f"{conversation.source}: {encoded.refusal}"))
+        return [draft.arrays() for draft in encoded.sequences]
+
+    def encode_batch(self, conversations: Sequence[Conversation], max_length: int) -> list[Encoded]:
+        """Sequences are complete up to `max_length`; the caller cuts what lies beyond."""
+        results = [Encoded() for _ in conversations]
+        encoders = [
+            self._encode(conversation, max_length, result)
+            for conversation, result in zip(conversations, results, strict=True)
+        ]
+        waiting = [(encoder, texts) for encoder in encoders if (texts := next(encoder, None))]
+        while waiting:
+            tokens = iter(self._tokenise([t for _, texts in waiting for t in texts], max_length))
+            served, waiting = waiting, []
+            for encoder, texts in served:
+                try:
+                    waiting.append((encoder, encoder.send([next(tokens) for _ in texts])))
+                except StopIteration:
+                    continue
+        return results
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with anything in the tokenizer or the template that can change the tokens."""
+        tokenizer = self.tokenizer
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            # Each call sets these two anew.
+            rules = orjson.loads(backend.to_str()) | {"padding": None, "truncation": None}
+        else:
+            rules = tokenizer.get_vocab()
+        parts = [rules, tokenizer.chat_template, tokenizer.special_tokens_map, self.thinking]
+        parts += [self._text_start, getattr(tokenizer, "split_special_tokens", False)]
+        return hashlib.sha256(orjson.dumps(parts, str, orjson.OPT_SORT_KEYS)).hexdigest()
+
+    def _encode(self, conversation: Conversation, max_length: int, result: Encoded) -> _Encoder:
+        if conversation.text is not None:
+            (tokens,) = yield [conversation.text]
+            start = self._text_start
+            tokens = tokens if tokens[: len(start)] == start else start + tokens
+            if conversation.text.strip():
+                result.sequences.append(Draft(tokens, [(1, len(tokens))]))
+            return
+        # A template that knows tools may still fail on these, say on arguments that are not JSON.
+        for as_text in (False, True):
+            result.sequences, result.notes = [], set()
+            try:
+                yield from self._encode_turns(conversation, as_text, max_length, result)
+            except Malformed as problem:
+                result.refusal = result.refusal or problem
+            else:
+                result.refusal = None
+                return
+
+    def _encode_turns(
+        self, conversation: Conversation, as_text: bool, max_length: int, result: Encoded
+    ) -> _Encoder:
+        dialect, notes, drafts = self._dialect, result.notes, result.sequences
+        messages, tools = adapt(conversation.messages, conversation.tools, dialect, notes, as_text)
+        for index in learnable(messages, notes):
+            turn = render_turn(messages[:index], messages[index], tools, dialect, notes)
+            prompt, tokens = yield [turn.prompt, turn.prompt + turn.answer]
+            if len(prompt) >= max_length:
+                notes.add(Reason.TOO_LONG)
+                return
+            if tokens[: len(prompt)] != prompt:
+                # A token spans the seam, but the model was given the prompt's own last token.
+                tokens = prompt + self._continuation(turn.answer, max_length)
+            spans = [(len(prompt), len(tokens))]
+            if drafts:
+                end = drafts[-1].spans[-1][1]
+                if prompt[:end] == drafts[-1].tokens[:end]:
+                    spans = drafts.pop().spans + spans
+            drafts.append(Draft(tokens + self._trailer if turn.closed else tokens, spans))
+
+    def _tokenise(self, texts: list[str], max_length: int = sys.maxsize) -> list[list[int]]:
+        """Right up to `max_length` tokens, and longer than that only if the whole text is."""
+        enough = max_length + 64  # the last few tokens of a cut text may be wrong
+        size = enough * _CHARACTERS_PER_TOKEN
+        batch = self.tokenizer(
+            [text[:size] for text in texts],
+            add_special_tokens=False,
+            return_attention_mask=False,
+            return_token_type_ids=False,
+            verbose=False,
+        )["input_ids"]
+        return [
+            self._tokenise([text], max_length * 4)[0]
+            if len(text) > size and len(tokens) < enough
+            else tokens
+            for text, tokens in zip(texts, batch, strict=True)
+        ]
+
+    def _continuation(self, text: str, max_length: int) -> list[int]:
+        """Tokens for text in mid-sequence, where SentencePiece would add no leading space."""
+        for lead in ("0", "\n"):
+            before, tokens = self._tokenise([lead, lead + text], max_length)
+            if tokens[: len(before)] == before:
+                return tokens[len(before) :]
+        return self._tokenise([text], max_length)[0]
+
+    @cached_property
+    def _trailer(self) -> list[int]:
+        """The line break that many templates put after the end token."""
+        generated, trailer, _ = self._dialect.ending
+        if not generated or trailer.strip():
+            return []
+        end, both = self._tokenise([generated, generated + trailer])
+        return both[len(end) :]
+
+    @cached_property
+    def _text_start(self) -> list[int]:
+        """What a completions endpoint puts before plain text."""
+        bos = self.tokenizer.bos_token_id
+        return [bos] if self.tokenizer("a")["input_ids"][:1] == [bos] else []

@@ -1,0 +1,106 @@
+"""Each assistant turn as text: the prompt that a server builds, and what the model then writes.
+
+Generation tags are not used. Few templates have them, and those that do mark how a turn looks in
+the history, which is not always how it was generated.
+"""
+
+import os
+from typing import NamedTuple
+
+from asyncdflash.data.adapt import CLOSE, OPEN, without_reasoning
+from asyncdflash.data.conversation import Message
+from asyncdflash.data.counts import Reason
+from asyncdflash.data.dialect import MARK, Dialect, Tools
+from asyncdflash.data.row import Malformed
+
+
+class Turn(NamedTuple):
+    prompt: str
+    answer: str
+    closed: bool  # it ends with the usual end-of-turn token
+
+
+def learnable(messages: list[Message], notes: set[Reason]) -> list[int]:
+    """The indices of the answers to learn."""
+    answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+    chosen = [i for i in answers if i and messages[i].get("weight") != 0 and _says(messages[i])]
+    if len(chosen) < len(answers):
+        notes.add(Reason.UNLEARNED_TURN)
+    if answers and answers[-1] < len(messages) - 1:
+        notes.add(Reason.LAST_TURNS)
+    return chosen
+
+
+def render_turn(
+    history: list[Message], message: Message, tools: Tools, dialect: Dialect, notes: set[Reason]
+) -> Turn:
+    prompt = dialect.render(history, tools, prompt=True)
+    whole = dialect.render([*history, message], tools)
+    tail = prompt[-32:].rstrip()
+    thinking = tail.endswith(OPEN)
+    # A prompt that opens and closes the reasoning itself leaves the model no room for any.
+    if (CLOSE in message["content"] and tail.endswith(CLOSE)) or (
+        message.get("reasoning_content")
+        and not thinking
+        and not whole.startswith(prompt)
+        and whole.startswith(dialect.render(history, tools))
+    ):
+        notes.add(Reason.REASONING_OFF)
+        message = without_reasoning(message)
+        whole = dialect.render([*history, message], tools)
+    if whole.startswith(prompt):
+        answer = whole[len(prompt) :]
+    else:
+        answer = _own_part(whole, history, tools, dialect)
+    unfinished = message.get("finish_reason") == "length"
+    answer = _with_reasoning(answer, message, thinking, unfinished)
+    ending = dialect.ending
+    if unfinished:
+        notes.add(Reason.UNFINISHED)
+        return Turn(prompt, _cut_off(answer, message, dialect), closed=False)
+    if ending.missing:
+        end = "" if message.get("tool_calls") else ending.generated
+        return Turn(prompt, answer.removesuffix(ending.trailer) + end, closed=False)
+    answer = answer.removesuffix(ending.trailer)
+    return Turn(prompt, answer, closed=answer.endswith(ending.generated))
+
+
+def _says(message: Message) -> bool:
+    return bool(
+        message["content"].strip() or message.get("tool_calls") or message.get("reasoning_content")
+    )
+
+
+def _own_part(whole: str, history: list[Message], tools: Tools, dialect: Dialect) -> str:
+    """The last turn's text, where the template words what comes before it unlike the prompt."""
+    marked = dialect.render([*history, {"role": "assistant", "content": MARK}], tools)
+    before, found, _ = marked.rpartition(MARK)
+    if not found:
+        raise Malformed("the target's chat template leaves this answer out")
+    return whole[len(os.path.commonprefix([before, whole])) :]
+
+
+def _with_reasoning(answer: str, message: Message, thinking: bool, unfinished: bool) -> str:
+    """Put back reasoning that the template strips; `thinking` if the prompt has opened it."""
+    content, reasoning = message["content"], message.get("reasoning_content")
+    thought, closed, rest = content.partition(CLOSE)
+    if closed and CLOSE not in answer:
+        answer = thought + CLOSE + rest[: len(rest) - len(rest.lstrip())] + answer.lstrip()
+    elif reasoning and reasoning.strip() not in answer:
+        answer = f"{OPEN}\n{reasoning.strip()}\n{CLOSE}\n\n{answer}"
+    if not thinking:
+        return answer
+    if unfinished and not closed and not reasoning:
+        answer = content  # it was cut off while still reasoning
+    elif CLOSE not in answer:
+        return f"\n{CLOSE}\n\n{answer}"
+    return answer.removeprefix(OPEN).lstrip("\n") if answer.startswith(OPEN) else answer
+
+
+def _cut_off(answer: str, message: Message, dialect: Dialect) -> str:
+    """Up to the last thing that the model wrote, without what the template closes it with."""
+    answer = answer.removesuffix(dialect.ending.trailer).removesuffix(dialect.ending.generated)
+    last = message["content"].strip() or message.get("reasoning_content", "").strip()
+    if message["content"].strip() or message.get("tool_calls") or last not in answer:
+        return answer
+    return answer[: answer.rindex(last) + len(last)]

@@ -1,0 +1,91 @@
+"""The `data` command."""
+
+import itertools
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from asyncdflash_cli.options import Json, Settings, Target, report
+
+if TYPE_CHECKING:
+    from asyncdflash.data.store import TokenStore
+
+_PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
+
+
+def command(
+    paths: Annotated[
+        list[str],
+        typer.Argument(metavar="PATH...", help="Files, folders, globs or hub data sets."),
+    ],
+    target: Target = None,
+    show: Annotated[
+        int, typer.Option("--show", metavar="N", min=0, help="How many samples to print.")
+    ] = 1,
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """Show what will be learned from these files.
+
+    \b
+    Example:
+      asyncdflash data chats.jsonl --target Qwen/Qwen3-8B --show 3
+    """
+    from asyncdflash.config import load_config
+    from asyncdflash.data.sources import find_sources
+
+    config = load_config(None, settings or (), {"data.paths": paths, "target.model": target})
+    find_sources(config.data.paths)  # a mistyped path should not wait for torch to load
+
+    import numpy as np
+
+    from asyncdflash.data.store import default_max_length, open_data
+    from asyncdflash.data.template import ChatTemplate
+    from asyncdflash.model.pretrained import load_model_config, load_tokenizer
+
+    tokenizer = load_tokenizer(config.target)
+    max_length = config.data.max_length or default_max_length(load_model_config(config.target))
+    data = config.data.model_copy(update={"max_length": max_length})
+    store = open_data(data, ChatTemplate(tokenizer, data.thinking), config.cache.folder / "tokens")
+
+    lines, lengths = store.counts.lines(), {}
+    if len(store):
+        values = np.percentile(store.lengths, list(_PERCENTILES.values()), method="nearest")
+        lengths = dict(zip(_PERCENTILES, map(int, values), strict=True))
+        spread = ", ".join(f"{name} {value:,}" for name, value in lengths.items())
+        lines.append(f"lengths in tokens: {spread} (data.max_length is {max_length:,})")
+    samples = [_sample(store, index, tokenizer) for index in range(min(show, len(store)))]
+    for number, sample in enumerate(samples, 1):
+        lines += ["", f"--- sample {number}; the supervised tokens are in ⟦ ⟧", _shown(sample)]
+    details = {"max_length": max_length, "lengths": lengths, "samples": samples}
+    report(store.counts.to_json() | details, "\n".join(lines), as_json)
+
+
+def _sample(store: "TokenStore", index: int, tokenizer: Any) -> list[dict[str, Any]]:
+    """A sequence as runs of text that is supervised or not."""
+    tokens, supervised = store[index]
+    runs, end, before = [], 0, ""
+    for learned, run in itertools.groupby(supervised.tolist()):
+        end += len(list(run))
+        # Decoded alone, a run would lose a SentencePiece token's leading space.
+        text = tokenizer.decode(tokens[:end].tolist(), clean_up_tokenization_spaces=False)
+        runs.append({"text": text[len(before) :], "supervised": learned})
+        before = text
+    return runs
+
+
+def _shown(sample: list[dict[str, Any]]) -> str:
+    from rich.console import Console
+    from rich.text import Text
+
+    from asyncdflash.data.counts import printable
+
+    text = Text()
+    for run in sample:
+        plain = printable(run["text"])
+        text.append(*((f"⟦{plain}⟧", "bold green") if run["supervised"] else (plain,)))
+    console = Console(file=sys.stdout, soft_wrap=True)
+    with console.capture() as captured:
+        console.print(text, end="")
+    return captured.get().rstrip("\n")
