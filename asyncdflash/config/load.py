@@ -1,7 +1,7 @@
 """A TOML file and command-line flags in, a checked `Config` out; and back to TOML."""
 
-import codecs
 import difflib
+import json
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -16,6 +16,18 @@ from asyncdflash.errors import InputError
 
 _EITHER = {"train.steps": "epochs", "train.epochs": "steps"}
 _URLS = (("cache", "remote"), ("generate", "endpoint"))
+_DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
+_SLIPS = {"\xa0": " ", "True": "true", "False": "false"}
+_STRING_OR_SLIP = re.compile(
+    r"""("(?:\\.|[^"\\\n])*"|'[^'\n]*')|^```.*|[\xa0\ufeff\u200b\x1a]|\b(?:True|False)\b""", re.M
+)
+_CURES = (
+    ("[\u201c\u201d\u2018\u2019]", 'use straight quotes (") in place of curly ones'),
+    (r"\\", "write a Windows path in single quotes, or with forward slashes"),
+    (r"^[{]|^[\w.-]+:", "a config is TOML, not JSON or YAML: [section], then key = value"),
+    (r"=\s*\d+,\d", "write numbers with no comma, as in 10000 or 0.5"),
+    (r"=\s*(?!true|false)[A-Za-z/~]", "put text in quotes"),
+)
 
 
 def load_config(
@@ -33,7 +45,7 @@ def load_config(
     for key, value in overrides.items():
         _assign(tree, key, value)
     try:
-        return Config.model_validate(tree)
+        return _validate(tree)
     except ValidationError as error:
         problems = [_explain(problem, path, overrides) for problem in error.errors()]
         raise InputError("\n".join(problems)) from None
@@ -44,7 +56,7 @@ def dump_config(config: Config) -> str:
     tree = config.model_dump(exclude_none=True)
     for section, key in _URLS:
         if "://" in tree[section].get(key, ""):
-            tree[section][key] = re.sub(r"(?<=://).*@|\?.*", "", tree[section][key])
+            tree[section][key] = _without_credentials(tree[section][key])
     return tomli_w.dumps(tree)
 
 
@@ -63,15 +75,48 @@ def _read(path: Path) -> dict[str, Any]:
         raw = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read the config {path}: {error.strerror}") from None
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-        return tomllib.loads(re.sub(r"\r\n?", "\n", text))
+        text = re.sub(r"\r\n?", "\n", raw.decode(json.detect_encoding(raw)))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from None
+    try:
+        tree = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError):
+        tree = _read_pasted(text, path)
+    return _plain_keys(tree, path)
+
+
+def _read_pasted(text: str, path: Path) -> dict[str, Any]:
+    """TOML as it comes off a web page or a chat: fenced, with odd spaces or Python's `True`."""
+    text = _STRING_OR_SLIP.sub(lambda match: match[1] or _SLIPS.get(match[0], ""), text)
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be a config") from None
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
+        lines = text.rstrip().split("\n")
+        place = re.search(r"at line (\d+)", str(error))
+        number = min(int(place[1]), len(lines)) if place else len(lines)
+        line = _without_credentials(lines[number - 1].strip())
+        reason = str(error).rpartition(" (at ")[0]
+        cure = next((f"; {cure}" for sign, cure in _CURES if re.search(sign, line)), "")
+        raise InputError(
+            f"{path}, line {number}: {line!r:.120} is not valid TOML ({reason}){cure}"
+        ) from None
+
+
+def _plain_key(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+def _plain_keys(tree: dict[str, Any], path: Path) -> dict[str, Any]:
+    plain: dict[str, Any] = {}
+    for key, value in tree.items():
+        if _plain_key(key) in plain:
+            raise InputError(f"{path}: {key} is given twice, in two spellings; keep one")
+        plain[_plain_key(key)] = _plain_keys(value, path) if isinstance(value, dict) else value
+    return plain
 
 
 def _parse(setting: str) -> tuple[str, Any]:
@@ -79,9 +124,49 @@ def _parse(setting: str) -> tuple[str, Any]:
     if not equals or not key.strip():
         raise InputError(f"--set {setting}: write KEY=VALUE, as in --set train.lr=1e-3")
     try:
-        return key.strip(), tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        return key.strip(), text
+        return _plain_key(key), tomllib.loads(f"value = {text}")["value"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        return _plain_key(key), text
+
+
+def _validate(tree: dict[str, Any]) -> Config:
+    """Strict, but for values that can mean only one thing, such as "3e-4", 1e4 or "AdamW"."""
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        for problem in error.errors():
+            holder: Any = tree
+            place: Any = problem["loc"]
+            *outer, last = place
+            for part in outer:
+                holder = holder[part]
+            if isinstance(holder, dict | list) and (meant := _meant(problem)) is not None:
+                holder[last] = meant
+    return Config.model_validate(tree)
+
+
+def _meant(problem: Any) -> Any:
+    kind, value = problem["type"], problem["input"]
+    if kind == "string_type" and type(value) is int:
+        return str(value)
+    if kind == "int_type" and isinstance(value, float) and value.is_integer() and value >= 1000:
+        return int(value)  # 1e4, but not 10.000, which may be ten thousand
+    if not isinstance(value, str):
+        return None
+    text = value.strip().lower()
+    if kind == "literal_error":
+        return next((c for c in (text, _DTYPES.get(text)) if repr(c) in problem["msg"]), None)
+    if kind == "bool_type":
+        return {"true": True, "false": False}.get(text)
+    if kind == "int_type" and re.fullmatch(r"[-+]?\d{1,18}", text):
+        return int(text)
+    if kind == "float_type" and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text):
+        return float(text)
+    return None
+
+
+def _without_credentials(text: str) -> str:
+    return re.sub(r"(?<=://).*@|\?.*", "", text) if "://" in text else text
 
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
@@ -109,5 +194,5 @@ def _explain(problem: Any, path: Path | None, overrides: Mapping[str, Any]) -> s
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if problem["type"] == "model_type":
         reason = f"it should be a table, as in [{key}]"
-    shown = key if isinstance(value, dict) else f"{key} = {value!r}"
+    shown = key if isinstance(value, dict) else _without_credentials(f"{key} = {value!r}")
     return f"{where}{shown}: {reason}"

@@ -62,6 +62,10 @@ def _assistant(message: Message, dialect: Dialect, notes: set[Reason]) -> Messag
         del message["reasoning_content"]
         reasoning = None
     if reasoning:
+        text = message["content"]
+        if text and message.get("tool_calls") and dialect.refuses_text_with_reasoned_call:
+            notes.add(Reason.TEXT_AS_REASONING)
+            reasoning, message["content"] = _joined(reasoning, text), ""
         message["reasoning_content"] = message["thinking"] = reasoning
     if message.get("tool_calls"):
         message["tool_calls"] = [_parsed(call) for call in message["tool_calls"]]
@@ -92,7 +96,7 @@ def _calls_as_text(messages: list[Message]) -> list[Message]:
 
 
 def _as_user(messages: list[Message], role: str) -> list[Message]:
-    """Turns of `role` become the user's, and merge with their neighbours so that roles alternate."""
+    """Turns of `role` become the user's, merged with their neighbours so that roles alternate."""
     merged: list[Message] = []
     moved_last = False
     for message in messages:

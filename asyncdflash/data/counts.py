@@ -19,9 +19,11 @@ class Reason(Enum):
     UNLEARNED_TURN = "cut", "an answer that is empty, has no prompt or has weight 0 is not learned"
     MEDIA = "cut", "images, audio and files are left out"
     REASONING_OFF = "cut", "reasoning is left out, as thinking is off (see data.thinking)"
+    TEXT_BESIDE_CALL = "cut", "the chat template leaves out the text beside a tool call"
     UNFINISHED = "changed", "an answer was cut off when it was written, so it has no end token"
     TOOLS_AS_TEXT = "changed", "the chat template cannot express these tools, so they are text"
     REASONING_AS_TEXT = "changed", "the chat template cannot express reasoning, so it is text"
+    TEXT_AS_REASONING = "changed", "the chat template takes a tool call's text only as reasoning"
     SYSTEM_AS_TEXT = "changed", "the chat template has no system turn, so it joins the user's"
     SPLIT = "changed", "the chat template rewrites earlier turns, so each has its own sequence"
 

@@ -3,8 +3,8 @@
 No table of families: each question is answered by rendering a marked conversation.
 """
 
-import os
 import re
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -41,6 +41,11 @@ class Dialect:
                 "conversations need; use its instruct version, put the template that you serve "
                 'it with in its folder as chat_template.jinja, or give rows of {"text": ...}'
             )
+        if self._wants_parts:
+            messages = list(map(_in_parts, messages))
+        return self._apply(messages, tools, prompt)
+
+    def _apply(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         try:
             return self.tokenizer.apply_chat_template(
                 messages, tools=tools, add_generation_prompt=prompt, tokenize=False, **self.options
@@ -49,6 +54,16 @@ class Dialect:
             raise Malformed(
                 f"the target's chat template refuses it ({first_line(error)})"
             ) from None
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some vision-language templates see text only in a list of content parts."""
+        question = _USER | {"content": MARK}
+        for message in (question, _in_parts(question)):
+            with suppress(Malformed):
+                if MARK in self._apply([message], prompt=True):
+                    return message is not question
+        return False
 
     @cached_property
     def has_system(self) -> bool:
@@ -76,6 +91,12 @@ class Dialect:
         return self._shows([_USER, _calling("f", MARK)])
 
     @cached_property
+    def refuses_text_with_reasoned_call(self) -> bool:
+        """gpt-oss has one place for both the reasoning and the text before a call."""
+        call = _calling(MARK) | {"content": "text", "reasoning_content": "why", "thinking": "why"}
+        return self.has_tool_calls and not self._shows([_USER, call])
+
+    @cached_property
     def ending(self) -> Ending:
         try:
             _, found, last = self.render([_USER, _ANSWER]).rpartition(MARK)
@@ -91,7 +112,7 @@ class Dialect:
         except Malformed:
             between = last
         # What only closes the whole text is not the model's: Phi adds an end of text there.
-        if end := self._end_of_turn(os.path.commonprefix([last, between])) or self._end_of_turn(
+        if end := self._end_of_turn(last[: shared_length(last, between)]) or self._end_of_turn(
             last
         ):
             return Ending(last[:end], last[end:], missing=False)
@@ -119,6 +140,16 @@ class Dialect:
             return MARK in self.render(messages, tools, prompt)
         except Malformed:
             return False
+
+
+def shared_length(first: str, second: str) -> int:
+    """How many characters both start with."""
+    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
+
+
+def _in_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 
 def _calling(*names: str) -> Message:

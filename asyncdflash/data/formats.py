@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TextIO
 
-from asyncdflash.data.json_rows import json_rows, numbered_lines
+from asyncdflash.data.json_rows import GAP, json_rows, numbered_lines
 from asyncdflash.data.row import Row, undecodable
 from asyncdflash.data.sources import kind_of
 from asyncdflash.data.tables import arrow_rows, csv_rows, find_header
@@ -45,7 +45,7 @@ def file_rows(path: Path, columns: Mapping[str, str]) -> Iterator[Row]:
 
 def _text_rows(text: TextIO, head: str, path: Path, columns: Mapping[str, str]) -> Iterator[Row]:
     name, kind = str(path), kind_of(path)
-    if _JSON_START.match(head):
+    if _JSON_START.match(GAP.sub("", head, 1)):
         return json_rows(text, head, name)
     if header := find_header(head, columns, 1 if kind == ".txt" else 20):
         return csv_rows(text, header, name)

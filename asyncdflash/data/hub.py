@@ -26,6 +26,9 @@ class HubSet:
             return None
         return cls(match[2], match[4], match[5])
 
+    def __str__(self) -> str:
+        return self.name
+
     def open(self) -> Iterator[Row]:
         """Fails now, and not at the first row, if there is no such data set."""
         try:

@@ -13,7 +13,8 @@ from asyncdflash.errors import InputError
 
 _CHUNK = 2**16
 _BLANK = " \t\n\ufeff\x1a\x1e"  # with the marks that joining or exporting files leaves behind
-_GAP = re.compile(f"[{_BLANK},]*")
+# Between rows there may be commas, comment lines, and the fence of a pasted code block.
+GAP = re.compile(f"(?:[{_BLANK},]+|(?://|#|```).*)*+")
 
 
 def json_rows(text: TextIO, head: str, name: str) -> Iterator[Row]:
@@ -34,7 +35,7 @@ def numbered_lines(text: TextIO) -> Iterator[tuple[int, str | Malformed]]:
 
 
 def _is_jsonl(head: str) -> bool:
-    head = head.lstrip(_BLANK)
+    head = GAP.sub("", head, 1)
     first, _, rest = head.partition("\n")
     if head.startswith("["):
         # Lines that are each a list of messages, or else one array of rows.
@@ -49,7 +50,10 @@ def _is_jsonl(head: str) -> bool:
 
 def _lines(text: TextIO, name: str) -> Iterator[Row]:
     for number, line in numbered_lines(text):
-        yield Row(f"{name}, line {number}", _parse(line) if isinstance(line, str) else line)
+        if isinstance(line, Malformed):
+            yield Row(f"{name}, line {number}", line)
+        elif not GAP.fullmatch(line):
+            yield Row(f"{name}, line {number}", _parse(line))
 
 
 def _parse(line: str) -> Any:
@@ -82,12 +86,15 @@ class _Scanner:
         self.decoder = json.JSONDecoder(strict=False)
 
     def peek(self) -> str:
-        """The next character after blanks and commas; empty at the end."""
+        """The next character after any gap; empty at the end."""
         while True:
-            gap = _GAP.match(self.window, self.at)
+            gap = GAP.match(self.window, self.at)
             assert gap
-            self.move(gap.end())
-            if self.at < len(self.window) or not self._read():
+            if gap.end() - self.at > MAX_ROW_SIZE:
+                raise self.fatal(too_large())
+            # A comment, or its opening mark, may go on past the window.
+            if gap.end() + 3 < len(self.window) or not self._read():
+                self.move(gap.end())
                 return self.window[self.at : self.at + 1]
 
     def move(self, to: int) -> None:

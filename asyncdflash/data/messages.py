@@ -7,6 +7,7 @@ import math
 import re
 import warnings
 from typing import Any
+from unicodedata import normalize
 
 from asyncdflash.data.conversation import Message
 from asyncdflash.data.counts import Reason
@@ -30,7 +31,9 @@ _LARGEST_LITERAL = 2**20  # Python's parser takes far more memory than JSON's
 @functools.lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
     """A column's name, whatever its letter case and spacing: `toolCalls` is `tool_calls`."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name.strip().strip("\ufeff"))
+    words = re.sub(
+        r"(?<=[a-z])(?=[A-Z][a-z])", "_", normalize("NFKC", name).strip().strip("\ufeff")
+    )
     return re.sub(r"[\s-]+", "_", words).lower()
 
 
@@ -170,9 +173,10 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
         if "function" in tool:
             tool = tool | {"function": nested(tool["function"])}
         elif "name" in tool:
-            names = {"input_schema": "parameters"}
-            function = {names.get(key, key): item for key, item in tool.items() if key != "type"}
-            tool = {"type": "function", "function": function}
+            bare = {key: item for key, item in tool.items() if key != "type"}
+            if "input_schema" in bare:
+                bare["parameters"] = bare.pop("input_schema")
+            tool = {"type": "function", "function": bare}
         function = tool.get("function")
         if isinstance(function, dict) and "parameters" in function:
             tool["function"] = function | {"parameters": nested(function["parameters"])}

@@ -31,8 +31,17 @@ def read_conversations(data: DataConfig, counts: Counts) -> Iterator[Conversatio
         file_rows(source, columns) if isinstance(source, Path) else source.open()
         for source in sources.found
     ]
-    rows = (inner for reader in readers for row in reader for inner in unwrapped(row, columns))
+    rows = _rows(zip(map(str, sources.found), readers, strict=True), columns)
     return _conversations(itertools.islice(rows, data.limit), columns, data.skip_malformed, counts)
+
+
+def _rows(readers: Iterable[tuple[str, Iterator[Row]]], columns: dict[str, str]) -> Iterator[Row]:
+    for name, reader in readers:
+        row = None
+        for row in reader:
+            yield from unwrapped(row, columns)
+        if row is None:
+            log.warning("%s has no rows", printable(name))
 
 
 def _conversations(

@@ -68,7 +68,8 @@ def csv_rows(text: TextIO, header: Header, name: str) -> Iterator[Row]:
             continue
         joined = "".join(cells)
         # Joining files repeats their header.
-        if joined.strip(" \t\x1a") and [c.strip(" \ufeff") for c in cells] != names:
+        repeated = [cell.strip(" \ufeff") for cell in cells] == names
+        if joined.strip(" \t\x1a") and not repeated and cells != ["```"]:
             yield Row(source, undecodable(joined) or _named(cells, names, header.separator))
 
 

@@ -27,6 +27,7 @@ from asyncdflash.errors import InputError
 Tokens = NDArray[np.int32]
 Mask = NDArray[np.bool_]
 
+_SEAM = 32  # characters of the prompt that an answer is tokenised behind
 _CHARACTERS_PER_TOKEN = 16  # generous: a text is tokenised this far first, and whole only if short
 
 
@@ -140,11 +141,14 @@ class ChatTemplate:
         messages, tools = adapt(conversation.messages, conversation.tools, dialect, notes, as_text)
         for index in learnable(messages, notes):
             turn = render_turn(messages[:index], messages[index], tools, dialect, notes)
-            prompt, tokens = yield [turn.prompt, turn.prompt + turn.answer]
+            seam = turn.prompt[-_SEAM:]
+            prompt, before, after = yield [turn.prompt, seam, seam + turn.answer]
             if len(prompt) >= max_length:
                 notes.add(Reason.TOO_LONG)
                 return
-            if tokens[: len(prompt)] != prompt:
+            if after[: len(before)] == before:
+                tokens = prompt + after[len(before) :]
+            else:
                 # A token spans the seam, but the model was given the prompt's own last token.
                 tokens = prompt + self._continuation(turn.answer, max_length)
             spans = [(len(prompt), len(tokens))]
@@ -158,19 +162,19 @@ class ChatTemplate:
         """Right up to `max_length` tokens, and longer than that only if the whole text is."""
         enough = max_length + 64  # the last few tokens of a cut text may be wrong
         size = enough * _CHARACTERS_PER_TOKEN
+        distinct = list(dict.fromkeys(texts))
         batch = self.tokenizer(
-            [text[:size] for text in texts],
+            [text[:size] for text in distinct],
             add_special_tokens=False,
             return_attention_mask=False,
             return_token_type_ids=False,
             verbose=False,
         )["input_ids"]
-        return [
-            self._tokenise([text], max_length * 4)[0]
-            if len(text) > size and len(tokens) < enough
-            else tokens
-            for text, tokens in zip(texts, batch, strict=True)
-        ]
+        found = dict(zip(distinct, batch, strict=True))
+        for text, tokens in found.items():
+            if len(text) > size and len(tokens) < enough:
+                (found[text],) = self._tokenise([text], max_length * 4)
+        return [found[text] for text in texts]
 
     def _continuation(self, text: str, max_length: int) -> list[int]:
         """Tokens for text in mid-sequence, where SentencePiece would add no leading space."""

@@ -4,13 +4,12 @@ Generation tags are not used. Few templates have them, and those that do mark ho
 the history, which is not always how it was generated.
 """
 
-import os
 from typing import NamedTuple
 
 from asyncdflash.data.adapt import CLOSE, OPEN, without_reasoning
 from asyncdflash.data.conversation import Message
 from asyncdflash.data.counts import Reason
-from asyncdflash.data.dialect import MARK, Dialect, Tools
+from asyncdflash.data.dialect import MARK, Dialect, Tools, shared_length
 from asyncdflash.data.row import Malformed
 
 
@@ -54,6 +53,8 @@ def render_turn(
         answer = _own_part(whole, history, tools, dialect)
     unfinished = message.get("finish_reason") == "length"
     answer = _with_reasoning(answer, message, thinking, unfinished)
+    if message.get("tool_calls") and message["content"].rpartition(CLOSE)[2].strip() not in answer:
+        notes.add(Reason.TEXT_BESIDE_CALL)
     ending = dialect.ending
     if unfinished:
         notes.add(Reason.UNFINISHED)
@@ -77,7 +78,7 @@ def _own_part(whole: str, history: list[Message], tools: Tools, dialect: Dialect
     before, found, _ = marked.rpartition(MARK)
     if not found:
         raise Malformed("the target's chat template leaves this answer out")
-    return whole[len(os.path.commonprefix([before, whole])) :]
+    return whole[shared_length(before, whole) :]
 
 
 def _with_reasoning(answer: str, message: Message, thinking: bool, unfinished: bool) -> str:

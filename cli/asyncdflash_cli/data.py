@@ -57,9 +57,11 @@ def command(
         lines.append(f"lengths in tokens: {spread} (data.max_length is {max_length:,})")
     samples = [_sample(store, index, tokenizer) for index in range(min(show, len(store)))]
     for number, sample in enumerate(samples, 1):
-        lines += ["", f"--- sample {number}; the supervised tokens are in ⟦ ⟧", _shown(sample)]
+        lines += ["", f"--- sample {number}; the supervised tokens are in [[ ]]", _shown(sample)]
     details = {"max_length": max_length, "lengths": lengths, "samples": samples}
-    report(store.counts.to_json() | details, "\n".join(lines), as_json)
+    encoding = sys.stdout.encoding or "utf-8"
+    text = "\n".join(lines).encode(encoding, "backslashreplace").decode(encoding)
+    report(store.counts.to_json() | details, text, as_json)
 
 
 def _sample(store: "TokenStore", index: int, tokenizer: Any) -> list[dict[str, Any]]:
@@ -84,7 +86,7 @@ def _shown(sample: list[dict[str, Any]]) -> str:
     text = Text()
     for run in sample:
         plain = printable(run["text"])
-        text.append(*((f"⟦{plain}⟧", "bold green") if run["supervised"] else (plain,)))
+        text.append(*((f"[[{plain}]]", "bold green") if run["supervised"] else (plain,)))
     console = Console(file=sys.stdout, soft_wrap=True)
     with console.capture() as captured:
         console.print(text, end="")
