@@ -19,6 +19,7 @@ from asyncdflash.config import GenerateConfig
 from asyncdflash.decoding.past import Past
 from asyncdflash.decoding.sampling import choose
 from asyncdflash.errors import RunError
+from asyncdflash.runtime.devices import is_out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,9 @@ def complete(
         rows = [_Row(prompts[index], Random(seeds[index])) for index in batch]
         try:
             _decode(model, rows, set(stop), options, on_step)
-        except torch.OutOfMemoryError:
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
             if len(batch) == 1:
                 raise RunError(
                     f"out of memory on {model.device} with one prompt of {len(rows[0].prompt):,} "

@@ -97,7 +97,9 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[misc]
         moved = (rows != torch.arange(len(rows))).nonzero()[:, 0]
         for index, store in enumerate(self._stores):
             if len(rows) > len(store):
-                self._stores[index] = store[rows]
+                self._stores[index] = store.new_empty(len(rows), *store.shape[1:])
+                used = store[:, :, : self._end].index_select(0, rows.to(store.device))
+                self._stores[index][:, :, : self._end] = used
             else:
                 store[moved, :, : self._end] = store[rows[moved], :, : self._end]
                 self._stores[index] = store[: len(rows)]

@@ -1,0 +1,57 @@
+"""Conversations as the tokens that the target continues, and how many of those it has room for."""
+
+from functools import cached_property
+
+from asyncdflash.config import Config
+from asyncdflash.data.dialect import Dialect
+from asyncdflash.data.store import default_max_length
+from asyncdflash.data.template import ChatTemplate
+from asyncdflash.decoding.markers import Markers
+from asyncdflash.decoding.script import Request
+from asyncdflash.errors import InputError
+from asyncdflash.model.pretrained import load_model_config, load_tokenizer
+from asyncdflash.model.spec import TargetSpec
+
+
+class Prompter:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        model_config = load_model_config(config.target)
+        self.target = TargetSpec.of(model_config)
+        room = self.target.max_positions - config.generate.max_new_tokens
+        if room < 1:
+            raise InputError(
+                f"generate.max_new_tokens = {config.generate.max_new_tokens}: it should be less "
+                f"than the {self.target.max_positions:,} positions of {config.target.model}"
+            )
+        # Training would cut off all of the answer to a prompt that fills data.max_length.
+        self.longest = min(room, (config.data.max_length or default_max_length(model_config)) - 1)
+        self.tokenizer = load_tokenizer(config.target)
+        self._template = ChatTemplate(self.tokenizer, config.data.thinking)
+
+    @cached_property
+    def markers(self) -> Markers:
+        return Markers.of(Dialect(self.tokenizer, self.config.data.thinking))
+
+    def tokens(self, request: Request) -> list[int] | None:
+        """`None` if the prompt is too long, or if the template refuses it and may be skipped."""
+        opening = self.markers.before_prompt  # This fails first if no row could be rendered.
+        if not request.messages:
+            if not opening.strip(" "):
+                raise InputError(
+                    f"data.invent: the chat template of {self.config.target.model} writes nothing "
+                    "before a user's turn for the target to continue; pass --data instead"
+                )
+            # A space at the end belongs to the first word's token.
+            tokens = self.tokenizer.encode(opening.rstrip(" "), add_special_tokens=False)
+        else:
+            try:
+                tokens = self._template.prompt(request.messages, request.tools)
+            except InputError as error:
+                if self.config.data.skip_malformed:
+                    return None
+                raise InputError(
+                    f"{request.source}: {error}; correct the row, or pass "
+                    "--set data.skip_malformed=true"
+                ) from None
+        return tokens if 0 < len(tokens) <= self.longest else None

@@ -1,0 +1,180 @@
+"""Measure a drafter by real speculative decoding, beside plain decoding and prompt lookup."""
+
+import logging
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from asyncdflash.config import Config
+from asyncdflash.data.conversation import Conversation, Message
+from asyncdflash.data.counts import Counts
+from asyncdflash.data.read import read_conversations
+from asyncdflash.decoding.batched import complete
+from asyncdflash.decoding.lookup import replay
+from asyncdflash.decoding.prompts import Prompter
+from asyncdflash.decoding.script import Request
+from asyncdflash.decoding.speculative import speculate
+from asyncdflash.errors import InputError, RunError
+from asyncdflash.model.draft import Draft
+from asyncdflash.model.folder import Saved, check_fits, load_drafter
+from asyncdflash.model.pretrained import load_model, stop_tokens
+from asyncdflash.progress import phase
+from asyncdflash.runtime.devices import check_devices, default_devices, is_out_of_memory
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    target: str
+    device: str
+    dtype: str
+    block_size: int
+    prompts: int
+    tokens: int
+    verifications: int
+    # The lengths are None if every answer ended at its first token.
+    acceptance_length: float | None
+    lookup_acceptance_length: float | None
+    acceptance_by_slot: list[float]  # from slot 1: the share of verifications that committed it
+    tokens_per_second: float
+    plain_tokens_per_second: float
+    speedup: float
+    identical: bool | None  # None when sampling
+    differing: list[str]  # the sources of the prompts whose outputs differ
+
+
+def evaluate(config: Config, drafter: str, limit: int | None = None) -> Evaluation:
+    """Decode the first `limit` prompts of `config.data` as `config.generate` says."""
+    if config.generate.endpoint:
+        raise InputError("eval needs the target's features, so it cannot use generate.endpoint")
+    saved = load_drafter(drafter)
+    if not config.target.model:
+        if not saved.target:
+            raise InputError(f"{drafter} does not record its target; pass --target MODEL")
+        target = config.target.model_copy(update={"model": saved.target})
+        config = config.model_copy(update={"target": target})
+    device = (config.workers.targets or default_devices())[0]
+    check_devices([device])
+    prompter = Prompter(config)
+    check_fits(saved.spec, prompter.target)
+    prompts = _read_prompts(config, prompter, limit)
+    try:
+        with phase("Loading the target"):
+            model = load_model(config.target, torch.device(device))
+        with torch.cuda.device(-1 if device == "cpu" else device):
+            return _measure(config, model, saved, prompts, stop_tokens(model, prompter.tokenizer))
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(
+            f"out of memory on {device}; choose another with --set workers.targets=cuda:N, "
+            "or lower data.max_length"
+        ) from None
+
+
+def _read_prompts(
+    config: Config, prompter: Prompter, limit: int | None
+) -> list[tuple[str, list[int]]]:
+    prompts: list[tuple[str, list[int]]] = []
+    skipped: Counter[str] = Counter()
+    first: dict[str, str] = {}
+    counts = Counts()
+    with phase("Reading the prompts", limit, "prompts") as progress:
+        for conversation in read_conversations(config.data, counts):
+            source, messages = conversation.source, _opening(conversation)
+            if not messages:
+                reason = "rows have no user's turn"
+            elif tokens := prompter.tokens(Request("", source, messages, conversation.tools)):
+                prompts.append((source, tokens))
+                progress.advance()
+                if len(prompts) == limit:
+                    break
+                continue
+            else:
+                reason = (
+                    f"prompts are over {prompter.longest:,} tokens (see data.max_length) "
+                    "or refused by the chat template"
+                )
+            skipped[reason] += 1
+            first.setdefault(reason, source)
+    for line in counts.lines()[1:]:  # The first has totals, which only a token store knows.
+        log.warning("%s", line)
+    for reason, count in skipped.items():
+        log.warning("%s %s, and are left out (first: %s)", f"{count:,}", reason, first[reason])
+    if not prompts:
+        raise InputError(
+            f"found no usable prompt in {', '.join(config.data.paths)}; "
+            "eval needs prompts, or conversations with a user's turn"
+        )
+    return prompts
+
+
+def _opening(conversation: Conversation) -> list[Message]:
+    """All that comes before the first answer. A greeting ahead of the user's turn is not one."""
+    roles = [message["role"] for message in conversation.messages]
+    if "user" not in roles:
+        return []
+    asked = roles.index("user")
+    answered = "assistant" in roles[asked:]
+    return conversation.messages[: roles.index("assistant", asked) if answered else asked + 1]
+
+
+def _measure(
+    config: Config, model: Any, saved: Saved, prompts: list[tuple[str, list[int]]], stop: list[int]
+) -> Evaluation:
+    options, size = config.generate, saved.spec.block_size
+    embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    weights = {name: weight.to(embedding) for name, weight in saved.weights.items()}
+    # Untimed, so that neither side pays for first calls and for paging the weights in.
+    brief = options.model_copy(update={"max_new_tokens": min(3, options.max_new_tokens)})
+    speculate(model, Draft(saved.spec, weights, embedding, head), prompts[0][1], stop, brief, 0)
+    complete(model, [prompts[0][1]], stop, brief, [0])
+
+    rounds: list[int] = []
+    lookup_rounds: list[int] = []
+    differing = []
+    tokens = plain_tokens = 0
+    seconds = plain_seconds = 0.0
+    with phase("Decoding", len(prompts), "prompts") as progress:
+        for number, (source, prompt) in enumerate(prompts):
+            seed = config.seed << 32 | number
+            draft = Draft(saved.spec, weights, embedding, head)
+            # Both end by reading tokens back from the device, so the clock needs no other sync.
+            began = time.perf_counter()
+            [plain] = complete(model, [prompt], stop, options, [seed])
+            between = time.perf_counter()
+            decoded = speculate(model, draft, prompt, stop, options, seed)
+            seconds += time.perf_counter() - between
+            plain_seconds += between - began
+            tokens += len(decoded.tokens)
+            plain_tokens += len(plain)
+            rounds += decoded.rounds
+            lookup_rounds += replay(prompt, plain, size)
+            if options.temperature == 0 and decoded.tokens != plain:
+                differing.append(source)
+            progress.advance(note=f"(acceptance length {_mean(rounds) or 0:.2f})")
+    return Evaluation(
+        target=config.target.model,
+        device=str(embedding.device),
+        dtype=str(embedding.dtype).removeprefix("torch."),
+        block_size=size,
+        prompts=len(prompts),
+        tokens=tokens,
+        verifications=len(rounds),
+        acceptance_length=_mean(rounds),
+        lookup_acceptance_length=_mean(lookup_rounds),
+        acceptance_by_slot=[_mean([n > slot for n in rounds]) or 0.0 for slot in range(1, size)],
+        tokens_per_second=tokens / seconds,
+        plain_tokens_per_second=plain_tokens / plain_seconds,
+        speedup=(tokens / seconds) / (plain_tokens / plain_seconds),
+        identical=not differing if options.temperature == 0 else None,
+        differing=differing,
+    )
+
+
+def _mean(values: list[int]) -> float | None:
+    return sum(values) / len(values) if values else None

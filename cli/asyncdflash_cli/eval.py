@@ -1,0 +1,103 @@
+"""The `eval` command."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from asyncdflash_cli.options import Data, Json, Settings, report
+
+if TYPE_CHECKING:
+    from asyncdflash.evaluate import Evaluation
+
+
+def command(
+    drafter: Annotated[
+        str, typer.Argument(metavar="DRAFTER", help="A drafter's folder or hub name, or a run.")
+    ],
+    data: Data = None,
+    target: Annotated[
+        str | None,
+        typer.Option("--target", metavar="MODEL", help="Default: the drafter's recorded target."),
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Use only the first N prompts.")
+    ] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Per answer. Default: 128.")
+    ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(metavar="T", help="Default: 0, which is greedy.")
+    ] = None,
+    top_p: Annotated[
+        float | None, typer.Option(metavar="P", help="Sample from this much of the probability.")
+    ] = None,
+    top_k: Annotated[
+        int | None, typer.Option(metavar="K", help="Sample from the K likeliest tokens.")
+    ] = None,
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """Measure a drafter by real speculative decoding, beside plain decoding.
+
+    \b
+    Example:
+      asyncdflash eval runs/mine/drafter --data held_out.jsonl --limit 50
+    """
+    from asyncdflash.config import load_config
+    from asyncdflash.errors import InputError
+
+    flags = {
+        "target.model": target,
+        "data.paths": data,
+        "generate.max_new_tokens": max_new_tokens,
+        "generate.temperature": temperature,
+        "generate.top_p": top_p,
+        "generate.top_k": top_k,
+    }
+    config = load_config(None, ["generate.max_new_tokens=128", *(settings or [])], flags)
+    if not config.data.paths:
+        raise InputError("no prompts: pass --data PATH, with some that the drafter never saw")
+
+    from asyncdflash.evaluate import evaluate
+
+    result = evaluate(config, drafter, limit)
+    report(result, describe(result), as_json)
+
+
+def describe(result: "Evaluation") -> str:
+    def length(value: float | None) -> str:
+        return "none: every answer ended at its first token" if value is None else f"{value:.2f}"
+
+    if result.identical is None:
+        output = "sampled from the target's distribution"
+    elif result.identical:
+        output = "identical to plain greedy decoding"
+    else:
+        output = (
+            f"differs from plain greedy decoding on {len(result.differing):,} prompts "
+            f"(first: {result.differing[0]})"
+        )
+    slots = enumerate(result.acceptance_by_slot, 1)
+    rows = {
+        "Prompts": f"{result.prompts:,} ({result.tokens:,} new tokens)",
+        "Acceptance length": f"{length(result.acceptance_length)} (block of {result.block_size})",
+        "Prompt lookup": length(result.lookup_acceptance_length),
+        "Accepted by slot": "  ".join(f"{slot}: {share:.0%}" for slot, share in slots),
+        "Speedup": f"{result.speedup:.2f}x on {result.device} ({result.tokens_per_second:,.1f} "
+        f"tok/s; plain decoding {result.plain_tokens_per_second:,.1f})",
+        "Output": output,
+    }
+    lines = [f"{name:<19}{value}" for name, value in rows.items()]
+    if result.speedup < 1:
+        lines.append("Here the drafter makes decoding slower, not faster.")
+        if result.device == "cpu":
+            lines.append(
+                "That is usual on a CPU, where verifying a block costs more than a plain step. "
+                "The acceptance length is what carries over to a GPU server."
+            )
+    if result.differing and result.dtype != "float32":
+        lines.append(
+            f"In {result.dtype} a block is rounded differently from one token, which can flip a "
+            "near tie. To rule that out, pass --set target.dtype=float32."
+        )
+    return "\n".join(lines)

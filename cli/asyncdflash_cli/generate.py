@@ -1,0 +1,48 @@
+"""The `generate` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from asyncdflash_cli.options import Data, Json, Settings, Target, report
+
+
+def command(
+    out: Annotated[Path, typer.Option("--out", metavar="FILE", help="The JSONL file to write.")],
+    target: Target = None,
+    data: Data = None,
+    endpoint: Annotated[
+        str | None,
+        typer.Option(
+            "--endpoint",
+            metavar="URL",
+            help="An OpenAI-compatible server of the target. The key is OPENAI_API_KEY.",
+        ),
+    ] = None,
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """Have the target write the answers. The same command again resumes.
+
+    \b
+    Example:
+      asyncdflash generate --target Qwen/Qwen3-8B --data chats.jsonl --out answers.jsonl
+    """
+    from asyncdflash.config import load_config
+    from asyncdflash.errors import InputError
+
+    flags = {"target.model": target, "data.paths": data, "generate.endpoint": endpoint}
+    config = load_config(None, ["data.regenerate=true", *(settings or [])], flags)
+    if not config.data.regenerate:
+        raise InputError("generate always rewrites the answers; drop data.regenerate=false")
+
+    from asyncdflash.generate import generate
+
+    result = generate(config, out.expanduser())
+    invented = f", {result.invented:,} of them made up by the target" if result.invented else ""
+    text = (
+        f"{result.out} holds {result.conversations:,} conversations{invented}, "
+        f"with {result.answers:,} answers by the target."
+    )
+    report(result, text, as_json)
