@@ -3,14 +3,15 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
 from asyncdflash_cache.archive import Archive
 from asyncdflash_cache.bundle import Bundle, Header
 from asyncdflash_cache.errors import FutureVersion, Refused, StoreError
 from asyncdflash_cache.key import Fields, file_name, key_of, keys_in
-from asyncdflash_cache.locks import locked
+from asyncdflash_cache.locks import is_held, locked
 from asyncdflash_cache.remote import Remote
 from asyncdflash_cache.scratch import scratch_folder, sweep_scratch
 from asyncdflash_cache.search import Search
@@ -62,6 +63,7 @@ class Cache:
     def __init__(self, root: Path) -> None:
         self.root = root.expanduser().absolute()
         self.store = FolderStore(self.root / "bundles")
+        self.locks = self.root / "locks"
 
     def keys(self) -> list[str]:
         return keys_in(self.store.names()) if os.path.isdir(self.store.folder) else []
@@ -69,9 +71,11 @@ class Cache:
     def path(self, key: str) -> Path:
         return self.store.folder / file_name(key)
 
-    def unused(self, key: str) -> AbstractContextManager[None]:
-        """Keep runs away from a key. Raises `BlockingIOError` if a live one has it open."""
-        return locked(self._lock(key, "use"), wait=False)
+    def lock_path(self, key: str, purpose: Literal["build", "use"]) -> Path:
+        return self.locks / f"{key}.{purpose}"
+
+    def in_use(self, key: str) -> bool:
+        return is_held(self.lock_path(key, "use"))
 
     def sweep(self) -> None:
         """Remove what killed processes left behind."""
@@ -99,7 +103,7 @@ class Cache:
             entry = Entry(self.store, fields, build_lock)
             # Where no lock can be made, as in a read-only cache, the run goes on without.
             with suppress(OSError):
-                held.enter_context(locked(self._lock(entry.key, "use"), shared=True))
+                held.enter_context(locked(self.lock_path(entry.key, "use"), shared=True))
             archive = None
             # A damaged bundle is left to whoever gets the build lock, so it is reported once.
             with suppress(Refused, StoreError):
@@ -116,9 +120,6 @@ class Cache:
             held.callback(self._touch, entry.key)
             yield entry
 
-    def _lock(self, key: str, purpose: str) -> Path:
-        return self.root / "locks" / f"{key}.{purpose}"
-
     def _archive(self, key: str) -> Archive | None:
         bundle = self.store.bundle(key)
         return bundle.archive() if bundle else None
@@ -134,10 +135,10 @@ class Cache:
     def _wait_for_turn(self, key: str, build_lock: ExitStack) -> None:
         with suppress(OSError):
             try:
-                build_lock.enter_context(locked(self._lock(key, "build"), wait=False))
+                build_lock.enter_context(locked(self.lock_path(key, "build"), wait=False))
             except BlockingIOError:
                 log.info("waiting for another process that is building bundle %s", key)
-                build_lock.enter_context(locked(self._lock(key, "build")))
+                build_lock.enter_context(locked(self.lock_path(key, "build")))
 
     def _find(self, entry: Entry, fields: Fields, remote: Remote | None) -> Archive | None:
         reasons = []

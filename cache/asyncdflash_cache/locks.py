@@ -36,6 +36,17 @@ def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[N
             os.close(descriptor)
 
 
+def is_held(path: Path) -> bool:
+    """Whether a live process holds the lock. Writes nothing."""
+    try:
+        # NFS locks exclusively only what is open for writing.
+        with path.open("r+b" if os.access(path, os.W_OK) else "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 def _open(path: Path) -> int:
     path.parent.mkdir(parents=True, exist_ok=True)
     try:

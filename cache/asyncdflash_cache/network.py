@@ -87,6 +87,8 @@ class _Sink(io.BytesIO):
 
 
 class HttpStore(_UrlStore):
+    read_only = True
+
     @cached_property
     def _files(self) -> Any:
         from aiohttp import ClientTimeout
@@ -111,7 +113,7 @@ class HttpStore(_UrlStore):
         return sink.getvalue()
 
     def write(self, name: str, content: bytes) -> None:
-        raise UsageError(f"{self.name} is read-only: push to the folder or bucket that it serves")
+        self.require_writable()
 
     def names(self) -> None:
         return None

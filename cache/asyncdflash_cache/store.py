@@ -1,36 +1,47 @@
 """What a store is, and the store that is a folder: a remote one, or the local cache's own."""
 
 import os
+import re
 import secrets
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from asyncdflash_cache.bundle import MAX_BYTES, MAX_HEADER_BYTES, Bundle, Header
-from asyncdflash_cache.errors import StoreError
+from asyncdflash_cache.errors import StoreError, UsageError
 from asyncdflash_cache.key import file_name
 from asyncdflash_cache.locks import locked
 
+# Narrow, because a remote folder may hold other people's files too.
+_LEFTOVER = re.compile(r"\.\w+\.(bundle|json)\.[0-9a-f]{16}\.(partial|lock)")
 
-class Store:
+
+class Store(ABC):
     """A flat set of files, each written whole or not at all. Failures raise `StoreError`."""
 
     name: str  # safe to show
+    read_only = False
 
+    @abstractmethod
     def read(self, name: str, limit: int) -> bytes | None:
         """At most the first `limit` bytes of a file, or None if it is not there."""
-        raise NotImplementedError
 
+    @abstractmethod
     def write(self, name: str, content: bytes) -> None:
-        raise NotImplementedError
+        """Create or replace a file, atomically."""
 
+    @abstractmethod
     def names(self) -> list[str] | None:
         """The files' names, or None if this kind of store cannot be listed."""
-        raise NotImplementedError
 
     def alone(self) -> AbstractContextManager[None]:
         """Keep other publishers away from the index, if this kind of store can."""
         return nullcontext()
+
+    def require_writable(self) -> None:
+        if self.read_only:
+            raise UsageError(f"{self.name} is read-only: push to the folder or bucket behind it")
 
     def header(self, key: str) -> Header | None:
         start = self.read(file_name(key), MAX_HEADER_BYTES)
@@ -86,12 +97,17 @@ class FolderStore(Store):
     def alone(self) -> AbstractContextManager[None]:
         return _locked_if_possible(self.folder / ".index.lock")
 
+    def require_folder(self) -> None:
+        if not os.path.isdir(self.folder):
+            raise UsageError(f"{self.folder} is not a folder: give the one that was pushed to")
+
     def sweep(self) -> None:
         """Remove what killed writers left half written."""
         with suppress(OSError):
-            for partial in list(self.folder.glob(f".*.{'[0-9a-f]' * 16}.partial")):
-                with suppress(OSError), locked(partial.with_suffix(".lock"), wait=False):
-                    partial.unlink()
+            for name in filter(_LEFTOVER.fullmatch, os.listdir(self.folder)):
+                path = self.folder / name
+                with suppress(OSError), locked(path.with_suffix(".lock"), wait=False):
+                    path.with_suffix(".partial").unlink()
 
 
 @contextmanager

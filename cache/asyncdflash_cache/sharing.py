@@ -1,0 +1,117 @@
+"""Push and pull. A bundle that is refused does not stop the others; a store that fails does."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from asyncdflash_cache import index
+from asyncdflash_cache.bundle import Bundle, Header
+from asyncdflash_cache.cache import Cache
+from asyncdflash_cache.errors import FutureVersion, Refused, UsageError
+from asyncdflash_cache.key import is_key, resolve
+from asyncdflash_cache.remote import Remote
+from asyncdflash_cache.signing import Signer, fingerprint
+from asyncdflash_cache.store import FolderStore
+from asyncdflash_cache.upkeep import select
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Transfer:
+    key: str
+    result: Literal["pushed", "pulled", "present", "refused"]
+    reason: str | None = None
+
+
+def push(
+    cache: Cache, remote: Remote, prefixes: Sequence[str], signer: Signer | None
+) -> list[Transfer]:
+    remote.store.require_writable()
+    keys = select(cache, prefixes)
+    if not keys:
+        raise UsageError(f"{cache.root} holds no bundle: run `asyncdflash warmup`, or pass --dir")
+    transfers = []
+    for key in keys:
+        try:
+            sent = _push(cache, remote, key, signer)
+            transfers.append(Transfer(key, "pushed" if sent else "present"))
+        except Refused as reason:
+            transfers.append(Transfer(key, "refused", str(reason)))
+    # Last, so that the index never names a bundle that is not there. And even if nothing was
+    # sent, so that pushing again makes up for a publisher that was killed just before this.
+    remote.deadline().run(partial(index.refresh, remote.store))
+    return transfers
+
+
+def _push(cache: Cache, remote: Remote, key: str, signer: Signer | None) -> bool:
+    ours = cache.store.bundle(key)
+    if ours is None:
+        raise Refused("it has just been pruned")
+    ours.archive()  # never sign what readers would refuse
+    if signer:
+        ours = ours.with_signatures([signer.sign(ours.header.signed)])
+    if theirs := _published(remote, key):
+        if theirs.header.signed == ours.header.signed:
+            ours = ours.with_signatures(theirs.header.signatures)
+        if not _supersedes(ours.header, theirs.header):
+            return False
+        for lost in theirs.header.signers - ours.header.signers:
+            log.warning("replacing another build of %s, signed by %s", key, fingerprint(lost))
+    if not ours.header.signers:
+        log.warning("bundle %s is unsigned, so readers will refuse it: see --sign", key)
+    remote.deadline().run(partial(remote.store.put, ours))
+    return True
+
+
+def _published(remote: Remote, key: str) -> Bundle | None:
+    try:
+        return remote.deadline().run(partial(remote.store.bundle, key))
+    except FutureVersion as reason:
+        raise Refused(f"the remote's bundle was left alone, as {reason}") from None
+    except Refused as reason:
+        log.warning("replacing bundle %s in %s, which is unusable: %s", key, remote.name, reason)
+        return None
+
+
+def _supersedes(ours: Header, theirs: Header) -> bool:
+    """Ours must bring a new signature, or be a later build with the same ones."""
+    if ours.signers == theirs.signers:
+        return ours.manifest.created > theirs.manifest.created
+    return not ours.signers < theirs.signers
+
+
+def pull(cache: Cache, remote: Remote, prefixes: Sequence[str]) -> list[Transfer]:
+    if isinstance(remote.store, FolderStore):
+        remote.deadline().run(remote.store.require_folder)
+    transfers = []
+    for key in _wanted(remote, prefixes):
+        try:
+            transfers.append(Transfer(key, "pulled" if _pull(cache, remote, key) else "present"))
+        except Refused as reason:
+            transfers.append(Transfer(key, "refused", str(reason)))
+    return transfers
+
+
+def _wanted(remote: Remote, prefixes: Sequence[str]) -> list[str]:
+    if prefixes and all(map(is_key, prefixes)):
+        return list(dict.fromkeys(prefixes))
+    keys = list(remote.deadline().run(partial(index.catalog, remote.store)))
+    chosen = [one if is_key(one) else resolve(one, keys, remote.name) for one in prefixes]
+    return list(dict.fromkeys(chosen)) or keys
+
+
+def _pull(cache: Cache, remote: Remote, key: str) -> bool:
+    try:
+        if cache.store.bundle(key):
+            return False
+    except Refused as reason:
+        log.warning("cannot use %s: %s. Fetching it again", cache.path(key), reason)
+    bundle = remote.fetch(key, remote.deadline())
+    if bundle is None:
+        raise Refused(f"it is not in {remote.name}")
+    bundle.archive()
+    cache.store.put(bundle)
+    return True

@@ -1,0 +1,251 @@
+"""The `cache` commands. None of them imports torch, and `--help` imports none of their work."""
+
+import math
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from asyncdflash_cache import Cache, CacheError, Remote
+from asyncdflash_cache.errors import UsageError, printable
+from asyncdflash_cli.options import Json, report
+
+if TYPE_CHECKING:
+    from asyncdflash_cache.sharing import Transfer
+    from asyncdflash_cache.upkeep import Description
+
+app = typer.Typer(
+    help="Look after the compile cache, and share it between machines.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+Folder = Annotated[
+    Path | None,
+    typer.Option(
+        "--dir",
+        metavar="DIR",
+        help="The local cache. Default: ASYNCDFLASH_CACHE_DIR, else your cache folder.",
+    ),
+]
+Keys = Annotated[
+    list[str] | None,
+    typer.Option("--key", metavar="KEY", help="A key, or its start. Repeat for more."),
+]
+Store = Annotated[str, typer.Argument(metavar="REMOTE", help="A folder or an fsspec URL.")]
+Timeout = Annotated[
+    float, typer.Option("--timeout", metavar="SECONDS", help="The longest wait for one bundle.")
+]
+
+_TIMEOUT_SECONDS = 300.0
+_MAX_AGE_DAYS = 30.0
+_MAX_GB = 10.0
+
+
+def _example(arguments: str) -> str:
+    # The backspace keeps the line from being wrapped.
+    return f"\b\nExample:\n  asyncdflash cache {arguments}"
+
+
+@app.command("list", epilog=_example("list --json"))
+def list_bundles(folder: Folder = None, as_json: Json = False) -> None:
+    """List the local bundles, last used first."""
+    from asyncdflash_cache.upkeep import describe
+
+    cache = _cache(folder)
+    bundles = describe(cache, cache.keys())
+    lines = [
+        f"{one.key}  {_size(one.bytes):>9}  {_time(one.last_used)}  {_state(one)}"
+        for one in bundles
+    ]
+    if lines:
+        lines.insert(0, f"{'KEY':32}  {'SIZE':>9}  {'LAST USED':16}  STATE")
+    total = _size(sum(one.bytes for one in bundles))
+    lines.append(f"{_bundles(len(bundles))}, {total}, in {cache.root}")
+    report(bundles, "\n".join(lines), as_json)
+
+
+@app.command(epilog=_example("show 3f9a"))
+def show(
+    key: Annotated[str, typer.Argument(metavar="KEY", help="A key, or its start.")],
+    folder: Folder = None,
+    as_json: Json = False,
+) -> None:
+    """Show a bundle's manifest, with the fields of its key."""
+    from asyncdflash_cache.upkeep import describe, select
+
+    cache = _cache(folder)
+    for one in describe(cache, select(cache, [key]), verify=True):
+        rows = {"key": one.key, "path": one.path, "state": _state(one), "size": _size(one.bytes)}
+        rows["last used"] = _time(one.last_used)
+        if one.created:
+            rows["created"] = _time(one.created)
+            rows["unpacked"] = f"{_size(one.unpacked_bytes or 0)} in {one.files} files"
+        report(one, "\n\n".join(_aligned(part) for part in (rows, one.fields) if part), as_json)
+        _fail_if_unusable([one])
+
+
+@app.command(epilog=_example("verify --key 3f9a"))
+def verify(keys: Keys = None, folder: Folder = None, as_json: Json = False) -> None:
+    """Check every byte of the local bundles. The status is 1 if one is unusable."""
+    from asyncdflash_cache.upkeep import describe, select
+
+    cache = _cache(folder)
+    bundles = describe(cache, select(cache, keys or []), verify=True)
+    value = [{"key": one.key, "ok": not one.problem, "problem": one.problem} for one in bundles]
+    text = "\n".join(f"{one.key}  {one.problem or 'ok'}" for one in bundles)
+    report(value, text or f"no bundles in {cache.root}", as_json)
+    _fail_if_unusable(bundles)
+
+
+@app.command(epilog=_example("prune --max-age-days 7 --max-gb 2"))
+def prune(
+    max_age_days: Annotated[
+        float | None, typer.Option(metavar="DAYS", help="Remove what went unused for this long.")
+    ] = None,
+    max_gb: Annotated[
+        float | None,
+        typer.Option(metavar="GB", help="Remove the least recently used, down to this size."),
+    ] = None,
+    keys: Keys = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    folder: Folder = None,
+    as_json: Json = False,
+) -> None:
+    """Remove old bundles, but never one that a live run uses.
+
+    With no limit and no --key, the limits are 30 days and 10 GB.
+    """
+    from asyncdflash_cache import upkeep
+
+    for flag, limit in (("--max-age-days", max_age_days), ("--max-gb", max_gb)):
+        if limit is not None and not 0 <= limit < math.inf:
+            raise UsageError(f"{flag} must be a number from 0 up, not {limit:g}")
+    if max_age_days is None and max_gb is None and not keys:
+        max_age_days, max_gb = _MAX_AGE_DAYS, _MAX_GB
+    cache = _cache(folder)
+    pruned = upkeep.prune(
+        cache,
+        keys=upkeep.select(cache, keys) if keys else [],
+        max_age_days=max_age_days,
+        max_bytes=None if max_gb is None else max_gb * 1e9,
+        dry_run=dry_run,
+    )
+    verb = "would remove" if dry_run else "removed"
+    lines = [f"{key}  {verb}" for key in pruned.removed]
+    lines += [f"{key}  kept: a live run uses it" for key in pruned.in_use]
+    lines.append(
+        f"{verb} {_bundles(len(pruned.removed))} ({_size(pruned.freed_bytes)}), "
+        f"leaving {_size(pruned.kept_bytes)}"
+    )
+    report(pruned, "\n".join(lines), as_json)
+
+
+@app.command(epilog=_example("keygen team"))
+def keygen(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The files' path, less the suffix.")],
+    as_json: Json = False,
+) -> None:
+    """Write NAME.key, to sign with, and NAME.pub, for others to trust."""
+    from asyncdflash_cache.signing import fingerprint, generate_keys, read_public_key
+
+    private, public = generate_keys(name)
+    short = fingerprint(read_public_key(public))
+    report(
+        {"private_key": str(private), "public_key": str(public), "fingerprint": short},
+        f"wrote {private} (keep it secret) and {public} (fingerprint {short})",
+        as_json,
+    )
+
+
+@app.command(epilog=_example("push s3://my-bucket/bundles --sign team.key"))
+def push(
+    remote: Store,
+    sign: Annotated[
+        Path | None, typer.Option(metavar="KEYFILE", help="The private key to sign with.")
+    ] = None,
+    keys: Keys = None,
+    timeout: Timeout = _TIMEOUT_SECONDS,
+    folder: Folder = None,
+    as_json: Json = False,
+) -> None:
+    """Copy local bundles to a store. Without --key, all of them."""
+    from asyncdflash_cache import sharing
+    from asyncdflash_cache.signing import Signer
+
+    store = Remote(remote, [], False, timeout)
+    transfers = sharing.push(_cache(folder), store, keys or [], Signer(sign) if sign else None)
+    _report_transfers(transfers, store, as_json)
+
+
+@app.command(epilog=_example("pull s3://my-bucket/bundles --trust team.pub"))
+def pull(
+    remote: Store,
+    trust: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="PUBFILE", help="Accept what this key signed. Repeat for more."),
+    ] = None,
+    allow_unsigned: Annotated[
+        bool,
+        typer.Option(
+            "--allow-unsigned",
+            help="Accept bundles that no trusted key signed. A bundle is a program.",
+        ),
+    ] = False,
+    keys: Keys = None,
+    timeout: Timeout = _TIMEOUT_SECONDS,
+    folder: Folder = None,
+    as_json: Json = False,
+) -> None:
+    """Copy a store's bundles to the local cache. Without --key, all of them."""
+    from asyncdflash_cache import sharing
+
+    store = Remote(remote, trust or [], allow_unsigned, timeout)
+    _report_transfers(sharing.pull(_cache(folder), store, keys or []), store, as_json)
+
+
+def _cache(folder: Path | None) -> Cache:
+    if folder is None:
+        from asyncdflash.config import CacheConfig
+
+        folder = CacheConfig().folder
+    cache = Cache(folder)
+    if cache.root.is_file():
+        raise UsageError(f"{cache.root} is a file: --dir or ASYNCDFLASH_CACHE_DIR names a folder")
+    return cache
+
+
+def _report_transfers(transfers: "list[Transfer]", store: Remote, as_json: bool) -> None:
+    text = "\n".join(f"{one.key}  {one.result}" for one in transfers)
+    report(transfers, text or f"no bundles in {store.name}", as_json)
+    if refused := [one for one in transfers if one.result == "refused"]:
+        raise CacheError("\n".join(f"refused bundle {one.key}: {one.reason}" for one in refused))
+
+
+def _fail_if_unusable(bundles: "list[Description]") -> None:
+    if lines := [f"cannot use {one.path}: {one.problem}" for one in bundles if one.problem]:
+        lines.append("The next warmup rebuilds it, and `cache prune --key KEY` removes it.")
+        raise CacheError("\n".join(lines))
+
+
+def _state(one: "Description") -> str:
+    signed = f"signed by {', '.join(one.signed_by)}" if one.signed_by else "unsigned"
+    return (one.problem or signed) + (", in use" if one.in_use else "")
+
+
+def _aligned(rows: dict[str, str]) -> str:
+    width = max(map(len, rows))
+    return "\n".join(printable(f"{name:{width}}  {text}", 4096) for name, text in rows.items())
+
+
+def _bundles(count: int) -> str:
+    return f"{count} bundle{'' if count == 1 else 's'}"
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def _time(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M}"

@@ -1,0 +1,91 @@
+import os
+
+import pytest
+
+from asyncdflash_cache import Cache, CacheError, key_of
+from tests.cache.bundles import FIELDS, FILES, KEY, OTHER, build, contents, served, warnings, write
+
+
+def test_a_key_follows_names_and_values_but_not_their_order():
+    assert key_of(dict(reversed(FIELDS.items()))) == KEY
+    assert len({key_of(one) for one in ({"a": "bc"}, {"ab": "c"}, {"a": "bc", "d": ""})}) == 3
+
+
+def test_a_miss_is_built_and_then_hits_in_a_private_folder(tmp_path):
+    cache = Cache(tmp_path / "cache")
+    with cache.open(FIELDS) as entry:
+        assert (entry.key, entry.found, contents(entry.folder)) == (KEY, False, {})
+        files = write(entry.folder, FILES)
+        files[0].chmod(0o700)
+        write(entry.folder, {"left-out.lock": b""})
+        entry.publish(files)
+    with cache.open(FIELDS) as one, cache.open(FIELDS) as two:
+        assert one.found and contents(one.folder) == FILES
+        assert os.access(one.folder / "ab/kernel.so", os.X_OK)
+        assert one.folder.stat().st_mode & 0o077 == 0
+        (one.folder / "graph.py").write_text("spoilt")
+        assert contents(two.folder) == FILES
+    assert list(contents(cache.root)) == [f"bundles/{KEY}.bundle"]
+
+
+def test_a_failed_build_leaves_nothing(tmp_path):
+    cache = Cache(tmp_path / "cache")
+    with pytest.raises(OSError, match="compiler"), cache.open(FIELDS) as entry:
+        write(entry.folder, FILES)
+        raise OSError("compiler")
+    assert contents(cache.root) == {}
+
+
+def test_an_incomplete_bundle_can_be_replaced(builder):
+    with builder.open(FIELDS) as entry:
+        write(entry.folder, {"late.so": b"late"})
+        entry.publish(entry.folder / name for name in contents(entry.folder))
+    assert served(builder) == {**FILES, "late.so": b"late"}
+
+
+def test_only_plain_files_of_the_folder_are_published(builder, team):
+    with builder.open(OTHER) as entry:
+        (entry.folder / "link").symlink_to(team.key)
+        for path in (team.key, entry.folder / "link"):
+            with pytest.raises(CacheError, match="not a plain file inside"):
+                entry.publish([path])
+
+
+def test_a_bundle_past_the_limit_is_not_kept(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("asyncdflash_cache.bundle.MAX_PAYLOAD_BYTES", 100)
+    assert build(tmp_path / "cache").keys() == []
+    assert ["too large" in line for line in warnings(caplog)] == [True]
+
+
+def test_a_miss_is_explained_by_the_nearest_bundle(tmp_path):
+    build(tmp_path / "cache", {"torch": "1.0", "isa": "neon"})
+    cache = build(tmp_path / "cache", OTHER)
+    why = "torch 2.13.0 here, 2.11.0 in the bundle"
+    assert cache.explain(OTHER) is None
+    assert cache.explain(FIELDS) == why
+    assert cache.explain({**OTHER, "triton": "3"}) == "triton 3 here, unset in the bundle"
+    with cache.open(FIELDS) as entry:
+        assert entry.why_not == why
+
+
+def test_explaining_writes_nothing(tmp_path):
+    assert Cache(tmp_path / "new").explain(FIELDS) == "no bundle has been stored yet"
+    assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("keep", [0, 30, -1])
+def test_a_damaged_bundle_is_reported_once_and_rebuilt(builder, caplog, keep):
+    builder.path(KEY).write_bytes(builder.path(KEY).read_bytes()[:keep])
+    assert "truncated" in builder.explain(FIELDS)
+    with builder.open(FIELDS) as entry:
+        assert not entry.found and contents(entry.folder) == {}
+        assert "truncated" in entry.why_not
+    build(builder.root)
+    assert served(builder) == FILES
+    assert [KEY in line for line in warnings(caplog)] == [True]
+
+
+def test_a_root_that_is_a_file_costs_one_warning(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    assert served(build(tmp_path / "file")) is None
+    assert len(warnings(caplog)) == 1
