@@ -52,8 +52,7 @@ def server(tmp_path_factory):
             cwd=folder,
             stdout=log,
             stderr=log,
-            # One volume per bucket: a young server waits many seconds before it adds a second.
-            env={"HOME": str(folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"},
+            env={"HOME": str(folder)},
         ) as process,
     ):
         endpoint = f"http://127.0.0.1:{ports['s3.port']}"
