@@ -21,12 +21,12 @@ class Phase:
         self.ended = False
         self._last_line = time.monotonic()
 
-    def advance(self, count: int = 1, note: str = "") -> None:
-        """Count work done. Call it per batch, not per token."""
+    def advance(self, count: int = 1, note: str = "", quietly: bool = False) -> None:
+        """Count work done, per batch; `quietly` if the caller logs lines of its own."""
         self.done += count
         self.note = note
         now = time.monotonic()
-        due = now - self._last_line >= SECONDS_BETWEEN_LINES
+        due = not quietly and now - self._last_line >= SECONDS_BETWEEN_LINES
         if due:
             self._last_line = now
         log.log(logging.INFO if due else logging.DEBUG, "%s", self, extra={"phase": self})

@@ -63,6 +63,8 @@ class Drafter:
         """Run the layers. `keys` are calls, so that checkpointing can recompute them too."""
         x = F.embedding(blocks.anchors, self.embedding)
         x = torch.cat((x, self.embedding[self.spec.mask_token_id][None]))
+        # This gradient is never used, but the first layer then shares the others' compiled graphs.
+        x.requires_grad_(torch.is_grad_enabled())
         angles = self.rope(blocks.positions)
         for index in range(self.spec.layers):
             layer = functools.partial(self._layer, index, blocks, angles, keys[index])
@@ -143,3 +145,9 @@ def feature_scale(features: Sequence[Tensor]) -> Tensor:
     rows = torch.cat([one[1:] if len(one) > 1 else one for one in features]).float().cpu()
     rms = rows.square().mean(0).sqrt()
     return torch.exp2(-rms.clamp(min=max(float(rms.median()) / 64, 1e-6)).log2().round())
+
+
+def first_usable_row(embedding: Tensor, candidates: Sequence[int]) -> int:
+    """Unused rows are often zero, and a zero query could not tell one slot from the next."""
+    usual = embedding[:: max(1, len(embedding) // 1024)].float().norm(dim=1).median()
+    return next(row for row in candidates if embedding[row].float().norm() > usual / 10)

@@ -36,7 +36,7 @@ class Row:
         """Tokens and positions, [1, length]. The padding is one more conversation."""
         extra = np.arange(length - len(self.tokens))
         tokens = np.concatenate((self.tokens, np.zeros_like(extra)))
-        return tokens[None], np.concatenate((self.positions, extra))[None]
+        return tokens.reshape(1, -1), np.concatenate((self.positions, extra)).reshape(1, -1)
 
     def split(self, features: Tensor) -> list[Tensor]:
         """[length, C] -> each conversation's own [tokens, C]."""
@@ -71,7 +71,7 @@ def _interface(
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float | None, window: int | None
 ) -> Tensor:
-    """q, k and v [1, heads, length, D], positions [1, length] on the host -> [1, length, heads, D]."""
+    """q, k, v [1, heads, length, D] and host positions [1, length] -> [1, length, heads, D]."""
     position = positions[0].numpy()
     edges = [0, *(np.flatnonzero(np.diff(position) != 1) + 1).tolist(), len(position)]
     out = q.new_empty(1, q.shape[2], q.shape[1], q.shape[3])

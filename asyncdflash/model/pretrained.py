@@ -1,10 +1,13 @@
 """Loading a target's config, tokenizer and weights through transformers, with clear errors."""
 
+import copy
+import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import orjson
 import torch
 import transformers
 
@@ -49,6 +52,43 @@ def load_model(target: TargetConfig, device: torch.device) -> Any:
             "save the whole model with save_pretrained, after merging any adapter"
         )
     return model.eval().requires_grad_(False)
+
+
+def empty_model(config: Any, device: torch.device, dtype: torch.dtype, trusted: bool) -> Any:
+    """The model's structure from its config alone. Its weights are whatever memory held."""
+    from transformers.initialization import no_init_weights
+
+    try:
+        with device, no_init_weights():
+            model = auto_class(config).from_config(
+                copy.deepcopy(config), dtype=dtype, trust_remote_code=trusted
+            )
+    except ValueError as error:
+        raise InputError(
+            f"target.model: transformers has no language-model head for {config.model_type} "
+            f"({first_line(error)})"
+        ) from error
+    model.tie_weights()
+    return model.eval().requires_grad_(False)
+
+
+def weight_files(target: TargetConfig) -> list[Path]:
+    """The files that hold the weights, downloaded if they are not here yet."""
+    with _loading(target, "weights") as options:
+        find = functools.partial(
+            transformers.utils.cached_file, options["pretrained_model_name_or_path"]
+        )
+        for name in ("model.safetensors", "pytorch_model.bin"):
+            with suppress(OSError):
+                if whole := find(name):
+                    return [Path(whole)]
+            try:
+                index = Path(find(f"{name}.index.json"))
+            except (OSError, TypeError):
+                continue
+            shards = sorted(set(orjson.loads(index.read_bytes())["weight_map"].values()))
+            return [Path(find(shard)) for shard in shards]
+        raise FileNotFoundError("it has no model.safetensors")
 
 
 def auto_class(config: Any) -> Any:

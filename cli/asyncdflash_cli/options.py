@@ -29,3 +29,11 @@ def report(value: Any, text: str, as_json: bool) -> None:
     """Print a command's result. It is all that ever goes to standard output."""
     sys.stdout.write((orjson.dumps(value).decode() if as_json else text) + "\n")
     sys.stdout.flush()
+
+
+def serving(drafter: str, acceptance_length: float | None, commands: dict[str, str]) -> str:
+    measured = "not measured (data.holdout is 0)"
+    if acceptance_length is not None:
+        measured = f"{acceptance_length:.2f}"
+    lines = [f"drafter: {drafter}", f"held-out acceptance length: {measured}"]
+    return "\n".join(lines + [f"\n{server}:\n  {command}" for server, command in commands.items()])

@@ -1,0 +1,174 @@
+"""Putting the models on the workers and warming them up: all that `warmup` and `train` share."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asyncdflash.compile import internals
+from asyncdflash.compile.compiler import Compiler, open_compiler
+from asyncdflash.data.steps import Sample
+from asyncdflash.errors import RunError, first_line
+from asyncdflash.model.layers import Kernels
+from asyncdflash.model.spec import DrafterSpec
+from asyncdflash.model.target import Target
+from asyncdflash.optimiser import Shard, deal
+from asyncdflash.plan import Plan
+from asyncdflash.progress import phase
+from asyncdflash.runtime import devices
+from asyncdflash.runtime.crew import Crew, OutOfMemory
+from asyncdflash.runtime.orchestrator import Extract
+from asyncdflash.step import Replica
+
+log = logging.getLogger(__name__)
+
+Tables = tuple[Tensor, Tensor]  # the target's embedding and head
+
+
+@contextmanager
+def compiler_for(plan: Plan) -> Iterator[Compiler | None]:
+    try:
+        if plan.config.compile.enabled:
+            with open_compiler(
+                plan.config.cache, plan.key_fields(), plan.layout.shapes
+            ) as compiler:
+                yield compiler
+        else:
+            yield None
+    finally:
+        # Threads that start later inherit the count that the workers set.
+        torch.set_num_threads(plan.cores)
+
+
+class Assembly:
+    def __init__(self, plan: Plan, compiler: Compiler | None) -> None:
+        self.plan, self.compiler = plan, compiler
+        self.crew = Crew(
+            plan.layout.targets,
+            plan.layout.drafters,
+            threads=plan.threads,
+            cores=plan.cores,
+            timeout_seconds=plan.config.workers.timeout_seconds,
+            seal=compiler.seal if compiler else None,
+        )
+        self.targets: dict[str | None, Target] = {}  # workers on one device share the weights
+        self.shards: list[Shard] = []
+        self._compile_target = plan.config.compile.target
+
+    async def add_targets(self, load: Callable[[torch.device], Target]) -> None:
+        """One at a time: transformers changes process-wide state while it loads."""
+        with phase("loading the target"):
+            for worker in self.crew.targets:
+                if worker.device not in self.targets:
+                    job = partial(load, torch.device(str(worker.device)))
+                    self.targets[worker.device] = await self.crew.alone(worker, "loading", job)
+                    if worker.device != "cpu":
+                        await self.crew.alone(worker, "freeing memory", devices.release_memory)
+        reasons = [target.why_unpacked for target in self.targets.values() if target.why_unpacked]
+        if reasons:
+            eagerly = " and eagerly" if self._compile_target else ""
+            log.info("the target runs one conversation at a time%s: %s", eagerly, reasons[0])
+            self._compile_target = False
+
+    async def add_drafters(self, spec: DrafterSpec, tables: Tables) -> None:
+        """Their weights are zero until `Shard.restore`."""
+        train = self.plan.config.train
+        kernels = self.compiler.regions.kernels if self.compiler else Kernels()
+        placed = {
+            device: (target.embedding, target.head) for device, target in self.targets.items()
+        }
+
+        def build(device: str, names: list[str]) -> Shard:
+            if device not in placed:
+                embedding, head = tables
+                placed[device] = embedding.to(device), head.to(device)
+            assert train.gamma
+            layout = self.plan.layout
+            replica = Replica(
+                spec, *placed[device], layout.shapes, kernels, train.gamma, layout.checkpointing
+            )
+            return Shard(replica, names, train.weight_decay)
+
+        hands = deal(spec.shapes(), len(self.crew.drafters))
+        for worker, names in zip(self.crew.drafters, hands, strict=True):
+            job = partial(build, str(worker.device), names)
+            self.shards.append(await self.crew.alone(worker, "building the drafter", job))
+
+    def extractors(self) -> list[Extract]:
+        return [partial(self._extract, self.targets[worker.device]) for worker in self.crew.targets]
+
+    async def warm_up(self) -> str:
+        """Run the real passes on each worker's thread in turn. Returns the cache's outcome."""
+        crew = self.crew
+        jobs = [
+            (w, partial(self._warm_target, self.targets[w.device]))
+            for w in crew.targets
+            if self.targets
+        ]
+        jobs += [
+            (w, partial(self._warm_drafter, s.replica))
+            for w, s in zip(crew.drafters, self.shards, strict=True)
+        ]
+        with phase("warming up", len(jobs), "workers") as progress:
+            for worker, job in jobs:
+                try:
+                    await crew.alone(worker, "warmup", job)
+                except OutOfMemory as error:
+                    raise RunError(
+                        f"{error}\nThe largest micro-batch does not fit. Lower train.micro_tokens, "
+                        "data.max_length or train.anchors, or set "
+                        "train.checkpoint_activations = true"
+                    ) from error.__cause__
+                progress.advance(
+                    note=f"({self.compiler.regions.graphs} graphs)" if self.compiler else ""
+                )
+        if self.compiler is None:
+            return "off"
+        hit = await crew.call(
+            crew.writer, "storing the bundle", self.compiler.end_warmup, slow=True
+        )
+        return "hit" if hit else "miss"
+
+    def _extract(self, target: Target, samples: Sequence[Sample]) -> list[Tensor]:
+        # Uncompiled layers take any length as it is.
+        pad = self.plan.layout.shapes.pad if self._compile_target else int
+        return target.features([sample.context for sample in samples], pad)
+
+    def _warm_target(self, target: Target) -> None:
+        job = partial(self._extract, target, [self._example(target.device)])
+        if self.compiler and self._compile_target:
+            regions = self.compiler.regions
+            regions.compile_layers(target.layers)
+            try:
+                job()
+                regions.cover()
+                return
+            except Exception as error:
+                if devices.is_out_of_memory(error) or not internals.is_compiler_failure(error):
+                    raise
+                log.warning("the target runs eagerly: it does not compile (%s)", first_line(error))
+                self._compile_target = False
+                for each in self.targets.values():
+                    regions.restore_layers(each.layers)
+        job()
+
+    def _warm_drafter(self, replica: Replica) -> None:
+        sample = self._example(replica.device)
+        replica.learn([sample], [replica.feature_scale.expand(len(sample.context), -1)])
+        replica.clear()
+        if self.compiler:
+            self.compiler.regions.cover()
+
+    def _example(self, device: torch.device) -> Sample:
+        """On a GPU the largest micro-batch, so that a run that would not fit fails now."""
+        shapes, block_size = self.plan.layout.shapes, self.plan.drafter.block_size
+        tokens, rows = shapes.tokens, shapes.rows
+        if device.type == "cpu":
+            tokens, rows = min(tokens, 64), min(rows, max(64, block_size))
+        length = tokens + block_size
+        anchors = np.linspace(tokens, 1, rows // block_size).astype(np.int64)[::-1]
+        return Sample(np.zeros(length, np.int32), np.ones(length, np.bool_), anchors)

@@ -1,0 +1,85 @@
+"""One run's compiler: its regions, its seal, and the bundle that it starts from or leaves."""
+
+import logging
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from asyncdflash.compile import flags, internals
+from asyncdflash.compile.kernels import Regions
+from asyncdflash.compile.seal import Seal
+from asyncdflash.compile.shapes import Shapes
+from asyncdflash.config import CacheConfig
+from asyncdflash.errors import InputError, RunError
+from asyncdflash_cache import Cache, Entry, Remote
+
+log = logging.getLogger(__name__)
+
+
+class Compiler:
+    def __init__(self, entry: Entry, shapes: Shapes, require: bool) -> None:
+        self.key = entry.key
+        self.regions, self.seal = Regions(shapes), Seal()
+        self._entry, self._require = entry, require
+        self._misses, self._binaries = internals.cache_misses(), internals.binaries(entry.folder)
+        self._compiles_in_warmup: int | None = None
+
+    @property
+    def compiles_after_warmup(self) -> int:
+        before = self._compiles_in_warmup
+        return 0 if before is None else self.seal.compiles - before
+
+    def end_warmup(self) -> bool:
+        """Store what was compiled. Returns whether the bundle held all of it: a hit."""
+        internals.stop_compile_processes()
+        self._compiles_in_warmup = self.seal.compiles
+        entry = self._entry
+        misses = internals.cache_misses() - self._misses
+        built = len(internals.binaries(entry.folder) - self._binaries)
+        if entry.found and not misses and not built:
+            return True
+        if entry.found:
+            lack = (
+                f"bundle {self.key} did not cover this run ({misses} misses, {built} kernels built)"
+            )
+            if self._require:
+                raise RunError(f"cache.require is set, and {lack}; run warmup on this machine")
+            log.warning("%s; replacing it", lack)
+        entry.publish(internals.worth_keeping(entry.folder))
+        return False
+
+
+def remote_of(cache: CacheConfig) -> Remote | None:
+    if not cache.remote:
+        return None
+    trust = [Path(path).expanduser() for path in cache.trust]
+    return Remote(cache.remote, trust, cache.allow_unsigned, cache.timeout_seconds)
+
+
+@contextmanager
+def open_compiler(
+    cache: CacheConfig, fields: Mapping[str, str], shapes: Shapes
+) -> Iterator[Compiler]:
+    flags.patch()
+    with Cache(cache.folder).open(fields, remote_of(cache)) as entry:
+        if not entry.found:
+            if cache.require:
+                raise RunError(f"cache.require is set, and the cache missed: {entry.why_not}")
+            log.info("compile cache miss: %s", entry.why_not)
+            _check_toolchain()
+        with internals.caching_in(entry.folder):
+            compiler = Compiler(entry, shapes, cache.require)
+            with compiler.seal.applied():
+                yield compiler
+
+
+def _check_toolchain() -> None:
+    wanted = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"]
+    if not any(map(shutil.which, wanted)):
+        raise InputError(
+            f"compiling needs a C++ compiler, and {wanted[0]} was not found. Install one "
+            "(apt-get install g++), pull a bundle for this machine (asyncdflash cache pull), "
+            "or pass --set compile.enabled=false"
+        )

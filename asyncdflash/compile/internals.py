@@ -1,0 +1,158 @@
+"""Every use of torch's private compiler API, apart from the flag patch."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import orjson
+import torch
+import torch._dynamo
+
+KERNELS, TRITON = "kernels", "triton"
+
+
+@contextmanager
+def settings() -> Iterator[None]:
+    """The compiler's settings, for the calling thread: from torch 2.13 each thread has its own."""
+    import torch._functorch.config
+
+    dynamo = {
+        # Past its limit dynamo runs new shapes eagerly, in silence.
+        "recompile_limit": 4096,
+        "accumulated_recompile_limit": 4096,
+        # Only marked sizes vary, so that a graph never depends on what was compiled before it.
+        "automatic_dynamic_shapes": False,
+    }
+    with (
+        torch._dynamo.config.patch(dynamo),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+    ):
+        yield
+
+
+def inductor(graph: Any, inputs: Any) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(graph, inputs)  # type: ignore[return-value]
+
+
+def mark_dynamic(tensor: torch.Tensor, dimension: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+
+
+@contextmanager
+def on_compile_start(callback: Callable[[Any], None]) -> Iterator[None]:
+    handler = torch._dynamo.callback_handler
+    handler.register_start_callback(callback)
+    try:
+        yield
+    finally:
+        if callback in handler.start_callbacks:
+            handler.remove_start_callback(callback)
+
+
+def is_compiler_failure(error: BaseException) -> bool:
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+
+
+def cache_misses() -> int:
+    """Graphs that torch has had to compile in this process, by its own counters."""
+    counters = torch._dynamo.utils.counters
+    return (
+        counters["inductor"]["fxgraph_cache_miss"]
+        + counters["inductor"]["fxgraph_cache_bypass"]
+        + counters["aot_autograd"]["autograd_cache_miss"]
+    )
+
+
+def stop_compile_processes() -> None:
+    from torch._inductor.async_compile import shutdown_compile_workers
+
+    shutdown_compile_workers()
+
+
+@contextmanager
+def caching_in(folder: Path) -> Iterator[None]:
+    """Point every cache of torch's at `folder`, and forget what this process has compiled."""
+    from torch._inductor.utils import clear_caches
+
+    _relocate_triton(folder)
+    places = {"TORCHINDUCTOR_CACHE_DIR": str(folder), "TRITON_CACHE_DIR": str(folder / TRITON)}
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, places))
+        stack.enter_context(_kernels_by_source(folder / KERNELS))
+        torch.compiler.reset()
+        clear_caches()
+        stack.callback(clear_caches)
+        yield
+
+
+def binaries(folder: Path) -> set[tuple[Path, int]]:
+    """Each kernel's file, with the time at which it was written."""
+    paths = (*folder.glob(f"{KERNELS}/*.so"), *folder.glob(f"{TRITON}/**/*.cubin"))
+    return {(path, path.stat().st_mtime_ns) for path in paths}
+
+
+def worth_keeping(folder: Path) -> list[Path]:
+    """What a warm start reads. Inductor writes its Python and C++ sources again from the graphs."""
+    folders = ("fxgraph", "aotautograd", KERNELS, TRITON)
+    files = [path for name in folders for path in (folder / name).rglob("*")]
+    return sorted({path for path in (*files, *folder.rglob("*.best_config")) if path.is_file()})
+
+
+@contextmanager
+def _kernels_by_source(folder: Path) -> Iterator[None]:
+    """Find C++ kernels by their source alone; the bundle's key covers the rest.
+
+    Inductor's own name for a binary hashes the install paths of torch and Python, and takes a run
+    of the compiler to work out.
+    """
+    from torch._inductor.codecache import CppCodeCache
+
+    build = vars(CppCodeCache)["load_async"].__func__
+
+    def load_async(cls: Any, code: str, *arguments: Any, **options: Any) -> Callable[[], Any]:
+        source = repr(
+            (cls.__name__, code, options.get("optimized_code"), options.get("extra_flags"))
+        )
+        name = "k" + hashlib.sha256(source.encode()).hexdigest()[:40]
+        path = folder / f"{name}.so"
+        if path.exists():
+            try:
+                library = cls._load_library(str(path), name)
+                return lambda: library
+            except (ImportError, OSError):
+                # Built against a newer C++ runtime, say. Building it counts as a miss.
+                path.unlink()
+        built = build(cls, code, *arguments, **options)
+
+        def keep() -> Any:
+            library = built()
+            if not path.exists():
+                folder.mkdir(exist_ok=True)
+                shutil.copyfile(getattr(library, "__file__", None) or library._name, path)
+            return library
+
+        return keep
+
+    with mock.patch.object(CppCodeCache, "load_async", classmethod(load_async)):
+        yield
+
+
+def _relocate_triton(folder: Path) -> None:
+    """Triton lists each kernel's files by absolute path, and rebuilds it if one is not there."""
+    for group in folder.glob(f"{TRITON}/**/__grp__*.json"):
+        listing = orjson.loads(group.read_bytes())
+        listing["child_paths"] = {name: str(group.parent / name) for name in listing["child_paths"]}
+        group.write_bytes(orjson.dumps(listing))
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
+    from torch.utils._pytree import tree_map_only
+
+    return tree_map_only(torch.Tensor, change, tree)

@@ -1,0 +1,51 @@
+"""A micro-batch as flat host arrays: contexts end to end, and blocks end to end."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asyncdflash.data.steps import Sample
+
+
+def slot_weights(block_size: int, gamma: float) -> NDArray[np.float64]:
+    """The `decay` loss's weight for slots 1 and up."""
+    return np.exp(-np.arange(block_size - 1) / gamma)
+
+
+class Batch:
+    def __init__(
+        self, samples: Sequence[Sample], block_size: int, pad: Callable[[int], int]
+    ) -> None:
+        def padded(array: NDArray[Any]) -> NDArray[np.int64]:
+            return np.pad(array.astype(np.int64), (0, pad(len(array)) - len(array)))
+
+        lengths = [len(sample.context) for sample in samples]
+        counts = [len(sample.anchors) for sample in samples]
+        anchors = np.concatenate([sample.anchors for sample in samples])
+        self.token_positions = padded(np.concatenate([np.arange(length) for length in lengths]))
+        self.anchor_tokens = np.concatenate([s.tokens[s.anchors] for s in samples]).astype(np.int64)
+
+        # Per slot: where its conversation's context starts and ends, and its own position.
+        self._start = np.repeat(np.cumsum([0, *lengths[:-1]]), counts).repeat(block_size)
+        self.stop = self._start + anchors.repeat(block_size)
+        self._positions = (anchors[:, None] + np.arange(block_size)).ravel()
+        self.row_positions = padded(self._positions)
+
+        # Per trained slot. Padding repeats row 0, and has slot number 0.
+        trained = [sample.trained(block_size) for sample in samples]
+        block, ahead = np.concatenate(trained).nonzero()
+        self.slot_numbers = padded(ahead + 1)
+        self.trained_rows = padded(block * block_size + ahead + 1)
+        labels = [
+            sample.tokens[(sample.anchors[:, None] + np.arange(1, block_size))[mask]]
+            for sample, mask in zip(samples, trained, strict=True)
+        ]
+        self.labels = padded(np.concatenate(labels))
+
+    def first(self, window: int | None) -> NDArray[np.int64]:
+        """Per slot, the first context token that it sees; it sees up to `stop`."""
+        if window is None:
+            return self._start
+        return self._start + np.maximum(self._positions - window + 1, 0)

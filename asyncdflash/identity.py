@@ -1,0 +1,85 @@
+"""What makes a run the run that it is. A resume must agree on all of it, and on nothing else."""
+
+import hashlib
+import struct
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from asyncdflash.errors import InputError
+from asyncdflash.model.pretrained import weight_files
+from asyncdflash.plan import Plan
+
+_TRAIN = (
+    *("steps", "epochs", "step_tokens", "anchors", "loss", "gamma", "vocabulary", "optimizer"),
+    *("lr", "lr_warmup", "weight_decay", "clip"),
+)
+_SAMPLE_BYTES = 4096
+
+
+def of_settings(plan: Plan) -> dict[str, Any]:
+    """The part that is known before the data is read."""
+    config = plan.config
+    target = {"weights": _weights_digest(weight_files(config.target))} | asdict(plan.sizes.target)
+    drafter = config.drafter.model_dump(exclude={"init", "mask_token_id"})
+    values = {
+        "seed": config.seed,
+        "target.model": {key: value for key, value in target.items() if key != "max_positions"},
+        **{f"drafter.{key}": value for key, value in drafter.items()},
+        "drafter.init": bool(config.drafter.init),
+        "data.max_length": config.data.max_length,
+        "data.regenerate": config.data.regenerate,
+        "data.invent": config.data.invent,
+        **{f"train.{key}": getattr(config.train, key) for key in _TRAIN},
+    }
+    return orjson.loads(orjson.dumps(values))
+
+
+def check_same(now: Mapping[str, Any], before: Mapping[str, Any], run: Path) -> None:
+    if changes := list(_changes(now, before, "")):
+        raise InputError(
+            f"{run} holds a run that differs from this one:\n  " + "\n  ".join(changes) + "\n"
+            "Undo the change to resume it, or pass another --out. To train further from its "
+            f"drafter, add --set drafter.init={run / 'drafter'} (see `asyncdflash export`)"
+        )
+
+
+def _changes(now: Mapping[str, Any], before: Mapping[str, Any], prefix: str) -> Iterator[str]:
+    # Keys that only one side has came with another release, and say nothing about this run.
+    for key in (key for key in now if key in before):
+        if isinstance(now[key], dict) and isinstance(before[key], dict):
+            yield from _changes(now[key], before[key], f"{prefix}{key}: ")
+        elif now[key] != before[key]:
+            new, old = ("unset" if value is None else value for value in (now[key], before[key]))
+            yield f"{prefix}{key} is {new} now, and was {old}"
+
+
+def _weights_digest(files: list[Path]) -> str:
+    """From a sample of every tensor, so that it is quick and survives a move or a re-shard."""
+    samples = {}
+    for path in files:
+        try:
+            samples |= _samples(path)
+        except (ValueError, KeyError, struct.error, MemoryError, OverflowError) as error:
+            raise InputError(f"target.model: {path} is damaged; fetch it again") from error
+    return hashlib.sha256(orjson.dumps(samples, option=orjson.OPT_SORT_KEYS)).hexdigest()[:16]
+
+
+def _samples(path: Path) -> dict[str, str]:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        if path.suffix == ".safetensors":
+            (length,) = struct.unpack("<Q", file.read(8))
+            index = orjson.loads(file.read(min(length, size)))
+            index.pop("__metadata__", None)
+            spans = {name: [8 + length + x for x in t["data_offsets"]] for name, t in index.items()}
+        else:
+            spans = {f"{path.name}:{i}": [size * i // 1024, size] for i in range(1024)}
+        samples = {}
+        for name, (start, stop) in spans.items():
+            file.seek(start)
+            samples[name] = hashlib.sha256(file.read(min(_SAMPLE_BYTES, stop - start))).hexdigest()
+    return samples

@@ -1,0 +1,237 @@
+"""What happens around each step: reading it, logging it, measuring, and checkpointing."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+from torch import Tensor
+
+from asyncdflash.assembly import Assembly
+from asyncdflash.checkpoint import FEATURE_SCALE, Record
+from asyncdflash.data.batch import slot_weights
+from asyncdflash.data.steps import Sample, Steps, share_out
+from asyncdflash.errors import Interrupted, RunError
+from asyncdflash.files import sync
+from asyncdflash.holdout import acceptance_length
+from asyncdflash.metrics import Metrics
+from asyncdflash.model.folder import to_json
+from asyncdflash.optimiser import Shard, learning_rate
+from asyncdflash.progress import Phase, phase
+from asyncdflash.run_folder import RunFolder, Summary
+from asyncdflash.runtime.monitor import Monitor
+from asyncdflash.runtime.orchestrator import Orchestrator, Outcome, Step
+from asyncdflash.runtime.signals import Signals
+from asyncdflash.runtime.timeline import Timeline
+
+log = logging.getLogger(__name__)
+
+MOST_SKIPS_IN_A_ROW = 5
+MOST_FAILED_SAVES_IN_A_ROW = 3
+
+
+class Loop:
+    def __init__(
+        self,
+        assembly: Assembly,
+        steps: Steps,
+        held_out: Sequence[Sample],
+        run: RunFolder,
+        metrics: Metrics,
+        summary: Summary,
+        signals: Signals,
+        started: float,
+    ) -> None:
+        """It keeps `summary` current, and goes on from the step that `summary` names."""
+        self._assembly, self._steps, self._held_out = assembly, steps, held_out
+        self._run, self._metrics, self._summary = run, metrics, summary
+        self._signals, self._started = signals, started
+        self._crew, self._train = assembly.crew, assembly.plan.config.train
+        crew, updates = self._crew, summary.steps - summary.skipped_steps
+        self.orchestrator = Orchestrator(
+            crew, assembly.extractors(), assembly.shards, self._train.clip, updates, self.event
+        )
+        self._monitor = Monitor(crew.targets, crew.drafters, assembly.plan.cards)
+        self._timeline = Timeline(run.timeline, crew.workers) if self._train.timeline else None
+        self._writing = anyio.Semaphore(1)
+        self._skips = self._failed_saves = 0
+        self._told_of_slow_disk = False
+        self._last_step = self._last_save = time.monotonic()
+
+    def event(self, name: str, **facts: Any) -> None:
+        self._summary.out_of_memory_replays += name == "out_of_memory"
+        entry = {"event": name, "after_step": self._summary.steps, "time": time.time()}
+        self._metrics.add(entry | facts)
+
+    async def run(self, feature_scale: Tensor) -> None:
+        self._feature_scale = feature_scale
+        self._crew.on_job = self._timeline.add if self._timeline else None
+        done, total = self._summary.steps, self._steps.total
+        self._last_step = time.monotonic()
+        with phase("training", total, "steps", done) as progress:
+            async with anyio.create_task_group() as writes:
+                after = partial(self._after, writes, progress)
+                await self.orchestrator.run(range(done + 1, total + 1), self._read, after)
+
+    def _read(self, number: int) -> Step:
+        plan, train = self._assembly.plan, self._train
+        assert train.gamma and train.lr
+        samples, block_size = self._steps.samples(number), plan.drafter.block_size
+        per_slot = sum(sample.trained(block_size).sum(0) for sample in samples)
+        return Step(
+            number,
+            share_out(
+                samples, len(plan.layout.drafters), plan.layout.budget, plan.sizes.anchor_cost
+            ),
+            weight=float(per_slot @ slot_weights(block_size, train.gamma)),
+            rate=learning_rate(number, self._steps.total, train.lr, train.lr_warmup),
+            facts={
+                "epoch": self._steps.epoch(number),
+                "conversations": len(samples),
+                "tokens": sum(len(sample.tokens) for sample in samples),
+                "slots": int(per_slot.sum()),  # type: ignore[attr-defined]
+            },
+        )
+
+    async def _after(
+        self, writes: TaskGroup, progress: Phase, step: Step, outcome: Outcome
+    ) -> None:
+        announce = self._note(step, outcome, progress)
+        number, train = step.number, self._train
+        last, signal = number == self._steps.total, self._signals.received
+        logged = await self._record(announce, sample=last or self._monitor.due)
+        if self._skips >= MOST_SKIPS_IN_A_ROW or (last and not self.orchestrator.updates):
+            raise RunError(
+                f"the loss or its gradients were not finite in {self._skips} steps in a row, up to "
+                f"step {number}; none reached the weights. Start again with a lower train.lr, or "
+                'with target.dtype = "float32"'
+            )
+        minutes = (time.monotonic() - self._last_save) / 60
+        by_time = 0 < train.checkpoint_minutes <= minutes and self._writing.value
+        by_steps = train.checkpoint_every and number % train.checkpoint_every == 0
+        if not (last or signal or by_steps or by_time):
+            return
+        acceptance = await self._measure(number) if last or not signal else None
+        tensors = await self._snapshot(number)
+        spec = self._assembly.shards[0].replica.spec
+        record = Record(number, self.orchestrator.updates, to_json(spec), acceptance)
+        if last or signal:
+            await self._save(record, tensors, logged, final=True)
+            await self._record(lambda: None, sample=False)
+            if signal and not last:
+                raise Interrupted(signal, f"step {number} is saved; run the same command to go on")
+        else:
+            writes.start_soon(self._save, record, tensors, logged, False)
+        self._last_save = time.monotonic()
+
+    def _note(self, step: Step, outcome: Outcome, progress: Phase) -> Callable[[], None]:
+        """Count the step. Returns the job that tells the user, since a terminal can block."""
+        summary, now = self._summary, time.monotonic()
+        seconds, self._last_step = now - self._last_step, now
+        summary.steps = step.number
+        summary.seconds_to_first_step = summary.seconds_to_first_step or round(
+            now - self._started, 2
+        )
+        entry = {"step": step.number, **step.facts, "time": time.time(), "seconds": seconds}
+        if outcome.finite:
+            self._skips = 0
+            entry |= {"loss": outcome.loss, "grad_norm": outcome.gradient_norm, "lr": step.rate}
+            level, text = (
+                logging.INFO,
+                f"loss={outcome.loss:.4f} tok/s={entry['tokens'] / seconds:.0f}",
+            )
+        else:
+            self._skips += 1
+            summary.skipped_steps += 1
+            entry["event"] = "skipped"
+            level, text = logging.WARNING, "skipped: the loss or its gradients are not finite"
+        self._metrics.add(entry)
+
+        def announce() -> None:
+            extra = {"step": step.number} if outcome.finite else {}
+            log.log(level, "step=%d/%d %s", step.number, self._steps.total, text, extra=extra)
+            progress.advance(note=text, quietly=True)
+
+        return announce
+
+    async def _record(self, announce: Callable[[], None], sample: bool) -> bool:
+        def job() -> bool:
+            announce()
+            if sample:
+                self.event("monitor", **self._monitor.sample())
+            if self._timeline:
+                self._timeline.flush()
+            return self._metrics.flush()
+
+        return await self._crew.call(self._crew.recorder, "logging", job, self._summary.steps)
+
+    async def _measure(self, number: int) -> float | None:
+        """The held-out acceptance length of the weights as they are now."""
+        drafters, guesses = self._crew.drafters, []
+
+        async def share(index: int) -> None:
+            worker, replica = drafters[index], self._assembly.shards[index].replica
+            for sample in self._held_out[index :: len(drafters)]:
+                (features,) = await self.orchestrator.features([sample], worker, number)
+                job = partial(replica.guess, sample, features)
+                guesses.append(await self._crew.call(worker, "the held-out pass", job, number))
+
+        if not self._held_out:
+            return None
+        async with anyio.create_task_group() as tasks:
+            for index in range(len(drafters)):
+                tasks.start_soon(share, index)
+        length = self._summary.acceptance_length = round(acceptance_length(guesses), 4)
+        self.event("holdout", acceptance_length=length)
+        await self._record(
+            partial(log.info, "held-out acceptance length %.2f after step %d", length, number),
+            False,
+        )
+        return length
+
+    async def _snapshot(self, number: int) -> dict[str, Tensor]:
+        """A copy on the host, once the last one is written: there is never more than one."""
+        if not self._writing.value and number < self._steps.total and not self._told_of_slow_disk:
+            self._told_of_slow_disk = True
+            log.warning(
+                "waiting for the last checkpoint to be written; raise train.checkpoint_every"
+            )
+        await self._writing.acquire()
+        parts = await self.orchestrator.on_drafters("the checkpoint copy", Shard.snapshot, number)
+        return {FEATURE_SCALE: self._feature_scale} | {
+            k: v for part in parts for k, v in part.items()
+        }
+
+    async def _save(
+        self, record: Record, tensors: dict[str, Tensor], logged: bool, final: bool
+    ) -> None:
+        checkpoints = self._run.checkpoints
+
+        def write() -> str | None:
+            # A checkpoint ahead of the log would leave a gap in it after a resume.
+            if not logged:
+                return "metrics.jsonl cannot be written"
+            try:
+                sync(self._run.metrics)
+                checkpoints.save(record, tensors, self._train.keep_checkpoints)
+            except OSError as error:
+                return error.strerror or str(error)
+            return None
+
+        trouble = await self._crew.call(
+            self._crew.writer, "the checkpoint", write, record.step, slow=True
+        )
+        self._writing.release()
+        self._failed_saves = self._failed_saves + 1 if trouble else 0
+        self.event("checkpoint", of_step=record.step, error=trouble)
+        if trouble:
+            message = (
+                f"cannot write the checkpoint of step {record.step} to {checkpoints.folder}: "
+                f"{trouble}. The earlier ones are whole"
+            )
+            if final or self._failed_saves >= MOST_FAILED_SAVES_IN_A_ROW:
+                raise RunError(f"{message}; make room, and run the same command to go on")
+            log.warning("%s; make room, and training will save at the next one", message)

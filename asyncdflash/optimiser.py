@@ -1,0 +1,112 @@
+"""AdamW on float32 master weights, shared out between the drafter replicas by whole tensors.
+
+Each replica owns some tensors: it sums their gradients from all replicas in a fixed order, updates
+them, and the others copy the result. So the optimiser's memory is divided, not repeated.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from asyncdflash.checkpoint import FEATURE_SCALE
+from asyncdflash.data.steps import Sample
+from asyncdflash.step import Replica
+
+PARTS = ("weights", "first_moments", "second_moments")
+
+
+def learning_rate(step: int, total: int, peak: float, warmup_share: float) -> float:
+    """A linear rise, then a cosine that would reach zero one step after the last."""
+    rising = math.ceil(total * warmup_share)
+    if step <= rising:
+        return peak * step / rising
+    return peak * (1 + math.cos(math.pi * (step - rising) / (total - rising + 1))) / 2
+
+
+def deal(shapes: Mapping[str, tuple[int, ...]], owners: int) -> list[list[str]]:
+    """The names that each owner gets, balanced by size."""
+    hands: list[list[str]] = [[] for _ in range(owners)]
+    for name in sorted(shapes, key=lambda name: -math.prod(shapes[name])):
+        min(hands, key=lambda hand: sum(math.prod(shapes[held]) for held in hand)).append(name)
+    return hands
+
+
+class Shard:
+    def __init__(self, replica: Replica, names: Sequence[str], weight_decay: float) -> None:
+        self.replica, self.names, self._weight_decay = replica, names, weight_decay
+        # In float32 the masters are the replica's own weights, not a copy.
+        self._masters = {name: replica.weights[name].detach().float() for name in names}
+        self._parts = {PARTS[0]: self._masters} | {
+            part: {name: torch.zeros_like(master) for name, master in self._masters.items()}
+            for part in PARTS[1:]
+        }
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """From tensors named `part/name`. Moments that are absent stay zero."""
+        self.replica.assign({name: state[f"weights/{name}"] for name in self.replica.weights})
+        self.replica.feature_scale.copy_(state[FEATURE_SCALE])
+        for key, tensor in self._named().items():
+            if key in state:
+                tensor.copy_(state[key])
+
+    def snapshot(self) -> dict[str, Tensor]:
+        return {key: tensor.to("cpu", copy=True) for key, tensor in self._named().items()}
+
+    def learn(self, samples: Sequence[Sample], features: Sequence[Tensor]) -> None:
+        self.replica.learn(samples, features)
+
+    def reduce(self, shards: Sequence["Shard"]) -> tuple[float, float]:
+        """Sum the owned gradients. Returns this replica's loss and their squared norm."""
+        replica = self.replica
+        figures = [replica.loss]
+        for name in self.names:
+            total = replica.gradients[name]
+            for other in shards:
+                if other is not self:
+                    total += other.replica.gradients[name].to(replica.device)
+            figures.append(torch.linalg.vector_norm(total).double())
+        loss, *norms = torch.stack(figures).tolist()
+        return loss, sum(norm * norm for norm in norms)
+
+    def update(self, number: int, rate: float, gradient_scale: float) -> None:
+        """Apply the `number`-th update, counting from 1."""
+        device = self.replica.device
+        for decayed in (True, False):
+            names = [name for name in self.names if (self._masters[name].ndim > 1) == decayed]
+            masters, first, second = ([self._parts[part][name] for name in names] for part in PARTS)
+            adamw(
+                masters,
+                [self.replica.gradients[name] for name in names],
+                first,
+                second,
+                [],
+                [torch.full((), number - 1.0, device=device) for _ in names],
+                fused=True,
+                # The fused kernel divides by this on its way through the gradients.
+                grad_scale=torch.full((), 1 / gradient_scale, device=device),
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.95,
+                lr=rate,
+                weight_decay=self._weight_decay if decayed else 0.0,
+                eps=1e-8,
+                maximize=False,
+            )
+        self.replica.assign(self._masters)
+
+    def refresh(self, shards: Sequence["Shard"]) -> None:
+        """Take the other owners' new weights, and start the next step's sums."""
+        for other in shards:
+            if other is not self:
+                self.replica.assign({name: other.replica.weights[name] for name in other.names})
+        self.replica.clear()
+
+    def _named(self) -> dict[str, Tensor]:
+        return {
+            f"{part}/{name}": tensor
+            for part, tensors in self._parts.items()
+            for name, tensor in tensors.items()
+        }

@@ -1,0 +1,65 @@
+"""`plan`: what a run would do, without loading any weights."""
+
+from typing import Any
+
+from asyncdflash.compile.compiler import remote_of
+from asyncdflash.config import Config
+from asyncdflash.data.store import open_data
+from asyncdflash.data.template import ChatTemplate
+from asyncdflash.dataset import split
+from asyncdflash.model.pretrained import load_tokenizer
+from asyncdflash.plan import Plan, make_plan
+from asyncdflash.runtime.memory import OUTSIDE_TORCH
+from asyncdflash_cache import Cache, key_of
+
+
+def preview(config: Config) -> dict[str, Any]:
+    plan = make_plan(config)
+    config, layout = plan.config, plan.layout
+    return {
+        "workers": {"targets": layout.targets, "drafters": layout.drafters},
+        "devices": _memory(plan),
+        "dtype": config.target.dtype,
+        "drafter": config.drafter.model_dump(exclude_none=True),
+        "micro_tokens": layout.budget.tokens,
+        "checkpoint_activations": layout.checkpointing,
+        "compile_target": config.compile.target,
+        "shapes": {"tokens": layout.shapes.tokens, "slots": layout.shapes.rows},
+        "steps": _steps(config),
+        **_cache(plan),
+    }
+
+
+def _memory(plan: Plan) -> dict[str, dict[str, Any]]:
+    devices = {}
+    for device, need in plan.layout.needs(plan.sizes).items():
+        sizes = {"target": need.target, "drafter": need.drafter, "activations": need.activations}
+        if card := plan.cards.get(device):
+            sizes |= {"outside_torch": OUTSIDE_TORCH, "needed": need.total}
+            sizes |= {"free": card.free, "total": card.total}
+        else:
+            sizes["needed"] = need.tensors
+        in_gb = {f"{name}_gb": round(size / 2**30, 2) for name, size in sizes.items()}
+        devices[device] = {"name": card.name if card else "CPU", **in_gb}
+    return devices
+
+
+def _steps(config: Config) -> int | None:
+    """None where it depends on data that was not given, or on answers not yet written."""
+    data = config.data
+    if not data.paths or data.regenerate or data.invent:
+        return config.train.steps
+    template = ChatTemplate(load_tokenizer(config.target), data.thinking)
+    store = open_data(data, template, config.cache.folder / "tokens")
+    return config.train.steps if store.counts.prompts_only else split(config, store).steps.total
+
+
+def _cache(plan: Plan) -> dict[str, Any]:
+    cache = plan.config.cache
+    if not plan.config.compile.enabled:
+        return {"cache": "off", "key": None, "why": None}
+    if not plan.runnable:
+        return {"cache": "miss", "key": None, "why": "this build of torch cannot use the GPUs"}
+    fields = plan.key_fields()
+    why = Cache(cache.folder).explain(fields, remote_of(cache))
+    return {"cache": "miss" if why else "hit", "key": key_of(fields), "why": why}

@@ -1,0 +1,190 @@
+"""The workers of a run, and the rules by which their jobs may run side by side."""
+
+import functools
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from typing import Any, TypeVar
+
+import anyio
+import torch
+
+from asyncdflash.compile.seal import Seal, was_refused
+from asyncdflash.errors import Error, RunError, first_line
+from asyncdflash.runtime import devices, watchdog
+from asyncdflash.runtime.worker import Job, JobFailed, Worker
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_TICK_SECONDS = 0.2
+_JOIN_SECONDS = 2.0
+_SLOW_JOB_SECONDS = 3600.0  # loading, compiling and writing a checkpoint
+
+
+class OutOfMemory(RunError):
+    """A job ran out of memory; a smaller one may not."""
+
+
+class Crew:
+    def __init__(
+        self,
+        targets: Sequence[str],
+        drafters: Sequence[str],
+        *,
+        threads: int,
+        cores: int,
+        timeout_seconds: float,
+        seal: Seal | None,
+    ) -> None:
+        """Each worker computes on `threads` of the host's `cores`."""
+        self.targets = [Worker(f"target-{i}", device) for i, device in enumerate(targets)]
+        self.drafters = [Worker(f"drafter-{i}", device) for i, device in enumerate(drafters)]
+        # These keep the disk away from the event loop, under the same watchdog.
+        self.reader, self.recorder = Worker("reader", None), Worker("recorder", None)
+        self.writer = Worker("writer", None)
+        self.workers = [*self.targets, *self.drafters, self.reader, self.recorder, self.writer]
+        self.on_job: Callable[[Worker, Job], None] | None = None
+        self._threads, self._timeout, self._seal = threads, timeout_seconds, seal
+        self._cores = anyio.CapacityLimiter(max(1, cores // threads))
+        self._door = anyio.Lock()
+        self._running = 0
+        self._drained = anyio.Event()
+
+    async def run(self, main: Callable[[], Awaitable[T]], tick: Callable[[], None]) -> T:
+        """Start the threads, supervise `main`, and stop them. `tick` may raise to end the run."""
+        for worker in self.workers:
+            worker.thread.start()
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._supervise, tick)
+                for worker in (*self.targets, *self.drafters):
+                    device = torch.device(str(worker.device))
+                    await self.alone(
+                        worker, "start", lambda d=device: devices.enter(d, self._threads)
+                    )  # type: ignore[misc]
+                result = await main()
+                tasks.cancel_scope.cancel()
+        except BaseExceptionGroup as group:
+            first = _first(group)
+            raise first from first.__cause__
+        finally:
+            watchdog.stand_down()
+            await self._stop()
+        return result
+
+    async def call(
+        self,
+        worker: Worker,
+        label: str,
+        function: Callable[[], T],
+        step: int | None = None,
+        *,
+        settle: bool = True,
+        slow: bool = False,
+    ) -> T:
+        """Run a job beside the other workers'. If it needs a compile, it is repeated alone.
+
+        With `settle`, its results are complete on the device when this returns.
+        """
+        async with worker.turn:
+            try:
+                async with self._beside_others(worker):
+                    return await self._run(worker, label, function, step, settle, slow)
+            except RunError as error:
+                if not (self._seal and error.__cause__ and was_refused(error.__cause__)):
+                    raise
+                why = " ".join(str(error.__cause__).split())
+                log.warning(
+                    "%s met a shape that warmup did not; compiling it alone. %s", worker, why
+                )
+            return await self._run_alone(worker, label, function, step)
+
+    async def alone(
+        self, worker: Worker, label: str, function: Callable[[], T], step: int | None = None
+    ) -> T:
+        """Run a job once no other is running. Only such a job may compile."""
+        async with worker.turn:
+            return await self._run_alone(worker, label, function, step)
+
+    async def _run_alone(
+        self, worker: Worker, label: str, function: Callable[[], T], step: int | None
+    ) -> T:
+        def unsealed() -> T:
+            with self._seal.lifted() if self._seal else nullcontext():
+                return function()
+
+        async with self._door:
+            while self._running:
+                self._drained = anyio.Event()
+                await self._drained.wait()
+            return await self._run(worker, label, unsealed, step, settle=True, slow=True)
+
+    def _beside_others(self, worker: Worker) -> AbstractAsyncContextManager[Any]:
+        return self._counted(worker.device == "cpu") if worker.device else nullcontext()
+
+    @asynccontextmanager
+    async def _counted(self, needs_cores: bool) -> AsyncIterator[None]:
+        async with self._cores if needs_cores else nullcontext():
+            async with self._door:
+                self._running += 1
+            try:
+                yield
+            finally:
+                self._running -= 1
+                if not self._running:
+                    self._drained.set()
+
+    async def _run(
+        self,
+        worker: Worker,
+        label: str,
+        function: Callable[[], T],
+        step: int | None,
+        settle: bool,
+        slow: bool,
+    ) -> T:
+        if settle and worker.device:
+            function = functools.partial(_settled, function, torch.device(worker.device))
+        job = Job(function, label, step, max(self._timeout, _SLOW_JOB_SECONDS if slow else 0))
+        worker.job = job
+        where = watchdog.describe(worker)
+        if slow:
+            watchdog.check(self.workers, self._timeout)
+        try:
+            return await worker.run(job)
+        except JobFailed as failure:
+            cause = failure.__cause__
+            assert cause is not None
+            if isinstance(cause, Error):
+                raise cause from cause.__cause__
+            kind = OutOfMemory if devices.is_out_of_memory(cause) else RunError
+            raise kind(f"{where}: {first_line(cause)}") from cause
+        finally:
+            if self.on_job:
+                self.on_job(worker, job)
+
+    async def _supervise(self, tick: Callable[[], None]) -> None:
+        while True:
+            watchdog.check(self.workers, self._timeout)
+            tick()
+            await anyio.sleep(_TICK_SECONDS)
+
+    async def _stop(self) -> None:
+        for worker in self.workers:
+            worker.stop()
+        deadline = time.monotonic() + _JOIN_SECONDS
+        with anyio.CancelScope(shield=True):
+            while time.monotonic() < deadline and any(w.thread.is_alive() for w in self.workers):
+                await anyio.sleep(0.002)
+
+
+def _settled(function: Callable[[], T], device: torch.device) -> T:
+    result = function()
+    devices.settle(device)
+    return result
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -1,0 +1,82 @@
+"""The GPUs as NVML sees them, under the numbers that CUDA gives them."""
+
+import logging
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import pynvml
+import torch
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    total: int  # bytes
+    free: int
+    handle: Any = None  # None where NVML cannot see it
+
+    def reading(self) -> dict[str, float]:
+        """What NVML will tell; some cards and containers withhold a part."""
+        sensors = {
+            "memory_gb": lambda: pynvml.nvmlDeviceGetMemoryInfo(self.handle).used / 2**30,
+            "utilisation": lambda: pynvml.nvmlDeviceGetUtilizationRates(self.handle).gpu / 100,
+            "watts": lambda: pynvml.nvmlDeviceGetPowerUsage(self.handle) / 1000,
+        }
+        found = {}
+        for name, sense in sensors.items() if self.handle is not None else ():
+            with suppress(pynvml.NVMLError):
+                found[name] = round(sense(), 3)
+        return found
+
+
+def visible_cards() -> dict[str, Card]:
+    """By device name. If torch cannot use CUDA at all, these are the cards that it would see."""
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(count)]
+        by_uuid = {str(pynvml.nvmlDeviceGetUUID(handle)): _card(handle) for handle in handles}
+        trouble = "it does not list this device"
+    except pynvml.NVMLError as error:
+        by_uuid, trouble = {}, str(error)
+    if not torch.cuda.is_available():
+        return {f"cuda:{i}": by_uuid[uuid] for i, uuid in enumerate(_selected(list(by_uuid)))}
+    cards = {}
+    for index in range(torch.cuda.device_count()):
+        # CUDA numbers cards by speed and NVML by bus, so only the UUID is sure.
+        seen = torch.cuda.get_device_properties(index)
+        blind = Card(seen.name, seen.total_memory, seen.total_memory)
+        cards[f"cuda:{index}"] = by_uuid.get(f"GPU-{seen.uuid}", blind)
+    if unseen := [name for name, card in cards.items() if card.handle is None]:
+        log.warning(
+            "no NVML for %s (%s): carrying on without free memory, utilisation or power",
+            ", ".join(unseen),
+            trouble,
+        )
+    return cards
+
+
+def _card(handle: Any) -> Card:
+    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    return Card(str(pynvml.nvmlDeviceGetName(handle)), memory.total, memory.free, handle)
+
+
+def _selected(uuids: list[str]) -> list[str]:
+    """CUDA_VISIBLE_DEVICES lists indices or UUID prefixes, and ends at the first bad entry."""
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if setting is None:
+        return uuids
+    chosen = []
+    for entry in map(str.strip, setting.split(",")):
+        if entry.isdigit():
+            matches = uuids[int(entry) : int(entry) + 1]
+        else:
+            matches = [uuid for uuid in uuids if entry and uuid.startswith(entry)]
+        if len(matches) != 1:
+            break
+        chosen += matches
+    return chosen

@@ -1,0 +1,137 @@
+"""How much memory and arithmetic each role needs, from configs alone."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from asyncdflash.compile.shapes import Shapes
+from asyncdflash.model.pretrained import empty_model
+from asyncdflash.model.spec import DrafterSpec, TargetSpec
+from asyncdflash.model.target import decoder_layers
+from asyncdflash.runtime.orchestrator import lookahead
+
+# The CUDA context, and the kernels and scratch that Triton loads outside torch's allocator.
+OUTSIDE_TORCH = 3 * 2**29
+_FRAGMENTATION = 1.04
+
+
+@dataclass(frozen=True)
+class Need:
+    """Bytes on one device."""
+
+    target: int
+    drafter: int
+    activations: int
+    loading: int  # the whole target, before its unused layers go and the drafter comes
+
+    @property
+    def tensors(self) -> int:
+        return max(self.loading, self.target + self.drafter + self.activations)
+
+    @property
+    def total(self) -> int:
+        return int(self.tensors * _FRAGMENTATION) + OUTSIDE_TORCH
+
+
+class Sizes:
+    def __init__(
+        self, model_config: Any, drafter: DrafterSpec, dtype: torch.dtype, trusted: bool
+    ) -> None:
+        self._config, self._dtype, self._trusted = model_config, dtype, trusted
+        self.target, self.drafter, self._bytes = (
+            TargetSpec.of(model_config),
+            drafter,
+            dtype.itemsize,
+        )
+        self._depth = max(drafter.target_layers) + 1
+        self._parameters = sum(map(math.prod, drafter.shapes().values()))
+
+    @property
+    def anchor_cost(self) -> float:
+        """A drafter's work for one anchor, in units of its work for one context token."""
+        per_token, per_slot = self.drafter_flops()
+        return self.drafter.block_size * per_slot / per_token
+
+    def drafter_flops(self) -> tuple[int, int]:
+        """Matmul work, forward and backward, per context token and per slot; attention aside."""
+        spec = self.drafter
+        mix = math.prod(spec.shapes()["fc.weight"])
+        keys = 2 * spec.layers * spec.hidden_size * spec.kv_heads * spec.head_dim
+        return 4 * mix + 6 * keys, 6 * (
+            self._parameters - mix
+        ) + 4 * spec.vocab_size * spec.hidden_size
+
+    def target_flops(self) -> int:
+        """Matmul work per token, attention aside."""
+        return 2 * self._counts["active"]
+
+    def need(
+        self,
+        device: str,
+        targets: Sequence[str],
+        drafters: Sequence[str],
+        shapes: Shapes,
+        checkpointing: bool,
+    ) -> Need:
+        spec, size = self.drafter, self._bytes
+        here_targets, here_drafters = targets.count(device), drafters.count(device)
+        features = shapes.tokens * len(spec.target_layers) * spec.hidden_size * size
+        waiting = lookahead(len(targets), len(drafters)) * len(drafters) / len(targets)
+        target_pass = shapes.tokens * (6 * spec.hidden_size + 3 * self.target.mlp_size) * size
+        # Compute weights, float32 gradients, and a share of the masters and the two moments.
+        state = size + 4 + (8 + (4 if size < 4 else 0)) / len(drafters)
+        tables = 2 * spec.vocab_size * spec.hidden_size * size
+        return Need(
+            target=self._weight_bytes("kept") if here_targets else tables,
+            drafter=int(here_drafters * self._parameters * state),
+            activations=int(
+                here_targets * (target_pass + (waiting + 1) * features)
+                + here_drafters * (features + self._drafter_pass(shapes, checkpointing))
+            ),
+            loading=self._weight_bytes("all") if here_targets else 0,
+        )
+
+    def _drafter_pass(self, shapes: Shapes, checkpointing: bool) -> int:
+        spec, size, rows = self.drafter, self._bytes, shapes.rows
+        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        per_slot = 4 * spec.hidden_size + 3 * queries + 3 * keys + 3 * spec.mlp_size
+        layer = (rows * per_slot + shapes.tokens * 3 * keys) * size
+        kept = spec.layers * (rows * spec.hidden_size * size if checkpointing else layer)
+        loss = rows * (
+            2 * min(shapes.vocabulary_tile, spec.vocab_size) * size + 16 * spec.hidden_size
+        )
+        # Going backward, each layer's activations give way to its gradients.
+        gradients, scratch = self._parameters * size, rows * 2 * spec.mlp_size * size
+        return max(kept + loss, kept + scratch, gradients + layer + scratch)
+
+    def _weight_bytes(self, which: str) -> int:
+        counts = self._counts
+        quantisation = str(getattr(self._config, "quantization_config", "")).lower()
+        four_bit = any(sign in quantisation for sign in ("bits': 4", "4bit': true", "fp4"))
+        # Scales take some room beside the values, and only the layers are quantised.
+        each = (0.55 if four_bit else 1.05) if self.target.quantised else self._bytes
+        return int(counts[f"{which} layers"] * each + counts[f"{which} rest"] * self._bytes)
+
+    @functools.cached_property
+    def _counts(self) -> dict[str, int]:
+        model = empty_model(self._config, torch.device("meta"), self._dtype, self._trusted)
+        layers = decoder_layers(model)
+        kept = layers[: self._depth]
+        text = torch.nn.ModuleList([model.get_decoder(), model.get_output_embeddings()])
+        experts = sum(p.numel() for name, p in kept.named_parameters() if ".experts." in name)
+        chosen = getattr(self._config.get_text_config(), "num_experts_per_tok", None) or 1
+        return {
+            "all layers": _count(layers),
+            "all rest": _count(model) - _count(layers),
+            "kept layers": _count(kept),
+            "kept rest": _count(text) - _count(layers),
+            "active": _count(kept) - experts + experts * chosen // max(1, self.target.experts),
+        }
+
+
+def _count(module: torch.nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

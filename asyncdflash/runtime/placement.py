@@ -1,0 +1,137 @@
+"""Which workers go where, how large a micro-batch is, and whether activations are recomputed.
+
+The choice follows from the config and each card's total memory, never from what is free or from
+a timing, so that it and the compiled code are the same on every machine of a kind.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from asyncdflash.compile.shapes import Shapes
+from asyncdflash.config import Config
+from asyncdflash.data.steps import Budget
+from asyncdflash.errors import InputError
+from asyncdflash.runtime.gpus import Card
+from asyncdflash.runtime.memory import Need, Sizes
+
+_SLOTS_PER_TOKEN = 4  # so that many short conversations cannot outgrow one long one
+
+
+@dataclass(frozen=True)
+class Layout:
+    targets: list[str]
+    drafters: list[str]
+    checkpointing: bool
+    budget: Budget
+    shapes: Shapes
+
+    @property
+    def devices(self) -> list[str]:
+        return sorted({*self.targets, *self.drafters}, key=lambda name: (len(name), name))
+
+    def needs(self, sizes: Sizes) -> dict[str, Need]:
+        return {
+            device: sizes.need(device, self.targets, self.drafters, self.shapes, self.checkpointing)
+            for device in self.devices
+        }
+
+
+def place(config: Config, sizes: Sizes, cards: Mapping[str, Card], cores: int) -> Layout:
+    """The first layout that fits, in order of speed."""
+    closest: tuple[float, str, Need] | None = None
+    for layout in _candidates(config, sizes, list(cards), cores):
+        if layout.devices == ["cpu"]:
+            return layout
+        needs = {name: need for name, need in layout.needs(sizes).items() if name != "cpu"}
+        fullest = max(needs, key=lambda name: needs[name].total / cards[name].total)
+        load = needs[fullest].total / cards[fullest].total
+        if load <= 1:
+            return layout
+        if closest is None or load < closest[0]:
+            closest = load, fullest, needs[fullest]
+    assert closest
+    _, device, need = closest
+    card = cards[device]
+    if need.loading == need.tensors:
+        cure = "A target must fit on one GPU: use a quantised checkpoint of it, or larger GPUs"
+    else:
+        cure = (
+            "Lower drafter.layers, drafter.mlp_size, train.anchors or data.max_length; leave "
+            "workers.*, train.micro_tokens and train.checkpoint_activations unset; or add GPUs"
+        )
+    raise InputError(
+        f"this run does not fit: at best it needs {gb(need.total)} on {device} ({card.name}), "
+        f"which has {gb(card.total)}. Target {gb(max(need.target, need.loading))}, drafter "
+        f"{gb(need.drafter)}, activations {gb(need.activations)}. {cure}"
+    )
+
+
+def check_free(layout: Layout, sizes: Sizes, cards: Mapping[str, Card]) -> None:
+    if layout.devices == ["cpu"]:
+        return
+    for device, need in layout.needs(sizes).items():
+        if device != "cpu" and need.total > cards[device].free:
+            raise InputError(
+                f"this run needs {gb(need.total)} on {device}, and only {gb(cards[device].free)} "
+                f"of its {gb(cards[device].total)} is free. Stop what else uses it, leave it out "
+                "with CUDA_VISIBLE_DEVICES, or lower train.micro_tokens and set "
+                "train.checkpoint_activations = true"
+            )
+
+
+def best_splits(devices: int, target_work: float, drafter_work: float) -> list[int]:
+    """How many devices to give to targets, the fastest choice first."""
+    return sorted(
+        range(1, devices), key=lambda n: max(target_work / n, drafter_work / (devices - n))
+    )
+
+
+def gb(size: float) -> str:
+    return f"{size / 2**30:.1f} GB"
+
+
+def _candidates(config: Config, sizes: Sizes, gpus: list[str], cores: int) -> Iterator[Layout]:
+    train, block_size = config.train, sizes.drafter.block_size
+    assert config.data.max_length and train.anchors
+    anchors = min(train.anchors, config.data.max_length)
+    recompute = train.checkpoint_activations
+    for targets, drafters in _workers(config, sizes, gpus, cores):
+        on_gpus = "cpu" not in drafters
+        micro_sizes = [4096, 2048, 1024] if on_gpus else [1024]
+        for checkpointing, micro in itertools.product(
+            (False, True) if recompute is None else (recompute,),
+            [train.micro_tokens] if train.micro_tokens else micro_sizes,
+        ):
+            budget = Budget(micro, max(anchors, _SLOTS_PER_TOKEN * micro // block_size))
+            shapes = Shapes(
+                tokens=max(micro, config.data.max_length),
+                rows=budget.anchors * block_size,
+                sparse=on_gpus and config.compile.enabled,
+                # A CPU's tile of logits should stay in cache; a GPU's should outweigh a launch.
+                vocabulary_tile=16384 if on_gpus else 1024,
+            )
+            yield Layout(targets, drafters, checkpointing, budget, shapes)
+
+
+def _workers(
+    config: Config, sizes: Sizes, gpus: list[str], cores: int
+) -> Iterator[tuple[list[str], list[str]]]:
+    targets, drafters = config.workers.targets, config.workers.drafters
+    named = targets or drafters
+    if named:
+        same = list(dict.fromkeys(named))
+        yield targets or same, drafters or same
+        if others := [gpu for gpu in gpus if gpu not in named]:
+            yield targets or others, drafters or others
+    elif not gpus:
+        # Two lanes keep the cores busy through each other's serial parts.
+        lanes = ["cpu"] * (2 if cores % 2 == 0 else 1)
+        yield lanes, lanes
+    else:
+        yield gpus, gpus
+        assert config.data.max_length and config.train.anchors
+        per_token, per_slot = sizes.drafter_flops()
+        slots = min(config.train.anchors / config.data.max_length, 1) * sizes.drafter.block_size
+        for count in best_splits(len(gpus), sizes.target_flops(), per_token + slots * per_slot):
+            yield gpus[:count], gpus[count:]

@@ -1,0 +1,56 @@
+"""SIGINT and SIGTERM, turned into a request that the run answers when it safely can."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from asyncdflash.errors import Interrupted
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._deferring = False
+
+    @contextmanager
+    def handled(self) -> Iterator[None]:
+        """Only the main thread can take signals; on any other this does nothing."""
+        on_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if on_main else ()
+        before = {number: signal.signal(number, self._receive) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Inside this, a signal only sets `received`."""
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False
+
+    def raise_if_received(self) -> None:
+        if self.received:
+            raise Interrupted(self.received, "run the same command to go on")
+
+    def _receive(self, number: int, _: Any) -> None:
+        if self.received and number == signal.SIGINT:
+            os._exit(128 + number)
+        self.received = self.received or number
+        if not self._deferring:
+            raise Interrupt(self.received)
+        os.write(2, b"\nstopping at the next step boundary; Ctrl-C again exits at once\n")
+
+
+class Interrupt(BaseException):
+    """Not an `Exception`, so that no library on the stack mistakes it for its own failure."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number

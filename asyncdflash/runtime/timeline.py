@@ -1,0 +1,45 @@
+"""Every worker's jobs in Chrome's trace format: open it in ui.perfetto.dev or chrome://tracing."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from asyncdflash.runtime.worker import Job, Worker
+
+
+class Timeline:
+    def __init__(self, path: Path, workers: Sequence[Worker]) -> None:
+        self._path, self._start = path, time.monotonic()
+        self._rows = {worker: row for row, worker in enumerate(workers)}
+        self._events: deque[dict[str, Any]] = deque(
+            {"ph": "M", "name": "thread_name", "pid": 0, "tid": row, "args": {"name": str(worker)}}
+            for worker, row in self._rows.items()
+        )
+        self._begun = False
+
+    def add(self, worker: Worker, job: Job) -> None:
+        self._events.append(
+            {
+                "ph": "X",
+                "name": job.label,
+                "pid": 0,
+                "tid": self._rows[worker],
+                "ts": round((job.started - self._start) * 1e6),
+                "dur": round((time.monotonic() - job.started) * 1e6),
+                "args": {"step": job.step},
+            }
+        )
+
+    def flush(self) -> None:
+        """Append what is new, and leave the file whole, so that a live run can be looked at."""
+        lines = [orjson.dumps(self._events.popleft()) for _ in range(len(self._events))]
+        if lines:
+            with self._path.open("r+b" if self._begun else "wb") as file:
+                if self._begun:
+                    file.seek(-1, 2)
+                file.write((b",\n" if self._begun else b"[") + b",\n".join(lines) + b"]")
+            self._begun = True

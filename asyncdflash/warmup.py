@@ -1,0 +1,74 @@
+"""`warmup`: compile all that `train` will run, from the target's config alone, and store it."""
+
+import time
+from dataclasses import dataclass
+
+import anyio
+import torch
+
+from asyncdflash.assembly import Assembly, compiler_for
+from asyncdflash.config import Config
+from asyncdflash.errors import InputError
+from asyncdflash.model.pretrained import empty_model
+from asyncdflash.model.target import Target
+from asyncdflash.plan import Plan, make_plan
+
+
+@dataclass(frozen=True)
+class Warmed:
+    key: str
+    cache: str
+    graphs: int
+    seconds: float
+    compile_seconds: float
+
+
+def warmup(config: Config) -> Warmed:
+    started = time.monotonic()
+    if not config.compile.enabled:
+        raise InputError("compile.enabled is false, so there is nothing to warm up")
+    plan = make_plan(config)
+    plan.check_runnable()
+    with compiler_for(plan) as compiler:
+        assert compiler
+
+        async def main() -> tuple[str, float]:
+            assembly = Assembly(plan, compiler)
+            return await assembly.crew.run(lambda: _warm(assembly), lambda: None)
+
+        cache, compiling = anyio.run(main)
+    seconds = time.monotonic() - started
+    return Warmed(
+        compiler.key, cache, compiler.regions.graphs, round(seconds, 2), round(compiling, 2)
+    )
+
+
+async def _warm(assembly: Assembly) -> tuple[str, float]:
+    plan, spec = assembly.plan, assembly.plan.drafter
+    # An eager target is still run on a GPU, to see that it fits. A quantised one cannot be made up.
+    if plan.config.compile.target or (plan.cards and not plan.sizes.target.quantised):
+        await assembly.add_targets(lambda device: stand_in(plan, device))
+    if target := next(iter(assembly.targets.values()), None):
+        tables = target.embedding, target.head
+    else:
+        tables = (torch.zeros(spec.vocab_size, spec.hidden_size, dtype=plan.dtype),) * 2
+    await assembly.add_drafters(spec, tables)
+    started = time.monotonic()
+    return await assembly.warm_up(), time.monotonic() - started
+
+
+def stand_in(plan: Plan, device: torch.device) -> Target:
+    """The target with made-up weights: one short random pattern, repeated, which is quick."""
+    model = empty_model(plan.model_config, device, plan.dtype, plan.config.target.trust_remote_code)
+    pattern = (torch.randn(65537, generator=torch.Generator().manual_seed(0)) / 50).to(
+        device, plan.dtype
+    )
+    for weight in model.parameters():
+        if weight.ndim == 1:
+            weight.fill_(1.0)
+        else:
+            flat = weight.view(-1)
+            whole = len(flat) - len(flat) % len(pattern)
+            flat[:whole].view(-1, len(pattern)).copy_(pattern)
+            flat[whole:].copy_(pattern[: len(flat) - whole])
+    return Target(model, plan.drafter.target_layers)

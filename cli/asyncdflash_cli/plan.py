@@ -1,0 +1,54 @@
+"""The `plan` command."""
+
+from typing import Any
+
+from asyncdflash_cli.options import ConfigFile, Data, Json, Settings, Target, report
+
+
+def command(
+    config_file: ConfigFile = None,
+    target: Target = None,
+    data: Data = None,
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """Show the workers, memory, shapes and steps of a run, and whether the cache will hit.
+
+    \b
+    Example: asyncdflash plan --target Qwen/Qwen3-8B --data chats.jsonl
+    """
+    from asyncdflash.config import load_config
+
+    config = load_config(config_file, settings or [], {"target.model": target, "data.paths": data})
+
+    from asyncdflash.preview import preview
+
+    plan = preview(config)
+    report(plan, _text(plan), as_json)
+
+
+def _text(plan: dict[str, Any]) -> str:
+    drafter, shapes = plan["drafter"], plan["shapes"]
+    rows = {
+        "drafter": f"{drafter['layers']} layers, blocks of {drafter['block_size']}, target layers "
+        f"{drafter['target_layers']}, {plan['dtype']}",
+        "micro-batch": f"{plan['micro_tokens']:,} tokens; shapes up to {shapes['tokens']:,} tokens "
+        f"and {shapes['slots']:,} slots",
+        "activations": "recomputed" if plan["checkpoint_activations"] else "kept",
+        "target": "compiled" if plan["compile_target"] else "eager",
+        "steps": f"{plan['steps']:,}" if plan["steps"] else "known once the data has its answers",
+        "cache": plan["cache"] + (f": {plan['why']}" if plan["why"] else ""),
+    }
+    for device, use in plan["devices"].items():
+        workers = [
+            f"{role[:-1]}-{index}"
+            for role, devices in plan["workers"].items()
+            for index, where in enumerate(devices)
+            if where == device
+        ]
+        room = f" of {use['total_gb']:.1f}, {use['free_gb']:.1f} free" if "total_gb" in use else ""
+        rows[device] = (
+            f"{' '.join(workers)}: {use['needed_gb']:.1f} GB{room} (target {use['target_gb']:.1f}, "
+            f"drafter {use['drafter_gb']:.1f}, activations {use['activations_gb']:.1f})"
+        )
+    return "\n".join(f"{name:<12} {value}" for name, value in rows.items())

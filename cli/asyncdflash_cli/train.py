@@ -1,0 +1,45 @@
+"""The `train` command."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from asyncdflash_cli.options import ConfigFile, Data, Json, Settings, Target, report, serving
+
+
+def command(
+    config_file: ConfigFile = None,
+    target: Target = None,
+    data: Data = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            "--out", metavar="DIR", help="The run's folder. Default: runs/<target's name>."
+        ),
+    ] = None,
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """Warm up, train, and leave a drafter in DIR/drafter. The same command again resumes.
+
+    \b
+    Example: asyncdflash train --target Qwen/Qwen3-8B --data chats.jsonl --out runs/qwen
+    """
+    from asyncdflash.config import load_config
+
+    config = load_config(config_file, settings or [], {"target.model": target, "data.paths": data})
+
+    from asyncdflash.train import train
+
+    out = out or Path("runs", Path(config.target.model).absolute().name)
+    result = train(config, out)
+    lines = [serving(str(result.drafter), result.summary.acceptance_length, result.serve)]
+    if result.was_finished:
+        lines.append(
+            f"\n{out} had already finished, and nothing was changed. To train further, pass a new "
+            f"--out and --set drafter.init={result.drafter}"
+        )
+    value = asdict(result.summary) | {"drafter": str(result.drafter), "serve": result.serve}
+    report(value, "\n".join(lines), as_json)
