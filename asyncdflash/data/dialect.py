@@ -66,6 +66,16 @@ class Dialect:
         return False
 
     @cached_property
+    def has_thinking_switch(self) -> bool:
+        try:
+            on, off = (
+                Dialect(self.tokenizer, on).render([_USER], prompt=True) for on in (True, False)
+            )
+        except Malformed:
+            return False
+        return on != off
+
+    @cached_property
     def has_system(self) -> bool:
         return self._shows([{"role": "system", "content": MARK}, _USER], prompt=True)
 
@@ -95,6 +105,13 @@ class Dialect:
         """gpt-oss has one place for both the reasoning and the text before a call."""
         call = _calling(MARK) | {"content": "text", "reasoning_content": "why", "thinking": "why"}
         return self.has_tool_calls and not self._shows([_USER, call])
+
+    @cached_property
+    def lead(self) -> str:
+        """What the model writes before the text of an answer, such as gpt-oss's channel."""
+        prompt = self.render([_USER], prompt=True)
+        before = self.render([_USER, _ANSWER]).rpartition(MARK)[0]
+        return before[len(prompt) :] if before.startswith(prompt) else ""
 
     @cached_property
     def ending(self) -> Ending:

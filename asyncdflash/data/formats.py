@@ -47,7 +47,7 @@ def _text_rows(text: TextIO, head: str, path: Path, columns: Mapping[str, str]) 
     name, kind = str(path), kind_of(path)
     if _JSON_START.match(GAP.sub("", head, 1)):
         return json_rows(text, head, name)
-    if header := find_header(head, columns, 1 if kind == ".txt" else 20):
+    if header := find_header(head, columns, maybe_prose=kind == ".txt"):
         return csv_rows(text, header, name)
     if kind in (".json", ".jsonl", ".ndjson") or not head.strip():
         return json_rows(text, head, name)

@@ -51,8 +51,10 @@ class HubSet:
                 f"{self.name} has no split {split!r}; add one of "
                 f"{', '.join(f'@{name}' for name in splits)} to its name"
             )
-        # Decoding an image or audio column would fetch the URLs in it.
-        return self._rows(splits[split].decode(False))
+        # Decoding an image or audio column would fetch the URLs in it. With no declared
+        # features there are no such columns.
+        rows = splits[split]
+        return self._rows(rows.decode(False) if rows.features else rows)
 
     def _rows(self, rows: Any) -> Iterator[Row]:
         try:

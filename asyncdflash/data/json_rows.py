@@ -146,7 +146,13 @@ def _values(scanner: _Scanner) -> Iterator[Row]:
         if (first := next(items, None)) is None:
             continue
         if is_message(first.value):
-            yield Row(first.source, [first.value, *(item.value for item in items)])
+            messages, size = [first.value], 0
+            for item in items:
+                messages.append(item.value)
+                size += len(str(item.value))
+                if size > MAX_ROW_SIZE:
+                    raise scanner.fatal(too_large())
+            yield Row(first.source, messages)
         else:
             yield first
             yield from items

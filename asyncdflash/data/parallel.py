@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 BATCHES_BEFORE_WORKERS = 64
 # Each holds a tokenizer, and the tokenizer's own threads use the remaining cores.
 MOST_WORKERS = 3
+WORKERS_MIB = 500  # for all of them together
 
 _START = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
@@ -61,9 +62,13 @@ def pack_all(
             yield worker.receive()
 
 
-def worker_count() -> int:
+def worker_count(tokenizer_bytes: int) -> int:
+    """Zero where there is room for only one, which would gain nothing."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores, MOST_WORKERS) if cores and cores > 1 else 0
+    # Roughly the interpreter, and the tokenizer once it is loaded.
+    each_mib = 100 + 22 * tokenizer_bytes // 2**20
+    count = min(cores or 1, MOST_WORKERS, WORKERS_MIB // each_mib)
+    return count if count > 1 else 0
 
 
 def serve() -> None:
@@ -129,7 +134,8 @@ class _Worker:
 def _start(packer: Packer, stack: ExitStack) -> list[_Worker]:
     try:
         pickled = pickle.dumps(packer)
-        workers = [stack.enter_context(closing(_Worker())) for _ in range(worker_count())]
+        count = worker_count(len(pickled))
+        workers = [stack.enter_context(closing(_Worker())) for _ in range(count)]
         for worker in workers:
             worker.send(pickled)
         for worker in workers:

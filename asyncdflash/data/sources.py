@@ -30,7 +30,8 @@ def find_sources(paths: Sequence[str]) -> Sources:
         if os.path.exists(expanded):
             _add(Path(expanded), sources)
         elif matches := sorted(glob.glob(expanded, recursive=True)):
-            files = [match for match in matches if not os.path.isdir(match)]
+            # `**` matches a folder and, again, all that is in it.
+            files = [match for match in matches if "**" not in name or not os.path.isdir(match)]
             for match in files or matches:
                 _add(Path(match), sources)
         elif kind_of(Path(name)) not in {*_DATA, ".txt"} and (hub := HubSet.named(name)):

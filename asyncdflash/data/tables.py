@@ -1,16 +1,21 @@
 """Rows of CSV, Parquet and Arrow files."""
 
 import csv
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TextIO
 
-from asyncdflash.data.layouts import known_columns
+from asyncdflash.data.counts import printable
+from asyncdflash.data.layouts import NAMES, known_columns
 from asyncdflash.data.messages import plain_name
 from asyncdflash.data.row import MAX_ROW_SIZE, Malformed, Row, too_large, undecodable
 from asyncdflash.errors import InputError, first_line
 
+log = logging.getLogger(__name__)
+
 _SEPARATORS = ",\t;|"
+_TITLE_LINES = 20
 
 
 class Header(NamedTuple):
@@ -20,17 +25,21 @@ class Header(NamedTuple):
     padded: bool  # a space follows each separator
 
 
-def find_header(head: str, columns: Mapping[str, str], within: int) -> Header | None:
+def find_header(head: str, columns: Mapping[str, str], maybe_prose: bool) -> Header | None:
     """The first line that names known columns. Titles and `sep=` lines may come before it."""
     known = known_columns(columns)
+    named = known | {*NAMES["answer"], "id"}
     lines = [(n, line) for n, line in enumerate(head.split("\n"), 1) if line.strip()]
-    for number, line in lines[:within]:
+    for number, line in lines[: 1 if maybe_prose else _TITLE_LINES]:
         splits = {
             s: next(csv.reader([line], delimiter=s, skipinitialspace=True)) for s in _SEPARATORS
         }
         hits = {s: sum(plain_name(name) in known for name in splits[s]) for s in _SEPARATORS}
         best = max(_SEPARATORS, key=hits.__getitem__)
-        if hits[best]:
+        # "Hello, user" is a sentence; "question, answer" is a header.
+        if hits[best] and (
+            not maybe_prose or sum(plain_name(n) in named for n in splits[best]) > 1
+        ):
             padded = best in line and not re.search(f"{re.escape(best)}[^ ]", line)
             return Header(number, best, splits[best], padded)
     return None
@@ -39,6 +48,12 @@ def find_header(head: str, columns: Mapping[str, str], within: int) -> Header | 
 def csv_rows(text: TextIO, header: Header, name: str) -> Iterator[Row]:
     names = [column.strip() for column in header.names]
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+    if header.line > 1:
+        log.info(
+            "%s: the header is on line %d; lines above it are not read",
+            printable(name),
+            header.line,
+        )
     for _ in range(header.line):
         text.readline()
     size = 0

@@ -6,6 +6,7 @@ does when it drops old reasoning, a new sequence starts.
 """
 
 import hashlib
+import logging
 import sys
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ from asyncdflash.data.dialect import Dialect, Tools
 from asyncdflash.data.row import Malformed
 from asyncdflash.data.turns import learnable, render_turn
 from asyncdflash.errors import InputError
+
+log = logging.getLogger(__name__)
 
 Tokens = NDArray[np.int32]
 Mask = NDArray[np.bool_]
@@ -60,6 +63,14 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, thinking: bool | None = None) -> None:
         self.tokenizer, self.thinking = tokenizer, thinking
         self._dialect = Dialect(tokenizer, thinking)
+        if (
+            thinking is not None
+            and tokenizer.chat_template
+            and not self._dialect.has_thinking_switch
+        ):
+            log.warning(
+                "data.thinking has no effect: the target's chat template has no such switch"
+            )
 
     def prompt(self, messages: list[Message], tools: Tools = None) -> list[int]:
         """The tokens that a server feeds the model to get the next assistant turn."""

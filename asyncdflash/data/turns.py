@@ -53,9 +53,14 @@ def render_turn(
         answer = _own_part(whole, history, tools, dialect)
     unfinished = message.get("finish_reason") == "length"
     answer = _with_reasoning(answer, message, thinking, unfinished)
-    if message.get("tool_calls") and message["content"].rpartition(CLOSE)[2].strip() not in answer:
+    ending, content = dialect.ending, message["content"]
+    if not (message.get("tool_calls") or CLOSE in content or OPEN in content) and (
+        content.strip() not in answer and not message.get("reasoning_content")
+    ):
+        # The template edits answers, as Gemma's strips its thought channel. The model did not.
+        answer = dialect.lead + content + ("" if ending.missing else ending.generated)
+    if message.get("tool_calls") and content.rpartition(CLOSE)[2].strip() not in answer:
         notes.add(Reason.TEXT_BESIDE_CALL)
-    ending = dialect.ending
     if unfinished:
         notes.add(Reason.UNFINISHED)
         return Turn(prompt, _cut_off(answer, message, dialect), closed=False)
@@ -78,7 +83,7 @@ def _own_part(whole: str, history: list[Message], tools: Tools, dialect: Dialect
     before, found, _ = marked.rpartition(MARK)
     if not found:
         raise Malformed("the target's chat template leaves this answer out")
-    return whole[shared_length(before, whole) :]
+    return whole[shared_length(before.removesuffix(dialect.lead), whole) :]
 
 
 def _with_reasoning(answer: str, message: Message, thinking: bool, unfinished: bool) -> str:

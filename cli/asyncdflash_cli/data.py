@@ -55,6 +55,10 @@ def command(
         lengths = dict(zip(_PERCENTILES, map(int, values), strict=True))
         spread = ", ".join(f"{name} {value:,}" for name, value in lengths.items())
         lines.append(f"lengths in tokens: {spread} (data.max_length is {max_length:,})")
+    if data.regenerate:
+        lines.append(
+            "these are the files' answers; data.regenerate will have the target rewrite them"
+        )
     samples = [_sample(store, index, tokenizer) for index in range(min(show, len(store)))]
     for number, sample in enumerate(samples, 1):
         lines += ["", f"--- sample {number}; the supervised tokens are in [[ ]]", _shown(sample)]
