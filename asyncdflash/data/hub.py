@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
-from asyncdflash.data.row import Row
+from asyncdflash.data.row import Row, without_nulls
 from asyncdflash.errors import InputError, RunError, first_line
 
 _NAME = re.compile(r"(hf://(?:datasets/)?)?((\w[\w.-]*)/[\w.-]+)(?::([\w.-]+))?(?:@([\w.-]+))?")
@@ -59,6 +59,6 @@ class HubSet:
     def _rows(self, rows: Any) -> Iterator[Row]:
         try:
             for number, value in enumerate(rows, 1):
-                yield Row(f"{self.name}, row {number}", value)
+                yield Row(f"{self.name}, row {number}", without_nulls(value))
         except Exception as error:
             raise RunError(f"reading {self.name} failed ({first_line(error)})") from error

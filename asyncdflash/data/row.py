@@ -60,3 +60,12 @@ def undecodable(text: str) -> Malformed | None:
     except UnicodeEncodeError:
         return Malformed("the text is not UTF-8, and its encoding cannot be told; save it as UTF-8")
     return None
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every row the fields of all rows, and nulls would show in a tool's schema."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [without_nulls(item) for item in value]
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TextIO
 from asyncdflash.data.counts import printable
 from asyncdflash.data.layouts import NAMES, known_columns
 from asyncdflash.data.messages import plain_name
-from asyncdflash.data.row import MAX_ROW_SIZE, Malformed, Row, too_large, undecodable
+from asyncdflash.data.row import MAX_ROW_SIZE, Malformed, Row, too_large, undecodable, without_nulls
 from asyncdflash.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
@@ -121,15 +121,6 @@ def arrow_rows(file: Any, start: bytes, name: str) -> Iterator[Row]:
             for offset in range(0, len(batch), 256):
                 for value in batch.slice(offset, 256).to_pylist():
                     number += 1
-                    yield Row(f"{name}, row {number}", _without_nulls(value))
+                    yield Row(f"{name}, row {number}", without_nulls(value))
     except pyarrow.ArrowException as error:
         raise InputError(f"cannot read {name}: it is damaged ({first_line(error)})") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every row the fields of all rows, and nulls would show in a tool's schema."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
