@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +22,11 @@ _USUAL_HOLDOUT = 16
 class Dataset:
     store: TokenStore
     steps: Steps
-    held_out: range  # the last conversations
+    trained: int  # how many of the store's sequences, from the first
+    held_out: list[int]  # the first sequence of each conversation after those
 
 
-def prepare_dataset(config: Config, tokenizer: Any, answers: Path) -> Dataset:
+def prepare_dataset(config: Config, tokenizer: Any, answers: Path, today: date) -> Dataset:
     """`answers` is where the target's answers go, if any are needed."""
     data, folder = config.data, config.cache.folder / "tokens"
     if not data.paths and not data.invent:
@@ -32,7 +34,7 @@ def prepare_dataset(config: Config, tokenizer: Any, answers: Path) -> Dataset:
             "no data: pass --data PATH, or have the target make up its own prompts with "
             "--set data.invent=1000"
         )
-    template = ChatTemplate(tokenizer, data.thinking)
+    template = ChatTemplate(tokenizer, data.thinking, today)
     store = None if data.regenerate or data.invent else open_data(data, template, folder)
     if store is None or store.counts.prompts_only:
         generate(config, answers)
@@ -47,7 +49,7 @@ def prepare_dataset(config: Config, tokenizer: Any, answers: Path) -> Dataset:
 
 
 def split(config: Config, store: TokenStore) -> Dataset:
-    count, holdout, train = len(store), config.data.holdout, config.train
+    count, holdout, train = store.counts.conversations, config.data.holdout, config.train
     if not count:
         raise InputError(
             f"nothing to learn in {', '.join(config.data.paths) or 'the invented data'}: a "
@@ -59,13 +61,16 @@ def split(config: Config, store: TokenStore) -> Dataset:
     if holdout >= count:
         raise InputError(f"data.holdout = {holdout} leaves none of {count} conversations; lower it")
     assert train.step_tokens and train.anchors
+    *held_out, _ = starts = store.conversation.searchsorted(
+        range(count - holdout, count + 1)
+    ).tolist()
     steps = Steps(
         store,
-        count - holdout,
+        starts[0],
         seed=config.seed,
         step_tokens=train.step_tokens,
         anchors=train.anchors,
         steps=train.steps,
         epochs=train.epochs,
     )
-    return Dataset(store, steps, range(count - holdout, count))
+    return Dataset(store, steps, starts[0], held_out)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import anyio
+import numpy as np
 from anyio.abc import TaskGroup
 from torch import Tensor
 
@@ -20,6 +21,7 @@ from asyncdflash.holdout import acceptance_length
 from asyncdflash.metrics import Metrics
 from asyncdflash.model.folder import to_json
 from asyncdflash.optimiser import Shard, learning_rate
+from asyncdflash.plan import Plan
 from asyncdflash.progress import Phase, phase
 from asyncdflash.run_folder import RunFolder, Summary
 from asyncdflash.runtime.monitor import Monitor
@@ -31,6 +33,25 @@ log = logging.getLogger(__name__)
 
 MOST_SKIPS_IN_A_ROW = 5
 MOST_FAILED_SAVES_IN_A_ROW = 3
+
+
+def read_step(plan: Plan, steps: Steps, number: int) -> Step:
+    train, layout, block_size = plan.config.train, plan.layout, plan.drafter.block_size
+    assert train.gamma and train.lr
+    samples = steps.samples(number)
+    per_slot = np.sum([sample.trained(block_size).sum(0) for sample in samples], 0)
+    return Step(
+        number,
+        share_out(samples, len(layout.drafters), layout.budget, plan.sizes.anchor_cost),
+        weight=float(per_slot @ slot_weights(block_size, train.gamma)),
+        rate=learning_rate(number, steps.total, train.lr, train.lr_warmup),
+        facts={
+            "epoch": steps.epoch(number),
+            "conversations": len(samples),
+            "tokens": sum(len(sample.tokens) for sample in samples),
+            "slots": int(per_slot.sum()),
+        },
+    )
 
 
 class Loop:
@@ -73,28 +94,9 @@ class Loop:
         self._last_step = time.monotonic()
         with phase("training", total, "steps", done) as progress:
             async with anyio.create_task_group() as writes:
+                read = partial(read_step, self._assembly.plan, self._steps)
                 after = partial(self._after, writes, progress)
-                await self.orchestrator.run(range(done + 1, total + 1), self._read, after)
-
-    def _read(self, number: int) -> Step:
-        plan, train = self._assembly.plan, self._train
-        assert train.gamma and train.lr
-        samples, block_size = self._steps.samples(number), plan.drafter.block_size
-        per_slot = sum(sample.trained(block_size).sum(0) for sample in samples)
-        return Step(
-            number,
-            share_out(
-                samples, len(plan.layout.drafters), plan.layout.budget, plan.sizes.anchor_cost
-            ),
-            weight=float(per_slot @ slot_weights(block_size, train.gamma)),
-            rate=learning_rate(number, self._steps.total, train.lr, train.lr_warmup),
-            facts={
-                "epoch": self._steps.epoch(number),
-                "conversations": len(samples),
-                "tokens": sum(len(sample.tokens) for sample in samples),
-                "slots": int(per_slot.sum()),  # type: ignore[attr-defined]
-            },
-        )
+                await self.orchestrator.run(range(done + 1, total + 1), read, after)
 
     async def _after(
         self, writes: TaskGroup, progress: Phase, step: Step, outcome: Outcome

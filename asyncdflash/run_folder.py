@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,7 @@ class RunFolder:
             lock.release()
 
     def record(self) -> dict[str, Any]:
-        """`identity` and `target`, as `begin` stored them."""
+        """`identity`, `target` and `began`, as `begin` stored them."""
         try:
             record = orjson.loads(self._record.read_bytes())
             version, _ = record["format"], record["identity"]
@@ -93,8 +94,10 @@ class RunFolder:
         whole = all((self.drafter / name).exists() for name in ("config.json", "model.safetensors"))
         return summary if summary.status == "finished" and whole else None
 
-    def begin(self, identity: dict[str, Any], target: str, config: str) -> None:
-        write_json(self._record, {"format": FORMAT, "target": target, "identity": identity})
+    def begin(self, identity: dict[str, Any], target: str, began: date, config: str) -> None:
+        write_json(
+            self._record, {"format": FORMAT, "target": target, "began": began, "identity": identity}
+        )
         write_atomically(self.config, config.encode())
         self.summary.unlink(missing_ok=True)
         self.traceback.unlink(missing_ok=True)

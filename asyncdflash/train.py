@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import time
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -69,10 +70,12 @@ class _Training:
         self.tokenizer = load_tokenizer(config.target)
         self.init = load_drafter(config.drafter.init) if config.drafter.init else None
         # A folder with nothing saved in it has nothing to disagree with.
-        before = run.record()["identity"] if self.finished or run.checkpoints.steps() else {}
+        earlier = run.record() if self.finished or run.checkpoints.steps() else {}
+        before = earlier.get("identity", {})
+        self.began = date.fromisoformat(earlier["began"]) if earlier else date.today()
         self.identity = identity.of_settings(plan)
         identity.check_same(self.identity, before, run.path)
-        self.dataset: Dataset = prepare_dataset(config, self.tokenizer, run.answers)
+        self.dataset: Dataset = prepare_dataset(config, self.tokenizer, run.answers, self.began)
         self.identity |= {
             "data.holdout": len(self.dataset.held_out),
             "data.paths": {
@@ -101,7 +104,7 @@ class _Training:
             )
         try:
             resolved = config.with_defaults(data={"holdout": len(self.dataset.held_out)})
-            run.begin(self.identity, target, dump_config(resolved))
+            run.begin(self.identity, target, self.began, dump_config(resolved))
             self._train(record)
             export(run, run.drafter)
         except BaseException as error:
@@ -212,7 +215,7 @@ class _Training:
         steps = self.dataset.steps
         return [
             steps.sample(1, index)
-            for index in range(min(_SCALE_CONVERSATIONS, self.dataset.held_out.start))
+            for index in range(min(_SCALE_CONVERSATIONS, self.dataset.trained))
         ]
 
     def _fresh(self, spec: DrafterSpec, target: Target, features: list[Any]) -> dict[str, Tensor]:

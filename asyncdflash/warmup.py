@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import anyio
 import torch
@@ -47,7 +48,9 @@ async def _warm(assembly: Assembly) -> tuple[str, float]:
     plan, spec = assembly.plan, assembly.plan.drafter
     # An eager target is still run on a GPU, to see that it fits. A quantised one cannot be made up.
     if plan.config.compile.target or (plan.cards and not plan.sizes.target.quantised):
-        await assembly.add_targets(lambda device: stand_in(plan, device))
+        await assembly.add_targets(
+            lambda device: Target(stand_in(plan, device), spec.target_layers)
+        )
     if target := next(iter(assembly.targets.values()), None):
         tables = target.embedding, target.head
     else:
@@ -57,7 +60,7 @@ async def _warm(assembly: Assembly) -> tuple[str, float]:
     return await assembly.warm_up(), time.monotonic() - started
 
 
-def stand_in(plan: Plan, device: torch.device) -> Target:
+def stand_in(plan: Plan, device: torch.device) -> Any:
     """The target with made-up weights: one short random pattern, repeated, which is quick."""
     model = empty_model(plan.model_config, device, plan.dtype, plan.config.target.trust_remote_code)
     pattern = (torch.randn(65537, generator=torch.Generator().manual_seed(0)) / 50).to(
@@ -71,4 +74,4 @@ def stand_in(plan: Plan, device: torch.device) -> Target:
             whole = len(flat) - len(flat) % len(pattern)
             flat[:whole].view(-1, len(pattern)).copy_(pattern)
             flat[whole:].copy_(pattern[: len(flat) - whole])
-    return Target(model, plan.drafter.target_layers)
+    return model

@@ -59,3 +59,26 @@ def cli(capsys):
         return Outcome(status, *capsys.readouterr())
 
     return call
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    from tests.runs import write_chats
+
+    return write_chats(tmp_path_factory.mktemp("data") / "chats.jsonl")
+
+
+@pytest.fixture
+def tiny_run(tiny_target, chats, tmp_path):
+    """A short uncompiled run on the tiny target, not yet started."""
+    from tests.runs import Run
+
+    return Run(tiny_target, chats, tmp_path / "run")
+
+
+@pytest.fixture(scope="session")
+def unbroken(tiny_target, chats, tmp_path_factory):
+    """`tiny_run`, finished. Do not change its folder."""
+    from tests.runs import Run
+
+    return Run(tiny_target, chats, tmp_path_factory.mktemp("unbroken")).train()

@@ -46,6 +46,19 @@ def mark_dynamic(tensor: torch.Tensor, dimension: int) -> None:
 
 
 @contextmanager
+def graphs_in_fixed_order() -> Iterator[None]:
+    """Dynamo moves each graph that it uses to the front of its function's list, with no lock.
+
+    Another thread that is walking the list then passes that graph by, and compiles it again.
+    """
+    before = torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._dynamo.eval_frame._set_lru_cache(before is not False)  # type: ignore[attr-defined]
+
+
+@contextmanager
 def on_compile_start(callback: Callable[[Any], None]) -> Iterator[None]:
     handler = torch._dynamo.callback_handler
     handler.register_start_callback(callback)

@@ -23,7 +23,11 @@ class Seal:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        with torch.compiler.set_stance(_STANCE), internals.on_compile_start(self._starting):
+        with (
+            torch.compiler.set_stance(_STANCE),
+            internals.on_compile_start(self._starting),
+            internals.graphs_in_fixed_order(),
+        ):
             yield
 
     @contextmanager

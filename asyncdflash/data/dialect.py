@@ -5,6 +5,7 @@ No table of families: each question is answered by rendering a marked conversati
 
 import re
 from contextlib import suppress
+from datetime import date
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -28,8 +29,8 @@ class Ending(NamedTuple):
 
 
 class Dialect:
-    def __init__(self, tokenizer: Any, thinking: bool | None) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, thinking: bool | None, today: date | None = None) -> None:
+        self.tokenizer, self.today = tokenizer, today or date.today()
         # Templates know the switch by one name or the other.
         switches = ("enable_thinking", "thinking") if thinking is not None else ()
         self.options = dict.fromkeys(switches, thinking)
@@ -48,7 +49,12 @@ class Dialect:
     def _apply(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=prompt, tokenize=False, **self.options
+                messages,
+                tools=tools,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                strftime_now=self.today.strftime,
+                **self.options,
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise Malformed(

@@ -10,6 +10,7 @@ import logging
 import sys
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
+from datetime import date
 from functools import cached_property
 from typing import Any
 
@@ -60,9 +61,12 @@ _Encoder = Generator[list[str], list[list[int]], None]
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, thinking: bool | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, thinking: bool | None = None, today: date | None = None
+    ) -> None:
+        """`today` is for templates that print the date: a run keeps the one that it began on."""
         self.tokenizer, self.thinking = tokenizer, thinking
-        self._dialect = Dialect(tokenizer, thinking)
+        self._dialect = Dialect(tokenizer, thinking, today)
         if (
             thinking is not None
             and tokenizer.chat_template
@@ -124,6 +128,8 @@ class ChatTemplate:
             rules = tokenizer.get_vocab()
         parts = [rules, tokenizer.chat_template, tokenizer.special_tokens_map, self.thinking]
         parts += [self._text_start, getattr(tokenizer, "split_special_tokens", False)]
+        if "strftime_now" in str(tokenizer.chat_template):
+            parts.append(self._dialect.today)
         return hashlib.sha256(orjson.dumps(parts, str, orjson.OPT_SORT_KEYS)).hexdigest()
 
     def _encode(self, conversation: Conversation, max_length: int, result: Encoded) -> _Encoder:

@@ -53,7 +53,7 @@ def place(config: Config, sizes: Sizes, cards: Mapping[str, Card], cores: int) -
     assert closest
     _, device, need = closest
     card = cards[device]
-    if need.loading == need.tensors:
+    if Need(0, 0, 0, need.loading).total > card.total:
         cure = "A target must fit on one GPU: use a quantised checkpoint of it, or larger GPUs"
     else:
         cure = (

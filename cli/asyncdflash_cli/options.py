@@ -27,7 +27,12 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and not
 
 def report(value: Any, text: str, as_json: bool) -> None:
     """Print a command's result. It is all that ever goes to standard output."""
-    sys.stdout.write((orjson.dumps(value).decode() if as_json else text) + "\n")
+    # JSON is UTF-8 whatever the locale; text makes do with what the terminal can show.
+    encoded = (
+        orjson.dumps(value) if as_json else text.encode(sys.stdout.encoding, "backslashreplace")
+    )
+    sys.stdout.flush()
+    sys.stdout.buffer.write(encoded + b"\n")
     sys.stdout.flush()
 
 

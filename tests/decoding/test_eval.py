@@ -3,7 +3,6 @@ import dataclasses
 import orjson
 import pytest
 import torch
-from dflash.model import DFlashDraftModel, dflash_generate
 
 from asyncdflash.evaluate import Evaluation
 from asyncdflash.model.drafter import initial_weights
@@ -70,6 +69,9 @@ def test_rounds_equal_the_authors_decoder(made, cli, monkeypatch):
     folder, model = made
     outcome = cli(*arguments(folder), "--max-new-tokens", 22, "--limit", 4, "--json")
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    # Imported here, so that the GPU test below runs where the package is absent.
+    from dflash.model import DFlashDraftModel, dflash_generate
+
     judge = DFlashDraftModel.from_pretrained(folder / "drafter", dtype=torch.float32)
     rounds, lengths = [], []
     for question in QUESTIONS[:4]:

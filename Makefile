@@ -1,0 +1,64 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The dflash package is the judge in tests; its own pins would replace our torch.
+JUDGE := --no-deps dflash==0.1.0
+TORCH_VERSIONS := 2.11.0 2.13.0 2.14.1
+TORCH_TESTS := tests/compile/test_flags.py tests/compile/test_seal.py tests/model
+
+.PHONY: setup quickstart test test-slow test-gpu test-torch lint answers peers servers
+
+setup: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet $(JUDGE)
+	touch $@
+
+quickstart: setup
+	$(BIN)/asyncdflash train configs/quickstart.toml --out runs/quickstart
+
+test: setup
+	$(BIN)/pytest
+
+test-slow: setup
+	$(BIN)/pytest -m slow
+
+# With the Python on PATH and its own torch: it installs and downloads nothing.
+test-gpu:
+	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
+	PYTHONPATH=.:cache:cli:$$PYTHONPATH $(PYTHON) -m pytest -m gpu tests/test_gpu.py tests/decoding/test_eval.py
+
+# The patch, the seal and the targets at both ends of the supported ranges.
+test-torch: $(TORCH_VERSIONS:%=test-torch-%)
+
+test-torch-%: .tools/torch-%/.installed
+	.tools/torch-$*/bin/python -m pytest $(TORCH_TESTS)
+
+.PRECIOUS: .tools/torch-%/.installed
+.tools/torch-%/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==$* $(if $(filter 2.11.%,$*),'transformers==5.17.*') --editable '.[dev]'
+	$(@D)/bin/pip install --quiet $(JUDGE)
+	touch $@
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Have the target write the quick start's answers again.
+answers: setup
+	$(BIN)/asyncdflash generate --target HuggingFaceTB/SmolLM2-135M-Instruct \
+		--data configs/quickstart/prompts.jsonl --out runs/answers.jsonl \
+		--set generate.max_new_tokens=128
+	cp runs/answers.jsonl configs/quickstart/answers.jsonl
+
+# The benchmarks' peer, kept apart from the project.
+peers: setup
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .tools/specforge specforge==0.2.0
+
+DRAFTER ?= runs/quickstart/drafter
+servers: setup
+	benchmarks/servers/check.sh $(DRAFTER)

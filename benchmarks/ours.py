@@ -1,0 +1,91 @@
+"""Our step on a workload: through the orchestrator, or in a plain loop on one thread."""
+
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import anyio
+
+from asyncdflash import step as step_module
+from asyncdflash.assembly import Assembly, compiler_for
+from asyncdflash.checkpoint import FEATURE_SCALE
+from asyncdflash.loop import read_step
+from asyncdflash.model.drafter import initial_weights
+from asyncdflash.model.target import Target
+from asyncdflash.runtime.orchestrator import Orchestrator
+from benchmarks.clock import Clock
+from benchmarks.workloads import Workload
+
+
+class Ours:
+    def __init__(self, workload: Workload, assembly: Assembly) -> None:
+        self.workload, self.assembly = workload, assembly
+        self.read = partial(read_step, workload.plan, workload.steps)
+        self.orchestrator = Orchestrator(
+            assembly.crew, assembly.extractors(), assembly.shards, 1.0, 0, print
+        )
+
+    async def orchestrated(self, numbers: range) -> dict[int, float]:
+        """When each step ended; the step before the first stands for the start."""
+        ends = {numbers.start - 1: time.perf_counter()}
+
+        async def after(step: Any, outcome: Any) -> None:
+            assert outcome.finite
+            ends[step.number] = time.perf_counter()
+
+        await self.orchestrator.run(numbers, self.read, after)
+        return ends
+
+    async def plain_loop(self, numbers: range) -> dict[str, float]:
+        """Seconds by part. It needs a layout of one target and one drafter."""
+        (shard,), (extract,) = self.assembly.shards, self.assembly.extractors()
+        clock, crew = Clock(self.workload.device), self.assembly.crew
+
+        def loop() -> None:
+            for number in numbers:
+                with clock("target"):
+                    step = self.read(number)
+                for micro in step.shares[0]:
+                    with clock("target"):
+                        features = extract(micro)
+                    with clock("layers"):
+                        shard.learn(micro, features)
+                with clock("optimiser"):
+                    _, square = shard.reduce([shard])
+                    shard.update(number, step.rate, min(1 / step.weight, square**-0.5))
+                    shard.refresh([shard])
+
+        with mock.patch.object(
+            step_module, "cross_entropy", clock.timing("loss", step_module.cross_entropy)
+        ):
+            await crew.call(crew.drafters[0], "the plain loop", loop)
+        return dict(clock.seconds)
+
+
+def warmed_up(workload: Workload, measure: Callable[[Ours], Awaitable[Any]]) -> Any:
+    plan = workload.plan
+
+    async def build(assembly: Assembly) -> Any:
+        await assembly.add_targets(
+            lambda device: Target(workload.load(device), plan.drafter.target_layers)
+        )
+        target = next(iter(assembly.targets.values()))
+        await assembly.add_drafters(plan.drafter, (target.embedding, target.head))
+        await assembly.warm_up()
+        state = {
+            f"weights/{n}": w for n, w in initial_weights(plan.drafter, target.head, 0).items()
+        }
+        state[FEATURE_SCALE] = assembly.shards[0].replica.feature_scale
+        ours = Ours(workload, assembly)
+        await ours.orchestrator.on_drafters("loading", lambda shard: shard.restore(state), None)
+        state.clear()
+        return await measure(ours)
+
+    async def main() -> Any:
+        assembly = Assembly(plan, compiler)
+        return await assembly.crew.run(partial(build, assembly), lambda: None)
+
+    with compiler_for(plan) as compiler:
+        return anyio.run(main)

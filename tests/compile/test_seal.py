@@ -1,0 +1,163 @@
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import anyio
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asyncdflash.compile import flags, internals
+from asyncdflash.compile.region import Region
+from asyncdflash.compile.seal import Seal, was_refused
+from asyncdflash.compile.shapes import Shapes
+from asyncdflash.runtime.crew import Crew
+from tests.faults import inject
+
+
+@pytest.fixture
+def seal():
+    flags.patch()
+    torch.compiler.reset()
+    seal = Seal()
+    with seal.applied():
+        yield seal
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    monkeypatch.setattr(internals, "inductor", torch._dynamo.lookup_backend("aot_eager"))
+
+
+def stepped(x):
+    """Like Inductor, it adds guards on a size that was marked dynamic."""
+    return x * 2 if len(x) > 40 else x * 3 if len(x) % 8 else x * 4
+
+
+def region():
+    sizes = [{"rows": size} for size in range(4, 100, 4)]
+    return Region(stepped, lambda *_: {0: "rows"}, lambda: sizes)
+
+
+def test_cover_compiles_every_size_that_the_first_graph_does_not_take(seal, no_kernels):
+    compiled = region()
+    with seal.lifted():
+        compiled(torch.ones(64, requires_grad=True))
+    with pytest.raises(RuntimeError) as refusal:
+        compiled(torch.ones(8, requires_grad=True))
+    assert was_refused(refusal.value)
+
+    with seal.lifted():
+        compiled.cover()
+
+    assert (compiled.graphs, seal.compiles) == (3, 3)
+    for size in range(4, 100, 4):
+        x = torch.ones(size, requires_grad=True)
+        compiled(x).sum().backward()
+        assert torch.equal(x.grad, stepped(torch.ones(size)))
+
+
+def test_threads_that_share_a_function_never_lose_sight_of_its_graphs(seal, no_kernels):
+    compiled = region()
+    with seal.lifted():
+        compiled(torch.ones(64))
+        compiled.cover()
+
+    def hammer(offset):
+        sizes = [(8, 12, 64)[(i + offset) % 3] for i in range(1500)]
+        return all(compiled(torch.ones(size))[0] == stepped(torch.ones(size))[0] for size in sizes)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            assert all(threads.map(hammer, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_the_seal_still_holds_past_torchs_recompile_limit(seal):
+    double = torch.compile(lambda x: x * 2, backend="eager")
+    with seal.lifted():
+        for size in range(2, 14):
+            double(torch.ones(size))
+    assert seal.compiles == 12
+    with pytest.raises(RuntimeError) as refusal:
+        double(torch.ones(99))
+    assert was_refused(refusal.value)
+
+
+def test_a_backward_that_was_left_to_compile_lazily_is_refused(seal):
+    with (
+        torch.compiler.set_stance("default"),
+        torch._inductor.config.patch(force_disable_caches=True),
+    ):
+        seal._lifted = True
+        out = torch.compile(lambda a, b: a @ b)(*torch.ones(2, 3, 3, requires_grad=True).unbind())
+        seal._lifted = False
+    with pytest.raises(RuntimeError) as refusal:
+        out.sum().backward()
+    assert was_refused(refusal.value)
+
+
+def test_an_unforeseen_shape_drains_the_workers_and_compiles_alone(seal):
+    busy, refused, running_at_compile = threading.Event(), threading.Event(), []
+
+    def backend(graph, inputs):
+        running_at_compile.append((threading.current_thread().name, busy.is_set()))
+        return graph
+
+    double = torch.compile(lambda x: x * 2, backend=backend)
+
+    def neighbour():
+        busy.set()
+        assert refused.wait(60)
+        torch.ones(2000, 2000).square()  # still at work when the other is refused
+        busy.clear()
+
+    def newcomer():
+        if not refused.is_set():
+            assert busy.wait(60)
+        try:
+            return double(torch.ones(3)).tolist()
+        finally:
+            refused.set()
+
+    async def main():
+        crew = Crew(["cpu"], ["cpu"], threads=1, cores=2, timeout_seconds=120, seal=seal)
+
+        async def both():
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(crew.call, crew.targets[0], "waiting", neighbour)
+                return await crew.call(crew.drafters[0], "doubling", newcomer)
+
+        return await crew.run(both, lambda: None)
+
+    assert anyio.run(main) == [2.0] * 3
+    assert running_at_compile == [("drafter-0", False)]
+
+
+def test_a_run_counts_a_compile_after_warmup_and_its_losses_stand(tiny_run, unbroken, monkeypatch):
+    surprise = torch.compile(lambda x: x + 1, backend="eager")
+    started = []
+
+    def with_surprise(self, samples, features):
+        if started:
+            surprise(torch.ones(2))
+        self.replica.learn(samples, features)
+
+    monkeypatch.setattr("asyncdflash.optimiser.Shard.learn", with_surprise)
+    inject("sum", 6, lambda *_: started.append(True), monkeypatch.setattr)
+    run = tiny_run.but({"compile.enabled": True}).train()
+    assert run.summary["compiles_after_warmup"] == 1
+    assert run.losses == pytest.approx(unbroken.losses, rel=1e-5)
+
+
+@given(st.integers(1, 200_000), st.integers(1, 200_000), st.booleans())
+def test_every_padded_size_is_on_the_ladder(size, most, sparse):
+    size, most = sorted((size, most))
+    shapes = Shapes(most, most, sparse, 1)
+    assert shapes.pad(size) in shapes.ladder(most)
+    assert size <= shapes.pad(size) <= max(size * 1.016, size + (256 if sparse else 8))
+    assert not sparse or shapes.pad(size) % 128 == 0
