@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# Run a drafter in vLLM and llama.cpp on this CPU, and check its names against SGLang's source.
+set -euo pipefail
+
+if [[ $# -ne 1 || ! -d $1 ]]; then
+    echo "usage: $0 DRAFTER_FOLDER" >&2
+    exit 2
+fi
+here=$(cd "$(dirname "$0")" && pwd)
+root=$(cd "$here/../.." && pwd)
+python=${PYTHON:-$root/.venv/bin/python}
+tools=$root/.tools
+source "$here/install.sh"
+
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+# Servers are talkative, so a log is shown only if its step fails.
+quietly() {
+    echo "$1" >&2
+    "${@:2}" >"$work/log" 2>&1 || {
+        tail -n 60 "$work/log" >&2
+        exit 1
+    }
+}
+
+tail -n 8 "$root/configs/quickstart/prompts.jsonl" >"$work/prompts.jsonl"
+quietly "Decoding plainly, and with eval" "$python" "$here/reference.py" "$1" "$work"
+"$python" "$here/sglang_names.py" "$work" "$sglang"/sglang-*.whl
+# The converter needs torch, transformers and sentencepiece, which vLLM's environment has.
+quietly "Running llama.cpp" \
+    "$llama/bin/python" "$here/run_llama_cpp.py" "$work" "$llama/llama.cpp" "$vllm/bin/python"
+quietly "Running vLLM" "$vllm/bin/python" "$here/run_vllm.py" "$work"
+"$python" "$here/judge.py" "$work" vLLM llama.cpp
