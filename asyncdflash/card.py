@@ -55,6 +55,7 @@ def model_card(target: str, spec: DrafterSpec, identity: Mapping[str, Any], reco
             f"## Acceptance length\n\n{measured}\n",
             "## Serving\n",
             *commands,
+            "`target.gguf` is the target, converted by the same script.\n",
             "## Recipe\n\n| Key | Value |\n|---|---|",
             *recipe,
             "",

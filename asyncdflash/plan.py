@@ -67,7 +67,6 @@ class Plan:
 
 
 def make_plan(config: Config) -> Plan:
-    devices.prefer_expandable_segments()
     remote_of(config.cache)
     if config.cache.require and not config.compile.enabled:
         raise InputError("cache.require needs compile.enabled = true; drop one of the two")

@@ -96,7 +96,8 @@ class RunFolder:
 
     def begin(self, identity: dict[str, Any], target: str, began: date, config: str) -> None:
         write_json(
-            self._record, {"format": FORMAT, "target": target, "began": began, "identity": identity}
+            self._record,
+            {"format": FORMAT, "target": target, "began": str(began), "identity": identity},
         )
         write_atomically(self.config, config.encode())
         self.summary.unlink(missing_ok=True)

@@ -63,9 +63,9 @@ async def _warm(assembly: Assembly) -> tuple[str, float]:
 def stand_in(plan: Plan, device: torch.device) -> Any:
     """The target with made-up weights: one short random pattern, repeated, which is quick."""
     model = empty_model(plan.model_config, device, plan.dtype, plan.config.target.trust_remote_code)
-    pattern = (torch.randn(65537, generator=torch.Generator().manual_seed(0)) / 50).to(
-        device, plan.dtype
-    )
+    pattern = torch.randn(65537, generator=torch.Generator().manual_seed(0))
+    # Small, so that depth does not blow rounding up into what the packing probe takes for a leak.
+    pattern = (pattern / (3 * plan.drafter.hidden_size**0.5)).to(device, plan.dtype)
     for weight in model.parameters():
         if weight.ndim == 1:
             weight.fill_(1.0)

@@ -16,6 +16,7 @@ from asyncdflash.errors import InputError, first_line
 Tools = list[dict[str, Any]] | None
 MARK = "Zq7markZq7"
 
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _USER = {"role": "user", "content": "question"}
 _ANSWER = {"role": "assistant", "content": MARK}
 
@@ -53,13 +54,17 @@ class Dialect:
                 tools=tools,
                 add_generation_prompt=prompt,
                 tokenize=False,
-                strftime_now=self.today.strftime,
+                chat_template=self._dated(self.tokenizer.get_chat_template(tools=tools)),
                 **self.options,
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise Malformed(
                 f"the target's chat template refuses it ({first_line(error)})"
             ) from None
+
+    def _dated(self, template: str) -> str:
+        """The template with `today` written in; transformers lets no caller replace its clock."""
+        return _CLOCK.sub(lambda call: repr(self.today.strftime(call[2])), template)
 
     @cached_property
     def _wants_parts(self) -> bool:

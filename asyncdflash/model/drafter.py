@@ -131,7 +131,7 @@ def initial_weights(spec: DrafterSpec, head: Tensor, seed: int) -> dict[str, Ten
     # Start with logits of a spread under 1, or the first steps go to undoing confident noise.
     sample = head[:: max(1, len(head) // 1024)].float()
     spread = float(sample.norm(dim=1).median()) * spec.logit_multiplier
-    weights["norm.weight"] *= min(1.0, round(0.8 / spread, 2) or 0.01)
+    weights["norm.weight"] *= round(0.8 / max(spread, 0.8), 2) or 0.01
     return weights
 
 

@@ -51,7 +51,7 @@ def load_model(target: TargetConfig, device: torch.device) -> Any:
             f"the weights of {target.model} lack {len(missing)} tensors, such as {missing[0]}; "
             "save the whole model with save_pretrained, after merging any adapter"
         )
-    return model.eval().requires_grad_(False)
+    return _frozen(model, device)
 
 
 def empty_model(config: Any, device: torch.device, dtype: torch.dtype, trusted: bool) -> Any:
@@ -69,6 +69,15 @@ def empty_model(config: Any, device: torch.device, dtype: torch.dtype, trusted: 
             f"({first_line(error)})"
         ) from error
     model.tie_weights()
+    return _frozen(model, device)
+
+
+def _frozen(model: Any, device: torch.device) -> Any:
+    if device.type == "cuda":
+        # transformers loads on threads of its own, and so not on the caller's stream.
+        torch.cuda.synchronize(device)
+        # cuDNN's attention builds a plan for each new length, and ours keep changing.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     return model.eval().requires_grad_(False)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from asyncdflash.errors import InputError
 
 # The part of YaRN that vLLM, SGLang and llama.cpp all compute alike.
-_YARN_KEYS = ("rope_type", "factor", "original_max_position_embeddings", "beta_fast", "beta_slow")
+_YARN_KEYS = ("rope_type", "factor", "original_max_position_embeddings")
 
 
 @dataclass(frozen=True)

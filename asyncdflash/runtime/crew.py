@@ -47,6 +47,7 @@ class Crew:
         self.workers = [*self.targets, *self.drafters, self.reader, self.recorder, self.writer]
         self.on_job: Callable[[Worker, Job], None] | None = None
         self._threads, self._timeout, self._seal = threads, timeout_seconds, seal
+        self._patience = max(timeout_seconds, _SLOW_JOB_SECONDS)
         self._cores = anyio.CapacityLimiter(max(1, cores // threads))
         self._door = anyio.Lock()
         self._running = 0
@@ -91,7 +92,8 @@ class Crew:
         async with worker.turn:
             try:
                 async with self._beside_others(worker):
-                    return await self._run(worker, label, function, step, settle, slow)
+                    job = Job(function, label, step, self._patience if slow else self._timeout)
+                    return await self._run(worker, job, settle)
             except RunError as error:
                 if not (self._seal and error.__cause__ and was_refused(error.__cause__)):
                     raise
@@ -119,7 +121,9 @@ class Crew:
             while self._running:
                 self._drained = anyio.Event()
                 await self._drained.wait()
-            return await self._run(worker, label, unsealed, step, settle=True, slow=True)
+            return await self._run(
+                worker, Job(unsealed, label, step, self._patience, alone=True), settle=True
+            )
 
     def _beside_others(self, worker: Worker) -> AbstractAsyncContextManager[Any]:
         return self._counted(worker.device == "cpu") if worker.device else nullcontext()
@@ -136,22 +140,13 @@ class Crew:
                 if not self._running:
                     self._drained.set()
 
-    async def _run(
-        self,
-        worker: Worker,
-        label: str,
-        function: Callable[[], T],
-        step: int | None,
-        settle: bool,
-        slow: bool,
-    ) -> T:
+    async def _run(self, worker: Worker, job: Job, settle: bool) -> Any:
         if settle and worker.device:
-            function = functools.partial(_settled, function, torch.device(worker.device))
-        job = Job(function, label, step, max(self._timeout, _SLOW_JOB_SECONDS if slow else 0))
+            job.function = functools.partial(_settled, job.function, torch.device(worker.device))
         worker.job = job
         where = watchdog.describe(worker)
-        if slow:
-            watchdog.check(self.workers, self._timeout)
+        if job.alone:
+            watchdog.check(self.workers, self._timeout)  # it may hold the GIL for long
         try:
             return await worker.run(job)
         except JobFailed as failure:

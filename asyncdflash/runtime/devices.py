@@ -1,7 +1,6 @@
 """The devices that exist, and everything that a worker does differently on CUDA."""
 
 import gc
-import os
 from collections.abc import Iterable
 
 import torch
@@ -24,19 +23,21 @@ def check_devices(names: Iterable[str], count: int | None = None) -> None:
             )
 
 
-def prefer_expandable_segments() -> None:
-    """Changing shapes fragment CUDA's allocator otherwise. It must precede the first allocation."""
-    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-
-
 def enter(device: torch.device, threads: int) -> None:
     """Pin the calling thread to a device, with a stream and a share of the cores of its own."""
-    torch.get_num_threads()  # or this thread's first operator would undo the next line
-    torch.set_num_threads(threads)
+
+    def limit(*_: object) -> None:
+        torch.get_num_threads()  # or this thread's first operator would undo the next line
+        torch.set_num_threads(threads)
+
+    limit()
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.cuda.set_stream(torch.cuda.Stream(device))
+        # Activations are recomputed on autograd's own thread, and graphs are guarded on the count.
+        probe = torch.zeros((), device=device, requires_grad=True)
+        probe.register_hook(limit)
+        (probe * 2).backward()
 
 
 def settle(device: torch.device) -> None:

@@ -35,7 +35,10 @@ def check(workers: Sequence[Worker], usual_seconds: float) -> None:
                     f"{describe(worker)}: hung for {job.seconds_allowed:g} seconds; every stack "
                     "is above. If it was only slow, raise workers.timeout_seconds"
                 )
-    seconds = min(left, default=usual_seconds) + _BACKSTOP_SECONDS
+    # An ordinary job may start, and hang, before the next check; but not beside one that runs alone.
+    if not any(worker.job and worker.job.alone for worker in workers):
+        left.append(usual_seconds)
+    seconds = min(left) + _BACKSTOP_SECONDS
     faulthandler.dump_traceback_later(seconds, exit=True, file=_stderr())
 
 

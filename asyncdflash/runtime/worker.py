@@ -20,6 +20,7 @@ class Job:
     label: str
     step: int | None
     seconds_allowed: float
+    alone: bool = False
     started: float = field(default_factory=time.monotonic)
     done: anyio.Event = field(default_factory=anyio.Event)
     result: Any = None

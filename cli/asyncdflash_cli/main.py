@@ -45,6 +45,9 @@ def run(arguments: list[str]) -> int:
 
 def main() -> None:
     faulthandler.enable()
+    # Changing shapes fragment CUDA's allocator otherwise. torch may read this as it is imported.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     # Unwind on SIGTERM as on Ctrl-C, so that locks and partial files are cleaned up.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     status = run(sys.argv[1:])

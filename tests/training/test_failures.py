@@ -58,7 +58,10 @@ def test_a_worker_whose_thread_dies_is_noticed(tiny_run, monkeypatch):
 def ended(run, fault):
     """The process's status and error output, and how long after the fault it ended."""
     process = run.start(fault, start_new_session=True)
-    out, err = process.communicate(timeout=300)
+    try:
+        out, err = process.communicate(timeout=90)
+    finally:
+        process.kill()
     seconds = time.time() - float(out.removeprefix("fault at "))
     with pytest.raises(ProcessLookupError):
         os.killpg(process.pid, 0)
@@ -114,7 +117,7 @@ def test_out_of_memory_mid_backward_is_replayed_smaller(
 
     monkeypatch.setattr(GroupedAttention, "attend", short_in_backward)
     monkeypatch.setattr(Target, "features", short_in_target)
-    monkeypatch.setattr("asyncdflash.runtime.devices.gc.collect", lambda: 0)
+    monkeypatch.setattr("asyncdflash.runtime.devices.release_memory", lambda: None)  # it is slow
     run = tiny_run.but({"compile.enabled": True}).train()
 
     assert run.losses == pytest.approx(unbroken.losses, rel=1e-5)
