@@ -145,7 +145,7 @@ class Assembly:
             regions.compile_layers(target.layers)
             try:
                 job()
-                regions.cover()
+                self.compiler.cover()
                 return
             except Exception as error:
                 if devices.is_out_of_memory(error) or not internals.is_compiler_failure(error):
@@ -161,14 +161,14 @@ class Assembly:
         replica.learn([sample], [replica.feature_scale.expand(len(sample.context), -1)])
         replica.clear()
         if self.compiler:
-            self.compiler.regions.cover()
+            self.compiler.cover()
 
     def _example(self, device: torch.device) -> Sample:
         """On a GPU the largest micro-batch, so that a run that would not fit fails now."""
         shapes, block_size = self.plan.layout.shapes, self.plan.drafter.block_size
         tokens, rows = shapes.tokens, shapes.rows
         if device.type == "cpu":
-            tokens, rows = min(tokens, 64), min(rows, max(64, block_size))
+            tokens, rows = min(tokens, 32), min(rows, max(32, block_size))
         length = tokens + block_size
         anchors = np.linspace(tokens, 1, rows // block_size).astype(np.int64)[::-1]
         return Sample(np.zeros(length, np.int32), np.ones(length, np.bool_), anchors)

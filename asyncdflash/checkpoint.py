@@ -143,9 +143,10 @@ def _write(path: Path, tensors: Mapping[str, Tensor]) -> str:
         index[name] = {"dtype": "F32", "shape": array.shape, "data_offsets": span}
     header = orjson.dumps(index)
     header += b" " * (-len(header) % 8)
+    header = struct.pack("<Q", len(header)) + header
     digest = hashlib.sha256()
     with path.open("wb") as file:
-        for piece in (struct.pack("<Q", len(header)), header, *(a.data for a in arrays.values())):
+        for piece in (memoryview(header), *(array.data for array in arrays.values())):
             file.write(piece)
             digest.update(piece)
     sync(path)

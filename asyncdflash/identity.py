@@ -59,7 +59,7 @@ def _changes(now: Mapping[str, Any], before: Mapping[str, Any], prefix: str) -> 
 
 def _weights_digest(files: list[Path]) -> str:
     """From a sample of every tensor, so that it is quick and survives a move or a re-shard."""
-    samples = {}
+    samples: dict[str, str] = {}
     for path in files:
         try:
             samples |= _samples(path)

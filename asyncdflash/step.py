@@ -45,7 +45,7 @@ class Replica:
         self._drafter = Drafter(spec, self.weights, embedding, kernels, checkpoint_activations)
         self._eager = Drafter(spec, self.weights, embedding, Kernels())
         self._head = Head(head, spec.logit_multiplier, spec.logit_cap)
-        self._slot_weights = np.float32([0, *slot_weights(spec.block_size, gamma)])
+        self._slot_weights = np.array([0, *slot_weights(spec.block_size, gamma)], np.float32)
 
     def learn(self, samples: Sequence[Sample], features: Sequence[Tensor]) -> None:
         """Add a micro-batch's weighted loss and its gradients, given each context's features.

@@ -1,5 +1,6 @@
 """`warmup`: compile all that `train` will run, from the target's config alone, and store it."""
 
+import re
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -61,13 +62,20 @@ async def _warm(assembly: Assembly) -> tuple[str, float]:
 
 
 def stand_in(plan: Plan, device: torch.device) -> Any:
-    """The target with made-up weights: one short random pattern, repeated, which is quick."""
+    """The target with made-up weights: one short random pattern, repeated, which is quick.
+
+    On a GPU it takes the real target's memory. On the CPU its layers share one layer's.
+    """
     model = empty_model(plan.model_config, device, plan.dtype, plan.config.target.trust_remote_code)
     pattern = torch.randn(65537, generator=torch.Generator().manual_seed(0))
     # Small, so that depth does not blow rounding up into what the packing probe takes for a leak.
     pattern = (pattern / (3 * plan.drafter.hidden_size**0.5)).to(device, plan.dtype)
-    for weight in model.parameters():
-        if weight.ndim == 1:
+    first: dict[tuple[str, torch.Size], torch.Tensor] = {}
+    for name, weight in model.named_parameters():
+        twin = first.setdefault((re.sub(r"\d+", "", name, count=1), weight.shape), weight)
+        if twin is not weight and device.type == "cpu":
+            weight.data = twin.data
+        elif weight.ndim == 1:
             weight.fill_(1.0)
         else:
             flat = weight.view(-1)

@@ -46,10 +46,9 @@ def timed(name: str, folder: Path, cache: str, module: str) -> tuple[float, floa
     start = time.perf_counter()
     out = subprocess.check_output(command, env=os.environ | places | {BLOB: str(folder / "blob")})
     seconds, result = time.perf_counter() - start, orjson.loads(out)
-    print(
-        f"{name}: {result['cache']}, {seconds:.1f} s, compile phase {result['compile_seconds']:.1f} s"
-    )
-    return seconds, result["compile_seconds"]
+    phase = result["compile_seconds"]
+    print(f"{name}: {result['cache']}, {seconds:.1f} s, compile phase {phase:.1f} s")
+    return seconds, phase
 
 
 if __name__ == "__main__":

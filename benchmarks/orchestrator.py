@@ -84,7 +84,8 @@ async def overhead(ours: Ours, rounds: int = 8) -> None:
             seconds[way.__name__] = time.perf_counter() - start
         ratios.append(seconds["orchestrated"] / seconds["plain_loop"] - 1)
     print(
-        f"overhead: median {statistics.median(ratios):+.1%}, {min(ratios):+.1%} to {max(ratios):+.1%}"
+        f"overhead: median {statistics.median(ratios):+.1%},",
+        f"{min(ratios):+.1%} to {max(ratios):+.1%}",
     )
 
 

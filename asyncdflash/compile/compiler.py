@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+import orjson
+
 from asyncdflash.compile import flags, internals
 from asyncdflash.compile.kernels import Regions
 from asyncdflash.compile.seal import Seal
@@ -24,12 +26,18 @@ class Compiler:
         self.regions, self.seal = Regions(shapes), Seal()
         self._entry, self._require = entry, require
         self._misses, self._binaries = internals.cache_misses(), internals.binaries(entry.folder)
+        self._sizes = entry.folder / internals.SIZES
         self._compiles_in_warmup: int | None = None
 
     @property
     def compiles_after_warmup(self) -> int:
         before = self._compiles_in_warmup
         return 0 if before is None else self.seal.compiles - before
+
+    def cover(self) -> None:
+        """Extend what has run to every size. A bundle records where its graphs change."""
+        same = self._sizes.exists() and internals.cache_misses() == self._misses
+        self.regions.cover(orjson.loads(self._sizes.read_bytes()) if same else None)
 
     def end_warmup(self) -> bool:
         """Store what was compiled. Returns whether the bundle held all of it: a hit."""
@@ -47,6 +55,7 @@ class Compiler:
             if self._require:
                 raise RunError(f"cache.require is set, and {lack}; run warmup on this machine")
             log.warning("%s; replacing it", lack)
+        self._sizes.write_bytes(orjson.dumps(self.regions.extra))
         entry.publish(internals.worth_keeping(entry.folder))
         return False
 

@@ -13,7 +13,7 @@ import orjson
 import torch
 import torch._dynamo
 
-KERNELS, TRITON = "kernels", "triton"
+KERNELS, TRITON, SIZES = "kernels", "triton", "sizes.json"
 
 
 @contextmanager
@@ -27,6 +27,7 @@ def settings() -> Iterator[None]:
         "accumulated_recompile_limit": 4096,
         # Only marked sizes vary, so that a graph never depends on what was compiled before it.
         "automatic_dynamic_shapes": False,
+        "run_gc_after_compile": False,
     }
     with (
         torch._dynamo.config.patch(dynamo),
@@ -115,7 +116,8 @@ def worth_keeping(folder: Path) -> list[Path]:
     """What a warm start reads. Inductor writes its Python and C++ sources again from the graphs."""
     folders = ("fxgraph", "aotautograd", KERNELS, TRITON)
     files = [path for name in folders for path in (folder / name).rglob("*")]
-    return sorted({path for path in (*files, *folder.rglob("*.best_config")) if path.is_file()})
+    files += [folder / SIZES, *folder.rglob("*.best_config")]
+    return sorted({path for path in files if path.is_file()})
 
 
 @contextmanager

@@ -32,9 +32,13 @@ class Regions:
     def graphs(self) -> int:
         return sum(region.graphs for region in self._all)
 
-    def cover(self) -> None:
-        for region in self._all:
-            region.cover()
+    @property
+    def extra(self) -> list[list[Sizes]]:
+        return [region.extra for region in self._all]
+
+    def cover(self, known: list[list[Sizes]] | None = None) -> None:
+        for index, region in enumerate(self._all):
+            region.cover(known[index] if known else None)
 
     def compile_layers(self, layers: nn.ModuleList) -> None:
         """Layers that are alike share one graph. Their hooks stay outside it."""

@@ -34,6 +34,7 @@ class Region:
         self._checking = False
         self._unproved: list[tuple[Any, bool]] = []
         self.graphs = 0
+        self.extra: list[Sizes] = []  # the sizes that needed a graph of their own
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         before = self.graphs
@@ -43,13 +44,17 @@ class Region:
             self._unproved.append((internals.map_tensors(_cut_off, call), torch.is_grad_enabled()))
         return result
 
-    def cover(self) -> None:
-        """Extend each new kind of call to every size. Nothing else may run meanwhile."""
+    def cover(self, known: Iterable[Sizes] | None = None) -> None:
+        """Extend each new kind of call to every size. Nothing else may run meanwhile.
+
+        `known` is the `extra` of an earlier run of the same graphs, which spares the search.
+        """
         while self._unproved:
             call, grad_enabled = self._unproved.pop()
             with torch.set_grad_enabled(grad_enabled):
-                for sizes in self._sizes():
+                for sizes in self._sizes() if known is None else known:
                     if self._compiles(call, sizes):
+                        self.extra.append(sizes)
                         _backward(self._call(call, _resizer(sizes, torch.zeros)))
 
     def forget(self) -> None:

@@ -87,10 +87,10 @@ class Steps:
         return self._cached[1]
 
     def sample(self, epoch: int, index: int) -> Sample:
-        tokens, supervised = (np.array(array) for array in self._conversations[index])
+        tokens, supervised = self._conversations[index]
         random = np.random.RandomState([self._seed, epoch, index])
         anchors = random.permutation(possible_anchors(supervised))[: self._anchors]
-        return Sample(tokens, supervised, np.sort(anchors))
+        return Sample(tokens.copy(), supervised.copy(), np.sort(anchors))
 
 
 @dataclass(frozen=True)

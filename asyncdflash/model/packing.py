@@ -32,7 +32,7 @@ class Row:
         )
         self._sizes = [len(conversations[0]), *(len(one) - self.shared for one in rest)]
 
-    def padded(self, length: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def padded(self, length: int) -> tuple[NDArray[Any], NDArray[Any]]:
         """Tokens and positions, [1, length]. The padding is one more conversation."""
         extra = np.arange(length - len(self.tokens))
         tokens = np.concatenate((self.tokens, np.zeros_like(extra)))

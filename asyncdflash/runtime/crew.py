@@ -63,8 +63,8 @@ class Crew:
                 for worker in (*self.targets, *self.drafters):
                     device = torch.device(str(worker.device))
                     await self.alone(
-                        worker, "start", lambda d=device: devices.enter(d, self._threads)
-                    )  # type: ignore[misc]
+                        worker, "start", functools.partial(devices.enter, device, self._threads)
+                    )
                 result = await main()
                 tasks.cancel_scope.cancel()
         except BaseExceptionGroup as group:

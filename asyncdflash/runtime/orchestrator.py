@@ -128,9 +128,9 @@ class Orchestrator:
                 # Every order has been filled, so no job is abandoned.
                 tasks.cancel_scope.cancel()
         finally:
-            for pair in ((send_steps, steps), *wanted, *placed):
-                for end in pair:
-                    end.close()
+            for send, receive in ((send_steps, steps), *wanted, *placed):
+                send.close()
+                receive.close()
 
     async def features(self, micro: Micro, drafter: Worker, step: int | None) -> list[Any]:
         """Have the next free target compute features for `drafter`."""

@@ -35,7 +35,7 @@ def check(workers: Sequence[Worker], usual_seconds: float) -> None:
                     f"{describe(worker)}: hung for {job.seconds_allowed:g} seconds; every stack "
                     "is above. If it was only slow, raise workers.timeout_seconds"
                 )
-    # An ordinary job may start, and hang, before the next check; but not beside one that runs alone.
+    # A job may start and hang before the next check, unless one is running alone.
     if not any(worker.job and worker.job.alone for worker in workers):
         left.append(usual_seconds)
     seconds = min(left) + _BACKSTOP_SECONDS

@@ -1,6 +1,7 @@
 """The entry point: the list of commands, and errors turned into exit statuses."""
 
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -45,6 +46,9 @@ def run(arguments: list[str]) -> int:
 
 def main() -> None:
     faulthandler.enable()
+    # torch and transformers make millions of objects that never die. Looking for cycles among
+    # them every 700 allocations, and again at exit, costs seconds.
+    gc.set_threshold(200_000)
     # Changing shapes fragment CUDA's allocator otherwise. torch may read this as it is imported.
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
@@ -56,4 +60,5 @@ def main() -> None:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
+    gc.freeze()
     sys.exit(status)

@@ -58,6 +58,15 @@ def test_cover_compiles_every_size_that_the_first_graph_does_not_take(seal, no_k
         assert torch.equal(x.grad, stepped(torch.ones(size)))
 
 
+def test_a_record_of_where_graphs_change_spares_the_search(seal, no_kernels):
+    first, second = region(), Region(stepped, lambda *_: {0: "rows"}, pytest.fail)
+    for compiled, known in ((first, None), (second, first.extra)):
+        with seal.lifted():
+            compiled(torch.ones(64))
+            compiled.cover(known)
+    assert first.extra == second.extra == [{"rows": 4}, {"rows": 8}]
+
+
 def test_threads_that_share_a_function_never_lose_sight_of_its_graphs(seal, no_kernels):
     compiled = region()
     with seal.lifted():
