@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,28 +15,35 @@ from asyncdflash.compile.compiler import Compiler, open_compiler
 from asyncdflash.data.steps import Sample
 from asyncdflash.errors import RunError, first_line
 from asyncdflash.model.layers import Kernels
+from asyncdflash.model.spanning import devices_of
 from asyncdflash.model.spec import DrafterSpec
 from asyncdflash.model.target import Target
 from asyncdflash.optimiser import Shard, deal
 from asyncdflash.plan import Plan
 from asyncdflash.progress import phase
 from asyncdflash.runtime import devices
+from asyncdflash.runtime.cluster import Cluster
 from asyncdflash.runtime.crew import Crew, OutOfMemory
-from asyncdflash.runtime.orchestrator import Extract
+from asyncdflash.runtime.handover import hand_over
+from asyncdflash.runtime.orchestrator import Extract, Orchestrator
+from asyncdflash.runtime.reduce import reduce_with_nccl
+from asyncdflash.runtime.worker import Worker
 from asyncdflash.step import Replica
+from asyncdflash_cache import Cache
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 Tables = tuple[Tensor, Tensor]  # the target's embedding and head
 
 
 @contextmanager
-def compiler_for(plan: Plan) -> Iterator[Compiler | None]:
+def compiler_for(plan: Plan, cluster: Cluster) -> Iterator[Compiler | None]:
     try:
         if plan.config.compile.enabled:
-            with open_compiler(
-                plan.config.cache, plan.key_fields(), plan.layout.shapes
-            ) as compiler:
+            cache, fields = plan.config.cache, plan.key_fields()
+            serve = hand_over(cluster, Cache(cache.folder), fields)
+            with open_compiler(cache, fields, plan.layout.shapes, serve) as compiler:
                 yield compiler
         else:
             yield None
@@ -45,29 +53,30 @@ def compiler_for(plan: Plan) -> Iterator[Compiler | None]:
 
 
 class Assembly:
-    def __init__(self, plan: Plan, compiler: Compiler | None) -> None:
-        self.plan, self.compiler = plan, compiler
+    def __init__(self, plan: Plan, compiler: Compiler | None, cluster: Cluster) -> None:
+        self.plan, self.compiler, self.cluster = plan, compiler, cluster
         self.crew = Crew(
-            plan.layout.targets,
+            [devices_of(place)[0] for place in plan.layout.targets],
             plan.layout.drafters,
             threads=plan.threads,
             cores=plan.cores,
             timeout_seconds=plan.config.workers.timeout_seconds,
             seal=compiler.seal if compiler else None,
         )
-        self.targets: dict[str | None, Target] = {}  # workers on one device share the weights
+        self.targets: dict[Worker, Target] = {}  # workers in one place share the weights
         self.shards: list[Shard] = []
         self._compile_target = plan.config.compile.target
 
-    async def add_targets(self, load: Callable[[torch.device], Target]) -> None:
+    async def add_targets(self, load: Callable[[str], Target]) -> None:
         """One at a time: transformers changes process-wide state while it loads."""
+        loaded: dict[str, Target] = {}
         with phase("loading the target"):
-            for worker in self.crew.targets:
-                if worker.device not in self.targets:
-                    job = partial(load, torch.device(str(worker.device)))
-                    self.targets[worker.device] = await self.crew.alone(worker, "loading", job)
-                    if worker.device != "cpu":
+            for worker, place in zip(self.crew.targets, self.plan.layout.targets, strict=True):
+                if place not in loaded:
+                    loaded[place] = await self.crew.alone(worker, "loading", partial(load, place))
+                    if place != "cpu":
                         await self.crew.alone(worker, "freeing memory", devices.release_memory)
+                self.targets[worker] = loaded[place]
         reasons = [target.why_unpacked for target in self.targets.values() if target.why_unpacked]
         if reasons:
             eagerly = " and eagerly" if self._compile_target else ""
@@ -78,37 +87,48 @@ class Assembly:
         """Their weights are zero until `Shard.restore`."""
         train = self.plan.config.train
         kernels = self.compiler.regions.kernels if self.compiler else Kernels()
-        placed = {
-            device: (target.embedding, target.head) for device, target in self.targets.items()
-        }
+        placed = {w.device: (target.embedding, target.head) for w, target in self.targets.items()}
+        hands, layout = deal(spec.shapes(), len(self.crew.drafters)), self.plan.layout
 
-        def build(device: str, names: list[str]) -> Shard:
+        def build(device: str, index: int) -> Shard:
             if device not in placed:
                 embedding, head = tables
                 placed[device] = embedding.to(device), head.to(device)
             assert train.gamma
-            layout = self.plan.layout
             replica = Replica(
                 spec, *placed[device], layout.shapes, kernels, train.gamma, layout.checkpointing
             )
-            return Shard(replica, names, train.weight_decay)
+            across = partial(self.cluster.sum_gradients, index)
+            return Shard(replica, hands, index, train.weight_decay, across)
 
-        hands = deal(spec.shapes(), len(self.crew.drafters))
-        for worker, names in zip(self.crew.drafters, hands, strict=True):
-            job = partial(build, str(worker.device), names)
+        for index, worker in enumerate(self.crew.drafters):
+            job = partial(build, str(worker.device), index)
             self.shards.append(await self.crew.alone(worker, "building the drafter", job))
 
     def extractors(self) -> list[Extract]:
-        return [partial(self._extract, self.targets[worker.device]) for worker in self.crew.targets]
+        return [partial(self._extract, self.targets[worker]) for worker in self.crew.targets]
+
+    def orchestrator(self, updates: int, on_event: Callable[..., None]) -> Orchestrator:
+        config, hands = self.plan.config, [shard.hands for shard in self.shards]
+
+        async def total(loss: float, step: int) -> float:
+            return await self.exchange(partial(self.cluster.total, loss), step)
+
+        nccl = partial(reduce_with_nccl, hands) if config.workers.reduce == "nccl" else None
+        parts = self.crew, self.extractors(), self.shards
+        return Orchestrator(*parts, config.train.clip, updates, on_event, total, nccl)
+
+    async def exchange(self, job: Callable[[], T], step: int, slow: bool = False) -> T:
+        """A small exchange with the other processes, if there are any."""
+        if self.cluster.size == 1:
+            return job()
+        label = "waiting for the other processes"
+        return await self.crew.call(self.crew.network, label, job, step, slow=slow)
 
     async def warm_up(self) -> str:
         """Run the real passes on each worker's thread in turn. Returns the cache's outcome."""
         crew = self.crew
-        jobs = [
-            (w, partial(self._warm_target, self.targets[w.device]))
-            for w in crew.targets
-            if self.targets
-        ]
+        jobs = [(w, partial(self._warm_target, target)) for w, target in self.targets.items()]
         jobs += [
             (w, partial(self._warm_drafter, s.replica))
             for w, s in zip(crew.drafters, self.shards, strict=True)

@@ -12,6 +12,7 @@ from asyncdflash.data.store import TokenStore, open_data
 from asyncdflash.data.template import ChatTemplate
 from asyncdflash.errors import InputError
 from asyncdflash.generate import generate
+from asyncdflash.runtime.cluster import Cluster
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +27,10 @@ class Dataset:
     held_out: list[int]  # the first sequence of each conversation after those
 
 
-def prepare_dataset(config: Config, tokenizer: Any, answers: Path, today: date) -> Dataset:
-    """`answers` is where the target's answers go, if any are needed."""
+def prepare_dataset(
+    config: Config, tokenizer: Any, answers: Path, today: date, cluster: Cluster
+) -> Dataset:
+    """`answers` is where the target's answers go, if any are needed; the leader writes them."""
     data, folder = config.data, config.cache.folder / "tokens"
     if not data.paths and not data.invent:
         raise InputError(
@@ -35,14 +38,21 @@ def prepare_dataset(config: Config, tokenizer: Any, answers: Path, today: date) 
             "--set data.invent=1000"
         )
     template = ChatTemplate(tokenizer, data.thinking, today)
-    store = None if data.regenerate or data.invent else open_data(data, template, folder)
+    with cluster.together():
+        store = None if data.regenerate or data.invent else open_data(data, template, folder)
+    if store is not None:
+        cluster.agree({"data.paths: prompts with no answer": store.counts.prompts_only})
     if store is None or store.counts.prompts_only:
-        generate(config, answers)
+        with cluster.together():
+            if cluster.leads:
+                generate(config, answers)
+        cluster.share_file(answers)
         answered = DataConfig(
             paths=[str(answers)], max_length=data.max_length, thinking=data.thinking
         )
         store = open_data(answered, template, folder)
-    dataset = split(config, store)
+    with cluster.together():
+        dataset = split(config, store)
     for line in store.counts.lines():
         log.info("%s", line)
     return dataset

@@ -64,8 +64,8 @@ def evaluate(config: Config, drafter: str, limit: int | None = None) -> Evaluati
     prompts = _read_prompts(config, prompter, limit)
     try:
         with phase("Loading the target"):
-            model = load_model(config.target, torch.device(device))
-        with torch.cuda.device(-1 if device == "cpu" else device):
+            model = load_model(config.target, device)
+        with torch.cuda.device(-1 if model.device.index is None else model.device):
             return _measure(config, model, saved, prompts, stop_tokens(model, prompter.tokenizer))
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):

@@ -12,7 +12,6 @@ from asyncdflash.config import Config
 from asyncdflash.data.conversation import Conversation
 from asyncdflash.data.counts import Counts
 from asyncdflash.data.read import read_conversations
-from asyncdflash.decoding.endpoint import EndpointWriter
 from asyncdflash.decoding.identity import refuse_input_as_output, settings_of
 from asyncdflash.decoding.invention import TRIES_PER_PROMPT, Seen
 from asyncdflash.decoding.local import LocalWriter
@@ -67,7 +66,7 @@ def generate(config: Config, out: Path) -> Generated:
         if output.state.finished:
             log.info("%s is already complete", out)
         else:
-            writer = EndpointWriter(config) if config.generate.endpoint else LocalWriter(config)
+            writer = _writer(config)
             with closing(writer):
                 _Job(config, writer, output).run()
             tokens = writer.tokens
@@ -86,6 +85,14 @@ def generate(config: Config, out: Path) -> Generated:
         tokens=tokens,
         seconds=time.monotonic() - began,
     )
+
+
+def _writer(config: Config) -> Writer:
+    if not config.generate.endpoint:
+        return LocalWriter(config)
+    from asyncdflash.decoding.endpoint import EndpointWriter  # every run would pay for aiohttp
+
+    return EndpointWriter(config)
 
 
 class _Job:

@@ -1,14 +1,16 @@
 """What makes a run the run that it is. A resume must agree on all of it, and on nothing else."""
 
 import hashlib
+import importlib.metadata
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import orjson
 
+from asyncdflash.dataset import Dataset
 from asyncdflash.errors import InputError
 from asyncdflash.model.pretrained import weight_files
 from asyncdflash.plan import Plan
@@ -38,8 +40,52 @@ def of_settings(plan: Plan) -> dict[str, Any]:
     return orjson.loads(orjson.dumps(values))
 
 
+def of_data(dataset: Dataset) -> dict[str, Any]:
+    store = dataset.store
+    return {
+        "data.holdout": len(dataset.held_out),
+        "data.paths": {"content": store.digest[:16], "size": len(store)},
+    }
+
+
+def of_process(plan: Plan, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What the processes of a run must agree on. Paths, caches and cards may differ."""
+    package = Path(__file__).parent
+    source = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py"))))
+    local = {"target": {"model"}, "data": {"paths"}, "drafter": {"init"}, "compile": {"target"}}
+    local |= {"train": {"micro_tokens", "checkpoint_activations", "timeline"}}
+    shared = plan.config.model_dump(exclude={"cache": True, "workers": True, **local})
+    return {
+        "asyncdflash's source": source.hexdigest()[:16],
+        **{name: importlib.metadata.version(name) for name in ("torch", "transformers")},
+        "the number of workers.drafters": len(plan.layout.drafters),
+        "the gradients' backend": plan.backend,
+        **{
+            f"{name}.{key}": value
+            for name in shared.keys() - {"seed", "format"}
+            for key, value in shared[name].items()
+        },
+        **flatten(settings),
+    }
+
+
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        inner = flatten(value) if isinstance(value, dict) else None
+        flat |= {key: value} if inner is None else {f"{key}: {k}": v for k, v in inner.items()}
+    return flat
+
+
 def check_same(now: Mapping[str, Any], before: Mapping[str, Any], run: Path) -> None:
-    if changes := list(_changes(now, before, "")):
+    now, before = flatten(now), flatten(before)
+    # Keys that only one side has came with another release, and say nothing about this run.
+    changes = [
+        f"{key} is {_shown(now[key])} now, and was {_shown(before[key])}"
+        for key in now
+        if key in before and now[key] != before[key]
+    ]
+    if changes:
         raise InputError(
             f"{run} holds a run that differs from this one:\n  " + "\n  ".join(changes) + "\n"
             "Undo the change to resume it, or pass another --out. To train further from its "
@@ -47,14 +93,8 @@ def check_same(now: Mapping[str, Any], before: Mapping[str, Any], run: Path) -> 
         )
 
 
-def _changes(now: Mapping[str, Any], before: Mapping[str, Any], prefix: str) -> Iterator[str]:
-    # Keys that only one side has came with another release, and say nothing about this run.
-    for key in (key for key in now if key in before):
-        if isinstance(now[key], dict) and isinstance(before[key], dict):
-            yield from _changes(now[key], before[key], f"{prefix}{key}: ")
-        elif now[key] != before[key]:
-            new, old = ("unset" if value is None else value for value in (now[key], before[key]))
-            yield f"{prefix}{key} is {new} now, and was {old}"
+def _shown(value: Any) -> Any:
+    return "unset" if value is None else value
 
 
 def _weights_digest(files: list[Path]) -> str:

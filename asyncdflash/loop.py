@@ -1,5 +1,6 @@
 """What happens around each step: reading it, logging it, measuring, and checkpointing."""
 
+import itertools
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -16,7 +17,6 @@ from asyncdflash.checkpoint import FEATURE_SCALE, Record
 from asyncdflash.data.batch import slot_weights
 from asyncdflash.data.steps import Sample, Steps, share_out
 from asyncdflash.errors import Interrupted, RunError
-from asyncdflash.files import sync
 from asyncdflash.holdout import acceptance_length
 from asyncdflash.metrics import Metrics
 from asyncdflash.model.folder import to_json
@@ -24,33 +24,40 @@ from asyncdflash.optimiser import Shard, learning_rate
 from asyncdflash.plan import Plan
 from asyncdflash.progress import Phase, phase
 from asyncdflash.run_folder import RunFolder, Summary
+from asyncdflash.runtime.cluster import Cluster
 from asyncdflash.runtime.monitor import Monitor
-from asyncdflash.runtime.orchestrator import Orchestrator, Outcome, Step
+from asyncdflash.runtime.orchestrator import Outcome, Step
 from asyncdflash.runtime.signals import Signals
 from asyncdflash.runtime.timeline import Timeline
+from asyncdflash.saver import Saver
 
 log = logging.getLogger(__name__)
 
 MOST_SKIPS_IN_A_ROW = 5
-MOST_FAILED_SAVES_IN_A_ROW = 3
 
 
-def read_step(plan: Plan, steps: Steps, number: int) -> Step:
+def read_step(plan: Plan, steps: Steps, cluster: Cluster, number: int) -> Step:
+    """Every process works the whole step out, and keeps its own shares."""
     train, layout, block_size = plan.config.train, plan.layout, plan.drafter.block_size
     assert train.gamma and train.lr
-    samples = steps.samples(number)
-    per_slot = np.sum([sample.trained(block_size).sum(0) for sample in samples], 0)
+    samples, size = steps.samples(number), cluster.size
+    shares = share_out(samples, size * len(layout.drafters), layout.budget, plan.sizes.anchor_cost)
+    slots = np.zeros((size, block_size - 1), np.int64)
+    for replica, share in enumerate(shares):
+        for sample in itertools.chain(*share):
+            slots[replica % size] += sample.trained(block_size).sum(0)
+    facts: dict[str, Any] = {
+        "epoch": steps.epoch(number),
+        "conversations": len(samples),
+        "tokens": sum(len(sample.tokens) for sample in samples),
+        "slots": int(slots.sum()),
+    }
     return Step(
         number,
-        share_out(samples, len(layout.drafters), layout.budget, plan.sizes.anchor_cost),
-        weight=float(per_slot @ slot_weights(block_size, train.gamma)),
+        shares[cluster.rank :: size],
+        weight=float(slots.sum(0) @ slot_weights(block_size, train.gamma)),
         rate=learning_rate(number, steps.total, train.lr, train.lr_warmup),
-        facts={
-            "epoch": steps.epoch(number),
-            "conversations": len(samples),
-            "tokens": sum(len(sample.tokens) for sample in samples),
-            "slots": int(per_slot.sum()),
-        },
+        facts=facts | ({"slots_by_rank": slots.sum(1).tolist()} if size > 1 else {}),
     )
 
 
@@ -64,37 +71,32 @@ class Loop:
         metrics: Metrics,
         summary: Summary,
         signals: Signals,
-        started: float,
     ) -> None:
         """It keeps `summary` current, and goes on from the step that `summary` names."""
         self._assembly, self._steps, self._held_out = assembly, steps, held_out
-        self._run, self._metrics, self._summary = run, metrics, summary
-        self._signals, self._started = signals, started
+        self._metrics, self._summary = metrics, summary
+        self._signals, self._cluster = signals, assembly.cluster
         self._crew, self._train = assembly.crew, assembly.plan.config.train
-        crew, updates = self._crew, summary.steps - summary.skipped_steps
-        self.orchestrator = Orchestrator(
-            crew, assembly.extractors(), assembly.shards, self._train.clip, updates, self.event
-        )
+        crew = self._crew
+        self.orchestrator = assembly.orchestrator(summary.steps - summary.skipped_steps, self.event)
         self._monitor = Monitor(crew.targets, crew.drafters, assembly.plan.cards)
         self._timeline = Timeline(run.timeline, crew.workers) if self._train.timeline else None
-        self._writing = anyio.Semaphore(1)
-        self._skips = self._failed_saves = 0
-        self._told_of_slow_disk = False
-        self._last_step = self._last_save = time.monotonic()
+        self._saver = Saver(crew, run, self._train, self.event)
+        self._skips = 0
 
     def event(self, name: str, **facts: Any) -> None:
         self._summary.out_of_memory_replays += name == "out_of_memory"
         entry = {"event": name, "after_step": self._summary.steps, "time": time.time()}
         self._metrics.add(entry | facts)
 
-    async def run(self, feature_scale: Tensor) -> None:
-        self._feature_scale = feature_scale
+    async def run(self, feature_scale: Tensor, started: float) -> None:
+        self._feature_scale, self._started = feature_scale, started
         self._crew.on_job = self._timeline.add if self._timeline else None
         done, total = self._summary.steps, self._steps.total
         self._last_step = time.monotonic()
         with phase("training", total, "steps", done) as progress:
             async with anyio.create_task_group() as writes:
-                read = partial(read_step, self._assembly.plan, self._steps)
+                read = partial(read_step, self._assembly.plan, self._steps, self._cluster)
                 after = partial(self._after, writes, progress)
                 await self.orchestrator.run(range(done + 1, total + 1), read, after)
 
@@ -103,7 +105,7 @@ class Loop:
     ) -> None:
         announce = self._note(step, outcome, progress)
         number, train = step.number, self._train
-        last, signal = number == self._steps.total, self._signals.received
+        last = number == self._steps.total
         logged = await self._record(announce, sample=last or self._monitor.due)
         if self._skips >= MOST_SKIPS_IN_A_ROW or (last and not self.orchestrator.updates):
             raise RunError(
@@ -111,23 +113,37 @@ class Loop:
                 f"step {number}; none reached the weights. Start again with a lower train.lr, or "
                 'with target.dtype = "float32"'
             )
-        minutes = (time.monotonic() - self._last_save) / 60
-        by_time = 0 < train.checkpoint_minutes <= minutes and self._writing.value
+        cluster, exchange = self._cluster, self._assembly.exchange
+        wishes = [self._signals.received or 0, int(cluster.leads and self._saver.overdue)]
+        signal, overdue = await exchange(partial(cluster.highest, wishes), number)
         by_steps = train.checkpoint_every and number % train.checkpoint_every == 0
-        if not (last or signal or by_steps or by_time):
+        if not (last or signal or by_steps or overdue):
             return
-        acceptance = await self._measure(number) if last or not signal else None
-        tensors = await self._snapshot(number)
+        if cluster.leads:
+            await self._checkpoint(writes, number, logged, stopping=bool(signal) and not last)
+        # Or the others would take the leader's pause for a hang, or end it by ending first.
+        await exchange(cluster.barrier, number, slow=True)
+        if signal and not last:
+            raise Interrupted(signal, f"step {number} is saved; run the same command to go on")
+
+    async def _checkpoint(
+        self, writes: TaskGroup, number: int, logged: bool, stopping: bool
+    ) -> None:
+        final = stopping or number == self._steps.total
+        acceptance = None if stopping else await self._measure(number)
         spec = self._assembly.shards[0].replica.spec
         record = Record(number, self.orchestrator.updates, to_json(spec), acceptance)
-        if last or signal:
-            await self._save(record, tensors, logged, final=True)
+        await self._saver.take_turn(final)
+        tensors = {FEATURE_SCALE: self._feature_scale}
+        for part in await self.orchestrator.on_drafters(
+            "the checkpoint copy", Shard.snapshot, number
+        ):
+            tensors |= part
+        if final:
+            await self._saver.save(record, tensors, logged, final)
             await self._record(lambda: None, sample=False)
-            if signal and not last:
-                raise Interrupted(signal, f"step {number} is saved; run the same command to go on")
         else:
-            writes.start_soon(self._save, record, tensors, logged, False)
-        self._last_save = time.monotonic()
+            writes.start_soon(self._saver.save, record, tensors, logged, final)
 
     def _note(self, step: Step, outcome: Outcome, progress: Phase) -> Callable[[], None]:
         """Count the step. Returns the job that tells the user, since a terminal can block."""
@@ -193,47 +209,3 @@ class Loop:
             False,
         )
         return length
-
-    async def _snapshot(self, number: int) -> dict[str, Tensor]:
-        """A copy on the host, once the last one is written: there is never more than one."""
-        if not self._writing.value and number < self._steps.total and not self._told_of_slow_disk:
-            self._told_of_slow_disk = True
-            log.warning(
-                "waiting for the last checkpoint to be written; raise train.checkpoint_every"
-            )
-        await self._writing.acquire()
-        parts = await self.orchestrator.on_drafters("the checkpoint copy", Shard.snapshot, number)
-        return {FEATURE_SCALE: self._feature_scale} | {
-            k: v for part in parts for k, v in part.items()
-        }
-
-    async def _save(
-        self, record: Record, tensors: dict[str, Tensor], logged: bool, final: bool
-    ) -> None:
-        checkpoints = self._run.checkpoints
-
-        def write() -> str | None:
-            # A checkpoint ahead of the log would leave a gap in it after a resume.
-            if not logged:
-                return "metrics.jsonl cannot be written"
-            try:
-                sync(self._run.metrics)
-                checkpoints.save(record, tensors, self._train.keep_checkpoints)
-            except OSError as error:
-                return error.strerror or str(error)
-            return None
-
-        trouble = await self._crew.call(
-            self._crew.writer, "the checkpoint", write, record.step, slow=True
-        )
-        self._writing.release()
-        self._failed_saves = self._failed_saves + 1 if trouble else 0
-        self.event("checkpoint", of_step=record.step, error=trouble)
-        if trouble:
-            message = (
-                f"cannot write the checkpoint of step {record.step} to {checkpoints.folder}: "
-                f"{trouble}. The earlier ones are whole"
-            )
-            if final or self._failed_saves >= MOST_FAILED_SAVES_IN_A_ROW:
-                raise RunError(f"{message}; make room, and run the same command to go on")
-            log.warning("%s; make room, and training will save at the next one", message)

@@ -5,7 +5,7 @@ them, and the others copy the result. So the optimiser's memory is divided, not 
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -35,8 +35,19 @@ def deal(shapes: Mapping[str, tuple[int, ...]], owners: int) -> list[list[str]]:
 
 
 class Shard:
-    def __init__(self, replica: Replica, names: Sequence[str], weight_decay: float) -> None:
-        self.replica, self.names, self._weight_decay = replica, names, weight_decay
+    def __init__(
+        self,
+        replica: Replica,
+        hands: Sequence[Sequence[str]],
+        index: int,
+        weight_decay: float,
+        sum_across_processes: Callable[[Tensor], None],
+    ) -> None:
+        """The shard of replica `index`, which owns the tensors named in `hands[index]`."""
+        self.replica, self._index, self._weight_decay = replica, index, weight_decay
+        self.names = names = hands[index]
+        self._sum_across_processes = sum_across_processes
+        self.hands = [replica.join_gradients(hand) for hand in hands]
         # In float32 the masters are the replica's own weights, not a copy.
         self._masters = {name: replica.weights[name].detach().float() for name in names}
         self._parts = {PARTS[0]: self._masters} | {
@@ -59,15 +70,18 @@ class Shard:
         self.replica.learn(samples, features)
 
     def reduce(self, shards: Sequence["Shard"]) -> tuple[float, float]:
-        """Sum the owned gradients. Returns this replica's loss and their squared norm."""
+        """Add the owned gradients of these shards, and of the other processes, to this one's.
+
+        Returns this replica's loss, and the squared norm of the sum.
+        """
         replica = self.replica
+        for other in shards:
+            if other is not self:
+                for name in self.names:
+                    replica.gradients[name] += other.replica.gradients[name].to(replica.device)
+        self._sum_across_processes(self.hands[self._index])
         figures = [replica.loss]
-        for name in self.names:
-            total = replica.gradients[name]
-            for other in shards:
-                if other is not self:
-                    total += other.replica.gradients[name].to(replica.device)
-            figures.append(torch.linalg.vector_norm(total).double())
+        figures += [torch.linalg.vector_norm(replica.gradients[n]).double() for n in self.names]
         loss, *norms = torch.stack(figures).tolist()
         return loss, sum(norm * norm for norm in norms)
 

@@ -43,6 +43,12 @@ class Plan:
         return max(1, self.cores // lanes) if lanes else 1
 
     @property
+    def backend(self) -> str:
+        """For the gradients between processes. NCCL can deadlock with two groups on one GPU."""
+        drafters = self.layout.drafters
+        return "nccl" if "cpu" not in drafters and len(set(drafters)) == len(drafters) else "gloo"
+
+    @property
     def runnable(self) -> bool:
         return self.layout.devices == ["cpu"] or torch.cuda.is_available()
 
@@ -81,13 +87,15 @@ def make_plan(config: Config) -> Plan:
         )
 
     named = [*(config.workers.targets or []), *(config.workers.drafters or [])]
-    cards = {} if set(named) == {"cpu"} else visible_cards()
+    cards = {} if named and "cuda" not in "".join(named) else visible_cards()
     devices.check_devices(named, len(cards))
     dtype = dtype_for(config.target, torch.device("cuda" if cards else "cpu"))
     sizes = Sizes(model_config, drafter, dtype, config.target.trust_remote_code)
     cores = torch.get_num_threads()
     layout = place(config, sizes, cards, cores)
     check_free(layout, sizes, cards)
+    if layout.spans and not config.workers.targets:
+        log.info("the target does not fit on one GPU, so it spans %s", " and ".join(layout.targets))
     if cards and not layout.shapes.sparse:
         log.info("flex attention needs compiled drafters, all on GPUs; using slower attention")
 
@@ -102,17 +110,25 @@ def make_plan(config: Config) -> Plan:
         update={
             "target": config.target.model_copy(update={"dtype": str(dtype).removeprefix("torch.")}),
             "compile": config.compile.model_copy(
-                update={"target": _compile_target(config, target)}
+                update={"target": _compile_target(config, target, layout)}
             ),
         }
     )
-    return Plan(config, model_config, drafter, dtype, sizes, layout, cards, cores)
+    cards = {device: card for device, card in cards.items() if device in layout.devices}
+    plan = Plan(config, model_config, drafter, dtype, sizes, layout, cards, cores)
+    if config.workers.reduce == "nccl" and plan.backend != "nccl":
+        raise InputError(
+            'workers.reduce = "nccl" needs each drafter on a GPU of its own; drop the key'
+        )
+    return plan
 
 
-def _compile_target(config: Config, target: TargetSpec) -> bool:
+def _compile_target(config: Config, target: TargetSpec, layout: Layout) -> bool:
     if not config.compile.enabled or config.compile.target is False:
         return False
     reason = "it is quantised" if target.quantised else why_never_packed(target)
+    if layout.spans:
+        reason = "it spans several devices"
     if target.experts and config.compile.target is None:
         reason = reason or "it routes tokens to experts (compile.target = true tries anyway)"
     if reason:

@@ -69,8 +69,8 @@ class Replica:
         loss = (losses * weights).sum(dtype=torch.float64)
         upstream = upstream.mul_(weights[:, None]).to(hidden.dtype)
         gradients = torch.autograd.grad(hidden, list(self.weights.values()), upstream)
-        for total, gradient in zip(self.gradients.values(), gradients, strict=True):
-            total += gradient
+        for name, gradient in zip(self.weights, gradients, strict=True):
+            self.gradients[name] += gradient
         self.loss += loss
 
     @torch.no_grad()
@@ -89,6 +89,14 @@ class Replica:
     def assign(self, weights: Mapping[str, Tensor]) -> None:
         for name, weight in weights.items():
             self.weights[name].copy_(weight, non_blocking=self.device.type == "cuda")
+
+    def join_gradients(self, names: Sequence[str]) -> Tensor:
+        """Move these gradients, still zero, into one buffer, which can be summed in one call."""
+        sizes = [self.gradients.pop(name).numel() for name in names]
+        joined = torch.zeros(sum(sizes), device=self.device)
+        for name, part in zip(names, joined.split(sizes), strict=True):
+            self.gradients[name] = part.view(self.weights[name].shape)
+        return joined
 
     def clear(self) -> None:
         for total in (self.loss, *self.gradients.values()):

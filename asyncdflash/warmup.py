@@ -14,6 +14,7 @@ from asyncdflash.errors import InputError
 from asyncdflash.model.pretrained import empty_model
 from asyncdflash.model.target import Target
 from asyncdflash.plan import Plan, make_plan
+from asyncdflash.runtime.cluster import Cluster, claim_gpus
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,14 @@ def warmup(config: Config) -> Warmed:
     started = time.monotonic()
     if not config.compile.enabled:
         raise InputError("compile.enabled is false, so there is nothing to warm up")
+    claim_gpus()
     plan = make_plan(config)
     plan.check_runnable()
-    with compiler_for(plan) as compiler:
+    with compiler_for(plan, Cluster()) as compiler:
         assert compiler
 
         async def main() -> tuple[str, float]:
-            assembly = Assembly(plan, compiler)
+            assembly = Assembly(plan, compiler, Cluster())
             return await assembly.crew.run(lambda: _warm(assembly), lambda: None)
 
         cache, compiling = anyio.run(main)
@@ -47,10 +49,12 @@ def warmup(config: Config) -> Warmed:
 
 async def _warm(assembly: Assembly) -> tuple[str, float]:
     plan, spec = assembly.plan, assembly.plan.drafter
-    # An eager target is still run on a GPU, to see that it fits. A quantised one cannot be made up.
-    if plan.config.compile.target or (plan.cards and not plan.sizes.target.quantised):
+    # An eager target is still run on a GPU, to see that it fits, where it can be made up.
+    simple = not (plan.sizes.target.quantised or plan.layout.spans)
+    if plan.config.compile.target or (plan.cards and simple):
+        layers = spec.target_layers
         await assembly.add_targets(
-            lambda device: Target(stand_in(plan, device), spec.target_layers)
+            lambda place: Target(stand_in(plan, torch.device(place)), layers)
         )
     if target := next(iter(assembly.targets.values()), None):
         tables = target.embedding, target.head

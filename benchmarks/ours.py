@@ -14,7 +14,7 @@ from asyncdflash.checkpoint import FEATURE_SCALE
 from asyncdflash.loop import read_step
 from asyncdflash.model.drafter import initial_weights
 from asyncdflash.model.target import Target
-from asyncdflash.runtime.orchestrator import Orchestrator
+from asyncdflash.runtime.cluster import Cluster
 from benchmarks.clock import Clock
 from benchmarks.workloads import Workload
 
@@ -22,10 +22,8 @@ from benchmarks.workloads import Workload
 class Ours:
     def __init__(self, workload: Workload, assembly: Assembly) -> None:
         self.workload, self.assembly = workload, assembly
-        self.read = partial(read_step, workload.plan, workload.steps)
-        self.orchestrator = Orchestrator(
-            assembly.crew, assembly.extractors(), assembly.shards, 1.0, 0, print
-        )
+        self.read = partial(read_step, workload.plan, workload.steps, assembly.cluster)
+        self.orchestrator = assembly.orchestrator(0, print)
 
     async def orchestrated(self, numbers: range) -> dict[int, float]:
         """When each step ended; the step before the first stands for the start."""
@@ -84,8 +82,8 @@ def warmed_up(workload: Workload, measure: Callable[[Ours], Awaitable[Any]]) -> 
         return await measure(ours)
 
     async def main() -> Any:
-        assembly = Assembly(plan, compiler)
+        assembly = Assembly(plan, compiler, Cluster())
         return await assembly.crew.run(partial(build, assembly), lambda: None)
 
-    with compiler_for(plan) as compiler:
+    with compiler_for(plan, Cluster()) as compiler:
         return anyio.run(main)

@@ -17,6 +17,7 @@ from asyncdflash.model.packing import Row
 from asyncdflash.model.pretrained import load_model, load_tokenizer
 from asyncdflash.plan import make_plan
 from asyncdflash.runtime import devices
+from asyncdflash.runtime.cluster import Cluster
 from asyncdflash.warmup import stand_in
 from benchmarks.shapes import qwen3_8b
 
@@ -85,16 +86,16 @@ class Workload:
         config = self.plan.config
         if name == "cpu":
             tokenizer = load_tokenizer(config.target)
-            self.steps = prepare_dataset(config, tokenizer, Path(), date.today()).steps
+            self.steps = prepare_dataset(config, tokenizer, Path(), date.today(), Cluster()).steps
         else:
             made_up = Synthetic(64, config.data.max_length, self.plan.drafter.vocab_size)
             sizes = {"step_tokens": config.train.step_tokens, "anchors": config.train.anchors}
             self.steps = Steps(made_up, 64, seed=0, steps=total, epochs=None, **sizes)
 
-    def load(self, device: torch.device) -> Any:
+    def load(self, device: str | torch.device) -> Any:
         if self.name == "cpu":
             return load_model(self.plan.config.target, device)
-        return stand_in(self.plan, device)
+        return stand_in(self.plan, torch.device(device))
 
     def totals(self) -> dict[str, float]:
         steps = [self.steps.samples(number) for number in self.measured]

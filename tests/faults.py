@@ -11,6 +11,7 @@ import time
 
 STAGES = {
     "load": "asyncdflash.train:_Training._load",
+    "build": "torch._inductor.cpp_builder:CppBuilder.build",
     "warmup": "asyncdflash.assembly:Assembly._warm_drafter",
     "read": "asyncdflash.data.steps:Steps.samples",
     "target": "asyncdflash.model.target:Target.features",
@@ -57,6 +58,7 @@ ACTIONS = {
     "hang": lambda: threading.Event().wait(),
     "hang-with-gil": lambda: ctypes.PyDLL(None).sleep(600),
     "kill": lambda: _send(signal.SIGKILL),
+    "freeze": lambda: _send(signal.SIGSTOP),
     "sigint": lambda: _send(signal.SIGINT),
     "sigterm": lambda: _send(signal.SIGTERM),
     "sigint-twice": lambda: (_send(signal.SIGINT, signal.SIGINT), threading.Event().wait()),

@@ -17,6 +17,7 @@ from asyncdflash.model.drafter import feature_scale, initial_weights
 from asyncdflash.model.folder import find_drafter, to_json
 from asyncdflash.model.pretrained import load_model, load_tokenizer
 from asyncdflash.plan import make_plan
+from asyncdflash.runtime.cluster import Cluster
 
 
 def authors_model(spec, weights):
@@ -71,7 +72,7 @@ def reference_losses(config, run):
     config = make_plan(config).config
     train, spec = config.train, find_drafter(str(run))[1]
     steps = prepare_dataset(
-        config, load_tokenizer(config.target), run / "answers.jsonl", date.today()
+        config, load_tokenizer(config.target), run / "answers.jsonl", date.today(), Cluster()
     ).steps
     target = load_model(config.target, torch.device("cpu"))
     first = [steps.sample(1, index).context for index in range(4)]

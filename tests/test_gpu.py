@@ -53,9 +53,13 @@ def test_float32_equals_the_cpu(on_cpu, tmp_path, compiled):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("targets", [["cuda:1"], ["cuda:0", "cuda:1"]])
-def test_two_gpus(on_cpu, tmp_path, targets):
-    run = on_cpu.but(on(targets, ["cuda:0", "cuda:1"]), tmp_path).train()
+@pytest.mark.parametrize(
+    ("targets", "reduce"),
+    [(["cuda:1"], "copies"), (["cuda:0", "cuda:1"], "nccl"), (["cuda:0+cuda:1"], "copies")],
+)
+def test_two_gpus(on_cpu, tmp_path, targets, reduce):
+    changes = on(targets, ["cuda:0", "cuda:1"]) | {"workers.reduce": reduce}
+    run = on_cpu.but(changes, tmp_path).train()
     assert run.summary["compiles_after_warmup"] == 0
     assert run.losses == pytest.approx(on_cpu.losses, rel=0.03)
 

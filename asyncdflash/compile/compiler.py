@@ -3,7 +3,7 @@
 import logging
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -21,10 +21,12 @@ log = logging.getLogger(__name__)
 
 
 class Compiler:
-    def __init__(self, entry: Entry, shapes: Shapes, require: bool) -> None:
+    def __init__(
+        self, entry: Entry, shapes: Shapes, require: bool, then: Callable[[], None]
+    ) -> None:
         self.key = entry.key
         self.regions, self.seal = Regions(shapes), Seal()
-        self._entry, self._require = entry, require
+        self._entry, self._require, self._then = entry, require, then
         self._misses, self._binaries = internals.cache_misses(), internals.binaries(entry.folder)
         self._sizes = entry.folder / internals.SIZES
         self._compiles_in_warmup: int | None = None
@@ -41,6 +43,11 @@ class Compiler:
 
     def end_warmup(self) -> bool:
         """Store what was compiled. Returns whether the bundle held all of it: a hit."""
+        hit = self._store()
+        self._then()
+        return hit
+
+    def _store(self) -> bool:
         internals.stop_compile_processes()
         self._compiles_in_warmup = self.seal.compiles
         entry = self._entry
@@ -69,8 +76,9 @@ def remote_of(cache: CacheConfig) -> Remote | None:
 
 @contextmanager
 def open_compiler(
-    cache: CacheConfig, fields: Mapping[str, str], shapes: Shapes
+    cache: CacheConfig, fields: Mapping[str, str], shapes: Shapes, then: Callable[[], None]
 ) -> Iterator[Compiler]:
+    """`then` is called once the bundle is in the cache."""
     flags.patch()
     with Cache(cache.folder).open(fields, remote_of(cache)) as entry:
         if not entry.found:
@@ -79,7 +87,7 @@ def open_compiler(
             log.info("compile cache miss: %s", entry.why_not)
             _check_toolchain()
         with internals.caching_in(entry.folder):
-            compiler = Compiler(entry, shapes, cache.require)
+            compiler = Compiler(entry, shapes, cache.require, then)
             with compiler.seal.applied():
                 yield compiler
 

@@ -71,8 +71,10 @@ class Regions:
 
 
 def _flex_axes(index: int, tensor: Tensor) -> Mapping[int, str]:
+    if index < 3:
+        return {1: "keys" if index else "rows"}
     if index < 7:
-        return {0: "keys" if index in (1, 2) else "rows"}
+        return {0: "rows"}
     names = ("row tiles", "key tiles") if index < 11 else ("key tiles", "row tiles")
     return dict(zip(range(2, tensor.ndim), names, strict=False))
 

@@ -19,12 +19,19 @@ def _device(name: str) -> str:
     return "cuda:0" if name == "cuda" else name
 
 
+def _span(place: str) -> str:
+    return "+".join(map(_device, place.split("+")))
+
+
 Positive = Annotated[int, Field(gt=0)]
 Count = Annotated[int, Field(ge=0)]
 Amount = Annotated[float, Field(gt=0)]
 Strings = Annotated[list[str], BeforeValidator(_listed)]
 Devices = Annotated[
     list[Annotated[str, AfterValidator(_device)]], Field(min_length=1), BeforeValidator(_listed)
+]
+Spans = Annotated[
+    list[Annotated[str, AfterValidator(_span)]], Field(min_length=1), BeforeValidator(_listed)
 ]
 
 
@@ -104,8 +111,9 @@ class TrainConfig(Section):
 
 
 class WorkersConfig(Section):
-    targets: Devices | None = None
+    targets: Spans | None = None
     drafters: Devices | None = None
+    reduce: Literal["copies", "nccl"] = "copies"
     timeout_seconds: Amount = 600.0
 
 

@@ -77,7 +77,7 @@ class LocalWriter:
         with phase("Loading the target", len(self._devices), "devices") as loading:
             for device in self._devices:
                 try:
-                    model = load_model(self.config.target, torch.device(device))
+                    model = load_model(self.config.target, device)
                 except torch.OutOfMemoryError:
                     raise RunError(
                         f"{self.config.target.model} does not fit on {device}; "

@@ -72,7 +72,7 @@ def _attend(
     q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float | None, window: int | None
 ) -> Tensor:
     """q, k, v [1, heads, length, D] and host positions [1, length] -> [1, length, heads, D]."""
-    position = positions[0].numpy()
+    position = positions[0].cpu().numpy()  # accelerate moves it, where the target spans devices
     edges = [0, *(np.flatnonzero(np.diff(position) != 1) + 1).tolist(), len(position)]
     out = q.new_empty(1, q.shape[2], q.shape[1], q.shape[3])
     for start, stop in pairwise(edges):

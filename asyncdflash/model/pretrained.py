@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import tempfile
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +15,7 @@ import transformers
 
 from asyncdflash.config import TargetConfig
 from asyncdflash.errors import InputError, first_line
+from asyncdflash.model.spanning import device_map, devices_of
 
 
 def dtype_for(target: TargetConfig, device: torch.device) -> torch.dtype:
@@ -35,23 +38,37 @@ def load_tokenizer(target: TargetConfig) -> Any:
         return tokenizer
 
 
-def load_model(target: TargetConfig, device: torch.device) -> Any:
-    """The whole frozen model, on `device`."""
-    config = load_model_config(target)
+def load_model(target: TargetConfig, place: str | torch.device, depth: int | None = None) -> Any:
+    """The whole frozen model, on a device or over several (`cuda:0+cuda:1`).
+
+    Over several, the layers from `depth` on take no memory, and are slow to run.
+    """
+    config, devices = load_model_config(target), devices_of(str(place))
+    dtype = dtype_for(target, torch.device(devices[0]))
+    placement: dict[str, Any] = {"device_map": {"": devices[0]}}
+    scratch = None
+    if len(devices) > 1:
+        outline = empty_model(config, torch.device("meta"), dtype, target.trust_remote_code)
+        # Quantisers refuse to leave layers unloaded.
+        depth = None if getattr(config, "quantization_config", None) else depth
+        scratch = tempfile.TemporaryDirectory()
+        placement = {
+            "device_map": device_map(outline, devices, depth),
+            "offload_folder": scratch.name,
+        }
     with _loading(target, "weights") as options:
         model, found = auto_class(config).from_pretrained(
-            **options,
-            dtype=dtype_for(target, device),
-            device_map={"": device},
-            output_loading_info=True,
+            **options, **placement, dtype=dtype, output_loading_info=True
         )
+    if scratch:
+        weakref.finalize(model, scratch.cleanup)
     if missing := sorted(found["missing_keys"]):
         # transformers would leave them random, and the drafter would learn from noise.
         raise InputError(
             f"the weights of {target.model} lack {len(missing)} tensors, such as {missing[0]}; "
             "save the whole model with save_pretrained, after merging any adapter"
         )
-    return _frozen(model, device)
+    return _frozen(model, *map(torch.device, devices))
 
 
 def empty_model(config: Any, device: torch.device, dtype: torch.dtype, trusted: bool) -> Any:
@@ -72,8 +89,8 @@ def empty_model(config: Any, device: torch.device, dtype: torch.dtype, trusted: 
     return _frozen(model, device)
 
 
-def _frozen(model: Any, device: torch.device) -> Any:
-    if device.type == "cuda":
+def _frozen(model: Any, *devices: torch.device) -> Any:
+    for device in (device for device in devices if device.type == "cuda"):
         # transformers loads on threads of its own, and so not on the caller's stream.
         torch.cuda.synchronize(device)
         # cuDNN's attention builds a plan for each new length, and ours keep changing.

@@ -30,7 +30,8 @@ class SparseAttention:
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, context_k: Tensor, context_v: Tensor
     ) -> Tensor:
-        return self.kernel(q, torch.cat((context_k, k)), torch.cat((context_v, v)), *self.mask)
+        k, v = torch.cat((context_k, k)), torch.cat((context_v, v))
+        return self.kernel(q[None], k[None], v[None], *self.mask)[0]
 
 
 def sparse_mask(seen: Visibility) -> list[NDArray[np.int32]]:
@@ -58,7 +59,7 @@ def sparse_mask(seen: Visibility) -> list[NDArray[np.int32]]:
 
 
 def flex(q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> Tensor:
-    """q [rows, heads, D], k and v [tokens + rows, kv_heads, D], and `sparse_mask`'s arrays."""
+    """q [1, rows, heads, D], k and v [1, tokens + rows, kv_heads, D], and `sparse_mask`."""
     first, stop, own_first, own_stop = mask[:4]
 
     def visible(batch: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
@@ -66,7 +67,7 @@ def flex(q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> Tensor:
         return in_context | ((key >= own_first[row]) & (key < own_stop[row]))
 
     block_mask = BlockMask(
-        seq_lengths=(q.shape[0], k.shape[0]),
+        seq_lengths=(q.shape[1], k.shape[1]),
         kv_num_blocks=mask[4],
         kv_indices=mask[5],
         full_kv_num_blocks=mask[6],
@@ -78,7 +79,7 @@ def flex(q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> Tensor:
         BLOCK_SIZE=(TILE, TILE),
         mask_mod=visible,
     )
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     out = flex_attention(q, k, v, block_mask=block_mask, enable_gqa=True)
     assert isinstance(out, Tensor)
-    return out[0].transpose(0, 1)
+    return out.transpose(1, 2)

@@ -29,6 +29,7 @@ class Tap:
         layers = decoder_layers(model)
         self._layers = [layers[index] for index in layer_ids]
         self._local = threading.local()
+        self._device = model.get_input_embeddings().weight.device
         self.hooks = [layer.register_forward_hook(self._keep) for layer in self._layers]
 
     def _keep(self, layer: nn.Module, inputs: Any, output: Any) -> None:
@@ -36,7 +37,8 @@ class Tap:
 
     def take(self) -> Tensor:
         """The features of this thread's last pass, [batch, tokens, K * H]."""
-        return torch.cat([vars(self._local).pop(str(id(layer))) for layer in self._layers], -1)
+        outputs = (vars(self._local).pop(str(id(layer))) for layer in self._layers)
+        return torch.cat([output.to(self._device) for output in outputs], -1)
 
 
 @contextmanager

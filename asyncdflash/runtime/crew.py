@@ -41,10 +41,11 @@ class Crew:
         """Each worker computes on `threads` of the host's `cores`."""
         self.targets = [Worker(f"target-{i}", device) for i, device in enumerate(targets)]
         self.drafters = [Worker(f"drafter-{i}", device) for i, device in enumerate(drafters)]
-        # These keep the disk away from the event loop, under the same watchdog.
+        # These keep the disk and the network away from the event loop, under the same watchdog.
         self.reader, self.recorder = Worker("reader", None), Worker("recorder", None)
-        self.writer = Worker("writer", None)
-        self.workers = [*self.targets, *self.drafters, self.reader, self.recorder, self.writer]
+        self.writer, self.network = Worker("writer", None), Worker("network", None)
+        clerks = self.reader, self.recorder, self.writer, self.network
+        self.workers = [*self.targets, *self.drafters, *clerks]
         self.on_job: Callable[[Worker, Job], None] | None = None
         self._threads, self._timeout, self._seal = threads, timeout_seconds, seal
         self._patience = max(timeout_seconds, _SLOW_JOB_SECONDS)

@@ -1,11 +1,13 @@
 """The devices that exist, and everything that a worker does differently on CUDA."""
 
 import gc
+import itertools
 from collections.abc import Iterable
 
 import torch
 
 from asyncdflash.errors import InputError
+from asyncdflash.model.spanning import devices_of
 
 
 def default_devices() -> list[str]:
@@ -14,7 +16,7 @@ def default_devices() -> list[str]:
 
 def check_devices(names: Iterable[str], count: int | None = None) -> None:
     count = torch.cuda.device_count() if count is None else count
-    for name in names:
+    for name in itertools.chain(*map(devices_of, names)):
         if name != "cpu" and int(name.removeprefix("cuda:")) >= count:
             have = ", ".join(["cpu", *(f"cuda:{index}" for index in range(count))])
             raise InputError(

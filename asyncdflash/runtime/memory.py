@@ -10,6 +10,7 @@ import torch
 
 from asyncdflash.compile.shapes import Shapes
 from asyncdflash.model.pretrained import empty_model
+from asyncdflash.model.spanning import devices_of
 from asyncdflash.model.spec import DrafterSpec, TargetSpec
 from asyncdflash.model.target import decoder_layers
 from asyncdflash.runtime.orchestrator import lookahead
@@ -78,7 +79,10 @@ class Sizes:
         checkpointing: bool,
     ) -> Need:
         spec, size = self.drafter, self._bytes
-        here_targets, here_drafters = targets.count(device), drafters.count(device)
+        spans = [span for span in map(devices_of, targets) if device in span]
+        here_targets, here_drafters = len(spans), drafters.count(device)
+        share = sum(1 / len(span) for span in set(map(tuple, spans)))
+        has_tables = any(span[0] == device for span in spans) or not here_drafters
         features = shapes.tokens * len(spec.target_layers) * spec.hidden_size * size
         waiting = lookahead(len(targets), len(drafters)) * len(drafters) / len(targets)
         target_pass = shapes.tokens * (6 * spec.hidden_size + 3 * self.target.mlp_size) * size
@@ -86,13 +90,13 @@ class Sizes:
         state = size + 4 + (8 + (4 if size < 4 else 0)) / len(drafters)
         tables = 2 * spec.vocab_size * spec.hidden_size * size
         return Need(
-            target=self._weight_bytes("kept") if here_targets else tables,
+            target=int(share * self._weight_bytes("kept")) + (0 if has_tables else tables),
             drafter=int(here_drafters * self._parameters * state),
             activations=int(
                 here_targets * (target_pass + (waiting + 1) * features)
                 + here_drafters * (features + self._drafter_pass(shapes, checkpointing))
             ),
-            loading=self._weight_bytes("all") if here_targets else 0,
+            loading=int(share * self._weight_bytes("all")),
         )
 
     def _drafter_pass(self, shapes: Shapes, checkpointing: bool) -> int:

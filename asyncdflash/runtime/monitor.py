@@ -25,11 +25,11 @@ class Monitor:
     ) -> None:
         self._targets, self._drafters = targets, drafters
         self._busy = {worker: worker.busy_seconds for worker in (*targets, *drafters)}
-        used = {worker.device for worker in self._busy}
-        self._cards = {name: card for name, card in cards.items() if name in used}
+        self._cards = cards
         self._since = time.monotonic()
         self._work: deque[tuple[float, float]] = deque(maxlen=_LASTING_SAMPLES)
-        self._warned = False
+        # Workers name only the first GPU of a span, so there is no sound advice for those.
+        self._warned = len(cards) > len(self._busy)
 
     @property
     def due(self) -> bool:

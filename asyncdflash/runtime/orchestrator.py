@@ -78,7 +78,13 @@ class Orchestrator:
         clip: float,
         updates: int,
         on_event: Callable[..., None],
+        total_loss: Callable[[float, int], Awaitable[float]] | None = None,
+        joint_sum: Callable[[], None] | None = None,
     ) -> None:
+        """`total_loss` adds up the processes' losses. `joint_sum` sums the replicas' gradients in
+        one job, in place of each owner's copying its own.
+        """
+        self._total_loss, self._joint_sum = total_loss, joint_sum
         self.updates = updates
         self._crew, self._learners, self._clip, self._on_event = crew, learners, clip, on_event
         self._extractors = dict(zip(crew.targets, extractors, strict=True))
@@ -128,7 +134,9 @@ class Orchestrator:
                 # Every order has been filled, so no job is abandoned.
                 tasks.cancel_scope.cancel()
         finally:
-            for send, receive in ((send_steps, steps), *wanted, *placed):
+            send_steps.close()
+            steps.close()
+            for send, receive in (*wanted, *placed):
                 send.close()
                 receive.close()
 
@@ -202,11 +210,14 @@ class Orchestrator:
             slots.release()
 
     async def _optimise(self, step: Step) -> Outcome:
-        everyone = self._learners
-        sums = await self.on_drafters(
-            "the gradient sum", lambda one: one.reduce(everyone), step.number
-        )
+        everyone, crew, label = self._learners, self._crew, "the gradient sum"
+        if self._joint_sum:
+            await crew.call(crew.drafters[0], label, self._joint_sum, step.number)
+        unsummed = () if self._joint_sum else everyone
+        sums = await self.on_drafters(label, lambda one: one.reduce(unsummed), step.number)
         loss, square = (sum(column) for column in zip(*sums, strict=True))
+        if self._total_loss:
+            loss = await self._total_loss(loss, step.number)
         outcome = Outcome(loss / step.weight, math.sqrt(square) / step.weight)
         if outcome.finite:
             self.updates += 1

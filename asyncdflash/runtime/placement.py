@@ -12,6 +12,7 @@ from asyncdflash.compile.shapes import Shapes
 from asyncdflash.config import Config
 from asyncdflash.data.steps import Budget
 from asyncdflash.errors import InputError
+from asyncdflash.model.spanning import devices_of
 from asyncdflash.runtime.gpus import Card
 from asyncdflash.runtime.memory import Need, Sizes
 
@@ -28,7 +29,12 @@ class Layout:
 
     @property
     def devices(self) -> list[str]:
-        return sorted({*self.targets, *self.drafters}, key=lambda name: (len(name), name))
+        names = {*itertools.chain(*map(devices_of, self.targets)), *self.drafters}
+        return sorted(names, key=lambda name: (len(name), name))
+
+    @property
+    def spans(self) -> bool:
+        return any(len(devices_of(place)) > 1 for place in self.targets)
 
     def needs(self, sizes: Sizes) -> dict[str, Need]:
         return {
@@ -54,7 +60,7 @@ def place(config: Config, sizes: Sizes, cards: Mapping[str, Card], cores: int) -
     _, device, need = closest
     card = cards[device]
     if Need(0, 0, 0, need.loading).total > card.total:
-        cure = "A target must fit on one GPU: use a quantised checkpoint of it, or larger GPUs"
+        cure = "Add GPUs for the target to span, or use a quantised checkpoint of it"
     else:
         cure = (
             "Lower drafter.layers, drafter.mlp_size, train.anchors or data.max_length; leave "
@@ -80,10 +86,11 @@ def check_free(layout: Layout, sizes: Sizes, cards: Mapping[str, Card]) -> None:
             )
 
 
-def best_splits(devices: int, target_work: float, drafter_work: float) -> list[int]:
-    """How many devices to give to targets, the fastest choice first."""
+def best_splits(devices: int, target_work: float, drafter_work: float, span: int = 1) -> list[int]:
+    """How many targets to have, each on `span` devices, the fastest choice first."""
     return sorted(
-        range(1, devices), key=lambda n: max(target_work / n, drafter_work / (devices - n))
+        range(1, (devices - 1) // span + 1),
+        key=lambda n: max(target_work / n, drafter_work / (devices - n * span)),
     )
 
 
@@ -120,9 +127,9 @@ def _workers(
     targets, drafters = config.workers.targets, config.workers.drafters
     named = targets or drafters
     if named:
-        same = list(dict.fromkeys(named))
+        same = list(dict.fromkeys(itertools.chain(*map(devices_of, named))))
         yield targets or same, drafters or same
-        if others := [gpu for gpu in gpus if gpu not in named]:
+        if others := [gpu for gpu in gpus if gpu not in same]:
             yield targets or others, drafters or others
     elif not gpus:
         # Two lanes keep the cores busy through each other's serial parts.
@@ -133,5 +140,10 @@ def _workers(
         assert config.data.max_length and config.train.anchors
         per_token, per_slot = sizes.drafter_flops()
         slots = min(config.train.anchors / config.data.max_length, 1) * sizes.drafter.block_size
-        for count in best_splits(len(gpus), sizes.target_flops(), per_token + slots * per_slot):
-            yield gpus[:count], gpus[count:]
+        # A span's GPUs take turns, so it is no faster than one: the shortest that fits is the best.
+        for span in range(1, len(gpus)):
+            for count in best_splits(
+                len(gpus), sizes.target_flops(), per_token + slots * per_slot, span
+            ):
+                spans = ["+".join(gpus[i * span : (i + 1) * span]) for i in range(count)]
+                yield spans, gpus[count * span :]

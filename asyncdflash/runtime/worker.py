@@ -29,7 +29,7 @@ class Job:
 
 class Worker:
     def __init__(self, name: str, device: str | None) -> None:
-        """`device` is None for a worker that only reads and writes files."""
+        """`device` is None for a worker that computes nothing."""
         self.name, self.device = name, device
         self.turn = anyio.Lock()
         self.job: Job | None = None

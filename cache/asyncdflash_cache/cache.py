@@ -94,6 +94,22 @@ class Cache:
         search = Search(self.store, fields, remote, reasons)
         return None if search.is_offered() else search.why_not()
 
+    def export(self, key: str) -> bytes | None:
+        """The key's bundle, if it is here and whole, for a trusted peer to `adopt`."""
+        with suppress(Refused, StoreError):
+            if bundle := self.store.bundle(key):
+                return bundle.encode()
+        return None
+
+    def adopt(self, key: str, content: bytes) -> None:
+        """Keep a bundle that a trusted peer sent, as if it had been built here."""
+        try:
+            # On a shared disk it has arrived already.
+            if self.export(key) is None:
+                self.store.put(Bundle.parse(key, content))
+        except (Refused, StoreError) as error:
+            log.warning("bundle %s from another process was not kept: %s", key, error)
+
     @contextmanager
     def open(self, fields: Fields, remote: Remote | None = None) -> Iterator[Entry]:
         """The key's entry. After a miss, others who open the key wait until `publish` or exit."""

@@ -18,13 +18,15 @@ def showing_logs() -> Iterator[None]:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     handler: logging.Handler
-    if sys.stderr.isatty():
+    # Under torchrun, one process speaks for its machine.
+    quiet = os.environ.get("LOCAL_RANK", "0") != "0"
+    if sys.stderr.isatty() and not quiet:
         from asyncdflash_cli.bars import Bars
 
         handler = Bars()
     else:
         handler = logging.StreamHandler(sys.stderr)
-        handler.setLevel(logging.INFO)
+        handler.setLevel(logging.WARNING if quiet else logging.INFO)
     handler.setFormatter(_Lines())
     loggers = [logging.getLogger(name) for name in ("asyncdflash", "asyncdflash_cache")]
     for logger in loggers:

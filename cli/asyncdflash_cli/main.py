@@ -5,7 +5,6 @@ import gc
 import os
 import signal
 import sys
-import threading
 
 import typer
 
@@ -55,8 +54,8 @@ def main() -> None:
     # Unwind on SIGTERM as on Ctrl-C, so that locks and partial files are cleaned up.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     status = run(sys.argv[1:])
-    if status and threading.active_count() > 1:
-        # A worker stuck inside torch would block a normal exit, or abort it.
+    if status:
+        # A worker stuck in torch or in a collective would block a normal exit, or abort it.
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)

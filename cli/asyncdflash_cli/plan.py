@@ -44,7 +44,7 @@ def _text(plan: dict[str, Any]) -> str:
             f"{role[:-1]}-{index}"
             for role, devices in plan["workers"].items()
             for index, where in enumerate(devices)
-            if where == device
+            if device in where.split("+")
         ]
         room = f" of {use['total_gb']:.1f}, {use['free_gb']:.1f} free" if "total_gb" in use else ""
         rows[device] = (

@@ -35,6 +35,8 @@ def command(
 
     out = out or Path("runs", Path(config.target.model).absolute().name)
     result = train(config, out)
+    if result is None:
+        return
     lines = [serving(str(result.drafter), result.summary.acceptance_length, result.serve)]
     if result.was_finished:
         lines.append(

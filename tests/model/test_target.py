@@ -1,20 +1,24 @@
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import transformers
 
 from asyncdflash.config import TargetConfig
 from asyncdflash.errors import InputError
 from asyncdflash.model import packing
 from asyncdflash.model import target as target_module
 from asyncdflash.model.loss import Head
-from asyncdflash.model.pretrained import load_model
-from asyncdflash.model.target import Target
+from asyncdflash.model.pretrained import empty_model, load_model
+from asyncdflash.model.spanning import device_map
+from asyncdflash.model.target import Target, decoder_layers
+from benchmarks.shapes import hybrid_27b
 from tests.reference import features_of, reference_losses
-from tests.runs import Run
-from tests.targets import FAMILIES, save_tiny_target
+from tests.runs import Run, write_rows
+from tests.targets import FAMILIES, save_tiny_target, tiny_tokenizer
 
 UNPACKED = {"qwen3_5_text", "qwen3_5", "gpt_oss"}
 
@@ -51,6 +55,54 @@ def test_features_equal_hidden_states_whatever_the_neighbours(family, monkeypatc
     for order, job in zip(orders, jobs, strict=True):
         for index, features in zip(order, job.result(), strict=True):
             torch.testing.assert_close(features, expected[index], atol=2e-4, rtol=1e-3)
+
+
+def test_a_target_split_by_a_device_map_gives_the_features_of_the_whole(family):
+    rows, plain = conversations(), load(family[1])
+    model = load_model(TargetConfig(model=str(family[1])), "cpu+cpu", depth=3)
+    loaded = [not next(layer.parameters()).is_meta for layer in decoder_layers(model)]
+    assert loaded == [True, True, True, False]
+    tokens = torch.tensor(rows[0])[None].long()
+    torch.testing.assert_close(model(tokens).logits, plain(tokens).logits)
+
+    for tokens, features in zip(rows, Target(model, [0, 2]).features(rows, int), strict=True):
+        torch.testing.assert_close(
+            features, features_of(plain, tokens, [0, 2]), atol=2e-4, rtol=1e-3
+        )
+
+
+def test_a_device_map_covers_the_model_and_balances_its_devices():
+    model = empty_model(hybrid_27b(), torch.device("meta"), torch.bfloat16, False)
+    places = device_map(model, ["cuda:0", "cuda:1", "cuda:2"], 62)
+    sizes = Counter()
+    for name, weight in model.named_parameters():
+        (place,) = (
+            place for prefix, place in places.items() if f"{name}.".startswith(f"{prefix}.")
+        )
+        sizes[place] += weight.numel()
+    assert [places[f"model.layers.{i}"] for i in (0, 61, 62)] == ["cuda:0", "cuda:2", "disk"]
+    del sizes["disk"]
+    assert max(sizes.values()) < 1.06 * min(sizes.values())
+
+
+def test_a_spanning_target_answers_measures_and_trains(tiny_run, tmp_path):
+    prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"Say {n}."} for n in range(6)])
+    changes = {"generate.max_new_tokens": 16, "data.holdout": 1, "train.steps": 2}
+    whole = Run(tiny_run.target, prompts, tmp_path / "whole", changes).train()
+    split = whole.but({"workers.targets": ["cpu+cpu"]}, tmp_path / "split").train()
+    assert split.losses == pytest.approx(whole.losses, rel=1e-5)
+    assert split.summary["acceptance_length"] == whole.summary["acceptance_length"]
+
+
+def test_a_quantised_checkpoint_trains(tiny_run, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    options = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    folder = save_tiny_target(tmp_path / "full", hidden_size=64)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=options)
+    model.save_pretrained(tmp_path / "4bit")
+    tiny_tokenizer().save_pretrained(tmp_path / "4bit")
+    run = Run(tmp_path / "4bit", tiny_run.data, tiny_run.out, {"train.steps": 3}).train()
+    assert run.losses == pytest.approx(reference_losses(run.config, run.out), rel=0.02)
 
 
 def test_our_head_on_the_final_hidden_state_gives_the_targets_logits(family):

@@ -58,10 +58,10 @@ def targets(tmp_path_factory):
 def test_layouts(gpus, targets, cli, name, size, count):
     gpus([size] * count)
     done = cli("plan", "--target", targets / name, "--json")
-    if (name, size) == ("27B", 24):
+    if (name, size, count) == ("27B", 24, 1):
         assert (done.status, "quantised checkpoint" in done.err) == (2, True)
         return
-    if (name, size, count) in [("8B", 24, 1), ("27B", 80, 1)]:
+    if (name, size, count) in [("8B", 24, 1), ("27B", 80, 1)] or (name, size) == ("27B", 24):
         assert (done.status, "Lower drafter.layers" in done.err) == (2, True)
         return
     workers, devices = done.json["workers"], done.json["devices"]
@@ -84,6 +84,18 @@ def test_each_shipped_recipe_fits_the_80_gb_cards_that_it_names(gpus, targets, c
     done = cli("plan", path, "--target", targets / ("8B" if "8b" in path.name else "27B"))
     assert done.status == 0, done.err
     assert "target-0 drafter-0" in done.out
+
+
+def test_a_target_too_large_for_one_gpu_spans_the_fewest_that_hold_it(gpus, targets, cli):
+    gpus([24] * 8)
+    smaller = "--set", "drafter.layers=2", "--set", "drafter.mlp_size=8192"
+    done = cli("plan", "--target", targets / "27B", *smaller, "--json")
+    assert done.json["workers"] == {
+        "targets": ["cuda:0+cuda:1+cuda:2", "cuda:3+cuda:4+cuda:5"],
+        "drafters": ["cuda:6", "cuda:7"],
+    }
+    assert all(device["needed_gb"] <= 24 for device in done.json["devices"].values())
+    assert "the target does not fit on one GPU, so it spans cuda:0+cuda:1+cuda:2" in done.err
 
 
 def test_the_layout_follows_total_memory_and_the_refusal_follows_free_memory(gpus, targets, cli):

@@ -1,0 +1,16 @@
+"""The gradient sum within a machine by NCCL, in place of copies between its GPUs."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.cuda.nccl
+from torch import Tensor
+
+
+def reduce_with_nccl(hands: Sequence[Sequence[Tensor]]) -> None:
+    """hands[r][i] is replica r's gradients of what replica i owns; hands[i][i] gets their sum."""
+    for owner in range(len(hands)):
+        if hands[owner][owner].numel():
+            torch.cuda.nccl.reduce([replica[owner] for replica in hands], root=owner)
+    for replica in hands:
+        torch.cuda.current_stream(replica[0].device).synchronize()
