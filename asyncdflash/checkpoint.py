@@ -14,7 +14,7 @@ import orjson
 import safetensors.torch
 from torch import Tensor
 
-from asyncdflash.errors import InputError
+from asyncdflash.errors import InputError, RunError
 from asyncdflash.files import sync, write_json
 
 log = logging.getLogger(__name__)
@@ -49,6 +49,12 @@ class Checkpoints:
 
     def save(self, record: Record, tensors: Mapping[str, Tensor], keep: int) -> None:
         """Then only the last `keep` and the best remain."""
+        # Gradients that are not finite never get this far, but an absurd rate can overflow.
+        if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+            raise RunError(
+                f"{broken[0]} is not finite after step {record.step}, so it was not saved; "
+                "start again with a lower train.lr"
+            )
         partial = self.folder / ".partial"
         shutil.rmtree(partial, ignore_errors=True)
         try:

@@ -25,7 +25,7 @@ _SAMPLE_BYTES = 4096
 def of_settings(plan: Plan) -> dict[str, Any]:
     """The part that is known before the data is read."""
     config = plan.config
-    target = {"weights": _weights_digest(weight_files(config.target))} | asdict(plan.sizes.target)
+    target = asdict(plan.sizes.target)
     drafter = config.drafter.model_dump(exclude={"init", "mask_token_id"})
     values = {
         "seed": config.seed,
@@ -40,9 +40,11 @@ def of_settings(plan: Plan) -> dict[str, Any]:
     return orjson.loads(orjson.dumps(values))
 
 
-def of_data(dataset: Dataset) -> dict[str, Any]:
+def of_inputs(plan: Plan, dataset: Dataset) -> dict[str, Any]:
+    """The rest. It may download the target's weights, so it comes after the data is checked."""
     store = dataset.store
     return {
+        "target.model: weights": _weights_digest(weight_files(plan.config.target)),
         "data.holdout": len(dataset.held_out),
         "data.paths": {"content": store.digest[:16], "size": len(store)},
     }

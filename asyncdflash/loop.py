@@ -150,17 +150,14 @@ class Loop:
         summary, now = self._summary, time.monotonic()
         seconds, self._last_step = now - self._last_step, now
         summary.steps = step.number
-        summary.seconds_to_first_step = summary.seconds_to_first_step or round(
-            now - self._started, 2
-        )
+        if summary.seconds_to_first_step is None:
+            summary.seconds_to_first_step = round(now - self._started, 2)
         entry = {"step": step.number, **step.facts, "time": time.time(), "seconds": seconds}
         if outcome.finite:
             self._skips = 0
             entry |= {"loss": outcome.loss, "grad_norm": outcome.gradient_norm, "lr": step.rate}
-            level, text = (
-                logging.INFO,
-                f"loss={outcome.loss:.4f} tok/s={entry['tokens'] / seconds:.0f}",
-            )
+            level = logging.INFO
+            text = f"loss={outcome.loss:.4f} tok/s={entry['tokens'] / seconds:.0f}"
         else:
             self._skips += 1
             summary.skipped_steps += 1

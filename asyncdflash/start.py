@@ -63,11 +63,12 @@ def starting(config: Config, out: Path, cluster: Cluster) -> Iterator[Start]:
         began = date.fromisoformat(cluster.from_leader(earlier.get("began", str(date.today()))))
 
         dataset = prepare_dataset(config, tokenizer, run.answers, began, cluster)
-        of_data = identity.of_data(dataset)
-        cluster.agree(identity.flatten(of_data))
-        start = Start(plan, run, tokenizer, init, dataset, facts | of_data, began, finished)
         with cluster.together():
-            identity.check_same(of_data, earlier.get("identity", {}), out)
+            inputs = identity.of_inputs(plan, dataset)
+        cluster.agree(identity.flatten(inputs))
+        start = Start(plan, run, tokenizer, init, dataset, facts | inputs, began, finished)
+        with cluster.together():
+            identity.check_same(inputs, earlier.get("identity", {}), out)
             if not finished and (found := run.checkpoints.newest()):
                 start.record, start.state = found
                 del found  # this frame lasts as long as the run

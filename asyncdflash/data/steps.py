@@ -60,14 +60,19 @@ class Steps:
         self._conversations, self._lengths = conversations, conversations.lengths[:count]
         self._seed, self._step_tokens, self._anchors = seed, step_tokens, anchors
         self._cached: tuple[int, list[NDArray[np.int64]]] = (-1, [])
-        self._ends = [0]
-        while self._ends[-1] < steps if steps else len(self._ends) <= (epochs or 0):
-            self._ends.append(self._ends[-1] + len(self._cut(len(self._ends))))
+        self._ends = [0]  # the last step of each epoch, as far as they have been needed
+        while len(self._ends) <= (epochs or 0):
+            self._add_epoch()
         self.total = steps or self._ends[-1]
 
     def epoch(self, step: int) -> int:
         """Steps and epochs both count from 1."""
+        while self._ends[-1] < step:
+            self._add_epoch()
         return bisect.bisect_left(self._ends, step)
+
+    def _add_epoch(self) -> None:
+        self._ends.append(self._ends[-1] + len(self._cut(len(self._ends))))
 
     def samples(self, step: int) -> list[Sample]:
         epoch = self.epoch(step)

@@ -16,6 +16,7 @@ import transformers
 from asyncdflash.config import TargetConfig
 from asyncdflash.errors import InputError, first_line
 from asyncdflash.model.spanning import device_map, devices_of
+from asyncdflash.progress import phase
 
 
 def dtype_for(target: TargetConfig, device: torch.device) -> torch.dtype:
@@ -100,7 +101,10 @@ def _frozen(model: Any, *devices: torch.device) -> Any:
 
 def weight_files(target: TargetConfig) -> list[Path]:
     """The files that hold the weights, downloaded if they are not here yet."""
-    with _loading(target, "weights") as options:
+    with (
+        _loading(target, "weights") as options,
+        phase("fetching the weights", unit="files") as found,
+    ):
         find = functools.partial(
             transformers.utils.cached_file, options["pretrained_model_name_or_path"]
         )
@@ -113,7 +117,11 @@ def weight_files(target: TargetConfig) -> list[Path]:
             except (OSError, TypeError):
                 continue
             shards = sorted(set(orjson.loads(index.read_bytes())["weight_map"].values()))
-            return [Path(find(shard)) for shard in shards]
+            paths = []
+            for shard in shards:
+                paths.append(Path(find(shard)))
+                found.advance(note=f"of {len(shards)}")
+            return paths
         raise FileNotFoundError("it has no model.safetensors")
 
 

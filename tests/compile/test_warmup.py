@@ -1,6 +1,7 @@
 import os
 import shutil
 import site
+import socket
 import subprocess
 import venv
 from pathlib import Path
@@ -14,7 +15,7 @@ from asyncdflash.compile import internals
 from asyncdflash.plan import make_plan
 from asyncdflash.warmup import warmup
 from asyncdflash_cache import Cache
-from tests.runs import Run
+from tests.runs import Run, contents
 from tests.targets import save_tiny_target, tiny_config
 
 
@@ -46,6 +47,18 @@ def test_a_miss_explains_itself_and_can_be_an_error(run, cli, monkeypatch):
         assert done.status == 1
         assert f"torch 2.99.0 here, {real} in the bundle" in done.err
     assert run.summary["status"] == "failed"
+
+
+def test_a_dead_remote_is_a_warning_and_its_credentials_go_nowhere(run, cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        url = f"http://me:hunter2@127.0.0.1:{unheard.getsockname()[1]}/bundles?token=hunter2"
+        changes = {"cache.remote": url, "cache.allow_unsigned": True, "cache.require": True}
+        done = cli(*run.but(changes | {"cache.dir": str(tmp_path / "empty")}).arguments)
+    assert (done.status, "warning" in done.err, "hunter2" in done.err) == (1, True, False)
+    written = b"".join(content for content, _ in contents(run.out).values())
+    assert (b"/bundles" in written, b"hunter2" in written) == (True, False)
 
 
 def test_a_miss_with_no_compiler_says_what_to_install(run, cli, monkeypatch, tmp_path):

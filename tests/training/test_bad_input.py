@@ -66,7 +66,8 @@ def test_remote_code_runs_only_when_asked(tiny_run, refused, tmp_path):
     refused(Run(tmp_path, tiny_run.data, tiny_run.out), "target.trust_remote_code=true")
 
 
-def test_bad_data(tiny_run, refused, tmp_path):
+def test_bad_data_before_any_weights_are_fetched(tiny_run, refused, tmp_path, monkeypatch):
+    monkeypatch.setattr("asyncdflash.identity.weight_files", pytest.fail)
     data = tmp_path / "chats.jsonl"
     run = Run(tiny_run.target, data, tiny_run.out)
     refused(run, "chats.jsonl")

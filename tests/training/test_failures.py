@@ -163,6 +163,12 @@ def test_several_in_a_row_end_the_run(tiny_run, monkeypatch):
         tiny_run.but({"workers.drafters": ["cpu"]}).train()
 
 
+def test_weights_that_overflow_never_reach_a_checkpoint(tiny_run):
+    with pytest.raises(RunError, match="not finite after step 1"):
+        tiny_run.but({"train.lr": 1e300, "train.steps": 1}).train()
+    assert tiny_run.checkpoints == []
+
+
 def disk_full_at(monkeypatch, full):
     write, calls = checkpoint._write, itertools.count(1)
 

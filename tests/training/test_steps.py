@@ -52,6 +52,11 @@ def test_packed_and_unpacked_data_get_the_same_anchors_and_each_epoch_new_ones()
     assert anchors_of(steps_of(lengths, 1, seed=1), 1) != anchors_of(alone, 1)
 
 
+def test_epochs_are_worked_out_only_as_steps_reach_them():
+    steps = Steps(Numbered([9, 9]), 2, seed=0, step_tokens=9, anchors=1, steps=10**12, epochs=None)
+    assert (steps.total, steps.epoch(7), len(steps.samples(7))) == (10**12, 4, 1)
+
+
 def test_the_draw_is_frozen_because_stored_runs_resume_on_it():
     samples = steps_of([60, 80, 70, 90], 160, anchors=2, seed=7).samples(1)
     assert [(s.tokens[0], s.anchors.tolist()) for s in samples] == [(2, [49, 68]), (3, [51, 76])]
