@@ -1,7 +1,10 @@
 """Every use of torch's private compiler API, apart from the flag patch."""
 
+import copyreg
+import functools
 import hashlib
 import os
+import pkgutil
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,6 +23,7 @@ KERNELS, TRITON, SIZES = "kernels", "triton", "sizes.json"
 def settings() -> Iterator[None]:
     """The compiler's settings, for the calling thread: from torch 2.13 each thread has its own."""
     import torch._functorch.config
+    import torch._inductor.config
 
     dynamo = {
         # Past its limit dynamo runs new shapes eagerly, in silence.
@@ -32,6 +36,10 @@ def settings() -> Iterator[None]:
     with (
         torch._dynamo.config.patch(dynamo),
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+        # torch's own keys hold these two, which follow the variables CI and CXX. A bundle built
+        # in CI would miss everywhere else.
+        torch._functorch.config.patch(error_on_custom_op_aliasing=False),
+        torch._inductor.config.patch({"cpp.cxx": (None, "g++")}),
     ):
         yield
 
@@ -93,6 +101,7 @@ def stop_compile_processes() -> None:
 @contextmanager
 def caching_in(folder: Path) -> Iterator[None]:
     """Point every cache of torch's at `folder`, and forget what this process has compiled."""
+    from torch._inductor import config, cpp_builder
     from torch._inductor.utils import clear_caches
 
     _relocate_triton(folder)
@@ -100,6 +109,15 @@ def caching_in(folder: Path) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, places))
         stack.enter_context(_kernels_by_source(folder / KERNELS))
+        # A memory format pickles under the name of whichever module first imported torch, and
+        # torch's keys are pickles.
+        by_name = {torch.memory_format: lambda value: (pkgutil.resolve_name, (str(value),))}
+        stack.enter_context(mock.patch.dict(copyreg.dispatch_table, by_name))
+        # `settings` hides the user's choice of compiler from torch's keys; it still builds.
+        search = functools.partial(cpp_builder.cpp_compiler_search, tuple(config.cpp.cxx))
+        stack.enter_context(
+            mock.patch.object(cpp_builder, "cpp_compiler_search", lambda _: search())
+        )
         torch.compiler.reset()
         clear_caches()
         stack.callback(clear_caches)

@@ -106,6 +106,9 @@ class Machine:
             "PATH": f"{folder / 'bin'}:{os.environ['PATH'] if compiler else ''}",
             "PYTHONPATH": os.environ.get("PYTHONPATH", ""),
             "OMP_NUM_THREADS": str(torch.get_num_threads()),
+            # torch's own keys would hold these two.
+            "CXX": str(folder / "bin" / "c++"),
+            "CI": "true",
         }
 
     def start(self, *arguments):
@@ -126,8 +129,9 @@ def _link(source, destination):
         shutil.copy2(source, destination)
 
 
-def check_serves_another_machine(run, losses, tmp_path):
+def check_serves_another_machine(run, losses, tmp_path, built_in_ci):
     other = Machine(tmp_path / "other", compiler=False)
+    other.environment["CI"] = "" if built_in_ci else "true"
     remote = {"cache.remote": str(tmp_path / "store"), "cache.trust": str(tmp_path / "team.pub")}
     there = run.but(remote, tmp_path / "there")
     assert other(*there.arguments)["cache"] == "hit"
@@ -138,7 +142,7 @@ def check_serves_another_machine(run, losses, tmp_path):
 def test_a_bundle_serves_another_install_that_has_no_compiler(run, cli, tmp_path):
     assert cli("cache", "keygen", tmp_path / "team").status == 0
     assert cli("cache", "push", tmp_path / "store", "--sign", tmp_path / "team.key").status == 0
-    check_serves_another_machine(run, run.train().losses, tmp_path)
+    check_serves_another_machine(run, run.train().losses, tmp_path, os.environ.get("CI"))
 
 
 @pytest.mark.slow
@@ -157,7 +161,7 @@ def test_three_processes_compile_once_and_their_bundle_outlives_their_machine(ti
     builder("cache", "keygen", tmp_path / "team")
     builder("cache", "push", tmp_path / "store", "--sign", tmp_path / "team.key")
     shutil.rmtree(builder.folder)
-    check_serves_another_machine(run, run.losses, tmp_path)
+    check_serves_another_machine(run, run.losses, tmp_path, built_in_ci=True)
 
 
 def test_a_quantised_target_runs_eagerly_and_one_line_says_why(tiny_run, tmp_path, cli):
