@@ -73,20 +73,25 @@ async def simulated(steps: int = 30) -> None:
         print(f"{name}: {busy / (stop - start):.1%} busy")
 
 
-async def overhead(ours: Ours, rounds: int = 8) -> None:
+async def overhead(ours: Ours, rounds: int = 19) -> None:
+    """Each step is taken both ways, in alternating order, since a shared machine's speed drifts."""
     await ours.plain_loop(range(1, 2))
-    ratios = []
-    for index in range(rounds):
-        numbers, seconds = range(2 * index + 1, 2 * index + 3), {}
-        for way in (ours.plain_loop, ours.orchestrated)[:: -1 if index % 2 else 1]:
-            start = time.perf_counter()
-            await way(numbers)
+    await ours.orchestrated(range(1, 2))
+    ratios, idle = [], []
+    workers = ours.assembly.crew.workers
+    for number in range(1, rounds + 1):
+        seconds = {}
+        for way in (ours.plain_loop, ours.orchestrated)[:: -1 if number % 2 else 1]:
+            start, busy = time.perf_counter(), sum(worker.busy_seconds for worker in workers)
+            await way(range(number, number + 1))
             seconds[way.__name__] = time.perf_counter() - start
+            if way == ours.orchestrated:
+                busy = sum(worker.busy_seconds for worker in workers) - busy
+                idle.append(1 - busy / seconds["orchestrated"])
         ratios.append(seconds["orchestrated"] / seconds["plain_loop"] - 1)
-    print(
-        f"overhead: median {statistics.median(ratios):+.1%},",
-        f"{min(ratios):+.1%} to {max(ratios):+.1%}",
-    )
+    low, median, high = statistics.quantiles(ratios)
+    print(f"overhead: median {median:+.1%}, quartiles {low:+.1%} and {high:+.1%}")
+    print(f"time between jobs: {statistics.mean(idle):.2%}")
 
 
 if __name__ == "__main__":
