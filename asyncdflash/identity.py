@@ -56,7 +56,7 @@ def of_process(plan: Plan, settings: Mapping[str, Any]) -> dict[str, Any]:
     source = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py"))))
     local = {"target": {"model"}, "data": {"paths"}, "drafter": {"init"}, "compile": {"target"}}
     local |= {"train": {"micro_tokens", "checkpoint_activations", "timeline"}}
-    shared = plan.config.model_dump(exclude={"cache": True, "workers": True, **local})
+    shared = plan.config.model_dump(exclude={"cache": True, "workers": True, "track": True, **local})
     return {
         "asyncdflash's source": source.hexdigest()[:16],
         **{name: importlib.metadata.version(name) for name in ("torch", "transformers")},

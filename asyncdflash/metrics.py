@@ -3,12 +3,14 @@
 import logging
 import os
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import orjson
 
+from asyncdflash.config import Config
 from asyncdflash.files import write_atomically
 
 log = logging.getLogger(__name__)
@@ -52,3 +54,12 @@ class Metrics:
                 )
             return False
         return True
+
+
+@contextmanager
+def open_metrics(path: Path, resumed_after: int, config: Config, leads: bool) -> Iterator[Metrics]:
+    metrics = Metrics(path, resumed_after)
+    try:
+        yield metrics
+    finally:
+        metrics.flush()

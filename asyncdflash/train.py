@@ -20,7 +20,7 @@ from asyncdflash.data.steps import Sample
 from asyncdflash.errors import Error, Interrupted, RunError, first_line
 from asyncdflash.export import export
 from asyncdflash.loop import Loop
-from asyncdflash.metrics import Metrics
+from asyncdflash.metrics import Metrics, open_metrics
 from asyncdflash.model.drafter import feature_scale, first_usable_row, initial_weights
 from asyncdflash.model.folder import from_json
 from asyncdflash.model.pretrained import load_model
@@ -94,22 +94,25 @@ class _Training:
 
     def _train(self) -> None:
         summary, run, total = self.summary, self.run, self.start.dataset.steps.total
+        config = self.plan.config
         if record := self.start.record:
             log.info("resuming after step %d of %d", record.step, total)
             summary.steps, summary.skipped_steps = record.step, record.step - record.updates
             summary.acceptance_length = record.acceptance_length
         run.checkpoints.set_aside_after(summary.steps)
-        run.checkpoints.prune(self.plan.config.train.keep_checkpoints)
-        metrics = Metrics(run.metrics, summary.steps)
-        if summary.steps == total:
-            return
+        run.checkpoints.prune(config.train.keep_checkpoints)
+        with open_metrics(run.metrics, summary.steps, config, self.cluster.leads) as metrics:
+            if summary.steps < total:
+                self._take_steps(metrics)
+
+    def _take_steps(self, metrics: Metrics) -> None:
+        summary = self.summary
         summary.cache = "miss" if self.plan.config.compile.enabled else "off"
         self.cluster.open_gradient_groups(len(self.plan.layout.drafters), self.plan.backend)
         with compiler_for(self.plan, self.cluster) as compiler, self.signals.deferred():
             try:
                 anyio.run(self._supervised, compiler, metrics)
             finally:
-                metrics.flush()
                 summary.compiles_after_warmup = compiler.compiles_after_warmup if compiler else 0
 
     async def _supervised(self, compiler: Compiler | None, metrics: Metrics) -> None:

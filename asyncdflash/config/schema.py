@@ -136,6 +136,11 @@ class CacheConfig(Section):
         return Path(chosen or platformdirs.user_cache_dir("asyncdflash")).expanduser().absolute()
 
 
+class TrackConfig(Section):
+    tensorboard: bool = False
+    wandb: str | None = None
+
+
 class Config(Section):
     format: Literal[1] = 1
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
@@ -147,6 +152,7 @@ class Config(Section):
     workers: WorkersConfig = WorkersConfig()
     compile: CompileConfig = CompileConfig()
     cache: CacheConfig = CacheConfig()
+    track: TrackConfig = TrackConfig()
 
     def with_defaults(self, **sections: dict[str, Any]) -> Self:
         """A copy in which the given values fill the keys that are still `None`."""
