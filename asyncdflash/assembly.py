@@ -14,6 +14,7 @@ from asyncdflash.compile import internals
 from asyncdflash.compile.compiler import Compiler, open_compiler
 from asyncdflash.data.steps import Sample
 from asyncdflash.errors import RunError, first_line
+from asyncdflash.features import KeptFeatures
 from asyncdflash.model.layers import Kernels
 from asyncdflash.model.spanning import devices_of
 from asyncdflash.model.spec import DrafterSpec
@@ -53,8 +54,14 @@ def compiler_for(plan: Plan, cluster: Cluster) -> Iterator[Compiler | None]:
 
 
 class Assembly:
-    def __init__(self, plan: Plan, compiler: Compiler | None, cluster: Cluster) -> None:
-        self.plan, self.compiler, self.cluster = plan, compiler, cluster
+    def __init__(
+        self,
+        plan: Plan,
+        compiler: Compiler | None,
+        cluster: Cluster,
+        kept: KeptFeatures | None = None,
+    ) -> None:
+        self.plan, self.compiler, self.cluster, self._kept = plan, compiler, cluster, kept
         self.crew = Crew(
             [devices_of(place)[0] for place in plan.layout.targets],
             plan.layout.drafters,
@@ -94,12 +101,16 @@ class Assembly:
             if device not in placed:
                 embedding, head = tables
                 placed[device] = embedding.to(device), head.to(device)
-            assert train.gamma
             replica = Replica(
-                spec, *placed[device], layout.shapes, kernels, train.gamma, layout.checkpointing
+                spec,
+                *placed[device],
+                layout.shapes,
+                kernels,
+                self.plan.objective,
+                layout.checkpointing,
             )
             across = partial(self.cluster.sum_gradients, index)
-            return Shard(replica, hands, index, train.weight_decay, across)
+            return Shard(replica, hands, index, train, across)
 
         for index, worker in enumerate(self.crew.drafters):
             job = partial(build, str(worker.device), index)
@@ -156,7 +167,10 @@ class Assembly:
     def _extract(self, target: Target, samples: Sequence[Sample]) -> list[Tensor]:
         # Uncompiled layers take any length as it is.
         pad = self.plan.layout.shapes.pad if self._compile_target else int
-        return target.features([sample.context for sample in samples], pad)
+        compute = partial(target.features, pad=pad)
+        if self._kept:
+            return self._kept.features(samples, compute)
+        return compute([sample.context for sample in samples])
 
     def _warm_target(self, target: Target) -> None:
         job = partial(self._extract, target, [self._example(target.device)])

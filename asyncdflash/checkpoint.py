@@ -6,6 +6,7 @@ import re
 import shutil
 import struct
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ class Record:
     updates: int  # the steps that were not skipped
     drafter: dict[str, Any]  # its config.json
     acceptance_length: float | None
+    memorised: float | None = None  # in the last one; see `Measurer.memorised`
 
 
 class Damaged(InputError):
@@ -75,16 +77,17 @@ class Checkpoints:
                 # Renamed first, so that a kill cannot leave half a checkpoint under its name.
                 shutil.rmtree(self.path(step).rename(doomed))
 
+    def records(self) -> list[Record]:
+        """Those that are whole, the oldest first."""
+        records = []
+        for step in self.steps():
+            with suppress(Damaged):
+                records.append(self._record(step)[0])
+        return records
+
     def best(self) -> Record | None:
         """The one with the highest held-out acceptance length; the later one of a tie."""
-        scored = []
-        for step in self.steps():
-            try:
-                record, _ = self._record(step)
-            except Damaged:
-                continue
-            if record.acceptance_length is not None:
-                scored.append(record)
+        scored = [record for record in self.records() if record.acceptance_length is not None]
         return max(scored, key=lambda one: (one.acceptance_length, one.step), default=None)
 
     def load(self, step: int) -> tuple[Record, dict[str, Tensor]]:
@@ -124,7 +127,7 @@ class Checkpoints:
                 raise ValueError("its checksum is wrong")
             if body["format"] > FORMAT:
                 raise InputError(f"{path} has format {body['format']}; upgrade asyncdflash")
-            record = Record(**{name: body[name] for name in Record.__dataclass_fields__})
+            record = Record(**{k: v for k, v in body.items() if k in Record.__dataclass_fields__})
             if record.step != step:
                 raise ValueError(f"it holds step {record.step}")
             return record, body["sha256"]

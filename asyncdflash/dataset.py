@@ -10,6 +10,7 @@ from asyncdflash.config import Config, DataConfig
 from asyncdflash.data.steps import Steps
 from asyncdflash.data.store import TokenStore, open_data
 from asyncdflash.data.template import ChatTemplate
+from asyncdflash.decoding.batched import Capture
 from asyncdflash.errors import InputError
 from asyncdflash.generate import generate
 from asyncdflash.runtime.cluster import Cluster
@@ -28,7 +29,12 @@ class Dataset:
 
 
 def prepare_dataset(
-    config: Config, tokenizer: Any, answers: Path, today: date, cluster: Cluster
+    config: Config,
+    tokenizer: Any,
+    answers: Path,
+    today: date,
+    cluster: Cluster,
+    capture: Capture | None = None,
 ) -> Dataset:
     """`answers` is where the target's answers go, if any are needed; the leader writes them."""
     data, folder = config.data, config.cache.folder / "tokens"
@@ -45,7 +51,7 @@ def prepare_dataset(
     if store is None or store.counts.prompts_only:
         with cluster.together():
             if cluster.leads:
-                generate(config, answers)
+                generate(config, answers, capture)
         cluster.share_file(answers)
         answered = DataConfig(
             paths=[str(answers)], max_length=data.max_length, thinking=data.thinking

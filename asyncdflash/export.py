@@ -7,7 +7,8 @@ from asyncdflash.card import model_card, serving_commands
 from asyncdflash.checkpoint import FEATURE_SCALE
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.files import write_atomically
-from asyncdflash.model.folder import find_drafter, from_json, save_drafter
+from asyncdflash.model.description import from_json
+from asyncdflash.model.folder import find_drafter, save_drafter
 from asyncdflash.run_folder import RunFolder
 
 
@@ -51,7 +52,7 @@ def _check_free(out: Path) -> None:
         raise InputError(f"--out {out} is a file; name a folder")
     if (out / "config.json").exists():
         try:
-            find_drafter(str(out))
+            find_drafter(str(out), adapt=True)
         except InputError:
             raise InputError(
                 f"{out} holds a model that is not a drafter; pass another --out"

@@ -12,6 +12,7 @@ from asyncdflash.config import Config
 from asyncdflash.data.conversation import Conversation
 from asyncdflash.data.counts import Counts
 from asyncdflash.data.read import read_conversations
+from asyncdflash.decoding.batched import Capture
 from asyncdflash.decoding.identity import refuse_input_as_output, settings_of
 from asyncdflash.decoding.invention import TRIES_PER_PROMPT, Seen
 from asyncdflash.decoding.local import LocalWriter
@@ -50,7 +51,7 @@ class Generated:
     seconds: float
 
 
-def generate(config: Config, out: Path) -> Generated:
+def generate(config: Config, out: Path, capture: Capture | None = None) -> Generated:
     """Write `out`, or what is missing from it."""
     began = time.monotonic()
     if not (config.target.model or (config.generate.endpoint and config.generate.endpoint_model)):
@@ -66,7 +67,7 @@ def generate(config: Config, out: Path) -> Generated:
         if output.state.finished:
             log.info("%s is already complete", out)
         else:
-            writer = _writer(config)
+            writer = _writer(config, capture)
             with closing(writer):
                 _Job(config, writer, output).run()
             tokens = writer.tokens
@@ -87,9 +88,9 @@ def generate(config: Config, out: Path) -> Generated:
     )
 
 
-def _writer(config: Config) -> Writer:
+def _writer(config: Config, capture: Capture | None) -> Writer:
     if not config.generate.endpoint:
-        return LocalWriter(config)
+        return LocalWriter(config, capture)
     from asyncdflash.decoding.endpoint import EndpointWriter  # every run would pay for aiohttp
 
     return EndpointWriter(config)

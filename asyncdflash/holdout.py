@@ -4,8 +4,10 @@ Greedy speculative decoding always writes the target's own answer. So that answe
 the drafter drafts from every position of it in one pass, and the rounds are replayed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -56,15 +58,49 @@ def answered(
     return samples
 
 
+def openings(dataset: Dataset, indices: Iterable[int]) -> list[Sample]:
+    """These sequences with the data's own answers, and an anchor at each of their first tokens."""
+    sequences = (dataset.store[index] for index in indices)
+    return [Sample(*one, possible_anchors(one[1])[:NEW_TOKENS]) for one in sequences]
+
+
+def rounds(right: Sequence[int]) -> list[int]:
+    """The tokens that each verification commits, from the count of right ones at every anchor."""
+    committed, position = [], 0
+    while position < len(right):
+        committed.append(min(right[position] + 1, len(right) - position))
+        position += committed[-1]
+    return committed
+
+
 def acceptance_length(guesses: Sequence[Sequence[int]]) -> float:
-    """Pooled, from each answer's count of right tokens at every anchor."""
-    rounds = 0
-    for right in guesses:
-        position = 0
-        while position < len(right):
-            position += right[position] + 1
-            rounds += 1
-    return sum(map(len, guesses)) / rounds
+    """Pooled over the answers."""
+    return sum(map(len, guesses)) / sum(len(rounds(right)) for right in guesses)
+
+
+def by_slot(guesses: Sequence[Sequence[int]], block_size: int) -> list[float]:
+    """From slot 1, the share of verifications that went on past it, as `eval` counts."""
+    committed = np.concatenate([rounds(right) for right in guesses])
+    return [round(float((committed > slot).mean()), 4) for slot in range(1, block_size)]
+
+
+def in_rounds(sample: Sample, right: Sequence[int], tokenizer: Any) -> dict[str, Any]:
+    """An answer's text, cut into what each verification took from the drafter and the target."""
+    start = int(sample.anchors[0])
+    ends = [start + 1]
+    for count in rounds(right):
+        ends += [ends[-1] + count - 1, ends[-1] + count]
+    # A character may span tokens, so each piece is what the text gains by it.
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    texts = [decode(sample.tokens[start:end]).rstrip("\N{REPLACEMENT CHARACTER}") for end in ends]
+    pieces = [after[len(before) :] for before, after in pairwise(texts)]
+    pairs = zip(pieces[::2], pieces[1::2], strict=True)
+    return {
+        "format": FORMAT,
+        "prompt": decode(sample.tokens[:start]),
+        "first": texts[0],
+        "blocks": [{"drafted": drafted, "target": own} for drafted, own in pairs],
+    }
 
 
 def _kept(path: Path, prompts: list[list[int]]) -> list[list[int]] | None:

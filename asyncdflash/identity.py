@@ -10,6 +10,7 @@ from typing import Any
 
 import orjson
 
+from asyncdflash.config import TargetConfig
 from asyncdflash.dataset import Dataset
 from asyncdflash.errors import InputError
 from asyncdflash.model.pretrained import weight_files
@@ -44,7 +45,7 @@ def of_inputs(plan: Plan, dataset: Dataset) -> dict[str, Any]:
     """The rest. It may download the target's weights, so it comes after the data is checked."""
     store = dataset.store
     return {
-        "target.model: weights": _weights_digest(weight_files(plan.config.target)),
+        "target.model: weights": weights_digest(plan.config.target),
         "data.holdout": len(dataset.held_out),
         "data.paths": {"content": store.digest[:16], "size": len(store)},
     }
@@ -55,8 +56,10 @@ def of_process(plan: Plan, settings: Mapping[str, Any]) -> dict[str, Any]:
     package = Path(__file__).parent
     source = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py"))))
     local = {"target": {"model"}, "data": {"paths"}, "drafter": {"init"}, "compile": {"target"}}
-    local |= {"train": {"micro_tokens", "checkpoint_activations", "timeline"}}
-    shared = plan.config.model_dump(exclude={"cache": True, "workers": True, "track": True, **local})
+    local |= {"train": {"micro_tokens", "checkpoint_activations", "timeline", "features_dir"}}
+    shared = plan.config.model_dump(
+        exclude={"cache": True, "workers": True, "track": True, **local}
+    )
     return {
         "asyncdflash's source": source.hexdigest()[:16],
         **{name: importlib.metadata.version(name) for name in ("torch", "transformers")},
@@ -99,10 +102,10 @@ def _shown(value: Any) -> Any:
     return "unset" if value is None else value
 
 
-def _weights_digest(files: list[Path]) -> str:
+def weights_digest(target: TargetConfig) -> str:
     """From a sample of every tensor, so that it is quick and survives a move or a re-shard."""
     samples: dict[str, str] = {}
-    for path in files:
+    for path in weight_files(target):
         try:
             samples |= _samples(path)
         except (ValueError, KeyError, struct.error, MemoryError, OverflowError) as error:

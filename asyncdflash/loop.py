@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,32 +15,33 @@ from torch import Tensor
 
 from asyncdflash.assembly import Assembly
 from asyncdflash.checkpoint import FEATURE_SCALE, Record
-from asyncdflash.data.batch import slot_weights
 from asyncdflash.data.steps import Sample, Steps, share_out
 from asyncdflash.errors import Interrupted, RunError
-from asyncdflash.holdout import acceptance_length
+from asyncdflash.measure import Measurer
 from asyncdflash.metrics import Metrics
-from asyncdflash.model.folder import to_json
+from asyncdflash.model.description import to_json
 from asyncdflash.optimiser import Shard, learning_rate
 from asyncdflash.plan import Plan
 from asyncdflash.progress import Phase, phase
-from asyncdflash.run_folder import RunFolder, Summary
+from asyncdflash.run_folder import Summary
 from asyncdflash.runtime.cluster import Cluster
 from asyncdflash.runtime.monitor import Monitor
 from asyncdflash.runtime.orchestrator import Outcome, Step
 from asyncdflash.runtime.signals import Signals
 from asyncdflash.runtime.timeline import Timeline
 from asyncdflash.saver import Saver
+from asyncdflash.start import Start
 
 log = logging.getLogger(__name__)
 
 MOST_SKIPS_IN_A_ROW = 5
+_MEASUREMENTS, _LEAST_STEPS_BETWEEN = 5, 25
 
 
 def read_step(plan: Plan, steps: Steps, cluster: Cluster, number: int) -> Step:
     """Every process works the whole step out, and keeps its own shares."""
     train, layout, block_size = plan.config.train, plan.layout, plan.drafter.block_size
-    assert train.gamma and train.lr
+    assert train.lr
     samples, size = steps.samples(number), cluster.size
     shares = share_out(samples, size * len(layout.drafters), layout.budget, plan.sizes.anchor_cost)
     slots = np.zeros((size, block_size - 1), np.int64)
@@ -55,7 +57,7 @@ def read_step(plan: Plan, steps: Steps, cluster: Cluster, number: int) -> Step:
     return Step(
         number,
         shares[cluster.rank :: size],
-        weight=float(slots.sum(0) @ slot_weights(block_size, train.gamma)),
+        weight=float(slots.sum(0) @ plan.objective.shares()),
         rate=learning_rate(number, steps.total, train.lr, train.lr_warmup),
         facts=facts | ({"slots_by_rank": slots.sum(1).tolist()} if size > 1 else {}),
     )
@@ -65,15 +67,14 @@ class Loop:
     def __init__(
         self,
         assembly: Assembly,
-        steps: Steps,
+        start: Start,
         held_out: Sequence[Sample],
-        run: RunFolder,
         metrics: Metrics,
         summary: Summary,
         signals: Signals,
     ) -> None:
         """It keeps `summary` current, and goes on from the step that `summary` names."""
-        self._assembly, self._steps, self._held_out = assembly, steps, held_out
+        self._assembly, self._steps, run = assembly, start.dataset.steps, start.run
         self._metrics, self._summary = metrics, summary
         self._signals, self._cluster = signals, assembly.cluster
         self._crew, self._train = assembly.crew, assembly.plan.config.train
@@ -82,6 +83,14 @@ class Loop:
         self._monitor = Monitor(crew.targets, crew.drafters, assembly.plan.cards)
         self._timeline = Timeline(run.timeline, crew.workers) if self._train.timeline else None
         self._saver = Saver(crew, run, self._train, self.event)
+        replicas = [shard.replica for shard in assembly.shards]
+        self._measurer = Measurer(
+            crew, self.orchestrator, replicas, start.dataset, held_out, start.tokenizer, run.sample
+        )
+        every = self._train.holdout_every
+        if every is None:
+            every = max(math.ceil(self._steps.total / _MEASUREMENTS), _LEAST_STEPS_BETWEEN)
+        self._periods = [self._train.checkpoint_every, every if start.dataset.held_out else 0]
         self._skips = 0
 
     def event(self, name: str, **facts: Any) -> None:
@@ -104,7 +113,7 @@ class Loop:
         self, writes: TaskGroup, progress: Phase, step: Step, outcome: Outcome
     ) -> None:
         announce = self._note(step, outcome, progress)
-        number, train = step.number, self._train
+        number = step.number
         last = number == self._steps.total
         logged = await self._record(announce, sample=last or self._monitor.due)
         if self._skips >= MOST_SKIPS_IN_A_ROW or (last and not self.orchestrator.updates):
@@ -116,27 +125,36 @@ class Loop:
         cluster, exchange = self._cluster, self._assembly.exchange
         wishes = [self._signals.received or 0, int(cluster.leads and self._saver.overdue)]
         signal, overdue = await exchange(partial(cluster.highest, wishes), number)
-        by_steps = train.checkpoint_every and number % train.checkpoint_every == 0
-        if not (last or signal or by_steps or overdue):
+        planned = last or any(every and number % every == 0 for every in self._periods)
+        if not (planned or signal or overdue):
             return
         if cluster.leads:
-            await self._checkpoint(writes, number, logged, stopping=bool(signal) and not last)
+            # Only planned ones are measured, so that the best is the same however the run went.
+            record = await self._describe(number, measure=planned)
+            await self._checkpoint(writes, record, logged, final=last or bool(signal))
         # Or the others would take the leader's pause for a hang, or end it by ending first.
         await exchange(cluster.barrier, number, slow=True)
         if signal and not last:
             raise Interrupted(signal, f"step {number} is saved; run the same command to go on")
 
-    async def _checkpoint(
-        self, writes: TaskGroup, number: int, logged: bool, stopping: bool
-    ) -> None:
-        final = stopping or number == self._steps.total
-        acceptance = None if stopping else await self._measure(number)
+    async def _describe(self, number: int, measure: bool) -> Record:
+        length = memorised = None
+        if measure and (figures := await self._measurer.held_out(number)):
+            length = self._summary.acceptance_length = figures["acceptance_length"]
+            self.event("holdout", **figures)
+            await self._record(lambda: None, sample=False)
+            if number == self._steps.total:
+                memorised = await self._measurer.memorised(number)
         spec = self._assembly.shards[0].replica.spec
-        record = Record(number, self.orchestrator.updates, to_json(spec), acceptance)
+        return Record(number, self.orchestrator.updates, to_json(spec), length, memorised)
+
+    async def _checkpoint(
+        self, writes: TaskGroup, record: Record, logged: bool, final: bool
+    ) -> None:
         await self._saver.take_turn(final)
         tensors = {FEATURE_SCALE: self._feature_scale}
         for part in await self.orchestrator.on_drafters(
-            "the checkpoint copy", Shard.snapshot, number
+            "the checkpoint copy", Shard.snapshot, record.step
         ):
             tensors |= part
         if final:
@@ -182,27 +200,3 @@ class Loop:
             return self._metrics.flush()
 
         return await self._crew.call(self._crew.recorder, "logging", job, self._summary.steps)
-
-    async def _measure(self, number: int) -> float | None:
-        """The held-out acceptance length of the weights as they are now."""
-        drafters, guesses = self._crew.drafters, []
-
-        async def share(index: int) -> None:
-            worker, replica = drafters[index], self._assembly.shards[index].replica
-            for sample in self._held_out[index :: len(drafters)]:
-                (features,) = await self.orchestrator.features([sample], worker, number)
-                job = partial(replica.guess, sample, features)
-                guesses.append(await self._crew.call(worker, "the held-out pass", job, number))
-
-        if not self._held_out:
-            return None
-        async with anyio.create_task_group() as tasks:
-            for index in range(len(drafters)):
-                tasks.start_soon(share, index)
-        length = self._summary.acceptance_length = round(acceptance_length(guesses), 4)
-        self.event("holdout", acceptance_length=length)
-        await self._record(
-            partial(log.info, "held-out acceptance length %.2f after step %d", length, number),
-            False,
-        )
-        return length

@@ -1,4 +1,4 @@
-"""AdamW on float32 master weights, shared out between the drafter replicas by whole tensors.
+"""AdamW or Muon on float32 master weights, shared out between the replicas by whole tensors.
 
 Each replica owns some tensors: it sums their gradients from all replicas in a fixed order, updates
 them, and the others copy the result. So the optimiser's memory is divided, not repeated.
@@ -12,7 +12,10 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from asyncdflash.checkpoint import FEATURE_SCALE
+from asyncdflash.config import TrainConfig
 from asyncdflash.data.steps import Sample
+from asyncdflash.model.spec import PREDECESSORS, SUCCESSORS
+from asyncdflash.muon import muon
 from asyncdflash.step import Replica
 
 PARTS = ("weights", "first_moments", "second_moments")
@@ -24,6 +27,11 @@ def learning_rate(step: int, total: int, peak: float, warmup_share: float) -> fl
     if step <= rising:
         return peak * step / rising
     return peak * (1 + math.cos(math.pi * (step - rising) / (total - rising + 1))) / 2
+
+
+def is_matrix(name: str, shape: Sequence[int]) -> bool:
+    """Whether it is a linear map, which Muon and weight decay are for. A codebook is a table."""
+    return len(shape) == 2 and name not in (PREDECESSORS, SUCCESSORS)
 
 
 def deal(shapes: Mapping[str, tuple[int, ...]], owners: int) -> list[list[str]]:
@@ -40,20 +48,27 @@ class Shard:
         replica: Replica,
         hands: Sequence[Sequence[str]],
         index: int,
-        weight_decay: float,
+        train: TrainConfig,
         sum_across_processes: Callable[[Tensor], None],
     ) -> None:
         """The shard of replica `index`, which owns the tensors named in `hands[index]`."""
-        self.replica, self._index, self._weight_decay = replica, index, weight_decay
+        self.replica, self._index, self._weight_decay = replica, index, train.weight_decay
         self.names = names = hands[index]
         self._sum_across_processes = sum_across_processes
         self.hands = [replica.join_gradients(hand) for hand in hands]
         # In float32 the masters are the replica's own weights, not a copy.
         self._masters = {name: replica.weights[name].detach().float() for name in names}
-        self._parts = {PARTS[0]: self._masters} | {
-            part: {name: torch.zeros_like(master) for name, master in self._masters.items()}
-            for part in PARTS[1:]
+        matrices = [name for name in names if is_matrix(name, self._masters[name].shape)]
+        self._by_muon = matrices if train.optimizer == "muon" else []
+        self._by_adamw = {
+            train.weight_decay: [name for name in matrices if name not in self._by_muon]
         }
+        self._by_adamw.setdefault(0.0, []).extend(name for name in names if name not in matrices)
+        first = {name: torch.zeros_like(master) for name, master in self._masters.items()}
+        second = {
+            name: torch.zeros_like(first[name]) for name in names if name not in self._by_muon
+        }
+        self._parts = dict(zip(PARTS, (self._masters, first, second), strict=True))
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         """From tensors named `part/name`. Moments that are absent stay zero."""
@@ -88,8 +103,12 @@ class Shard:
     def update(self, number: int, rate: float, gradient_scale: float) -> None:
         """Apply the `number`-th update, counting from 1."""
         device = self.replica.device
-        for decayed in (True, False):
-            names = [name for name in self.names if (self._masters[name].ndim > 1) == decayed]
+        for name in self._by_muon:
+            master = self._masters[name].mul_(1 - rate * self._weight_decay)
+            gradient = self.replica.gradients[name].mul_(gradient_scale)
+            momentum = self._parts[PARTS[1]][name]
+            muon(master, gradient, momentum, rate, self.replica.weights[name].dtype)
+        for weight_decay, names in self._by_adamw.items():
             masters, first, second = ([self._parts[part][name] for name in names] for part in PARTS)
             adamw(
                 masters,
@@ -105,7 +124,7 @@ class Shard:
                 beta1=0.9,
                 beta2=0.95,
                 lr=rate,
-                weight_decay=self._weight_decay if decayed else 0.0,
+                weight_decay=weight_decay,
                 eps=1e-8,
                 maximize=False,
             )

@@ -11,6 +11,7 @@ from asyncdflash.compile import fingerprint
 from asyncdflash.compile.compiler import remote_of
 from asyncdflash.config import Config
 from asyncdflash.errors import InputError
+from asyncdflash.model.objective import Objective
 from asyncdflash.model.pretrained import dtype_for, load_model_config
 from asyncdflash.model.spec import DrafterSpec, TargetSpec
 from asyncdflash.model.target import why_never_packed
@@ -41,6 +42,12 @@ class Plan:
         """Per worker. CPU workers share the cores out; one that drives a GPU needs only one."""
         lanes = max(role.count("cpu") for role in (self.layout.targets, self.layout.drafters))
         return max(1, self.cores // lanes) if lanes else 1
+
+    @property
+    def objective(self) -> Objective:
+        train = self.config.train
+        assert train.loss and train.gamma
+        return Objective(train.loss, train.gamma, self.drafter.block_size)
 
     @property
     def backend(self) -> str:

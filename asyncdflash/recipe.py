@@ -8,7 +8,7 @@ from asyncdflash.config import Config
 from asyncdflash.data.store import default_max_length
 from asyncdflash.errors import InputError
 from asyncdflash.model.folder import check_fits, find_drafter
-from asyncdflash.model.spec import DrafterSpec, TargetSpec
+from asyncdflash.model.spec import DFlash2, DrafterSpec, TargetSpec, drafter_rope
 
 _SMALL_HIDDEN_SIZE = 1024
 
@@ -20,7 +20,7 @@ def resolve(config: Config, model_config: Any) -> tuple[Config, DrafterSpec]:
     """
     target = TargetSpec.of(model_config)
     small = target.hidden_size < _SMALL_HIDDEN_SIZE
-    spec = _warm_start(config, target) if config.drafter.init else _fresh(config, target, small)
+    spec = (_warm_start if config.drafter.init else _fresh)(config, target, small)
     max_length = config.data.max_length or default_max_length(model_config)
     config = config.with_defaults(
         drafter=_as_keys(spec) | ({} if config.drafter.init else {"mask_token_id": None}),
@@ -30,6 +30,10 @@ def resolve(config: Config, model_config: Any) -> tuple[Config, DrafterSpec]:
             "step_tokens": 1024 if small else 32768,
             "anchors": 64 if small else 512,
             "lr": 1e-3 if small else 6e-4,
+            "loss": "decay",
+            "vocabulary": "full",
+            "optimizer": "adamw",
+            "keep_features_gb": 0.0,
             "gamma": _gamma(spec.block_size),
         },
     )
@@ -68,11 +72,26 @@ def _fresh(config: Config, target: TargetSpec, small: bool) -> DrafterSpec:
         mlp_size=asked.mlp_size or target.mlp_size,
         norm_eps=target.norm_eps,
         max_positions=target.max_positions,
-        rope=target.drafter_rope(),
+        rope=drafter_rope(target.rope),
         logit_multiplier=target.logit_multiplier,
         logit_cap=target.logit_cap,
         windows=_windows(config, layers, block_size),
         mask_token_id=asked.mask_token_id or 0,
+        dflash2=_dflash2(config, target, asked.kind or "dflash", small),
+    )
+
+
+def _dflash2(config: Config, target: TargetSpec, kind: str, small: bool) -> DFlash2 | None:
+    rank = config.drafter.selector_rank
+    if kind == "dflash":
+        if rank:
+            raise InputError('drafter.selector_rank needs drafter.kind = "dflash2"')
+        return None
+    return DFlash2(
+        conv_kernel_size=2,
+        conv_group_size=math.gcd(16, target.hidden_size),
+        selector_rank=rank or (64 if small else 256),
+        selector_top_k=16,
     )
 
 
@@ -96,21 +115,32 @@ def _windows(config: Config, layers: int, block_size: int) -> tuple[int | None, 
 def _as_keys(spec: DrafterSpec) -> dict[str, Any]:
     sliding = [index for index, window in enumerate(spec.windows) if window]
     return {
+        "kind": spec.kind,
         "layers": spec.layers,
         "block_size": spec.block_size,
         "target_layers": list(spec.target_layers),
         "mlp_size": spec.mlp_size,
+        "selector_rank": spec.dflash2 and spec.dflash2.selector_rank,
         "mask_token_id": spec.mask_token_id,
         "sliding_window": spec.windows[sliding[0]] if sliding else None,
         "sliding_layers": sliding or None,
     }
 
 
-def _warm_start(config: Config, target: TargetSpec) -> DrafterSpec:
-    _, spec, _ = find_drafter(str(config.drafter.init))
+def _warm_start(config: Config, target: TargetSpec, small: bool) -> DrafterSpec:
+    _, spec, _ = find_drafter(str(config.drafter.init), adapt=True)
     check_fits(spec, target)
-    # No tensor depends on the block size, so it alone may change.
-    spec = dataclasses.replace(spec, block_size=config.drafter.block_size or spec.block_size)
+    # No tensor depends on the block size, and DFlash 2 only adds tensors.
+    spec = dataclasses.replace(
+        spec,
+        block_size=config.drafter.block_size or spec.block_size,
+        target_depth=target.layers,
+        logit_multiplier=target.logit_multiplier,
+        logit_cap=target.logit_cap,
+    )
+    if not spec.dflash2:
+        added = _dflash2(config, target, config.drafter.kind or spec.kind, small)
+        spec = dataclasses.replace(spec, dflash2=added)
     for key, found in _as_keys(spec).items():
         if (asked := getattr(config.drafter, key)) not in (None, found):
             raise InputError(

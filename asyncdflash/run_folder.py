@@ -31,6 +31,8 @@ class Summary:
     skipped_steps: int = 0
     out_of_memory_replays: int = 0
     acceptance_length: float | None = None
+    best_step: int | None = None
+    advice: str | None = None
     error: str | None = None
     format: int = FORMAT
 
@@ -42,6 +44,7 @@ class RunFolder:
         self.drafter, self.summary = path / "drafter", path / "summary.json"
         self.answers, self.holdout = path / "answers.jsonl", path / "holdout.json"
         self.timeline, self.traceback = path / "timeline.json", path / "traceback.txt"
+        self.sample, self.features = path / "sample.json", path / "features"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._record = path / "run.json"
 

@@ -1,20 +1,24 @@
 """One drafter replica's part in a step. Synchronous: it knows nothing of threads."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from asyncdflash.compile.shapes import Shapes
-from asyncdflash.data.batch import Batch, slot_weights
+from asyncdflash.data.batch import Batch
 from asyncdflash.data.steps import Sample
 from asyncdflash.model.attention import GroupedAttention, Visibility
 from asyncdflash.model.drafter import Attention, Blocks, Drafter
 from asyncdflash.model.layers import Kernels
-from asyncdflash.model.loss import Head, cross_entropy
+from asyncdflash.model.loss import Head, Scored, cross_entropy
+from asyncdflash.model.objective import Objective
+from asyncdflash.model.selector import bonus, reranked
 from asyncdflash.model.sparse_attention import SparseAttention
-from asyncdflash.model.spec import DrafterSpec
+from asyncdflash.model.spec import SELECTOR, DrafterSpec
 from asyncdflash.model.transfer import receive, upload
 
 
@@ -28,7 +32,7 @@ class Replica:
         head: Tensor,
         shapes: Shapes,
         kernels: Kernels,
-        gamma: float,
+        objective: Objective,
         checkpoint_activations: bool,
     ) -> None:
         self.spec, self.shapes, self.device = spec, shapes, embedding.device
@@ -45,7 +49,16 @@ class Replica:
         self._drafter = Drafter(spec, self.weights, embedding, kernels, checkpoint_activations)
         self._eager = Drafter(spec, self.weights, embedding, Kernels())
         self._head = Head(head, spec.logit_multiplier, spec.logit_cap)
-        self._slot_weights = np.array([0, *slot_weights(spec.block_size, gamma)], np.float32)
+        self._objective = objective
+        self._tile = min(shapes.vocabulary_tile, spec.vocab_size)
+        self._softmax_head = self._head
+        self._vocabulary = torch.arange(spec.vocab_size, device=self.device)
+
+    def restrict(self, tokens: NDArray[np.int64]) -> None:
+        """Train with a softmax over these ascending tokens alone. They must hold every label."""
+        self._vocabulary = upload(tokens, self.device)
+        rows = self._head.weight[self._vocabulary]
+        self._softmax_head = dataclasses.replace(self._head, weight=rows)
 
     def learn(self, samples: Sequence[Sample], features: Sequence[Tensor]) -> None:
         """Add a micro-batch's weighted loss and its gradients, given each context's features.
@@ -61,29 +74,66 @@ class Replica:
             return GroupedAttention(seen, self.device)
 
         hidden = self._hidden(self._drafter, batch, features, attention)
-        labels = upload(batch.labels, self.device)
-        weights = upload(self._slot_weights[batch.slot_numbers], self.device)
-        losses, upstream = cross_entropy(
-            hidden, labels, self._head, self.shapes.vocabulary_tile, kernels.fold_tile
+        labels = torch.searchsorted(self._vocabulary, upload(batch.labels, self.device))
+        rivals = self.spec.dflash2.selector_top_k - 1 if self.spec.dflash2 else 0
+        scored = cross_entropy(
+            hidden, labels, self._softmax_head, self._tile, kernels.fold_tile, rivals
         )
-        loss = (losses * weights).sum(dtype=torch.float64)
-        upstream = upstream.mul_(weights[:, None]).to(hidden.dtype)
-        gradients = torch.autograd.grad(hidden, list(self.weights.values()), upstream)
-        for name, gradient in zip(self.weights, gradients, strict=True):
+        rows, blocks = upload(batch.trained_rows, self.device), len(batch.anchor_tokens)
+        weights = self._objective.weights(scored.losses, rows, blocks)
+        loss = (scored.losses * weights).sum(dtype=torch.float64)
+        upstream = scored.gradient.mul_(weights[:, None])
+        gradients: dict[str, Tensor] = {}
+        if self.spec.dflash2:
+            chosen, gradients = self._select(batch, hidden, scored, rows, upstream)
+            loss += chosen
+        names = [name for name in self.weights if name not in gradients]
+        found = torch.autograd.grad(
+            hidden, [self.weights[name] for name in names], upstream.to(hidden.dtype)
+        )
+        for name, gradient in (*gradients.items(), *zip(names, found, strict=True)):
             self.gradients[name] += gradient
         self.loss += loss
+
+    def _select(
+        self, batch: Batch, hidden: Tensor, scored: Scored, rows: Tensor, upstream: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The selector's loss and its own gradients. That of `hidden` is added to `upstream`."""
+        hidden, raw = hidden.detach().requires_grad_(), scored.raw.requires_grad_()
+        previous, tokens = upload(batch.previous, self.device), self._vocabulary[scored.candidates]
+        scores = self._head.shaped(raw) + bonus(self.weights, hidden, previous, tokens)
+        losses = -scores.log_softmax(1)[:, 0]
+        weights = self._objective.weights(losses, rows, len(batch.anchor_tokens))
+        loss = (losses * weights).sum(dtype=torch.float64)
+        own = [self.weights[name] for name in SELECTOR]
+        by_hidden, by_raw, *gradients = torch.autograd.grad(loss, [hidden, raw, *own])
+        upstream += by_hidden
+        for token, slope in zip(tokens.T, by_raw.T, strict=True):
+            upstream.addcmul_(self._head.weight[token], slope[:, None])
+        return loss.detach(), dict(zip(SELECTOR, gradients, strict=True))
 
     @torch.no_grad()
     def guess(self, sample: Sample, features: Tensor) -> list[int]:
         """For each anchor, how many of its drafted tokens in a row are right."""
-        batch = Batch([sample], self.spec.block_size, int)
+        size = self.spec.block_size
+        batch = Batch([sample], size, int)
         hidden = self._hidden(
             self._eager, batch, [features], lambda seen: GroupedAttention(seen, self.device)
         )
-        guesses = torch.cat([self._head.logits(rows).argmax(1) for rows in hidden.split(256)])
-        right = sample.trained(self.spec.block_size)
-        right[right.copy()] = guesses.cpu().numpy() == batch.labels
-        return right.cumprod(1).sum(1).tolist()
+        blocks, slots = np.divmod(batch.trained_rows, size)
+        counts = np.zeros(len(sample.anchors), np.int64)
+        # The head is most of the work, so a block is dropped at its first miss.
+        for slot in range(1, size):
+            alive = np.flatnonzero((slots == slot) & (counts[blocks] == slot - 1))
+            for part in (alive[i : i + 256] for i in range(0, len(alive), 256)):
+                rows = hidden[upload(part, self.device)]
+                logits = self._head.logits(rows)
+                if self.spec.dflash2:
+                    previous = upload(batch.previous[part], self.device)
+                    top_k = self.spec.dflash2.selector_top_k
+                    logits = reranked(self.weights, top_k, rows, previous, logits)
+                counts[blocks[part]] += logits.argmax(1).cpu().numpy() == batch.labels[part]
+        return counts.tolist()
 
     @torch.no_grad()
     def assign(self, weights: Mapping[str, Tensor]) -> None:

@@ -11,18 +11,19 @@ import anyio
 from torch import Tensor
 
 from asyncdflash import holdout
+from asyncdflash.advice import advise
 from asyncdflash.assembly import Assembly, compiler_for
 from asyncdflash.card import serving_commands
-from asyncdflash.checkpoint import FEATURE_SCALE
+from asyncdflash.checkpoint import FEATURE_SCALE, Damaged
 from asyncdflash.compile.compiler import Compiler
 from asyncdflash.config import Config, dump_config
-from asyncdflash.data.steps import Sample
+from asyncdflash.data.steps import Sample, seen_tokens
 from asyncdflash.errors import Error, Interrupted, RunError, first_line
 from asyncdflash.export import export
 from asyncdflash.loop import Loop
 from asyncdflash.metrics import Metrics, open_metrics
-from asyncdflash.model.drafter import feature_scale, first_usable_row, initial_weights
-from asyncdflash.model.folder import from_json
+from asyncdflash.model.description import from_json
+from asyncdflash.model.initial import feature_scale, first_usable_row, initial_weights
 from asyncdflash.model.pretrained import load_model
 from asyncdflash.model.spec import DrafterSpec
 from asyncdflash.model.target import Target
@@ -78,7 +79,8 @@ class _Training:
             run.begin(start.identity, target, start.began, dump_config(resolved))
             self._train()
             if self.cluster.leads:
-                export(run, run.drafter)
+                self._export()
+            start.kept.discard()
         except BaseException as error:
             stopped = isinstance(error, Interrupt | Interrupted)
             explained = isinstance(error, Error | CacheError)
@@ -91,6 +93,19 @@ class _Training:
         self.summary.status = "finished"
         run.end(self.summary)
         return Trained(self.summary, run.drafter, serve, was_finished=False)
+
+    def _export(self) -> None:
+        run, summary = self.run, self.summary
+        best = run.checkpoints.best()
+        try:
+            exported = export(run, run.drafter, best.step if best else None)
+        except Damaged as error:
+            log.warning("%s; exporting the last step in place of the best", error)
+            exported = export(run, run.drafter)
+        summary.best_step, summary.acceptance_length = exported.step, exported.acceptance_length
+        if best and (advice := advise(run.checkpoints.records()[-1], best)):
+            summary.advice = advice
+            log.info("%s", advice)
 
     def _train(self) -> None:
         summary, run, total = self.summary, self.run, self.start.dataset.steps.total
@@ -116,7 +131,7 @@ class _Training:
                 summary.compiles_after_warmup = compiler.compiles_after_warmup if compiler else 0
 
     async def _supervised(self, compiler: Compiler | None, metrics: Metrics) -> None:
-        assembly = Assembly(self.plan, compiler, self.cluster)
+        assembly = Assembly(self.plan, compiler, self.cluster, self.start.kept)
 
         def tick() -> None:
             # Before the first step there is nothing to save, so a signal need not wait.
@@ -133,14 +148,18 @@ class _Training:
         await assembly.add_drafters(spec, (target.embedding, target.head))
         self.summary.cache = await assembly.warm_up()
 
-        steps, summary = start.dataset.steps, self.summary
-        loop = Loop(assembly, steps, self.held_out, self.run, metrics, summary, self.signals)
+        summary = self.summary
+        loop = Loop(assembly, start, self.held_out, metrics, summary, self.signals)
         loop.event("resume" if start.record else "start", cache=summary.cache)
         if self.cluster.leads and not start.record:
             start.state = await self._first_state(assembly, loop.orchestrator, spec)
         share = partial(self.cluster.share_tensors, start.state)
         start.state = await crew.call(crew.network, "sharing the weights", share, slow=True)
         await loop.orchestrator.on_drafters("loading", lambda one: one.restore(start.state), None)
+        if self.plan.config.train.vocabulary == "seen":
+            find = partial(seen_tokens, start.dataset.store, start.dataset.trained, spec.vocab_size)
+            seen = await crew.call(crew.reader, "reading", find, slow=True)
+            await loop.orchestrator.on_drafters("loading", lambda s: s.replica.restrict(seen), None)
         scale, start.state, start.init = start.state[FEATURE_SCALE].clone(), {}, None
         del share
         self.stepping = True
@@ -185,12 +204,11 @@ class _Training:
 
         def make() -> dict[str, Tensor]:
             scale = feature_scale(features)
+            head = assembly.targets[crew.targets[0]].head
+            weights = initial_weights(spec, head, self.plan.config.seed)
             if init:
-                weights = {name: weight.float() for name, weight in init.weights.items()}
+                weights |= {name: weight.float() for name, weight in init.weights.items()}
                 weights["fc.weight"] = weights["fc.weight"] / scale
-            else:
-                head = assembly.targets[crew.targets[0]].head
-                weights = initial_weights(spec, head, self.plan.config.seed)
             return {FEATURE_SCALE: scale} | {f"weights/{name}": w for name, w in weights.items()}
 
         return await crew.alone(crew.targets[0], "loading", make)

@@ -13,7 +13,12 @@ from unittest import mock
 
 import orjson
 import torch
-from dflash.model import DFlashDraftModel, dflash_generate, extract_context_feature
+from dflash.model import (
+    DFlash2DraftModel,
+    DFlashDraftModel,
+    dflash_generate,
+    extract_context_feature,
+)
 
 from asyncdflash.config import load_config
 from asyncdflash.evaluate import evaluate
@@ -34,6 +39,10 @@ def check(drafter: DFlashDraftModel, saved, target, output: torch.Tensor, start:
     hidden = drafter(positions, noise_embedding=embedding[block][None], target_hidden=features)
     ours = Draft(saved.spec, saved.weights, embedding, head.weight)
     ours.extend(features[0])
+    if saved.spec.dflash2:
+        path = drafter.propose(hidden[:, 1:], output[:, start], head, 0.0)[0]
+        chosen, _ = ours.propose(block[0], len(block), lambda rows: rows.argmax(1).tolist())
+        assert chosen == path[0].tolist()
     return float((ours.logits(block[0]) - drafter.compute_logits(hidden, head)[0, 1:]).abs().max())
 
 
@@ -50,7 +59,8 @@ def main() -> None:
     values = {"target.model": saved.target, "generate.max_new_tokens": 128}
     named = load_config(flags=values).target
     target, tokenizer = load_model(named, torch.device("cpu")), load_tokenizer(named)
-    drafter, found = DFlashDraftModel.from_pretrained(
+    kind = DFlash2DraftModel if saved.spec.dflash2 else DFlashDraftModel
+    drafter, found = kind.from_pretrained(
         options.drafter, dtype=torch.float32, output_loading_info=True
     )
     assert not any(found.values()), found

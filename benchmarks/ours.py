@@ -12,7 +12,7 @@ from asyncdflash import step as step_module
 from asyncdflash.assembly import Assembly, compiler_for
 from asyncdflash.checkpoint import FEATURE_SCALE
 from asyncdflash.loop import read_step
-from asyncdflash.model.drafter import initial_weights
+from asyncdflash.model.initial import initial_weights
 from asyncdflash.model.target import Target
 from asyncdflash.runtime.cluster import Cluster
 from benchmarks.clock import Clock

@@ -18,8 +18,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from asyncdflash.data.batch import Batch
 from asyncdflash.model.attention import GroupedAttention, Visibility
-from asyncdflash.model.drafter import Blocks, Drafter, initial_weights
-from asyncdflash.model.folder import to_json
+from asyncdflash.model.description import to_json
+from asyncdflash.model.drafter import Blocks, Drafter
+from asyncdflash.model.initial import initial_weights
 from asyncdflash.model.layers import Kernels
 from asyncdflash.model.sparse_attention import SparseAttention
 from benchmarks.clock import Clock

@@ -25,6 +25,14 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Steps left out at each end: the first, and those whose features the targets made in advance.
 LEAD, TAIL = 1, 2
 
+# What the peers compute too.
+PLAIN = {
+    "drafter.kind": "dflash",
+    "train.loss": "decay",
+    "train.optimizer": "adamw",
+    "train.vocabulary": "full",
+    "train.keep_features_gb": 0.0,
+}
 CPU = {
     "target.model": SMOLLM2,
     "target.dtype": "float32",
@@ -80,7 +88,7 @@ class Workload:
         else:
             (qwen3_8b() if name == "gpu" else _tiny()).save_pretrained(self._folder.name)
             self.values = {"target.model": self._folder.name} | (PAPER if name == "gpu" else TINY)
-        self.values |= {"train.steps": total} | (changes or {})
+        self.values |= PLAIN | {"train.steps": total} | (changes or {})
         self.plan = make_plan(load_config(flags=self.values))
         self.device = torch.device(self.plan.layout.drafters[0])
         config = self.plan.config

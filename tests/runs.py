@@ -6,9 +6,12 @@ import sys
 from pathlib import Path
 
 import orjson
+import pytest
 
 from asyncdflash.config import load_config
+from asyncdflash.errors import RunError
 from asyncdflash.train import train
+from tests.faults import fail, inject
 
 ROOT = Path(__file__).parents[1]
 # Every compiled test on the tiny target uses these shapes, and so shares one bundle.
@@ -115,6 +118,13 @@ class Run:
         last = self.out / "checkpoints" / f"step-{self.checkpoints[-1]:08d}"
         files = [*sorted((self.out / "drafter").iterdir()), *sorted(last.iterdir())]
         return {path.name: path.read_bytes() for path in files}
+
+
+def broken_at(run, step):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(RunError):
+        inject("sum", len(run.values["workers.drafters"]) * step, fail, patch.setattr)
+        run.train()
+    return run
 
 
 def contents(folder):

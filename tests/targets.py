@@ -80,6 +80,21 @@ def tiny_config(family="llama", **changes):
     return transformers.AutoConfig.for_model(family, **text)
 
 
+def save_letter_target(folder, stops=False):
+    """Random weights write bytes that are not text, so this one keeps to letters."""
+    torch.manual_seed(0)
+    target = transformers.AutoModelForCausalLM.from_config(tiny_config())
+    tokenizer = tiny_tokenizer()
+    rows = tokenizer("abcdefghijklmnopqrstuvwxyz" + "<|end|>" * stops)["input_ids"]
+    head = torch.zeros_like(target.lm_head.weight)
+    head[rows] = torch.randn(len(rows), 32, generator=torch.Generator().manual_seed(0))
+    target.lm_head.weight = torch.nn.Parameter(head, requires_grad=False)
+    target.config.tie_word_embeddings = False
+    target.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def save_tiny_target(folder, family="llama", seed=0, **changes):
     auto = transformers.AutoModelForCausalLM
     if family == "qwen3_5":

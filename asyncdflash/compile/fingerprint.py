@@ -30,7 +30,7 @@ SOURCES = (
 )
 _DRAFTER = (
     *("layers", "block_size", "hidden_size", "vocab_size", "heads", "kv_heads", "head_dim"),
-    *("mlp_size", "norm_eps", "logit_multiplier", "logit_cap"),
+    *("mlp_size", "norm_eps", "logit_multiplier", "logit_cap", "dflash2"),
 )
 # What fine-tunes of one model differ in, and what reaches a layer only as tensors.
 _NOT_CODE = re.compile(

@@ -23,6 +23,8 @@ class Regions:
             rms_norm=self._by_rows(eager.rms_norm, 1, either),
             norm_and_rotate=self._by_rows(eager.norm_and_rotate, 3, either),
             after_attention=self._by_rows(eager.after_attention, 2, shapes.rows),
+            mlp=self._by_rows(eager.mlp, 1, shapes.rows),
+            convolve=self._by_rows(eager.convolve, 3, shapes.rows),
             fold_tile=self._by_rows(eager.fold_tile, 3, shapes.rows),
             flex=self._add(Region(eager.flex, _flex_axes, self._flex_sizes)),
         )

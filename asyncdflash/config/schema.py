@@ -46,11 +46,12 @@ class TargetConfig(Section):
 
 
 class DrafterConfig(Section):
-    kind: Literal["dflash"] = "dflash"
+    kind: Literal["dflash", "dflash2"] | None = None
     layers: Positive | None = None
     block_size: Annotated[int, Field(ge=2, le=128)] | None = None
     target_layers: Annotated[list[Count], Field(min_length=1)] | None = None
     mlp_size: Positive | None = None
+    selector_rank: Positive | None = None
     mask_token_id: Count | None = None
     sliding_window: Positive | None = None
     sliding_layers: list[Count] | None = None
@@ -88,18 +89,20 @@ class TrainConfig(Section):
     step_tokens: Positive | None = None
     micro_tokens: Positive | None = None
     anchors: Positive | None = None
-    loss: Literal["decay"] = "decay"
+    loss: Literal["decay", "dpace"] | None = None
     gamma: Amount | None = None
-    vocabulary: Literal["full"] = "full"
-    keep_features_gb: Annotated[float, Field(ge=0, le=0)] = 0.0
+    vocabulary: Literal["full", "seen"] | None = None
+    keep_features_gb: Annotated[float, Field(ge=0)] | None = None
+    features_dir: str | None = None
     checkpoint_activations: bool | None = None
-    optimizer: Literal["adamw"] = "adamw"
+    optimizer: Literal["adamw", "muon"] | None = None
     lr: Amount | None = None
     lr_warmup: Annotated[float, Field(ge=0, lt=1)] = 0.04
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     clip: Amount = 1.0
     checkpoint_every: Count = 1000
     checkpoint_minutes: Annotated[float, Field(ge=0)] = 15.0
+    holdout_every: Count | None = None
     keep_checkpoints: Positive = 3
     timeline: bool = False
 

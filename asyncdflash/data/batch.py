@@ -9,11 +9,6 @@ from numpy.typing import NDArray
 from asyncdflash.data.steps import Sample
 
 
-def slot_weights(block_size: int, gamma: float) -> NDArray[np.float64]:
-    """The `decay` loss's weight for slots 1 and up."""
-    return np.exp(-np.arange(block_size - 1) / gamma)
-
-
 class Batch:
     def __init__(
         self, samples: Sequence[Sample], block_size: int, pad: Callable[[int], int]
@@ -33,16 +28,15 @@ class Batch:
         self._positions = (anchors[:, None] + np.arange(block_size)).ravel()
         self.row_positions = padded(self._positions)
 
-        # Per trained slot. Padding repeats row 0, and has slot number 0.
+        # Per trained slot. Padding repeats row 0.
         trained = [sample.trained(block_size) for sample in samples]
         block, ahead = np.concatenate(trained).nonzero()
-        self.slot_numbers = padded(ahead + 1)
         self.trained_rows = padded(block * block_size + ahead + 1)
-        labels = [
-            sample.tokens[(sample.anchors[:, None] + np.arange(1, block_size))[mask]]
+        pairs = [
+            sample.tokens[(sample.anchors[:, None] + np.arange(1, block_size))[mask] - [[1], [0]]]
             for sample, mask in zip(samples, trained, strict=True)
         ]
-        self.labels = padded(np.concatenate(labels))
+        self.previous, self.labels = map(padded, np.concatenate(pairs, 1))
 
     def first(self, window: int | None) -> NDArray[np.int64]:
         """Per slot, the first context token that it sees; it sees up to `stop`."""

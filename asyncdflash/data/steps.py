@@ -12,6 +12,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+_ALWAYS_SEEN = 64
+
 
 class Conversations(Protocol):
     @property
@@ -42,6 +44,17 @@ class Sample:
 def possible_anchors(supervised: NDArray[np.bool_]) -> NDArray[np.int64]:
     """Supervised tokens that have a context, and whose next token is supervised too."""
     return np.flatnonzero(supervised[1:-1] & supervised[2:]) + 1
+
+
+def seen_tokens(conversations: Conversations, count: int, vocab_size: int) -> NDArray[np.int64]:
+    """The ascending tokens that the first `count` conversations supervise."""
+    seen = np.zeros(vocab_size, np.bool_)
+    # Token 0 pads the labels, and a selector needs candidates however dull the data is.
+    seen[:_ALWAYS_SEEN] = True
+    for index in range(count):
+        tokens, supervised = conversations[index]
+        seen[tokens[supervised]] = True
+    return np.flatnonzero(seen)
 
 
 class Steps:

@@ -19,6 +19,7 @@ from asyncdflash.config import GenerateConfig
 from asyncdflash.decoding.past import Past
 from asyncdflash.decoding.sampling import choose
 from asyncdflash.errors import RunError
+from asyncdflash.model.target import Tap
 from asyncdflash.runtime.devices import is_out_of_memory
 
 log = logging.getLogger(__name__)
@@ -27,11 +28,20 @@ PREFILL_TOKENS = 4096  # per forward pass, which bounds the activations
 LEAST_SPREAD = 64
 
 
+@dataclass(frozen=True)
+class Capture:
+    """A wish for the features that the target computes anyway as it writes."""
+
+    layers: Sequence[int]
+    keep: Callable[[list[int], torch.Tensor], None]  # all tokens, and the features of all but one
+
+
 @dataclass
 class _Row:
     prompt: list[int]
     source: Random
     answer: list[int] = field(default_factory=list)
+    features: list[torch.Tensor] = field(default_factory=list)
 
     def token(self, position: int) -> int:
         return self.prompt[position] if position < len(self.prompt) else self.answer[-1]
@@ -44,10 +54,13 @@ def complete(
     options: GenerateConfig,
     seeds: list[int],
     on_step: Callable[[int], None] = lambda tokens: None,
+    tap: Tap | None = None,
+    on_features: Callable[[int, list[int], torch.Tensor], None] = lambda *_: None,
 ) -> list[list[int]]:
     """Each prompt's new tokens, with the stop token if it was reached.
 
-    `on_step` hears how many tokens each forward pass wrote, and may raise to end the work.
+    `on_step` hears how many tokens each forward pass wrote, and may raise to end the work. With
+    a `tap`, `on_features` gets each prompt's index, and then what `Capture.keep` takes.
     """
     answers: list[list[int]] = [[] for _ in prompts]
     waiting = plan_batches([len(prompt) for prompt in prompts], options)
@@ -55,7 +68,7 @@ def complete(
         batch = waiting.pop()
         rows = [_Row(prompts[index], Random(seeds[index])) for index in batch]
         try:
-            _decode(model, rows, set(stop), options, on_step)
+            _decode(Past(model), tap, rows, set(stop), options, on_step)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -73,6 +86,8 @@ def complete(
         else:
             for index, row in zip(batch, rows, strict=True):
                 answers[index] = row.answer
+                if tap:
+                    on_features(index, row.prompt + row.answer, torch.cat(row.features))
     return answers
 
 
@@ -92,21 +107,37 @@ def plan_batches(lengths: Sequence[int], options: GenerateConfig) -> list[list[i
 
 @torch.inference_mode()
 def _decode(
-    model: Any,
+    past: Past,
+    tap: Tap | None,
     rows: list[_Row],
     stop: set[int],
     options: GenerateConfig,
     on_step: Callable[[int], None],
 ) -> None:
-    past = Past(model)
+    def extend(tokens: list[list[int]]) -> torch.Tensor:
+        """Append a row of `tokens` to each row, or one to all; return the logits [rows, V]."""
+        logits = past.extend(tokens)[:, 0]
+        if tap:
+            features = tap.take().cpu().expand(len(rows), -1, -1)
+            for row, own in zip(rows, features, strict=True):
+                row.features.append(own)
+        return logits
+
+    def prefill(readers: list[_Row], end: int) -> torch.Tensor:
+        width = max(PREFILL_TOKENS // len(readers), 1)
+        for start in range(past.length, end, width):
+            logits = extend([row.prompt[start : min(start + width, end)] for row in readers])
+            on_step(0)
+        return logits
+
     shortest = min(len(row.prompt) for row in rows)
     shared = 0
     while len(rows) > 1 and shared < shortest - 1 and len({r.prompt[shared] for r in rows}) == 1:
         shared += 1
     if shared:
-        _prefill(past, rows[:1], shared, on_step)
+        prefill(rows[:1], shared)
         past.select([0] * len(rows))
-    logits = _prefill(past, rows, shortest, on_step)
+    logits = prefill(rows, shortest)
     while True:
         writing = [i for i, row in enumerate(rows) if len(row.prompt) <= past.length]
         tokens = choose(logits[writing], options, [rows[i].source for i in writing])
@@ -126,15 +157,4 @@ def _decode(
                 order.pop()
             past.select(order)
             rows = [rows[i] for i in order]
-        logits = past.extend([[row.token(past.length)] for row in rows])[:, 0]
-
-
-def _prefill(
-    past: Past, rows: list[_Row], end: int, on_step: Callable[[int], None]
-) -> torch.Tensor:
-    """Read the prompts up to `end`; return the logits there [rows, V]."""
-    width = max(PREFILL_TOKENS // len(rows), 1)
-    for start in range(past.length, end, width):
-        logits = past.extend([row.prompt[start : min(start + width, end)] for row in rows])
-        on_step(0)
-    return logits[:, 0]
+        logits = extend([[row.token(past.length)] for row in rows])

@@ -1,4 +1,4 @@
-"""The target in this process: a copy of the model and a thread on each device."""
+"""The target in this process: a copy of the model on each device, and a thread on each lane."""
 
 import threading
 from collections.abc import Generator
@@ -10,23 +10,35 @@ import torch
 
 from asyncdflash.config import Config, GenerateConfig
 from asyncdflash.data.conversation import Message
-from asyncdflash.decoding.batched import complete, plan_batches
+from asyncdflash.decoding.batched import Capture, complete, plan_batches
 from asyncdflash.decoding.invention import inventing
 from asyncdflash.decoding.prompts import Prompter
 from asyncdflash.decoding.script import Replies, Request
 from asyncdflash.errors import RunError
 from asyncdflash.model.pretrained import load_model, stop_tokens
+from asyncdflash.model.target import Tap
 from asyncdflash.progress import phase
-from asyncdflash.runtime.devices import check_devices, default_devices, release_memory
+from asyncdflash.runtime.devices import (
+    check_devices,
+    cpu_lanes,
+    default_devices,
+    is_out_of_memory,
+    limit_threads,
+    release_memory,
+)
 
 
 class LocalWriter:
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: Config, capture: Capture | None = None) -> None:
+        self.config, self._capture = config, capture
         self.tokens = 0
         self._devices = list(dict.fromkeys(config.workers.targets or default_devices()))
         check_devices(self._devices)
         self._prompter = Prompter(config)
+        self._cores = torch.get_num_threads()
+        # Threads that share a model would also share a RoPE that changes as it runs.
+        shareable = self._devices == ["cpu"] and not self._prompter.target.rope_follows_length
+        self._lanes = cpu_lanes(self._cores) if shareable else self._devices
         self._stop: list[int] = []  # known once the model is loaded
         self._idle: SimpleQueue[Any] = SimpleQueue()
         self._counting = threading.Lock()
@@ -49,7 +61,10 @@ class LocalWriter:
         if not any(batches):
             return
         self._load()
-        with ThreadPoolExecutor(len(self._devices), "target") as threads:
+        # Planned batches again, since the number of threads can change the rounding.
+        lanes = min(len(self._lanes), len(plan))
+        share = max(1, self._cores // lanes)
+        with ThreadPoolExecutor(lanes, "target", limit_threads, (share,)) as threads:
             # Longest first: the devices end together, and a lack of memory shows early.
             jobs = {threads.submit(self._run, b, options): b for b in reversed(batches) if b}
             try:
@@ -64,6 +79,8 @@ class LocalWriter:
                 self._ending.set()
                 threads.shutdown(cancel_futures=True)
                 raise
+            finally:
+                limit_threads(self._cores)  # for threads that start later
 
     def close(self) -> None:
         if self._stop:
@@ -78,13 +95,17 @@ class LocalWriter:
             for device in self._devices:
                 try:
                     model = load_model(self.config.target, device)
-                except torch.OutOfMemoryError:
+                except (RuntimeError, MemoryError) as error:
+                    if not is_out_of_memory(error):
+                        raise
                     raise RunError(
                         f"{self.config.target.model} does not fit on {device}; "
                         "serve it, and pass --endpoint URL"
                     ) from None
                 self._stop = stop_tokens(model, self._prompter.tokenizer)
-                self._idle.put(model)
+                tap = Tap(model, self._capture.layers) if self._capture else None
+                for _ in range(self._lanes.count(device)):
+                    self._idle.put((model, tap))
                 loading.advance()
 
     def _run(
@@ -92,13 +113,18 @@ class LocalWriter:
     ) -> list[list[int]]:
         prompts = [prompt for _, prompt in batch]
         seeds = [request.seed(self.config.seed) for request, _ in batch]
-        model = self._idle.get()
+
+        def keep(index: int, tokens: list[int], features: torch.Tensor) -> None:
+            if self._capture and batch[index][0].last:
+                self._capture.keep(tokens, features)
+
+        model, tap = self._idle.get()
         try:
             # Some kernels launch on the thread's current GPU. The CPU has no index: -1 is a no-op.
             with torch.cuda.device(-1 if model.device.index is None else model.device):
-                return complete(model, prompts, self._stop, options, seeds, self._count)
+                return complete(model, prompts, self._stop, options, seeds, self._count, tap, keep)
         finally:
-            self._idle.put(model)
+            self._idle.put((model, tap))
 
     def _count(self, tokens: int) -> None:
         if self._ending.is_set():

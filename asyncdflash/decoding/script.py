@@ -20,6 +20,7 @@ class Request:
     source: str
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
+    last: bool = False  # whether the answer ends its conversation
 
     def seed(self, base: int) -> int:
         """31 bits, which every server accepts."""
@@ -60,7 +61,8 @@ class Script:
 
     def request(self) -> Request:
         key = f"{self.name}.{len(self.messages)}"
-        return Request(key, self.conversation.source, [*self.messages], self.conversation.tools)
+        source, tools = self.conversation.source, self.conversation.tools
+        return Request(key, source, [*self.messages], tools, last=len(self._left) == 1)
 
     def accept(self, reply: Message | None) -> None:
         self._left.popleft()

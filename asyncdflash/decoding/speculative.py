@@ -35,8 +35,9 @@ def speculate(
             room = options.max_new_tokens - len(tokens)
             size = min(draft.spec.block_size, room + 1)
             draft.extend(features)
-            guesses = draft.logits(tokens[-1], size)
-            proposal = choose(guesses, options, [source] * (size - 1))
+            proposal, guesses = draft.propose(
+                tokens[-1], size, lambda rows: choose(rows, options, [source] * len(rows))
+            )
             logits = verifier.verify([tokens[-1], *proposal])
             new = settle(proposal, guesses, logits, options, source)[:room]
             count = next((i + 1 for i, token in enumerate(new) if token in stop), len(new))

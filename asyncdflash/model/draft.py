@@ -1,7 +1,7 @@
 """The drafter at inference: one sequence, with the context's keys and values cached."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from asyncdflash.model.attention import GroupedAttention, Visibility
 from asyncdflash.model.drafter import Blocks, Drafter
 from asyncdflash.model.layers import Kernels
 from asyncdflash.model.loss import Head
+from asyncdflash.model.selector import reranked
 from asyncdflash.model.spec import DrafterSpec
 
 
@@ -38,12 +39,27 @@ class Draft:
         self.length += len(features)
 
     @torch.no_grad()
-    def logits(self, anchor_token: int, size: int | None = None) -> Tensor:
-        """[B - 1, V] for the tokens after the anchor, which itself follows the context.
+    def propose(
+        self, anchor_token: int, size: int, choose: Callable[[Tensor], list[int]]
+    ) -> tuple[list[int], Tensor]:
+        """The `size` - 1 tokens after the anchor, and the logits that they were chosen from."""
+        hidden = self._hidden(anchor_token, size)
+        logits = self.head.logits(hidden)
+        if not self.spec.dflash2:
+            return choose(logits), logits
+        path, top_k = [anchor_token], self.spec.dflash2.selector_top_k
+        for own, row in zip(hidden[:, None], logits[:, None], strict=True):
+            previous = torch.tensor(path[-1:], device=self.device)
+            path += choose(row.copy_(reranked(self.drafter.weights, top_k, own, previous, row)))
+        return path[1:], logits
 
-        A `size` under the block size drafts a shorter block, as at the end of an answer.
-        """
-        size = size or self.spec.block_size
+    @torch.no_grad()
+    def logits(self, anchor_token: int) -> Tensor:
+        """The head's, [B - 1, V], before any selector."""
+        return self.head.logits(self._hidden(anchor_token, self.spec.block_size))
+
+    def _hidden(self, anchor_token: int, size: int) -> Tensor:
+        """The anchor follows the context. At the end of an answer, `size` is under the block's."""
         positions = np.arange(self.length, self.length + size)
         attention = {}
         for window in set(self.spec.windows):
@@ -58,4 +74,4 @@ class Draft:
             attention=attention,
         )
         keys = [functools.partial(self.cache.__getitem__, i) for i in range(self.spec.layers)]
-        return self.head.logits(self.drafter.decode(blocks, keys))
+        return self.drafter.decode(blocks, keys)

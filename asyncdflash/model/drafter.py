@@ -1,4 +1,4 @@
-"""The DFlash drafter, as functions of a dictionary of weights under the names that servers load."""
+"""The drafter, as functions of a dictionary of weights under the names that servers load."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +13,10 @@ from asyncdflash.model.layers import Kernels, rms_norm
 from asyncdflash.model.rope import Rope
 from asyncdflash.model.spec import DrafterSpec
 
+_MLP = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+
 Angles = tuple[Tensor, Tensor]
+Keys = Callable[[], tuple[Tensor, Tensor]]  # a layer's keys and values of the context
 # (queries, block keys, block values, context keys, context values), each [rows, heads, D]
 Attention = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -59,15 +62,16 @@ class Drafter:
         keys, values = (self._project(index, name, context) for name in "kv")
         return self._rotate(index, "k", keys, angles), values
 
-    def decode(self, blocks: Blocks, keys: Sequence[Callable[[], tuple[Tensor, Tensor]]]) -> Tensor:
+    def decode(self, blocks: Blocks, keys: Sequence[Keys]) -> Tensor:
         """Run the layers. `keys` are calls, so that checkpointing can recompute them too."""
         x = F.embedding(blocks.anchors, self.embedding)
         x = torch.cat((x, self.embedding[self.spec.mask_token_id][None]))
         # This gradient is never used, but the first layer then shares the others' compiled graphs.
         x.requires_grad_(torch.is_grad_enabled())
         angles = self.rope(blocks.positions)
+        run = self._convolved_layer if self.spec.dflash2 else self._layer
         for index in range(self.spec.layers):
-            layer = functools.partial(self._layer, index, blocks, angles, keys[index])
+            layer = functools.partial(run, index, blocks, angles, keys[index])
             if self.checkpoint_activations:
                 x = checkpoint(layer, x, use_reentrant=False, preserve_rng_state=False)
             else:
@@ -75,12 +79,7 @@ class Drafter:
         return self.kernels.rms_norm(x, self.weights["norm.weight"], self.spec.norm_eps)
 
     def _layer(
-        self,
-        index: int,
-        blocks: Blocks,
-        angles: Angles,
-        context_keys: Callable[[], tuple[Tensor, Tensor]],
-        x: Tensor,
+        self, index: int, blocks: Blocks, angles: Angles, context_keys: Keys, x: Tensor
     ) -> Tensor:
         eps = self.spec.norm_eps
         # Mask slots enter alike, so the first layer projects one of them and spreads the result.
@@ -89,15 +88,49 @@ class Drafter:
         q, k, v = (self._project(index, name, normed) for name in "qkv")
         if index == 0:
             x, q, k, v = (_spread(rows, blocks) for rows in (x, q, k, v))
-        q, k = self._rotate(index, "q", q, angles), self._rotate(index, "k", k, angles)
-        attention = blocks.attention[self.spec.windows[index]]
-        attended = attention(q, k, v, *context_keys()).flatten(1)
+        attended = self._attend(index, blocks, angles, context_keys, q, k, v)
         if index == self.spec.layers - 1:
             x, attended = x.index_select(0, blocks.wanted), attended.index_select(0, blocks.wanted)
-        rest = ("self_attn.o_proj", "post_attention_layernorm")
-        mlp = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
-        weights = (self._weight(index, name) for name in rest + mlp)
+        names = ("self_attn.o_proj", "post_attention_layernorm", *_MLP)
+        weights = (self._weight(index, name) for name in names)
         return self.kernels.after_attention(x, attended, *weights, eps)
+
+    def _convolved_layer(
+        self, index: int, blocks: Blocks, angles: Angles, context_keys: Keys, x: Tensor
+    ) -> Tensor:
+        """DFlash 2's. A slot takes from the one before it, so no row can be shared or dropped."""
+        kernels = self.kernels
+
+        def attention(rows: Tensor) -> Tensor:
+            q, k, v = (self._project(index, name, rows) for name in "qkv")
+            attended = self._attend(index, blocks, angles, context_keys, q, k, v)
+            return F.linear(attended, self._weight(index, "self_attn.o_proj"))
+
+        def mlp(rows: Tensor) -> Tensor:
+            return kernels.mlp(rows, *(self._weight(index, name) for name in _MLP))
+
+        if index == 0:
+            x = _spread(x, blocks)
+        slots = torch.arange(len(x), device=x.device) % blocks.size
+        for norm, conv, part in (
+            ("input_layernorm", "attention_conv", attention),
+            ("post_attention_layernorm", "mlp_conv", mlp),
+        ):
+            normed = kernels.rms_norm(x, self._weight(index, norm), self.spec.norm_eps)
+            # Copies, since a graph is guarded on where in its storage an input starts.
+            before, after = map(torch.clone, self.weights[f"layers.{index}.{conv}.base_kernel"])
+            computed = F.linear(normed, self._weight(index, f"{conv}.kernel_projection"))
+            computed = computed.unflatten(1, (2, len(before), -1))
+            out = part(kernels.convolve(normed, computed[:, 0], slots, before))
+            x = x + kernels.convolve(out, computed[:, 1], slots, after)
+        return x.index_select(0, blocks.wanted) if index == self.spec.layers - 1 else x
+
+    def _attend(
+        self, index: int, blocks: Blocks, angles: Angles, context_keys: Keys, *projected: Tensor
+    ) -> Tensor:
+        q, k, v = projected
+        q, k = self._rotate(index, "q", q, angles), self._rotate(index, "k", k, angles)
+        return blocks.attention[self.spec.windows[index]](q, k, v, *context_keys()).flatten(1)
 
     def _project(self, index: int, name: str, x: Tensor) -> Tensor:
         projected = F.linear(x, self._weight(index, f"self_attn.{name}_proj"))
@@ -117,37 +150,3 @@ def _spread(distinct: Tensor, blocks: Blocks) -> Tensor:
     masks = mask.expand(len(anchors), blocks.size - 1, *mask.shape)
     slots = torch.cat((anchors[:, None], masks), 1).flatten(0, 1)
     return torch.cat((slots, mask.expand(len(blocks.positions) - len(slots), *mask.shape)))
-
-
-def initial_weights(spec: DrafterSpec, head: Tensor, seed: int) -> dict[str, Tensor]:
-    """Float32 weights on the host, from a private generator."""
-    generator = torch.Generator().manual_seed(seed)
-    weights = {
-        name: torch.ones(shape)
-        if len(shape) == 1
-        else torch.empty(shape).normal_(std=0.02, generator=generator)
-        for name, shape in spec.shapes().items()
-    }
-    # Start with logits of a spread under 1, or the first steps go to undoing confident noise.
-    sample = head[:: max(1, len(head) // 1024)].float()
-    spread = float(sample.norm(dim=1).median()) * spec.logit_multiplier
-    weights["norm.weight"] *= round(0.8 / max(spread, 0.8), 2) or 0.01
-    return weights
-
-
-def feature_scale(features: Sequence[Tensor]) -> Tensor:
-    """Per channel, the power of two that brings the features [tokens, K * H] near unit RMS.
-
-    A few channels of a residual stream are hundreds of times larger than the rest. A power of two
-    is exact in any dtype, so it folds into `fc` with no change to the result.
-    """
-    # A conversation's first token is an attention sink, unlike every other.
-    rows = torch.cat([one[1:] if len(one) > 1 else one for one in features]).float().cpu()
-    rms = rows.square().mean(0).sqrt()
-    return torch.exp2(-rms.clamp(min=max(float(rms.median()) / 64, 1e-6)).log2().round())
-
-
-def first_usable_row(embedding: Tensor, candidates: Sequence[int]) -> int:
-    """Unused rows are often zero, and a zero query could not tell one slot from the next."""
-    usual = embedding[:: max(1, len(embedding) // 1024)].float().norm(dim=1).median()
-    return next(row for row in candidates if embedding[row].float().norm() > usual / 10)

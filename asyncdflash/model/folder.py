@@ -1,9 +1,9 @@
 """The folder that servers load: `config.json` and a bf16 `model.safetensors`."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import orjson
 import safetensors.torch
@@ -12,24 +12,14 @@ from torch import Tensor
 
 from asyncdflash.errors import InputError, first_line
 from asyncdflash.files import write_atomically, write_json
-from asyncdflash.model.spec import DrafterSpec, TargetSpec, read_rope
+from asyncdflash.model.description import departures, from_json, to_json
+from asyncdflash.model.spec import DrafterSpec, TargetSpec
 
 FORMAT = 1
-ARCHITECTURE = "DFlashDraftModel"
+# speculators stores copies of these beside a drafter.
+_THE_TARGETS = ("embed_tokens", "lm_head", "verifier_lm_head", "verifier_norm", "t2d", "d2t")
 
-# Our name for a size, and Qwen3's.
-_SIZES = {
-    "layers": "num_hidden_layers",
-    "target_depth": "num_target_layers",
-    "hidden_size": "hidden_size",
-    "vocab_size": "vocab_size",
-    "heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "head_dim": "head_dim",
-    "mlp_size": "intermediate_size",
-    "norm_eps": "rms_norm_eps",
-    "max_positions": "max_position_embeddings",
-}
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -51,14 +41,26 @@ def save_drafter(
     write_json(folder / "config.json", to_json(spec) | ours)
 
 
-def load_drafter(name: str) -> Saved:
-    """A drafter in the authors' format, from a folder or the hub."""
-    folder, spec, target = find_drafter(name)
-    path = folder / "model.safetensors"
-    try:
-        weights = safetensors.torch.load_file(path)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"cannot read {path} ({first_line(error)}); export it again") from error
+def load_drafter(name: str, adapt: bool = False) -> Saved:
+    """A drafter in the authors' or speculators' format, from a folder or the hub."""
+    folder, spec, target = find_drafter(name, adapt)
+    weights: dict[str, Tensor] = {}
+    for path in sorted(folder.glob("model-*.safetensors")) or [folder / "model.safetensors"]:
+        try:
+            weights |= safetensors.torch.load_file(path)
+        except (OSError, safetensors.SafetensorError) as error:
+            raise InputError(
+                f"cannot read {path} ({first_line(error)}); export it again"
+            ) from error
+    weights = {
+        tensor.replace("_codebook.weight", "_codebook"): weight
+        for tensor, weight in weights.items()
+        if tensor.split(".")[0] not in _THE_TARGETS
+    }
+    for departure in departures(orjson.loads((folder / "config.json").read_bytes())):
+        log.warning(
+            "%s: %s. Training does without that, so it starts a little worse", name, departure
+        )
     shapes = spec.shapes()
     for tensor in sorted(shapes.keys() | weights.keys()):
         found = tuple(weights[tensor].shape) if tensor in weights else None
@@ -70,8 +72,11 @@ def load_drafter(name: str) -> Saved:
     return Saved(spec, weights, target)
 
 
-def find_drafter(name: str) -> tuple[Path, DrafterSpec, str | None]:
-    """A drafter's folder, its spec and its recorded target, without reading its weights."""
+def find_drafter(name: str, adapt: bool = False) -> tuple[Path, DrafterSpec, str | None]:
+    """A drafter's folder, its spec and its recorded target, without reading its weights.
+
+    Only one that training will `adapt` may compute otherwise than ours do.
+    """
     folder = Path(name).expanduser()
     if (folder / "drafter" / "config.json").is_file():
         folder /= "drafter"
@@ -83,10 +88,13 @@ def find_drafter(name: str) -> tuple[Path, DrafterSpec, str | None]:
         ours = values.get("asyncdflash", {})
         if ours.get("format", FORMAT) > FORMAT:
             raise ValueError(f"it has format {ours['format']}; upgrade asyncdflash")
-        return folder, from_json(values), ours.get("target")
+        spec = from_json(values)
+        if not adapt and (found := departures(values)):
+            raise ValueError(f"{found[0]}, which is supported only in drafter.init")
+        return folder, spec, ours.get("target")
     except KeyError as error:
         raise InputError(f"{path} has no {error}, so it is not a DFlash drafter's") from None
-    except (OSError, ValueError, AttributeError) as error:
+    except (OSError, ValueError, TypeError, AttributeError) as error:
         raise InputError(f"cannot use {path} as a drafter's config: {error}") from None
 
 
@@ -94,70 +102,20 @@ def check_fits(spec: DrafterSpec, target: TargetSpec) -> None:
     pairs = {
         "hidden_size": (spec.hidden_size, target.hidden_size),
         "vocab_size": (spec.vocab_size, target.vocab_size),
-        "num_target_layers": (spec.target_depth, target.layers),
+        "num_target_layers": (spec.target_depth or target.layers, target.layers),
     }
     wrong = [
         f"{k} is {a} in the drafter, {b} in the target" for k, (a, b) in pairs.items() if a != b
     ]
+    if not wrong and not all(0 <= index < target.layers - 1 for index in spec.target_layers):
+        wrong = [
+            f"target_layer_ids are {list(spec.target_layers)}, not within 0 to {target.layers - 2}"
+        ]
     if wrong:
         raise InputError(
             f"this drafter was made for another target: {'; '.join(wrong)}. "
             "Name its own target, or a fine-tune of it"
         )
-
-
-def to_json(spec: DrafterSpec) -> dict[str, Any]:
-    window = max(window or 0 for window in spec.windows) or None
-    # Loaders differ on whether they look at the top level or in dflash_config.
-    both = {
-        "block_size": spec.block_size,
-        "mask_token_id": spec.mask_token_id,
-        "target_layer_ids": list(spec.target_layers),
-        "input_embedding_scale": 1.0,
-        "output_multiplier": spec.logit_multiplier,
-    }
-    if spec.logit_cap:
-        both["final_logit_softcapping"] = spec.logit_cap
-    return {
-        "architectures": [ARCHITECTURE],
-        "model_type": "qwen3",
-        "dtype": "bfloat16",
-        **{key: getattr(spec, field) for field, key in _SIZES.items()},
-        "hidden_act": "silu",
-        "attention_bias": False,
-        "tie_word_embeddings": False,
-        "is_causal": False,
-        "layer_types": ["sliding_attention" if w else "full_attention" for w in spec.windows],
-        "use_sliding_window": window is not None,
-        "sliding_window": window,
-        "rope_theta": spec.rope["rope_theta"],
-        "rope_parameters": spec.rope,
-        **both,
-        "dflash_config": both,
-    }
-
-
-def from_json(values: dict[str, Any]) -> DrafterSpec:
-    if values["architectures"] != [ARCHITECTURE]:
-        raise ValueError(f"its architectures are {values['architectures']}, not {ARCHITECTURE}")
-    values = values | values.get("dflash_config", {})
-    kinds = values.get("layer_types") or ["full_attention"] * values["num_hidden_layers"]
-    windows = tuple(values["sliding_window"] if k == "sliding_attention" else None for k in kinds)
-    causal = values.get("is_causal")
-    if causal or (causal is None and any(windows)):
-        raise ValueError("it has layers that are causal inside the block, which is not supported")
-    if values.get("input_embedding_scale", 1.0) != 1.0:
-        raise ValueError("its input_embedding_scale is not 1, which is not supported")
-    return DrafterSpec(
-        **{field: values[key] for field, key in _SIZES.items()},
-        block_size=values["block_size"],
-        target_layers=tuple(values["target_layer_ids"]),
-        rope=read_rope(values),
-        logit_multiplier=values.get("output_multiplier", 1.0),
-        logit_cap=values.get("final_logit_softcapping") or None,
-        windows=windows,
-        mask_token_id=values["mask_token_id"],
-    )
 
 
 def _download(name: str) -> Path:
@@ -167,6 +125,6 @@ def _download(name: str) -> Path:
     if name.count("/") != 1 or name.startswith((".", "/")) or Path(name).parent.is_dir():
         raise InputError(f"{missing}; name the folder that holds its config.json")
     try:
-        return Path(snapshot_download(name, allow_patterns=["config.json", "model.safetensors"]))
+        return Path(snapshot_download(name, allow_patterns=["config.json", "model*.safetensors"]))
     except Exception as error:
         raise InputError(f"{missing}, as a folder or on the hub ({first_line(error)})") from error

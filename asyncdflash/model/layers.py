@@ -35,8 +35,25 @@ def after_attention(
 ) -> Tensor:
     """x [rows, H] and attended [rows, heads * D] -> the layer's output [rows, H]."""
     x = x + F.linear(attended, out)
-    normed = rms_norm(x, norm, eps)
-    return x + F.linear(F.silu(F.linear(normed, gate)) * F.linear(normed, up), down)
+    return x + mlp(rms_norm(x, norm, eps), gate, up, down)
+
+
+def mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
+
+def convolve(x: Tensor, computed: Tensor, slots: Tensor, base: Tensor) -> Tensor:
+    """DFlash 2's causal convolution along each block of x [rows, H], whose slots are [rows].
+
+    A tap's weight is base [taps, H] plus computed [rows, taps, groups of channels].
+    """
+    x = x.unflatten(1, (computed.shape[2], -1))
+    taps = base.unflatten(1, x.shape[1:]) + computed[..., None]
+    out = taps[:, 0] * x
+    for back in range(1, len(base)):
+        inside = (slots >= back)[:, None, None]
+        out = out + taps[:, back] * x.roll(back, 0) * inside
+    return out.flatten(1)
 
 
 @dataclass(frozen=True)
@@ -46,5 +63,7 @@ class Kernels:
     rms_norm: Callable[..., Tensor] = rms_norm
     norm_and_rotate: Callable[..., Tensor] = norm_and_rotate
     after_attention: Callable[..., Tensor] = after_attention
+    mlp: Callable[..., Tensor] = mlp
+    convolve: Callable[..., Tensor] = convolve
     fold_tile: Callable[..., tuple[Tensor, Tensor, Tensor, Tensor]] = fold_tile
     flex: Callable[..., Tensor] = flex

@@ -14,6 +14,11 @@ def default_devices() -> list[str]:
     return [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["cpu"]
 
 
+def cpu_lanes(cores: int) -> list[str]:
+    """Two lanes keep the cores busy through each other's serial parts."""
+    return ["cpu"] * (2 if cores % 2 == 0 else 1)
+
+
 def check_devices(names: Iterable[str], count: int | None = None) -> None:
     count = torch.cuda.device_count() if count is None else count
     for name in itertools.chain(*map(devices_of, names)):
@@ -25,20 +30,21 @@ def check_devices(names: Iterable[str], count: int | None = None) -> None:
             )
 
 
+def limit_threads(threads: int) -> None:
+    """For the calling thread's operators."""
+    torch.get_num_threads()  # or this thread's first operator would undo the next line
+    torch.set_num_threads(threads)
+
+
 def enter(device: torch.device, threads: int) -> None:
     """Pin the calling thread to a device, with a stream and a share of the cores of its own."""
-
-    def limit(*_: object) -> None:
-        torch.get_num_threads()  # or this thread's first operator would undo the next line
-        torch.set_num_threads(threads)
-
-    limit()
+    limit_threads(threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.cuda.set_stream(torch.cuda.Stream(device))
         # Activations are recomputed on autograd's own thread, and graphs are guarded on the count.
         probe = torch.zeros((), device=device, requires_grad=True)
-        probe.register_hook(limit)
+        probe.register_hook(lambda _: limit_threads(threads))
         (probe * 2).backward()
 
 

@@ -62,9 +62,9 @@ class Sizes:
         spec = self.drafter
         mix = math.prod(spec.shapes()["fc.weight"])
         keys = 2 * spec.layers * spec.hidden_size * spec.kv_heads * spec.head_dim
-        return 4 * mix + 6 * keys, 6 * (
-            self._parameters - mix
-        ) + 4 * spec.vocab_size * spec.hidden_size
+        tables = 2 * spec.vocab_size * spec.dflash2.selector_rank if spec.dflash2 else 0
+        head = 4 * spec.vocab_size * spec.hidden_size
+        return 4 * mix + 6 * keys, 6 * (self._parameters - mix - tables) + head
 
     def target_flops(self) -> int:
         """Matmul work per token, attention aside."""
@@ -103,6 +103,8 @@ class Sizes:
         spec, size, rows = self.drafter, self._bytes, shapes.rows
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         per_slot = 4 * spec.hidden_size + 3 * queries + 3 * keys + 3 * spec.mlp_size
+        if spec.dflash2:
+            per_slot += 4 * spec.hidden_size  # each convolution keeps its input
         layer = (rows * per_slot + shapes.tokens * 3 * keys) * size
         kept = spec.layers * (rows * spec.hidden_size * size if checkpointing else layer)
         loss = rows * (

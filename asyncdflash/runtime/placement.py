@@ -13,6 +13,7 @@ from asyncdflash.config import Config
 from asyncdflash.data.steps import Budget
 from asyncdflash.errors import InputError
 from asyncdflash.model.spanning import devices_of
+from asyncdflash.runtime.devices import cpu_lanes
 from asyncdflash.runtime.gpus import Card
 from asyncdflash.runtime.memory import Need, Sizes
 
@@ -132,9 +133,7 @@ def _workers(
         if others := [gpu for gpu in gpus if gpu not in same]:
             yield targets or others, drafters or others
     elif not gpus:
-        # Two lanes keep the cores busy through each other's serial parts.
-        lanes = ["cpu"] * (2 if cores % 2 == 0 else 1)
-        yield lanes, lanes
+        yield cpu_lanes(cores), cpu_lanes(cores)
     else:
         yield gpus, gpus
         assert config.data.max_length and config.train.anchors

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from asyncdflash.evaluate import Evaluation
-from asyncdflash.model.drafter import initial_weights
 from asyncdflash.model.folder import save_drafter
+from asyncdflash.model.initial import initial_weights
 from asyncdflash.model.pretrained import auto_class
 from asyncdflash.model.spec import DrafterSpec
 from asyncdflash_cli.eval import describe

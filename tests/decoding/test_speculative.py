@@ -31,12 +31,13 @@ class Oracle:
     def extend(self, features):
         self.features += features
 
-    def logits(self, anchor, size):
+    def propose(self, anchor, size, choose):
         start = len(self.features)
         assert anchor == self.text[start]
         tokens = torch.tensor(self.text[start + 1 : start + size])
         tokens[next(self.plan) :] += 1
-        return torch.nn.functional.one_hot(tokens % 264, 264).float()
+        logits = torch.nn.functional.one_hot(tokens % 264, 264).float()
+        return choose(logits), logits
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -90,12 +91,15 @@ def test_each_slot_keeps_the_targets_distribution(cut):
 def test_sampled_answers_keep_the_targets_distribution():
     model = tiny_model("qwen3", vocab_size=4, num_hidden_layers=1)
     options = GenerateConfig(max_new_tokens=3, temperature=2.0, top_k=2)
+
+    def propose(anchor, size, choose):
+        logits = torch.tensor([0.0, 1, -1, 0.5]).roll(anchor).expand(size - 1, 4)
+        return choose(logits), logits
+
     draft = SimpleNamespace(
         spec=SimpleNamespace(block_size=3, target_layers=(0,)),
         extend=lambda features: None,
-        logits=lambda anchor, size: (
-            torch.tensor([0.0, 1, -1, 0.5]).roll(anchor).expand(size - 1, 4)
-        ),
+        propose=propose,
     )
     chances = {}
     for answer in itertools.product(range(4), repeat=3):

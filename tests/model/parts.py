@@ -10,12 +10,14 @@ from asyncdflash.compile.shapes import Shapes
 from asyncdflash.config import load_config
 from asyncdflash.data.steps import Sample, possible_anchors
 from asyncdflash.model.layers import Kernels
+from asyncdflash.model.objective import Objective
 from asyncdflash.step import Replica
 
 GAMMA = 4.0
 
 
 def spec_for(model_config, **drafter):
+    drafter = {"kind": "dflash"} | drafter
     config = load_config(flags={f"drafter.{key}": value for key, value in drafter.items()})
     return dataclasses.replace(recipe.resolve(config, model_config)[1], mask_token_id=3)
 
@@ -29,10 +31,13 @@ def random_weights(spec):
     }
 
 
-def replica_for(spec, target, sparse=False, kernels=None, checkpointing=False, most=512):
+def replica_for(
+    spec, target, sparse=False, kernels=None, checkpointing=False, most=512, loss="decay"
+):
     tables = target.get_input_embeddings().weight, target.get_output_embeddings().weight
     shapes = Shapes(most, most, sparse, vocabulary_tile=100)
-    replica = Replica(spec, *tables, shapes, kernels or Kernels(), GAMMA, checkpointing)
+    objective = Objective(loss, GAMMA, spec.block_size)
+    replica = Replica(spec, *tables, shapes, kernels or Kernels(), objective, checkpointing)
     replica.assign(random_weights(spec))
     return replica
 

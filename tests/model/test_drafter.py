@@ -6,9 +6,9 @@ import transformers
 from asyncdflash.data.batch import Batch
 from asyncdflash.model.attention import GroupedAttention
 from asyncdflash.model.draft import Draft
-from asyncdflash.model.drafter import feature_scale, first_usable_row
+from asyncdflash.model.initial import feature_scale, first_usable_row
 from tests.model.parts import GAMMA, random_sample, random_weights, replica_for, spec_for
-from tests.reference import authors_model, block_logits, features_of, weighted_loss
+from tests.reference import authors_model, block_hidden, features_of, weighted_loss
 from tests.targets import tiny_config
 
 YARN = {
@@ -23,6 +23,8 @@ CASES = {
     "yarn": ("qwen3", {"rope_parameters": YARN}, {"layers": 3}),
     "sliding": ("llama", {}, {"sliding_window": 12, "sliding_layers": [0]}),
     "capped logits, scaled embedding": ("gemma4_text", {}, {}),
+    "dflash2": ("llama", {}, {"kind": "dflash2"}),
+    "dflash2, capped, one layer": ("gemma4_text", {}, {"kind": "dflash2", "layers": 1}),
 }
 
 
@@ -33,23 +35,30 @@ def build(case):
     return target.eval().requires_grad_(False), spec_for(target.config, **drafter)
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(
+    ("checkpointing", "loss", "restricted"), [(False, "decay", False), (True, "dpace", True)]
+)
 @pytest.mark.parametrize("case", CASES)
-def test_loss_and_gradients_equal_the_authors_model(case, checkpointing):
+def test_loss_and_gradients_equal_the_authors_model(case, checkpointing, loss, restricted):
     target, spec = build(case)
     samples = [random_sample(90, 30), random_sample(4, 1, seed=1), random_sample(40, 99, seed=2)]
     features = [features_of(target, sample.tokens, spec.target_layers) for sample in samples]
     model = authors_model(spec, random_weights(spec))
     pairs = list(zip(features, samples, strict=True))
-    expected = sum(weighted_loss(model, target, *pair, GAMMA)[0] for pair in pairs)
+    seen = np.unique([0, *np.concatenate([s.tokens for s in samples])]) if restricted else None
+    expected = sum(weighted_loss(model, target, *pair, GAMMA, loss, seen)[0] for pair in pairs)
     expected.backward()
 
-    replica = replica_for(spec, target, checkpointing=checkpointing)
+    replica = replica_for(spec, target, checkpointing=checkpointing, loss=loss)
+    if restricted:
+        assert 100 < len(seen) < 200  # a whole tile and a part of one
+        replica.restrict(seen)
     replica.learn(samples, [one[: len(sample.context)] for one, sample in pairs])
 
     assert replica.loss.item() == pytest.approx(expected.item(), rel=1e-5)
     for name, weight in model.named_parameters():
-        assert (replica.gradients[name] - weight.grad).norm() < 1e-4 * weight.grad.norm(), name
+        found = replica.gradients[name.replace("codebook.weight", "codebook")]
+        assert (found - weight.grad).norm() < 1e-4 * weight.grad.norm(), name
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -69,8 +78,12 @@ def test_cached_drafting_gives_the_logits_of_the_authors_own_forward(case):
     draft.extend(features[20:])
 
     torch.testing.assert_close(draft.logits(int(tokens[30])), expected, atol=1e-4, rtol=1e-4)
-    dense = block_logits(model, target, features, tokens, np.array([30]))[0, 1:]
-    torch.testing.assert_close(dense, expected, atol=1e-4, rtol=1e-4)
+    dense = block_hidden(model, target, features, tokens, np.array([30]))
+    torch.testing.assert_close(dense, hidden, atol=1e-4, rtol=1e-4)
+    if spec.dflash2:
+        path = model.propose(hidden[:, 1:], torch.tensor(tokens[30:]).long(), head, 0.0)[0][0]
+        ours, _ = draft.propose(int(tokens[30]), spec.block_size, lambda x: x.argmax(1).tolist())
+        assert ours == path.tolist() != expected.argmax(1).tolist()
 
 
 def test_a_block_sees_its_own_context_before_its_anchor_and_nothing_else():
@@ -112,10 +125,11 @@ def test_the_mask_token_is_never_an_untrained_row():
     assert first_usable_row(embedding, [9, 8, 7]) == 8
 
 
-def test_a_pass_leaves_no_tensor_on_the_host():
+@pytest.mark.parametrize(("case", "loss"), [("sliding", "decay"), ("dflash2", "dpace")])
+def test_a_pass_leaves_no_tensor_on_the_host(case, loss):
     """The meta device stands in for a GPU: it refuses host tensors, and any read of a value."""
-    target, spec = build("sliding")
-    replica = replica_for(spec, target.to("meta", torch.bfloat16), checkpointing=True)
+    target, spec = build(case)
+    replica = replica_for(spec, target.to("meta", torch.bfloat16), checkpointing=True, loss=loss)
     sample = random_sample(60, 9)
     replica.learn([sample], [torch.randn(len(sample.context), 32 * len(spec.target_layers))])
     assert {(g.device.type, g.dtype) for g in replica.gradients.values()} == {

@@ -2,11 +2,11 @@ import orjson
 import pytest
 import torch
 import transformers
-from dflash.model import DFlashDraftModel
 
 from asyncdflash.errors import InputError
 from asyncdflash.model.folder import load_drafter, save_drafter
 from tests.model.parts import random_weights, spec_for
+from tests.reference import authors_class
 from tests.targets import tiny_config
 
 
@@ -16,10 +16,14 @@ def exported(folder, model_config, **drafter):
     return spec, orjson.loads((folder / "config.json").read_bytes())
 
 
-def test_the_authors_package_loads_it_whole_and_so_do_we(tmp_path):
-    spec, config = exported(tmp_path, tiny_config(), sliding_window=32, sliding_layers=[1])
-    model, found = DFlashDraftModel.from_pretrained(tmp_path, output_loading_info=True)
+@pytest.mark.parametrize("kind", ["dflash", "dflash2"])
+def test_the_authors_package_loads_it_whole_and_so_do_we(tmp_path, kind):
+    spec, config = exported(
+        tmp_path, tiny_config(), kind=kind, sliding_window=32, sliding_layers=[1]
+    )
+    model, found = authors_class(spec).from_pretrained(tmp_path, output_loading_info=True)
     assert not any(found.values())
+    assert config["architectures"] == [type(model).__name__]
     assert model.dtype == torch.bfloat16
     attention = [layer.self_attn for layer in model.layers]
     assert [(a.sliding_window, a.is_causal) for a in attention] == [(None, False), (32, False)]

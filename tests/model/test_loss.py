@@ -26,10 +26,13 @@ def test_equals_cross_entropy_on_full_logits(slots, vocabulary, tile, multiplier
     )
     expected.sum().backward()
 
-    losses, gradient = cross_entropy(hidden, labels, Head(head, multiplier, cap), tile, fold_tile)
+    rivals = min(3, vocabulary - 1)
+    scored = cross_entropy(hidden, labels, Head(head, multiplier, cap), tile, fold_tile, rivals)
+    others = logits.scatter(1, labels[:, None], -torch.inf).topk(rivals).indices
 
-    torch.testing.assert_close(losses, expected.float(), atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(gradient, hidden.grad, atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(scored.losses, expected.float(), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(scored.gradient, hidden.grad, atol=1e-3, rtol=1e-4)
+    assert torch.equal(scored.candidates[:, 1:].sort().values, others.sort().values)
 
 
 def test_bf16_keeps_the_small_gradient_of_a_nearly_sure_prediction():
@@ -40,7 +43,7 @@ def test_bf16_keeps_the_small_gradient_of_a_nearly_sure_prediction():
     loss.sum().backward()
     assert loss.max() < 1e-3
 
-    _, gradient = cross_entropy(hidden.bfloat16(), labels, Head(head), 128, fold_tile)
+    gradient = cross_entropy(hidden.bfloat16(), labels, Head(head), 128, fold_tile).gradient
 
     assert (gradient - hidden.grad).norm() < 0.03 * hidden.grad.norm()
 
@@ -52,10 +55,10 @@ def test_the_largest_tensor_made_does_not_grow_with_the_vocabulary(vocabulary):
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, arguments=(), options=None):
             result = function(*arguments, **(options or {}))
-            sizes.append(result.numel())
+            sizes.extend(x.numel() for x in (result if isinstance(result, tuple) else [result]))
             return result
 
     hidden, head = torch.randn(50, 8), Head(torch.randn(vocabulary, 8))
     with Watch():
-        cross_entropy(hidden, torch.zeros(50, dtype=torch.long), head, 200, fold_tile)
+        cross_entropy(hidden, torch.zeros(50, dtype=torch.long), head, 200, fold_tile, 15)
     assert max(sizes) == 50 * 200

@@ -11,17 +11,10 @@ from asyncdflash.config import load_config
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.train import train
 from tests.faults import fail, inject
-from tests.runs import Run, contents, write_chats
+from tests.runs import Run, broken_at, contents, write_chats
 from tests.targets import CHAT_TEMPLATE, save_tiny_target, tiny_tokenizer
 
 EVERY_2 = {"train.checkpoint_every": 2}
-
-
-def broken_at(run, step):
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(RunError):
-        inject("sum", len(run.values["workers.drafters"]) * step, fail, patch.setattr)
-        run.train()
-    return run
 
 
 def killed_and_resumed(run, moments):
@@ -94,6 +87,8 @@ def test_a_change_that_would_alter_the_run_is_refused_by_name(tiny_run, tmp_path
     changes = {"seed": 1, "train.lr": 0.5, "train.steps": 9, "train.step_tokens": 99}
     changes |= {"drafter.layers": 3, "drafter.block_size": 4, "drafter.mask_token_id": 9}
     changes |= {"data.holdout": 1, "data.max_length": 200, "train.anchors": 3}
+    changes |= {"drafter.kind": "dflash", "drafter.selector_rank": 8, "train.loss": "decay"}
+    changes |= {"train.optimizer": "muon", "train.vocabulary": "full"}
     others = {key: tiny_run.but({key: value}) for key, value in changes.items()}
     tuned, data = (
         save_tiny_target(tmp_path / "tuned", seed=1),
@@ -143,7 +138,7 @@ def test_a_finished_run_is_left_alone_and_can_be_trained_further(tiny_run, cli, 
 
 def test_keeps_the_last_few_and_the_best_and_exports_any(tiny_run, cli, tmp_path, monkeypatch):
     scores = iter([1.1, 1.9, 1.2, 1.3, 1.2, 1.1, 1.4, 1.5])
-    monkeypatch.setattr("asyncdflash.loop.acceptance_length", lambda _: next(scores))
+    monkeypatch.setattr("asyncdflash.holdout.acceptance_length", lambda _: next(scores, 1.0))
     changes = {"train.checkpoint_every": 1, "train.keep_checkpoints": 2, "data.holdout": 1}
     run = tiny_run.but(changes).train()
     assert run.checkpoints == [2, 7, 8]
@@ -152,7 +147,9 @@ def test_keeps_the_last_few_and_the_best_and_exports_any(tiny_run, cli, tmp_path
     assert (best["step"], best["acceptance_length"]) == (2, 1.9)
     assert cli("export", run.out, "--out", tmp_path / "last").status == 0
     weights = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("best", "last")]
-    assert weights[0] != weights[1] == run.result["model.safetensors"]
+    assert weights[1] != weights[0] == run.result["model.safetensors"]
+    assert (run.summary["best_step"], run.summary["acceptance_length"]) == (2, 1.9)
+    assert "fell from 1.90 at step 2 to 1.50" in run.summary["advice"]
     assert "[2, 7, 8]" in cli("export", run.out, "--out", tmp_path / "x", "--step", 3).err
     assert "not a drafter" in cli("export", run.out, "--out", run.target).err
 

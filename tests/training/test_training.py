@@ -6,16 +6,18 @@ from unittest import mock
 import orjson
 import pytest
 import torch
-from dflash.model import DFlashDraftModel, dflash_generate
+from dflash.model import dflash_generate
 from torch._dynamo.utils import counters
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from asyncdflash.assembly import Assembly
+from asyncdflash.config import TargetConfig
+from asyncdflash.model.folder import find_drafter
 from asyncdflash.model.pretrained import load_model, load_tokenizer
 from tests.faults import inject
-from tests.reference import reference_losses
+from tests.reference import authors_class, reference_losses
 from tests.runs import Run, chat, write_rows
-from tests.targets import SMOLLM2
+from tests.targets import SMOLLM2, save_letter_target
 
 COMPILED = {"compile.enabled": True}
 
@@ -107,26 +109,19 @@ def test_another_threads_open_trace_changes_nothing(tiny_run, tmp_path, monkeypa
     assert run.summary["compiles_after_warmup"] == 0
 
 
+@pytest.mark.parametrize("kind", ["dflash", "dflash2"])
 def test_an_overfitted_answer_is_accepted_in_whole_blocks_by_the_authors_decoder(
-    tiny_run, tmp_path, monkeypatch
+    tmp_path, monkeypatch, kind
 ):
     """Features shifted by one would still converge, and be useless to this outside decoder."""
-    target = load_model(tiny_run.config.target, torch.device("cpu"))
-    tokenizer = load_tokenizer(tiny_run.config.target)
-    # Random weights write bytes that are not text, so keep this target to letters.
-    letters = tokenizer("abcdefghijklmnopqrstuvwxyz")["input_ids"]
-    head = torch.zeros_like(target.lm_head.weight)
-    head[letters] = torch.randn(26, 32, generator=torch.Generator().manual_seed(0))
-    target.lm_head.weight = torch.nn.Parameter(head, requires_grad=False)
-    target.config.tie_word_embeddings = False
-    target.save_pretrained(tmp_path / "target")
-    tokenizer.save_pretrained(tmp_path / "target")
+    named = TargetConfig(model=str(save_letter_target(tmp_path / "target")))
+    target, tokenizer = load_model(named, torch.device("cpu")), load_tokenizer(named)
     prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Go on."}] * 2)
-    changes = {"train.steps": 250, "train.anchors": 200, "generate.max_new_tokens": 128}
+    changes = {"drafter.kind": kind, "train.steps": 250, "train.anchors": 200, "generate.max_new_tokens": 128}
     changes |= workers(1, 1) | {"data.holdout": 1, "drafter.block_size": 4, "drafter.mlp_size": 256}
     run = Run(tmp_path / "target", prompts, tmp_path / "run", changes).train()
 
-    drafter = DFlashDraftModel.from_pretrained(run.out / "drafter", dtype=torch.float32)
+    drafter = authors_class(find_drafter(str(run.out))[1]).from_pretrained(run.out / "drafter", dtype=torch.float32)
     prompt = tokenizer.apply_chat_template(
         chat("Go on.")["messages"], add_generation_prompt=True, return_tensors="pt"
     )["input_ids"]

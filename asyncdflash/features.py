@@ -1,0 +1,142 @@
+"""Features kept on disk, so that the target reads a conversation once and not once an epoch.
+
+The system's file cache holds them in memory where there is room. Which conversations are kept
+follows from the data and the budget, and each is computed alone. So a file that is missing or
+damaged is simply made again, with the same bytes.
+"""
+
+import functools
+import hashlib
+import logging
+import shutil
+import uuid
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from asyncdflash.data.steps import Sample, possible_anchors
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1  # part of each file's name. A file is the raw tensor, then its CRC-32
+_SUFFIX = ".features"
+
+Tokens = NDArray[np.int32]
+Compute = Callable[[Sequence[Tokens]], list[Tensor]]
+
+
+def widest_context(tokens: Tokens, supervised: NDArray[np.bool_]) -> Tokens:
+    """What a conversation's last possible anchor sees."""
+    return tokens[: possible_anchors(supervised)[-1]]
+
+
+class KeptFeatures:
+    def __init__(
+        self,
+        folder: Path,
+        budget: int,
+        spare: int,
+        width: int,
+        dtype: torch.dtype,
+        maker: Callable[[], str],
+    ) -> None:
+        """At most `budget` bytes, leaving `spare` free. `maker` names the weights and layers."""
+        self._folder, self._budget, self._spare = folder, budget, spare
+        self._width, self._dtype, self._maker = width, dtype, functools.cache(maker)
+        self._chosen: set[str] = set()
+        self._captured = [sum(path.stat().st_size for path in self._files())]
+        self._warned = False
+
+    def capture(self, tokens: list[int], features: Tensor) -> None:
+        """Keep what the target computed as it wrote an answer, which ends `tokens`."""
+        context = np.array(tokens[:-2], np.int32)
+        self._captured.append(self._size(context))
+        if sum(self._captured) <= self._budget:
+            self._write(context, features[: len(context)])
+
+    def choose(self, contexts: Iterable[Tokens], only_captured: bool) -> int:
+        """Keep the first widest contexts that fit, and delete all else. Returns how many."""
+        room, count, present = self._budget, 0, {path.name for path in self._files()}
+        for context in contexts if present or not only_captured else ():
+            if (room := room - self._size(context)) < 0:
+                break
+            if (name := self._name(context)) in present or not only_captured:
+                self._chosen.add(name)
+                count += 1
+        for name in present - self._chosen:
+            (self._folder / name).unlink(missing_ok=True)
+        return count
+
+    def features(self, samples: Sequence[Sample], compute: Compute) -> list[Tensor]:
+        """Of each sample's context. Any thread may call it."""
+        found: dict[int, Tensor] = {}
+        for index, sample in enumerate(samples):
+            context = widest_context(sample.tokens, sample.supervised)
+            if self._chosen and self._name(context) in self._chosen:
+                if (whole := self._read(context)) is None:
+                    (whole,) = compute([context])
+                    self._write(context, whole)
+                found[index] = whole[: len(sample.context)]
+        if rest := [index for index in range(len(samples)) if index not in found]:
+            found.update(zip(rest, compute([samples[i].context for i in rest]), strict=True))
+        return [found[index] for index in range(len(samples))]
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            for path in self._files():
+                path.unlink(missing_ok=True)
+            self._folder.rmdir()
+
+    def _files(self) -> list[Path]:
+        return list(self._folder.glob(f"*{_SUFFIX}"))
+
+    def _size(self, context: Tokens) -> int:
+        return len(context) * self._width * self._dtype.itemsize + 4
+
+    def _name(self, context: Tokens) -> str:
+        made_by = f"{FORMAT} {self._maker()} {self._dtype}".encode()
+        return hashlib.sha256(made_by + context.tobytes()).hexdigest()[:32] + _SUFFIX
+
+    def _read(self, context: Tokens) -> Tensor | None:
+        try:
+            content = np.fromfile(self._folder / self._name(context), np.uint8)
+        except OSError:
+            return None
+        if len(content) != self._size(context) or _checksum(content[:-4]) != content[-4:].tobytes():
+            self._warn(f"a file in {self._folder} is damaged")
+            return None
+        return torch.from_numpy(content[:-4]).view(self._dtype).view(-1, self._width)
+
+    def _write(self, context: Tokens, features: Tensor) -> None:
+        partial = self._folder / f"partial-{uuid.uuid4().hex}{_SUFFIX}"
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            if shutil.disk_usage(self._folder).free < self._spare + self._size(context):
+                self._warn(f"the room left in {self._folder} is needed for checkpoints")
+                return
+            content = features.to("cpu", self._dtype).contiguous().view(torch.uint8).numpy()
+            with partial.open("wb") as file:
+                file.write(content.data)
+                file.write(_checksum(content))
+            partial.rename(self._folder / self._name(context))
+        except OSError as error:
+            with suppress(OSError):
+                partial.unlink()
+            self._warn(f"cannot write to {self._folder} ({error.strerror})")
+
+    def _warn(self, reason: str) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                "%s; computing features again, which is slower. See train.features_dir", reason
+            )
+
+
+def _checksum(content: NDArray[np.uint8]) -> bytes:
+    return zlib.crc32(content.data).to_bytes(4, "little")

@@ -1,0 +1,33 @@
+"""Muon: momentum, made orthogonal, for the drafter's matrices.
+
+`torch.optim.Muon` is the same rule, but it always iterates in bf16, which most CPUs emulate.
+"""
+
+import torch
+from torch import Tensor
+
+MOMENTUM = 0.95
+_ITERATIONS = 5
+# Keller Jordan's quintic, which takes singular values to about 1 in few iterations.
+_LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
+
+
+def muon(
+    weight: Tensor, gradient: Tensor, momentum: Tensor, rate: float, dtype: torch.dtype
+) -> None:
+    """Update `weight` and `momentum` in place. The step is of AdamW's size, so one rate serves."""
+    momentum.lerp_(gradient, 1 - MOMENTUM)
+    direction = _orthogonal(gradient.lerp(momentum, MOMENTUM), dtype)
+    weight.add_(direction, alpha=-rate * 0.2 * max(weight.shape) ** 0.5)
+
+
+def _orthogonal(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = matrix.T if tall else matrix
+    x = (x / x.norm().clamp(min=1e-7)).to(dtype)
+    for _ in range(_ITERATIONS):
+        gram = x @ x.T
+        x = torch.addmm(
+            x, torch.addmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC), x, beta=_LINEAR
+        )
+    return x.T if tall else x

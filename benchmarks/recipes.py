@@ -1,0 +1,144 @@
+"""What a recipe learns in a given time: held-out acceptance length, by seed.
+
+python -m benchmarks.recipes answers.jsonl --seconds 90 [--set KEY=VALUE]... NAME:KEY=VALUE,...
+
+The answers are the target's own, greedy; the last `--held-out` are measured and not trained on.
+Time is this process's CPU time on one thread, uncompiled, so two may run side by side, and the
+learning rate follows the clock. Features are computed once, into `--features`, and a recipe is
+charged the mean time of a target's pass whenever it would have had to make one.
+"""
+
+import argparse
+import dataclasses
+import itertools
+import re
+import time
+from datetime import date
+from pathlib import Path
+
+import orjson
+import torch
+
+from asyncdflash.checkpoint import FEATURE_SCALE
+from asyncdflash.config import load_config
+from asyncdflash.data.steps import Sample, possible_anchors, seen_tokens
+from asyncdflash.dataset import prepare_dataset
+from asyncdflash.holdout import acceptance_length
+from asyncdflash.loop import read_step
+from asyncdflash.model.initial import feature_scale, first_usable_row, initial_weights
+from asyncdflash.model.layers import Kernels
+from asyncdflash.model.pretrained import load_model, load_tokenizer
+from asyncdflash.model.target import Target
+from asyncdflash.optimiser import Shard, deal, learning_rate
+from asyncdflash.plan import make_plan
+from asyncdflash.recipe import mask_token_candidates
+from asyncdflash.runtime.cluster import Cluster
+from asyncdflash.step import Replica
+from benchmarks.workloads import SMOLLM2
+
+TICKS = 1000  # of the clock that the learning rate follows
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options, self.layers = options, options.layers
+        self.flags = {
+            "target.model": SMOLLM2,
+            "data.paths": [options.answers],
+            "data.holdout": options.held_out,
+            "train.steps": 10**6,
+            "compile.enabled": False,
+            "workers.drafters": ["cpu"],
+        }
+        config = load_config(flags=self.flags).target
+        self.tokenizer = load_tokenizer(config)
+        self.target = Target(load_model(config, "cpu"), self.layers)
+        store = self.read([])[1].store
+        self.whole = [Sample(*store[i], possible_anchors(store[i][1])) for i in range(len(store))]
+        if not options.features.exists():
+            began, rows = time.process_time(), []
+            for start in range(0, len(store), 4):
+                contexts = [sample.context for sample in self.whole[start : start + 4]]
+                rows += [one.clone() for one in self.target.features(contexts, int)]
+            torch.save(((time.process_time() - began) / len(store), rows), options.features)
+        self.pass_seconds, rows = torch.load(options.features, mmap=True)
+        self.rows = {s.tokens.tobytes(): one for s, one in zip(self.whole, rows, strict=True)}
+
+    def read(self, settings: list[str]):
+        plan = make_plan(load_config(None, [*self.options.set, *settings], self.flags))
+        return plan, prepare_dataset(plan.config, self.tokenizer, Path(), date.today(), Cluster())
+
+    def features(self, sample: Sample, layers: tuple[int, ...]) -> torch.Tensor:
+        rows = self.rows[sample.tokens.tobytes()][: len(sample.context)]
+        chosen = [self.layers.index(layer) for layer in layers]
+        return rows.unflatten(1, (len(self.layers), -1))[:, chosen].flatten(1)
+
+    def run(self, settings: list[str], seconds: float) -> dict[str, float]:
+        plan, dataset = self.read(settings)
+        train, target, layers = plan.config.train, self.target, plan.drafter.target_layers
+        candidates = mask_token_candidates(self.tokenizer, plan.drafter.vocab_size)
+        mask = first_usable_row(target.embedding, candidates)
+        spec = dataclasses.replace(plan.drafter, mask_token_id=mask)
+        tables = target.embedding, target.head
+        replica = Replica(spec, *tables, plan.layout.shapes, Kernels(), plan.objective, False)
+        if train.vocabulary == "seen":
+            replica.restrict(seen_tokens(dataset.store, dataset.trained, spec.vocab_size))
+        shard = Shard(replica, deal(spec.shapes(), 1), 0, train, lambda _: None)
+        weights = initial_weights(spec, target.head, plan.config.seed)
+        state = {f"weights/{name}": weight for name, weight in weights.items()}
+        scale = feature_scale([self.features(sample, layers) for sample in self.whole[:4]])
+        shard.restore(state | {FEATURE_SCALE: scale})
+
+        began, passes, met = time.process_time(), 0, 0
+        for number in itertools.count(1):
+            charged = 0 if self.options.captured else passes * self.pass_seconds
+            if (spent := time.process_time() - began + charged) >= seconds:
+                break
+            step = read_step(plan, dataset.steps, Cluster(), number)
+            for micro in step.shares[0]:
+                replica.learn(micro, [self.features(sample, layers) for sample in micro])
+                met += len(micro)
+                passes += len(micro) * (step.facts["epoch"] == 1 or not train.keep_features_gb)
+            norm = shard.reduce([shard])[1] ** 0.5 / step.weight
+            tick = int(TICKS * spent / seconds) + 1
+            rate = learning_rate(tick, TICKS, train.lr, train.lr_warmup)
+            shard.update(number, rate, min(1.0, train.clip / norm) / step.weight)
+            shard.refresh([shard])
+        held_out = self.whole[dataset.trained :]
+        guesses = [replica.guess(sample, self.features(sample, layers)) for sample in held_out]
+        return {
+            "acceptance_length": round(acceptance_length(guesses), 3),
+            "steps": number - 1,
+            "epochs": round(met / dataset.trained, 2),
+        }
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("answers")
+    parser.add_argument("recipes", nargs="*")
+    parser.add_argument("--set", action="append", default=[])
+    parser.add_argument("--seconds", type=float, default=90)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--held-out", type=int, default=40)
+    parser.add_argument("--features", type=Path, default=Path("runs/features.pt"))
+    parser.add_argument("--layers", type=int, nargs="+", default=[0, 1, 8, 10, 15, 18, 22, 27, 28])
+    parser.add_argument("--captured", action="store_true", help="charge nothing for features")
+    return parser
+
+
+def main() -> None:
+    options = parser().parse_args()
+    torch.set_num_threads(1)
+    bench = Bench(options)
+    for recipe, seed in itertools.product(options.recipes, options.seeds):
+        name, _, changes = recipe.partition(":")
+        settings = [*filter(None, re.split(r",(?=[a-z])", changes)), f"seed={seed}"]
+        result = {"name": name, "seed": seed, **bench.run(settings, options.seconds)}
+        print(orjson.dumps(result).decode(), flush=True)
+
+
+if __name__ == "__main__":
+    main()
