@@ -8,8 +8,11 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 from asyncdflash_cache.errors import UsageError, printable
 
 
-def redact(url: str) -> str:
-    """`url` without its user, password, query and fragment, even if it is malformed."""
+def redact(url: str, *, marked: bool = True) -> str:
+    """`url` without its user, password, query and fragment, even if it is malformed.
+
+    If `marked`, stars show where they were; if not, what is left is still a usable URL.
+    """
     scheme, separator, rest = url.partition("://")
     if not separator:
         return url
@@ -17,11 +20,8 @@ def redact(url: str) -> str:
     if re.search("[?#]", before):
         # Either the password holds a "?" or the query holds an "@": no part is surely harmless.
         return f"{scheme}://***"
-    return f"{scheme}://{'***@' if at else ''}{re.sub(r'(?s)([?#]).*', _mask, after)}"
-
-
-def _mask(match: re.Match[str]) -> str:
-    return match[1] + "***"
+    place = re.sub(r"(?s)([?#]).*", r"\1***" if marked else "", after)
+    return f"{scheme}://{'***@' if at and marked else ''}{place}"
 
 
 @dataclass(frozen=True)

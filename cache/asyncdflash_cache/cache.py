@@ -64,6 +64,7 @@ class Cache:
         self.root = root.expanduser().absolute()
         self.store = FolderStore(self.root / "bundles")
         self.locks = self.root / "locks"
+        self.tokens = self.root / "tokens"  # the trainer's tokenised data; only pruned here
 
     def keys(self) -> list[str]:
         return keys_in(self.store.names()) if os.path.isdir(self.store.folder) else []

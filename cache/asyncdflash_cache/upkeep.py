@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 
 from asyncdflash_cache.cache import Cache
 from asyncdflash_cache.errors import Refused, StoreError
 from asyncdflash_cache.key import resolve
-from asyncdflash_cache.locks import locked
+from asyncdflash_cache.locks import is_held, locked
 
 
 @dataclass
@@ -35,6 +36,9 @@ class Pruned:
     freed_bytes: int
     kept_bytes: int
     in_use: list[str]  # would have gone, but for a live run
+    token_stores_removed: int = 0
+    token_bytes_freed: int = 0
+    token_bytes_kept: int = 0
 
 
 def select(cache: Cache, prefixes: Sequence[str]) -> list[str]:
@@ -80,17 +84,22 @@ def prune(
     max_bytes: float | None = None,
     dry_run: bool = False,
 ) -> Pruned:
-    """Remove `keys` and the bundles past the age, then the least recently used past the size."""
+    """Remove `keys` and the bundles past the age, then the least recently used past the size.
+
+    Token stores go by the same age, and get only the room that the bundles leave.
+    """
+
+    def past(last_used: float, kept_bytes: int) -> bool:
+        too_old = max_age_days is not None and time.time() - last_used >= max_age_days * 86400
+        return too_old or (max_bytes is not None and kept_bytes > max_bytes)
+
     if not dry_run:
         cache.sweep()
         _sweep_locks(cache)
     bundles = describe(cache, cache.keys())
     result = Pruned([], 0, sum(one.bytes for one in bundles), [])
     for one in sorted(bundles, key=lambda one: (one.key not in keys, one.last_used)):
-        age_days = (time.time() - one.last_used.timestamp()) / 86400
-        too_old = max_age_days is not None and age_days >= max_age_days
-        too_much = max_bytes is not None and result.kept_bytes > max_bytes
-        if not (one.key in keys or too_old or too_much):
+        if not (one.key in keys or past(one.last_used.timestamp(), result.kept_bytes)):
             continue
         if not one.in_use and (dry_run or _remove(cache, one.key)):
             result.removed.append(one.key)
@@ -98,7 +107,29 @@ def prune(
             result.kept_bytes -= one.bytes
         else:
             result.in_use.append(one.key)
+    stores = _token_stores(cache)
+    result.token_bytes_kept = sum(size for _, size, _ in stores)
+    for last_used, size, path in stores:
+        if past(last_used, result.kept_bytes + result.token_bytes_kept):
+            # A live run keeps what it has mapped, so only one that is writing is in the way.
+            if is_held(path.with_suffix(".lock")):
+                continue
+            if not dry_run:
+                _unlink(path)
+            result.token_stores_removed += 1
+            result.token_bytes_freed += size
+            result.token_bytes_kept -= size
     return result
+
+
+def _token_stores(cache: Cache) -> list[tuple[float, int, Path]]:
+    """The last use, size and path of each, whole or not, least recently used first."""
+    found = []
+    for path in [*cache.tokens.glob("*.tokens"), *cache.tokens.glob("*.partial")]:
+        with suppress(FileNotFoundError):  # renamed or pruned meanwhile
+            file = path.lstat()
+            found.append((max(file.st_atime, file.st_mtime), file.st_size, path))
+    return sorted(found)
 
 
 def _remove(cache: Cache, key: str) -> bool:
@@ -109,11 +140,15 @@ def _remove(cache: Cache, key: str) -> bool:
             return False
         except OSError:
             pass  # A full disk has no room for a lock, and is when pruning is needed most.
-        try:
-            cache.path(key).unlink(missing_ok=True)
-        except OSError as error:
-            raise StoreError(f"cannot remove {cache.path(key)}: {error.strerror}") from None
+        _unlink(cache.path(key))
     return True
+
+
+def _unlink(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        raise StoreError(f"cannot remove {path}: {error.strerror}") from None
 
 
 def _sweep_locks(cache: Cache) -> None:

@@ -1,6 +1,7 @@
 import os
 import time
 
+import filelock
 import orjson
 import pytest
 
@@ -79,6 +80,27 @@ def test_prune_goes_by_last_use(command, builder):
     assert command("prune", "--max-gb", 0.00025, "--json").json["removed"] == [key_of(aged[20])]
     assert command("prune", "--max-age-days", 5, "--json").json["removed"] == [key_of(aged[10])]
     assert set(builder.keys()) == {KEY, key_of(aged[35])}
+
+
+def test_prune_takes_tokenised_data_before_any_bundle(command, builder):
+    builder.tokens.mkdir()
+    days = {"old.tokens": 40, "left.partial": 40, "busy.partial": 40, "a.tokens": 2, "b.tokens": 1}
+    for name, count in days.items():
+        (builder.tokens / name).write_bytes(bytes(10**6))
+        os.utime(builder.tokens / name, (time.time() - count * 86400, 0))
+
+    def left():
+        return {path.stem for path in builder.tokens.iterdir()}
+
+    with filelock.FileLock(builder.tokens / "busy.lock"):
+        assert "would remove 2.0 MB of tokenised data" in command("prune", "--dry-run").out
+        assert len(left()) == 5
+        assert command("prune", "--json").json["token_stores_removed"] == 2
+        assert left() == {"busy", "a", "b"}
+        assert command("prune", "--max-gb", 0.0025, "--json").json["removed"] == []
+        assert left() == {"busy", "b"}
+        command("prune", "--key", KEY)
+        assert left() == {"busy", "b"}
 
 
 def test_keygen_guards_the_private_key(command, tmp_path):
