@@ -5,7 +5,7 @@ JUDGE := --no-deps dflash==0.1.0
 TORCH_VERSIONS := 2.11.0 2.13.0 2.14.1
 TORCH_TESTS := tests/compile/test_flags.py tests/compile/test_seal.py tests/model
 
-.PHONY: setup quickstart test test-slow test-gpu test-torch lint answers peers servers
+.PHONY: setup quickstart test test-slow test-gpu test-torch lint picture answers peers servers
 
 setup: .venv/.installed
 
@@ -47,6 +47,18 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The README's picture: the top of a run's report. Chromium refuses its sandbox as root.
+RUN ?= runs/quickstart
+HEIGHT ?= 706
+CHROMIUM ?= chromium
+picture: setup
+	$(BIN)/asyncdflash report $(RUN)
+	@profile=$$(mktemp -d) && $(CHROMIUM) --headless --disable-gpu --hide-scrollbars \
+		--disable-background-networking --host-resolver-rules='MAP * ~NOTFOUND' \
+		$$([ $$(id -u) = 0 ] && echo --no-sandbox) --user-data-dir=$$profile --log-level=3 \
+		--window-size=1040,$(HEIGHT) --screenshot=docs/report.png $(abspath $(RUN))/report.html; \
+		status=$$?; rm -rf $$profile; exit $$status
 
 # Have the target write the quick start's answers again.
 answers: setup

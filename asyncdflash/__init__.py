@@ -1,6 +1,7 @@
 """Train DFlash speculative-decoding drafters in one process.
 
-The public Python API is what `__all__` lists. Every other module is internal.
+The public Python API is what `__all__` lists, here and in `asyncdflash.api`. Every other module is
+internal.
 """
 
 __all__ = ["make_compile_flags_thread_local"]

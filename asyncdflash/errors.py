@@ -24,7 +24,10 @@ class Interrupted(Error):
 
     def __init__(self, number: int, message: str) -> None:
         super().__init__(f"stopped by {signal.Signals(number).name}: {message}")
-        self.status = 128 + number
+        self.status, self._parts = 128 + number, (number, message)
+
+    def __reduce__(self) -> tuple[type["Interrupted"], tuple[int, str]]:
+        return Interrupted, self._parts
 
 
 def first_line(error: BaseException) -> str:

@@ -1,17 +1,21 @@
-"""`metrics.jsonl`: a line per step, and lines with no `loss` for other events."""
+"""Writing `metrics.jsonl`: a line per step, and lines with no `loss` for other events.
+
+What is written is also logged, as `record.entries` at DEBUG level, for the live view.
+"""
 
 import logging
 import os
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import orjson
 
 from asyncdflash.config import Config
 from asyncdflash.files import write_atomically
+from asyncdflash.history import Entry, entries, step_of
+from asyncdflash.trackers import Tracker, wanted
 
 log = logging.getLogger(__name__)
 
@@ -19,23 +23,23 @@ log = logging.getLogger(__name__)
 class Metrics:
     def __init__(self, path: Path, resumed_after: int) -> None:
         """Lines about steps after the checkpoint go, since those steps will be taken again."""
+        self.trackers: list[Tracker] = []
         self._path = path
         self._waiting: deque[bytes] = deque()
         self._warned = False
-        kept = []
-        for line in path.read_bytes().splitlines() if resumed_after and path.exists() else []:
-            with suppress(ValueError, KeyError, TypeError, AttributeError):  # torn by a kill
-                entry = orjson.loads(line)
-                if (entry.get("step") or entry["after_step"]) <= resumed_after:
-                    kept.append(line + b"\n")
-        write_atomically(path, b"".join(kept))
+        lines = path.read_bytes().splitlines() if resumed_after and path.exists() else []
+        kept = [entry for entry in entries(lines) if step_of(entry) <= resumed_after]
+        write_atomically(path, b"".join(map(_line, kept)))
+        _announce(kept)
 
-    def add(self, entry: dict[str, Any]) -> None:
+    def add(self, entry: Entry) -> None:
         """From any thread; it touches no file."""
-        self._waiting.append(orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE))
+        self._waiting.append(_line(entry))
 
     def flush(self) -> bool:
         """Returns whether every line is in the file. On a full disk they wait for the next try."""
+        for tracker in self.trackers:
+            tracker.check()
         lines = [self._waiting.popleft() for _ in range(len(self._waiting))]
         size = None
         try:
@@ -53,13 +57,29 @@ class Metrics:
                     "cannot write %s (%s); its lines wait in memory", self._path, error.strerror
                 )
             return False
+        _announce(list(entries(lines)))
         return True
 
 
 @contextmanager
 def open_metrics(path: Path, resumed_after: int, config: Config, leads: bool) -> Iterator[Metrics]:
-    metrics = Metrics(path, resumed_after)
-    try:
+    metrics, finished = Metrics(path, resumed_after), False
+
+    def close(tracker: Tracker) -> None:
+        tracker.close(finished)
+
+    with ExitStack() as stack:
+        for name in wanted(config.track) if leads else []:
+            metrics.trackers.append(Tracker(name, path, resumed_after))
+            stack.callback(close, metrics.trackers[-1])
+        stack.callback(metrics.flush)
         yield metrics
-    finally:
-        metrics.flush()
+        finished = True
+
+
+def _line(entry: Entry) -> bytes:
+    return orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE)
+
+
+def _announce(written: list[Entry]) -> None:
+    log.debug("%d more lines in metrics.jsonl", len(written), extra={"entries": written})

@@ -31,9 +31,13 @@ class Phase:
             self._last_line = now
         log.log(logging.INFO if due else logging.DEBUG, "%s", self, extra={"phase": self})
 
-    def __str__(self) -> str:
+    @property
+    def count(self) -> str:
         count = f"{self.done:,}" if self.total is None else f"{self.done:,}/{self.total:,}"
-        return f"{self.name}: {count} {self.unit} {self.note}".rstrip()
+        return f"{count} {self.unit}"
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.count} {self.note}".rstrip()
 
 
 @contextmanager

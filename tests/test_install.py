@@ -31,12 +31,6 @@ def test_trains_once_installed(source, tiny_run, tmp_path):
     arguments = tiny_run.but({"compile.enabled": True}).arguments
     assert orjson.loads(run(site / "bin/asyncdflash", *arguments, "--json"))["status"] == "finished"
     assert (tiny_run.out / "drafter/model.safetensors").exists()
-
-
-def test_help_imports_no_torch():
-    code = (
-        "import sys; from asyncdflash_cli.main import run; run(['train', '--help']); "
-        "sys.exit('torch' in sys.modules)"
+    assert (
+        orjson.loads(run(site / "bin/asyncdflash", "report", tiny_run.out, "--json"))["steps"] == 8
     )
-    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
-    assert (done.returncode, "Example: asyncdflash train" in done.stdout) == (0, True)

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from asyncdflash.config.schema import Config
 from asyncdflash.errors import InputError
+from asyncdflash_cache import redact
 
 _EITHER = {"train.steps": "epochs", "train.epochs": "steps"}
 _URLS = (("cache", "remote"), ("generate", "endpoint"))
@@ -51,12 +52,20 @@ def load_config(
         raise InputError("\n".join(problems)) from None
 
 
+def load_eval_config(settings: Sequence[str], flags: Mapping[str, Any]) -> Config:
+    """Measuring needs prompts, and shorter answers than training does."""
+    config = load_config(None, ["generate.max_new_tokens=128", *settings], flags)
+    if not config.data.paths:
+        raise InputError("no prompts: pass --data PATH, with some that the drafter never saw")
+    return config
+
+
 def dump_config(config: Config) -> str:
     """TOML that `load_config` reads back, less any credentials in URLs."""
     tree = config.model_dump(exclude_none=True)
     for section, key in _URLS:
-        if "://" in tree[section].get(key, ""):
-            tree[section][key] = _without_credentials(tree[section][key])
+        if key in tree[section]:
+            tree[section][key] = redact(tree[section][key], marked=False)
     return tomli_w.dumps(tree)
 
 
@@ -98,7 +107,7 @@ def _read_pasted(text: str, path: Path) -> dict[str, Any]:
         lines = text.rstrip().split("\n")
         place = re.search(r"at line (\d+)", str(error))
         number = min(int(place[1]), len(lines)) if place else len(lines)
-        line = _without_credentials(lines[number - 1].strip())
+        line = redact(lines[number - 1].strip())
         reason = str(error).rpartition(" (at ")[0]
         cure = next((f"; {cure}" for sign, cure in _CURES if re.search(sign, line)), "")
         raise InputError(
@@ -165,10 +174,6 @@ def _meant(problem: Any) -> Any:
     return None
 
 
-def _without_credentials(text: str) -> str:
-    return re.sub(r"(?<=://).*@|\?.*", "", text) if "://" in text else text
-
-
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     *sections, last = key.split(".")
     for section in sections:
@@ -194,5 +199,5 @@ def _explain(problem: Any, path: Path | None, overrides: Mapping[str, Any]) -> s
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if problem["type"] == "model_type":
         reason = f"it should be a table, as in [{key}]"
-    shown = key if isinstance(value, dict) else _without_credentials(f"{key} = {value!r}")
+    shown = key if isinstance(value, dict) else redact(f"{key} = {value!r}")
     return f"{where}{shown}: {reason}"

@@ -1,4 +1,4 @@
-"""How busy the GPUs and the workers are, and whether another layout would be faster."""
+"""How full and busy the devices and the workers are, and whether another layout would be faster."""
 
 import logging
 import time
@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import orjson
+import psutil
 
 from asyncdflash.runtime.gpus import Card
 from asyncdflash.runtime.placement import best_splits
@@ -54,7 +55,11 @@ class Monitor:
             }
             for worker, seconds in busy.items()
         }
-        return {"workers": workers, "gpus": {n: card.reading() for n, card in self._cards.items()}}
+        return {
+            "workers": workers,
+            "gpus": {name: card.reading() for name, card in self._cards.items()},
+            "host": {"memory_gb": round(psutil.Process().memory_info().rss / 2**30, 3)},
+        }
 
     def _consider(self) -> None:
         targets, drafters = (

@@ -1,5 +1,6 @@
 """SIGINT and SIGTERM, turned into a request that the run answers when it safely can."""
 
+import logging
 import os
 import signal
 import threading
@@ -8,6 +9,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from asyncdflash.errors import Interrupted
+
+log = logging.getLogger(__name__)
 
 
 class Signals:
@@ -46,7 +49,9 @@ class Signals:
         self.received = self.received or number
         if not self._deferring:
             raise Interrupt(self.received)
-        os.write(2, b"\nstopping at the next step boundary; Ctrl-C again exits at once\n")
+        # On a thread, since the code that was interrupted may hold the log's or the view's lock.
+        notice = "stopping at the next step boundary; Ctrl-C again exits at once"
+        threading.Thread(target=log.warning, args=(notice,), daemon=True).start()
 
 
 class Interrupt(BaseException):

@@ -9,7 +9,7 @@ import typer
 
 from asyncdflash_cache import Cache, CacheError, Remote
 from asyncdflash_cache.errors import UsageError, printable
-from asyncdflash_cli.options import Json, report
+from asyncdflash_cli.options import Json, print_result
 
 if TYPE_CHECKING:
     from asyncdflash_cache.sharing import Transfer
@@ -63,7 +63,7 @@ def list_bundles(folder: Folder = None, as_json: Json = False) -> None:
         lines.insert(0, f"{'KEY':32}  {'SIZE':>9}  {'LAST USED':16}  STATE")
     total = _size(sum(one.bytes for one in bundles))
     lines.append(f"{_bundles(len(bundles))}, {total}, in {cache.root}")
-    report(bundles, "\n".join(lines), as_json)
+    print_result(bundles, "\n".join(lines), as_json)
 
 
 @app.command(epilog=_example("show 3f9a"))
@@ -82,7 +82,9 @@ def show(
         if one.created:
             rows["created"] = _time(one.created)
             rows["unpacked"] = f"{_size(one.unpacked_bytes or 0)} in {one.files} files"
-        report(one, "\n\n".join(_aligned(part) for part in (rows, one.fields) if part), as_json)
+        print_result(
+            one, "\n\n".join(_aligned(part) for part in (rows, one.fields) if part), as_json
+        )
         _fail_if_unusable([one])
 
 
@@ -95,7 +97,7 @@ def verify(keys: Keys = None, folder: Folder = None, as_json: Json = False) -> N
     bundles = describe(cache, select(cache, keys or []), verify=True)
     value = [{"key": one.key, "ok": not one.problem, "problem": one.problem} for one in bundles]
     text = "\n".join(f"{one.key}  {one.problem or 'ok'}" for one in bundles)
-    report(value, text or f"no bundles in {cache.root}", as_json)
+    print_result(value, text or f"no bundles in {cache.root}", as_json)
     _fail_if_unusable(bundles)
 
 
@@ -113,7 +115,7 @@ def prune(
     folder: Folder = None,
     as_json: Json = False,
 ) -> None:
-    """Remove old bundles, but never one that a live run uses.
+    """Remove old bundles and tokenised data, but nothing that a live run needs.
 
     With no limit and no --key, the limits are 30 days and 10 GB.
     """
@@ -139,7 +141,12 @@ def prune(
         f"{verb} {_bundles(len(pruned.removed))} ({_size(pruned.freed_bytes)}), "
         f"leaving {_size(pruned.kept_bytes)}"
     )
-    report(pruned, "\n".join(lines), as_json)
+    if pruned.token_bytes_freed or pruned.token_bytes_kept:
+        lines.append(
+            f"{verb} {_size(pruned.token_bytes_freed)} of tokenised data, "
+            f"leaving {_size(pruned.token_bytes_kept)}"
+        )
+    print_result(pruned, "\n".join(lines), as_json)
 
 
 @app.command(epilog=_example("keygen team"))
@@ -152,7 +159,7 @@ def keygen(
 
     private, public = generate_keys(name)
     short = fingerprint(read_public_key(public))
-    report(
+    print_result(
         {"private_key": str(private), "public_key": str(public), "fingerprint": short},
         f"wrote {private} (keep it secret) and {public} (fingerprint {short})",
         as_json,
@@ -218,7 +225,7 @@ def _cache(folder: Path | None) -> Cache:
 
 def _report_transfers(transfers: "list[Transfer]", store: Remote, as_json: bool) -> None:
     text = "\n".join(f"{one.key}  {one.result}" for one in transfers)
-    report(transfers, text or f"no bundles in {store.name}", as_json)
+    print_result(transfers, text or f"no bundles in {store.name}", as_json)
     if refused := [one for one in transfers if one.result == "refused"]:
         raise CacheError("\n".join(f"refused bundle {one.key}: {one.reason}" for one in refused))
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from asyncdflash_cli.options import Json, Settings, Target, report
+from asyncdflash.data.counts import printable
+from asyncdflash_cli.options import Json, Settings, Target, print_result
 
 if TYPE_CHECKING:
     from asyncdflash.data.store import TokenStore
@@ -63,9 +64,7 @@ def command(
     for number, sample in enumerate(samples, 1):
         lines += ["", f"--- sample {number}; the supervised tokens are in [[ ]]", _shown(sample)]
     details = {"max_length": max_length, "lengths": lengths, "samples": samples}
-    encoding = sys.stdout.encoding or "utf-8"
-    text = "\n".join(lines).encode(encoding, "backslashreplace").decode(encoding)
-    report(store.counts.to_json() | details, text, as_json)
+    print_result(store.counts.to_json() | details, "\n".join(lines), as_json, styled=True)
 
 
 def _sample(store: "TokenStore", index: int, tokenizer: Any) -> list[dict[str, Any]]:
@@ -84,8 +83,6 @@ def _sample(store: "TokenStore", index: int, tokenizer: Any) -> list[dict[str, A
 def _shown(sample: list[dict[str, Any]]) -> str:
     from rich.console import Console
     from rich.text import Text
-
-    from asyncdflash.data.counts import printable
 
     text = Text()
     for run in sample:

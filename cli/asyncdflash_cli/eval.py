@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from asyncdflash_cli.options import Data, Json, Settings, report
+from asyncdflash_cli.options import Data, Json, Settings, print_result
 
 if TYPE_CHECKING:
     from asyncdflash.evaluate import Evaluation
@@ -37,14 +37,15 @@ def command(
     settings: Settings = None,
     as_json: Json = False,
 ) -> None:
-    """Measure a drafter by real speculative decoding, beside plain decoding.
+    """Measure a drafter by real speculative decoding.
+
+    Each prompt is also decoded plainly, to compare the speed and the output.
 
     \b
     Example:
       asyncdflash eval runs/mine/drafter --data held_out.jsonl --limit 50
     """
-    from asyncdflash.config import load_config
-    from asyncdflash.errors import InputError
+    from asyncdflash.config.load import load_eval_config
 
     flags = {
         "target.model": target,
@@ -54,14 +55,12 @@ def command(
         "generate.top_p": top_p,
         "generate.top_k": top_k,
     }
-    config = load_config(None, ["generate.max_new_tokens=128", *(settings or [])], flags)
-    if not config.data.paths:
-        raise InputError("no prompts: pass --data PATH, with some that the drafter never saw")
+    config = load_eval_config(settings or [], flags)
 
     from asyncdflash.evaluate import evaluate
 
     result = evaluate(config, drafter, limit)
-    report(result, describe(result), as_json)
+    print_result(result, describe(result), as_json)
 
 
 def describe(result: "Evaluation") -> str:

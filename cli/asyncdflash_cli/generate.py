@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from asyncdflash_cli.options import Data, Json, Settings, Target, report
+from asyncdflash_cli.options import Data, Json, Settings, Target, print_result
 
 
 def command(
@@ -45,4 +45,4 @@ def command(
         f"{result.out} holds {result.conversations:,} conversations{invented}, "
         f"with {result.answers:,} answers by the target."
     )
-    report(result, text, as_json)
+    print_result(result, text, as_json)

@@ -1,24 +1,37 @@
 """The entry point: the list of commands, and errors turned into exit statuses."""
 
-import faulthandler
-import gc
-import os
-import signal
 import sys
 
 import typer
 
+from asyncdflash import process
+from asyncdflash.data.counts import printable
 from asyncdflash.errors import Error
 from asyncdflash_cache.errors import CacheError
-from asyncdflash_cli import cache, data, eval, export, generate, plan, train, warmup
+from asyncdflash_cli import cache, data, eval, export, generate, plan, report, train, warmup
 from asyncdflash_cli.display import showing_logs
+
+_EXAMPLES = """\b
+Examples:
+  asyncdflash train --target Qwen/Qwen3-8B --data chats.jsonl --out runs/mine
+  asyncdflash warmup --target Qwen/Qwen3-8B
+  asyncdflash plan --target Qwen/Qwen3-8B --data chats.jsonl
+  asyncdflash data chats.jsonl --target Qwen/Qwen3-8B
+  asyncdflash generate --target Qwen/Qwen3-8B --data chats.jsonl --out a.jsonl
+  asyncdflash eval runs/mine/drafter --data held_out.jsonl
+  asyncdflash export runs/mine --out drafters/mine
+  asyncdflash report runs/mine
+  asyncdflash cache list
+"""
 
 app = typer.Typer(
     help="Train a DFlash drafter, so that your model decodes faster in vLLM, SGLang or llama.cpp.",
+    epilog=_EXAMPLES,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"]},
 )
 app.command("train")(train.command)
 app.command("warmup")(warmup.command)
@@ -27,16 +40,21 @@ app.command("data")(data.command)
 app.command("generate")(generate.command)
 app.command("eval")(eval.command)
 app.command("export")(export.command)
+app.command("report")(report.command)
 app.add_typer(cache.app, name="cache")
+
+
+@app.callback()
+def _before_a_command(context: typer.Context) -> None:
+    context.with_resource(showing_logs())
 
 
 def run(arguments: list[str]) -> int:
     """Run one command in this process and return its exit status."""
     try:
-        with showing_logs():
-            app(arguments, prog_name="asyncdflash")
+        app(arguments, prog_name="asyncdflash")
     except (Error, CacheError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(str(error))}", file=sys.stderr)
         return error.status
     except SystemExit as end:
         return int(end.code or 0)
@@ -44,20 +62,5 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
-    faulthandler.enable()
-    # torch and transformers make millions of objects that never die. Looking for cycles among
-    # them every 700 allocations, and again at exit, costs seconds.
-    gc.set_threshold(200_000)
-    # Changing shapes fragment CUDA's allocator otherwise. torch may read this as it is imported.
-    if "PYTORCH_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    # Unwind on SIGTERM as on Ctrl-C, so that locks and partial files are cleaned up.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    status = run(sys.argv[1:])
-    if status:
-        # A worker stuck in torch or in a collective would block a normal exit, or abort it.
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)
-    gc.freeze()
-    sys.exit(status)
+    process.set_up()
+    process.end(run(sys.argv[1:]))

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 import orjson
 import typer
 
+from asyncdflash.data.counts import printable
+
 ConfigFile = Annotated[
     Path | None,
     typer.Argument(metavar="[CONFIG]", help="A TOML file. Defaults follow from the target."),
@@ -22,11 +24,13 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Set a config key. Repeat for more."),
 ]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
 
 
-def report(value: Any, text: str, as_json: bool) -> None:
-    """Print a command's result. It is all that ever goes to standard output."""
+def print_result(value: Any, text: str, as_json: bool, *, styled: bool = False) -> None:
+    """All that ever goes to standard output. `styled` text is printable but for our colours."""
+    text = text if styled else printable(text)
     # JSON is UTF-8 whatever the locale; text makes do with what the terminal can show.
     encoded = (
         orjson.dumps(value) if as_json else text.encode(sys.stdout.encoding, "backslashreplace")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from asyncdflash_cli.options import ConfigFile, Data, Json, Settings, Target, report
+from asyncdflash_cli.options import ConfigFile, Data, Json, Settings, Target, print_result
 
 
 def command(
@@ -12,10 +12,13 @@ def command(
     settings: Settings = None,
     as_json: Json = False,
 ) -> None:
-    """Show the workers, memory, shapes and steps of a run, and whether the cache will hit.
+    """Show what a run will need, and whether the cache will hit.
+
+    That is its workers, memory, shapes and steps. No weights are loaded.
 
     \b
-    Example: asyncdflash plan --target Qwen/Qwen3-8B --data chats.jsonl
+    Example:
+      asyncdflash plan --target Qwen/Qwen3-8B --data chats.jsonl
     """
     from asyncdflash.config import load_config
 
@@ -24,7 +27,7 @@ def command(
     from asyncdflash.preview import preview
 
     plan = preview(config)
-    report(plan, _text(plan), as_json)
+    print_result(plan, _text(plan), as_json)
 
 
 def _text(plan: dict[str, Any]) -> str:

@@ -1,12 +1,13 @@
 """The `train` command."""
 
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from asyncdflash_cli.options import ConfigFile, Data, Json, Settings, Target, report, serving
+from asyncdflash_cli.options import ConfigFile, Data, Json, Settings, Target, print_result, serving
 
 
 def command(
@@ -25,11 +26,14 @@ def command(
     """Warm up, train, and leave a drafter in DIR/drafter. The same command again resumes.
 
     \b
-    Example: asyncdflash train --target Qwen/Qwen3-8B --data chats.jsonl --out runs/qwen
+    Example:
+      asyncdflash train --target Qwen/Qwen3-8B --data chats.jsonl --out runs/mine
     """
     from asyncdflash.config import load_config
+    from asyncdflash.trackers import check_installed
 
     config = load_config(config_file, settings or [], {"target.model": target, "data.paths": data})
+    check_installed(config.track)
 
     from asyncdflash.train import train
 
@@ -38,10 +42,13 @@ def command(
     if result is None:
         return
     lines = [serving(str(result.drafter), result.summary.acceptance_length, result.serve)]
+    lines.append(
+        f"\nFor its charts and a sample answer: asyncdflash report {shlex.quote(str(out))}"
+    )
     if result.was_finished:
         lines.append(
             f"\n{out} had already finished, and nothing was changed. To train further, pass a new "
             f"--out and --set drafter.init={result.drafter}"
         )
     value = asdict(result.summary) | {"drafter": str(result.drafter), "serve": result.serve}
-    report(value, "\n".join(lines), as_json)
+    print_result(value, "\n".join(lines), as_json)

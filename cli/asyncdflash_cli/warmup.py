@@ -1,8 +1,6 @@
 """The `warmup` command."""
 
-from dataclasses import asdict
-
-from asyncdflash_cli.options import ConfigFile, Json, Settings, Target, report
+from asyncdflash_cli.options import ConfigFile, Json, Settings, Target, print_result
 
 
 def command(
@@ -14,7 +12,8 @@ def command(
     """Compile all that train will run, and store it. Needs only the target's config.json.
 
     \b
-    Example: asyncdflash warmup --target Qwen/Qwen3-8B
+    Example:
+      asyncdflash warmup --target Qwen/Qwen3-8B
     """
     from asyncdflash.config import load_config
 
@@ -24,4 +23,4 @@ def command(
 
     done = warmup(config)
     text = f"cache {done.cache}: bundle {done.key}, {done.graphs} graphs, {done.seconds:.1f} s"
-    report(asdict(done), text, as_json)
+    print_result(done, text, as_json)

@@ -1,0 +1,30 @@
+"""What the API returns. These outlast changes to the trainer's own types, and need no torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainResult:
+    drafter: Path
+    steps: int
+    acceptance_length: float | None  # held-out; None if nothing was held out
+    serve: dict[str, str]  # a command for each server
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarmupResult:
+    key: str
+    cache: str  # "hit" or "miss"
+    graphs: int
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalResult:
+    acceptance_length: float | None  # None if every answer ended at its first token
+    lookup_acceptance_length: float | None
+    acceptance_by_slot: list[float]
+    speedup: float
+    prompts: int
+    identical: bool | None  # None when sampling

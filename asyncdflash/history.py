@@ -1,0 +1,61 @@
+"""Reading `metrics.jsonl`, for a resume, the live view, the trackers and the report."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import orjson
+
+Entry = dict[str, Any]
+
+
+def entries(lines: Iterable[bytes]) -> Iterator[Entry]:
+    """Less any line that a kill has torn, or that is still being written."""
+    for line in lines:
+        try:
+            entry = orjson.loads(line)
+            if isinstance(step_of(entry), int):
+                yield entry
+        except (ValueError, KeyError, AttributeError):
+            continue
+
+
+def step_of(entry: Entry) -> int:
+    """A step's own number, or that of the last step before an event."""
+    return entry.get("step") or entry["after_step"]
+
+
+def tokens_per_second(steps: Iterable[Entry]) -> float:
+    tokens = seconds = 0.0
+    for step in steps:
+        tokens, seconds = tokens + step["tokens"], seconds + step["seconds"]
+    return tokens / seconds if seconds else 0.0
+
+
+@dataclass(frozen=True)
+class DeviceUse:
+    workers: dict[str, float]  # the share of its time that each was busy
+    memory_gb: float | None
+    utilisation: float | None
+
+    @property
+    def busy(self) -> float | None:
+        """None on the later GPUs of a span, which have no worker of their own."""
+        return fmean(self.workers.values()) if self.workers else None
+
+
+def device_use(monitor: Entry) -> dict[str, DeviceUse]:
+    """By device, from a `monitor` event. The memory of `cpu` is this process's."""
+    workers: dict[str, dict[str, float]] = {device: {} for device in monitor["gpus"]}
+    for name, seen in monitor["workers"].items():
+        seconds = seen["busy"] + seen["waiting"]
+        workers.setdefault(seen["device"], {})[name] = seen["busy"] / seconds if seconds else 0.0
+    readings = monitor["gpus"] | {"cpu": monitor.get("host", {})}
+    use = {}
+    for device in sorted(workers, key=lambda name: (len(name), name)):
+        reading = readings.get(device, {})
+        use[device] = DeviceUse(
+            workers[device], reading.get("memory_gb"), reading.get("utilisation")
+        )
+    return use

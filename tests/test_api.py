@@ -1,0 +1,162 @@
+import asyncio
+import dataclasses
+import inspect
+import logging
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import anyio
+import psutil
+import pytest
+
+import asyncdflash
+from asyncdflash import api
+from tests.runs import ROOT
+
+SIGNATURES = {
+    "train": "(config=None, *, target=None, data=None, out, settings=None)",
+    "warmup": "(config=None, *, target=None, settings=None)",
+    "evaluate": "(drafter, *, data, target=None, limit=None, settings=None)",
+}
+RESULTS = {
+    "TrainResult": "drafter steps acceptance_length serve",
+    "WarmupResult": "key cache graphs seconds",
+    "EvalResult": "acceptance_length lookup_acceptance_length acceptance_by_slot speedup prompts "
+    "identical",
+}
+ERRORS = ["Error", "InputError", "Interrupted", "RunError"]
+ENDLESS = {"train.steps": 100_000}
+
+
+def arguments(run):
+    return {"target": run.target, "data": run.data, "out": run.out, "settings": run.values}
+
+
+@pytest.fixture
+def stepping(caplog):
+    """Set once the call's log has brought a step's line here."""
+    seen = threading.Event()
+    caplog.set_level(logging.INFO, "asyncdflash")
+    caplog.handler.addFilter(lambda record: "step=2/" in record.getMessage() and seen.set())
+    yield seen
+    caplog.handler.filters.clear()
+
+
+def assert_saved(run):
+    assert run.summary["status"] == "interrupted"
+    assert run.checkpoints == [run.summary["steps"]] == run.steps[-1:]
+
+
+def test_the_public_surface_is_frozen_and_documented():
+    """Names may be added here. None may change or go."""
+    patch, twins = "make_compile_flags_thread_local", [f"{name}_async" for name in SIGNATURES]
+    assert asyncdflash.__all__ == [patch]
+    assert sorted(api.__all__) == sorted([patch, *SIGNATURES, *twins, *RESULTS, *ERRORS])
+    page = (ROOT / "docs/api.md").read_text()
+    assert all(re.search(rf"`{name}\b", page) for name in api.__all__)
+    for name in [*SIGNATURES, *twins]:
+        found = inspect.signature(getattr(api, name)).parameters.values()
+        bare = inspect.Signature([one.replace(annotation=one.empty) for one in found])
+        assert str(bare) == SIGNATURES[name.removesuffix("_async")] and str(bare) in page
+    for name, fields in RESULTS.items():
+        assert [field.name for field in dataclasses.fields(getattr(api, name))] == fields.split()
+        assert all(f"`{field}`" in page for field in fields.split())
+
+
+def test_the_manuals_script_runs_and_its_process_never_imports_torch(tiny_run, unbroken, tmp_path):
+    script = re.search(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.S)[1]
+    for theirs, ours in {
+        '"Qwen/Qwen3-8B"': repr(str(tiny_run.target)),
+        '{"data.regenerate": True}': repr(tiny_run.values),
+        "limit=100": "limit=2",
+    }.items():
+        assert theirs in script
+        script = script.replace(theirs, ours)
+    for name in ("chats.jsonl", "held_out.jsonl"):
+        (tmp_path / name).symlink_to(tiny_run.data)
+    script += (
+        "import sys\n"
+        "assert 'torch' not in sys.modules\n"
+        "assert (trained.steps, measured.prompts, measured.identical) == (8, 2, True)\n"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    assert b"step=8/8" in done.stderr and b"vllm serve" in done.stdout
+    assert tiny_run.but(out=tmp_path / "runs/mine").losses == pytest.approx(unbroken.losses, 1e-4)
+
+
+def test_a_notebooks_interrupt_saves_the_run(tiny_run, stepping):
+    """A notebook runs its cells inside a running loop, and its stop button sends SIGINT."""
+
+    async def cell():
+        api.train(**arguments(tiny_run.but(ENDLESS)))
+
+    def stop_button():
+        if stepping.wait(300):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=stop_button, daemon=True).start()
+    before, loop = (
+        signal.signal(signal.SIGINT, signal.default_int_handler),
+        asyncio.new_event_loop(),
+    )
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            loop.run_until_complete(cell())
+    finally:
+        signal.signal(signal.SIGINT, before)
+        loop.close()
+    assert_saved(tiny_run)
+
+
+def test_an_awaited_run_leaves_the_loop_free_and_saves_when_cancelled(tiny_run, stepping):
+    async def main():
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(lambda: api.train_async(**arguments(tiny_run.but(ENDLESS))))
+            while not stepping.is_set():
+                await anyio.sleep(0.01)
+            tasks.cancel_scope.cancel()
+
+    anyio.run(main)
+    assert_saved(tiny_run)
+
+
+def test_a_run_saves_and_ends_when_its_caller_is_killed(tiny_run):
+    options = arguments(tiny_run.but(ENDLESS))
+    options = {key: value if key == "settings" else str(value) for key, value in options.items()}
+    script = f"from asyncdflash import api; api.train(**{options!r})"
+    metrics = tiny_run.out / "metrics.jsonl"
+    with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE) as caller:
+        while not (metrics.exists() and b"loss" in metrics.read_bytes()):
+            assert caller.poll() is None
+            time.sleep(0.05)
+        caller.kill()
+        caller.stderr.read()  # it ends once no process is left to write to it
+    assert_saved(tiny_run)
+
+
+def test_a_call_whose_process_dies_is_an_error(tiny_run):
+    async def main():
+        others = set(psutil.Process().children())
+        call = asyncio.create_task(api.train_async(**arguments(tiny_run)))
+        await asyncio.sleep(0)
+        (child,) = set(psutil.Process().children()) - others
+        os.kill(child.pid, signal.SIGKILL)
+        await call
+
+    with pytest.raises(api.RunError, match="ended with status -9"):
+        asyncio.run(main())
+
+
+def test_bad_input_is_an_input_error_from_either_process(tiny_run):
+    with pytest.raises(api.InputError, match=r"did you mean train.steps\?"):
+        api.train(out=tiny_run.out, settings={"train.step": 1})
+    with pytest.raises(api.InputError, match="limit = 0"):
+        api.evaluate(tiny_run.out, data=[tiny_run.data], limit=0)
+    with pytest.raises(api.InputError, match="nothing to warm up"):
+        api.warmup(target=tiny_run.target, settings={"compile.enabled": False})
