@@ -90,6 +90,13 @@ def test_the_manuals_script_runs_and_its_process_never_imports_torch(tiny_run, u
     assert tiny_run.but(out=tmp_path / "runs/mine").losses == pytest.approx(unbroken.losses, 1e-4)
 
 
+def test_warmup_names_the_bundle_that_it_leaves(tiny_run, shared_cache):
+    warmed = api.warmup(
+        target=tiny_run.target, settings=tiny_run.values | {"compile.enabled": True}
+    )
+    assert (shared_cache / f"bundles/{warmed.key}.bundle").exists() and warmed.graphs
+
+
 def test_a_notebooks_interrupt_saves_the_run(tiny_run, stepping):
     """A notebook runs its cells inside a running loop, and its stop button sends SIGINT."""
 

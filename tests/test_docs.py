@@ -1,10 +1,26 @@
+import ast
 import re
+import shlex
+import shutil
 
 import pytest
+import typer.main
 
 from asyncdflash.config import load_config
 from asyncdflash.config.load import known_keys
-from tests.runs import ROOT
+from asyncdflash_cli.main import app
+from tests.runs import ROOT, write_rows
+
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+# Warming up compiles, a tiny random target makes up no usable prompt, and the rest need a network.
+NOT_RUN = re.compile(r"^warmup |data\.invent|://|track\.wandb")
+
+
+def commands(page):
+    """The arguments of each `asyncdflash` command that a page shows as code."""
+    text = PAGES[page].read_text().replace("\\\n", " ")
+    lines = re.findall(r"^ *(?:(?:srun )?torchrun .*? )?asyncdflash (.*)", text, re.M)
+    return [shlex.split(line, comments=True) for line in lines]
 
 
 def test_the_config_page_lists_exactly_the_keys():
@@ -12,14 +28,85 @@ def test_the_config_page_lists_exactly_the_keys():
     assert sorted(re.findall(r"`(.*?)`", " ".join(rows))) == sorted(known_keys())
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.toml")), ids=lambda p: p.name)
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").rglob("*.toml")), ids=lambda p: p.name)
 def test_every_shipped_config_loads_and_its_data_exists(path):
     config = load_config(path)
     assert config.target.model
     assert all((ROOT / data).exists() for data in config.data.paths)
 
 
-def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), (page.name, link)
+def test_the_shipped_data_loads(cli, tiny_target):
+    files = [p for p in (ROOT / "configs").rglob("*") if p.is_file() and p.suffix != ".toml"]
+    assert files
+    for path in files:
+        counts = cli("data", path, "--target", tiny_target, "--json").json
+        assert counts["conversations"] + counts["prompts_only"] == path.read_text().count("\n")
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    for page in PAGES.values():
+        for link, part in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+            target = page.parent / link if link else page
+            assert target.exists(), (page.name, link)
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if part else [""]
+            anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+            assert part in anchors, (page.name, link, part)
+    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", PAGES["README.md"].read_text(), re.M)
+    assert {"README.md", *listed} == set(PAGES)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_every_command_parses_and_sets_real_keys(page):
+    for words in commands(page):
+        command = typer.main.get_command(app)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        load_config(settings=command.make_context(page, words).params.get("settings") or [])
+
+
+def test_every_make_target_exists():
+    targets = re.search(r"^\.PHONY:(.*)", (ROOT / "Makefile").read_text(), re.M)[1].split()
+    for page in PAGES.values():
+        assert {*re.findall(r"(?:^|`)make ([a-z-]+)", page.read_text(), re.M)} <= {*targets}
+
+
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", "fine-tune.md", "data.md", "generate.md", "runs.md", "eval.md", "watching.md"],
+)
+def test_the_commands_run_in_order(page, cli, unbroken, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("chats.jsonl", "more.jsonl", "more/chats.jsonl"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        shutil.copy(unbroken.data, name)
+    write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"count to {n}"} for n in range(12)])
+    write_rows(tmp_path / "held_out.jsonl", [{"prompt": "count"}])
+    shutil.copytree(unbroken.target, "models/mine")
+    shutil.copytree(unbroken.out / "drafter", "drafters/base")
+    if not any(words[0] == "train" and "runs/mine" in words for words in commands(page)):
+        shutil.copytree(unbroken.out, "runs/mine")
+    small = unbroken.but({"train.steps": 2, "generate.max_new_tokens": 8}).settings[2:]
+    stand_ins = {"Qwen/Qwen3-8B": "models/mine", "MODEL": "models/mine", "2000": "8"}
+    runnable = [words for words in commands(page) if not NOT_RUN.search(" ".join(words))]
+    assert runnable
+    for words in runnable:
+        settings = [] if words[0] in ("report", "export") else small
+        done = cli(*(stand_ins.get(word, word) for word in words), *settings)
+        assert done.status == 0 and done.out, (words, done.err)
+
+
+def test_every_message_in_troubleshooting_is_in_the_source():
+    messages = []
+    for path in [
+        p for root in ("asyncdflash", "cache", "cli") for p in (ROOT / root).rglob("*.py")
+    ]:
+        for node in ast.walk(ast.parse(path.read_text())):
+            parts = node.values if isinstance(node, ast.JoinedStr) else [node]
+            text = "".join(
+                str(one.value) if isinstance(one, ast.Constant) else "…" for one in parts
+            )
+            messages.append(re.sub("%[sd]", "…", text))
+    source = "\0".join(messages)
+    quoted = re.findall(r"^\| `([^`]*)` \|", PAGES["troubleshooting.md"].read_text(), re.M)
+    assert len(quoted) > 30
+    assert [message for message in quoted if message not in source] == []
