@@ -3,6 +3,7 @@ import dataclasses
 import inspect
 import logging
 import os
+import pickle
 import re
 import signal
 import subprocess
@@ -167,3 +168,14 @@ def test_bad_input_is_an_input_error_from_either_process(tiny_run):
         api.evaluate(tiny_run.out, data=[tiny_run.data], limit=0)
     with pytest.raises(api.InputError, match="nothing to warm up"):
         api.warmup(target=tiny_run.target, settings={"compile.enabled": False})
+
+
+def test_train_is_refused_under_torchrun(tiny_run, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(api.InputError, match="under torchrun"):
+        api.train(**arguments(tiny_run))
+
+
+def test_an_interruption_survives_the_way_between_the_processes():
+    arrived = pickle.loads(pickle.dumps(api.Interrupted(signal.SIGTERM, "step 3 is saved")))
+    assert (arrived.status, str(arrived)) == (143, "stopped by SIGTERM: step 3 is saved")
