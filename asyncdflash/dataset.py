@@ -14,6 +14,7 @@ from asyncdflash.decoding.batched import Capture
 from asyncdflash.errors import InputError
 from asyncdflash.generate import generate
 from asyncdflash.runtime.cluster import Cluster
+from asyncdflash_cache import Cache
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ def prepare_dataset(
     capture: Capture | None = None,
 ) -> Dataset:
     """`answers` is where the target's answers go, if any are needed; the leader writes them."""
-    data, folder = config.data, config.cache.folder / "tokens"
+    data, folder = config.data, Cache(config.cache.folder).tokens
     if not data.paths and not data.invent:
         raise InputError(
             "no data: pass --data PATH, or have the target make up its own prompts with "

@@ -34,3 +34,8 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def printable(text: str) -> str:
+    """Text from data, with whatever a terminal would obey spelled out."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)

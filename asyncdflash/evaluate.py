@@ -63,7 +63,7 @@ def evaluate(config: Config, drafter: str, limit: int | None = None) -> Evaluati
     check_fits(saved.spec, prompter.target)
     prompts = _read_prompts(config, prompter, limit)
     try:
-        with phase("Loading the target"):
+        with phase("loading the target"):
             model = load_model(config.target, device)
         with torch.cuda.device(-1 if model.device.index is None else model.device):
             return _measure(config, model, saved, prompts, stop_tokens(model, prompter.tokenizer))
@@ -83,7 +83,7 @@ def _read_prompts(
     skipped: Counter[str] = Counter()
     first: dict[str, str] = {}
     counts = Counts()
-    with phase("Reading the prompts", limit, "prompts") as progress:
+    with phase("reading the prompts", limit, "prompts") as progress:
         for conversation in read_conversations(config.data, counts):
             source, messages = conversation.source, _opening(conversation)
             if not messages:
@@ -139,7 +139,7 @@ def _measure(
     differing = []
     tokens = plain_tokens = 0
     seconds = plain_seconds = 0.0
-    with phase("Decoding", len(prompts), "prompts") as progress:
+    with phase("decoding", len(prompts), "prompts") as progress:
         for number, (source, prompt) in enumerate(prompts):
             seed = config.seed << 32 | number
             draft = Draft(saved.spec, weights, embedding, head)

@@ -107,7 +107,7 @@ class _Job:
         if done or self.output.known:
             log.info("resuming %s", self.output.path)
         self.began = time.monotonic()
-        with phase("Writing answers", total, "conversations", done) as progress:
+        with phase("writing answers", total, "conversations", done) as progress:
             scripts = islice(self._scripts(Counts()), self.state.read, None)
             while window := list(islice(scripts, WINDOW)):
                 self._answer(window, progress)
@@ -133,7 +133,7 @@ class _Job:
     def _check_input(self) -> int:
         """Rehearse every conversation, so that a bad line cannot end the run hours from now."""
         counts, total = Counts(), 0
-        with phase("Checking the prompts", unit="conversations") as progress:
+        with phase("checking the prompts", unit="conversations") as progress:
             for total, script in enumerate(self._scripts(counts), 1):
                 longest = None
                 while not script.finished:
@@ -179,7 +179,7 @@ class _Job:
             # Some will be repeats or cut off, and a spare row costs less than a further round.
             numbers = range(state.tries, state.tries + min(missing + missing // 4 + 4, WINDOW))
             requests = [Request(f"prompt {n}", f"made-up prompt {n + 1}", []) for n in numbers]
-            with phase("Making up prompts", len(requests), "tries") as trying:
+            with phase("making up prompts", len(requests), "tries") as trying:
                 for replies in self._ask(requests):
                     trying.advance(len(replies), self._speed())
             window: list[Script] = []

@@ -6,7 +6,7 @@
 import torch
 from torch import Tensor
 
-MOMENTUM = 0.95
+MOMENTUM = 0.85
 _ITERATIONS = 5
 # Keller Jordan's quintic, which takes singular values to about 1 in few iterations.
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315

@@ -50,7 +50,7 @@ def _steps(config: Config) -> int | None:
     if not data.paths or data.regenerate or data.invent:
         return config.train.steps
     template = ChatTemplate(load_tokenizer(config.target), data.thinking)
-    store = open_data(data, template, config.cache.folder / "tokens")
+    store = open_data(data, template, Cache(config.cache.folder).tokens)
     return config.train.steps if store.counts.prompts_only else split(config, store).steps.total
 
 

@@ -1,4 +1,7 @@
-"""The defaults that follow from the target: the paper's recipe, scaled down for small models."""
+"""The defaults that follow from the target: the paper's sizes, scaled down for small models.
+
+docs/recipes.md has the measurements behind them.
+"""
 
 import dataclasses
 import math
@@ -11,6 +14,7 @@ from asyncdflash.model.folder import check_fits, find_drafter
 from asyncdflash.model.spec import DFlash2, DrafterSpec, TargetSpec, drafter_rope
 
 _SMALL_HIDDEN_SIZE = 1024
+_SMALL_RATES = {"adamw": 5e-4, "muon": 5e-3}
 
 
 def resolve(config: Config, model_config: Any) -> tuple[Config, DrafterSpec]:
@@ -21,19 +25,20 @@ def resolve(config: Config, model_config: Any) -> tuple[Config, DrafterSpec]:
     target = TargetSpec.of(model_config)
     small = target.hidden_size < _SMALL_HIDDEN_SIZE
     spec = (_warm_start if config.drafter.init else _fresh)(config, target, small)
+    optimizer = config.train.optimizer or ("muon" if small else "adamw")
     max_length = config.data.max_length or default_max_length(model_config)
     config = config.with_defaults(
         drafter=_as_keys(spec) | ({} if config.drafter.init else {"mask_token_id": None}),
         data={"max_length": max_length},
         train={
             "epochs": None if config.train.steps else 3 if small else 6,
-            "step_tokens": 1024 if small else 32768,
-            "anchors": 64 if small else 512,
-            "lr": 1e-3 if small else 6e-4,
-            "loss": "decay",
-            "vocabulary": "full",
-            "optimizer": "adamw",
-            "keep_features_gb": 0.0,
+            "step_tokens": 1536 if small else 32768,
+            "anchors": 32 if small else 512,
+            "lr": _SMALL_RATES[optimizer] if small else 6e-4,
+            "loss": "dpace",
+            "vocabulary": "seen" if small else "full",
+            "optimizer": optimizer,
+            "keep_features_gb": 8.0 if small else 0.0,
             "gamma": _gamma(spec.block_size),
         },
     )
@@ -77,7 +82,7 @@ def _fresh(config: Config, target: TargetSpec, small: bool) -> DrafterSpec:
         logit_cap=target.logit_cap,
         windows=_windows(config, layers, block_size),
         mask_token_id=asked.mask_token_id or 0,
-        dflash2=_dflash2(config, target, asked.kind or "dflash", small),
+        dflash2=_dflash2(config, target, asked.kind or "dflash2", small),
     )
 
 

@@ -23,7 +23,7 @@ from asyncdflash.export import export
 from asyncdflash.loop import Loop
 from asyncdflash.metrics import Metrics, open_metrics
 from asyncdflash.model.description import from_json
-from asyncdflash.model.initial import feature_scale, first_usable_row, initial_weights
+from asyncdflash.model.initial import feature_scale, first_usable_row, initial_weights, look_nearby
 from asyncdflash.model.pretrained import load_model
 from asyncdflash.model.spec import DrafterSpec
 from asyncdflash.model.target import Target
@@ -204,11 +204,13 @@ class _Training:
 
         def make() -> dict[str, Tensor]:
             scale = feature_scale(features)
-            head = assembly.targets[crew.targets[0]].head
-            weights = initial_weights(spec, head, self.plan.config.seed)
+            target = assembly.targets[crew.targets[0]]
+            weights = initial_weights(spec, target.head, self.plan.config.seed)
             if init:
                 weights |= {name: weight.float() for name, weight in init.weights.items()}
                 weights["fc.weight"] = weights["fc.weight"] / scale
+            else:
+                look_nearby(weights, spec, target.embedding, [f.cpu() * scale for f in features])
             return {FEATURE_SCALE: scale} | {f"weights/{name}": w for name, w in weights.items()}
 
         return await crew.alone(crew.targets[0], "loading", make)

@@ -6,6 +6,7 @@ The answers are the target's own, greedy; the last `--held-out` are measured and
 Time is this process's CPU time on one thread, uncompiled, so two may run side by side, and the
 learning rate follows the clock. Features are computed once, into `--features`, and a recipe is
 charged the mean time of a target's pass whenever it would have had to make one.
+`without=nearby` and `without=scale` leave out `look_nearby` and the features' scaling.
 """
 
 import argparse
@@ -25,7 +26,7 @@ from asyncdflash.data.steps import Sample, possible_anchors, seen_tokens
 from asyncdflash.dataset import prepare_dataset
 from asyncdflash.holdout import acceptance_length
 from asyncdflash.loop import read_step
-from asyncdflash.model.initial import feature_scale, first_usable_row, initial_weights
+from asyncdflash.model.initial import feature_scale, first_usable_row, initial_weights, look_nearby
 from asyncdflash.model.layers import Kernels
 from asyncdflash.model.pretrained import load_model, load_tokenizer
 from asyncdflash.model.target import Target
@@ -74,7 +75,8 @@ class Bench:
         return rows.unflatten(1, (len(self.layers), -1))[:, chosen].flatten(1)
 
     def run(self, settings: list[str], seconds: float) -> dict[str, float]:
-        plan, dataset = self.read(settings)
+        without = [one.removeprefix("without=") for one in settings if one.startswith("without=")]
+        plan, dataset = self.read([one for one in settings if not one.startswith("without=")])
         train, target, layers = plan.config.train, self.target, plan.drafter.target_layers
         candidates = mask_token_candidates(self.tokenizer, plan.drafter.vocab_size)
         mask = first_usable_row(target.embedding, candidates)
@@ -85,8 +87,11 @@ class Bench:
             replica.restrict(seen_tokens(dataset.store, dataset.trained, spec.vocab_size))
         shard = Shard(replica, deal(spec.shapes(), 1), 0, train, lambda _: None)
         weights = initial_weights(spec, target.head, plan.config.seed)
+        first = [self.features(sample, layers) for sample in self.whole[:4]]
+        scale = feature_scale(first) ** ("scale" not in without)
+        if "nearby" not in without:
+            look_nearby(weights, spec, target.embedding, [one * scale for one in first])
         state = {f"weights/{name}": weight for name, weight in weights.items()}
-        scale = feature_scale([self.features(sample, layers) for sample in self.whole[:4]])
         shard.restore(state | {FEATURE_SCALE: scale})
 
         began, passes, met = time.process_time(), 0, 0

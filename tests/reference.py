@@ -17,7 +17,7 @@ from dflash.model import DFlash2DraftModel, DFlashDraftModel
 from asyncdflash.dataset import prepare_dataset
 from asyncdflash.model.description import to_json
 from asyncdflash.model.folder import find_drafter
-from asyncdflash.model.initial import feature_scale, initial_weights
+from asyncdflash.model.initial import feature_scale, initial_weights, look_nearby
 from asyncdflash.model.pretrained import load_model, load_tokenizer
 from asyncdflash.plan import make_plan
 from asyncdflash.runtime.cluster import Cluster
@@ -113,13 +113,16 @@ def reference_losses(config, run):
         vocabulary = sorted({*range(64), *(int(t) for ids, mask in sequences for t in ids[mask])})
     target = load_model(config.target, torch.device("cpu"))
     first = [steps.sample(1, index).context for index in range(4)]
-    scale = feature_scale([features_of(target, tokens, spec.target_layers) for tokens in first])
+    first = [features_of(target, tokens, spec.target_layers) for tokens in first]
+    scale = feature_scale(first)
     head = target.get_output_embeddings().weight
-    model = authors_model(spec, initial_weights(spec, head, config.seed))
+    weights = initial_weights(spec, head, config.seed)
+    look_nearby(weights, spec, target.get_input_embeddings().weight, [f * scale for f in first])
+    model = authors_model(spec, weights)
     matrices = [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear)]
     rest = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.95))
-    muon = partial(torch.optim.Muon, adjust_lr_fn="match_rms_adamw")
+    muon = partial(torch.optim.Muon, momentum=0.85, adjust_lr_fn="match_rms_adamw")
     optimisers = [
         (muon if train.optimizer == "muon" else adamw)(matrices, weight_decay=train.weight_decay),
         adamw(rest, weight_decay=0.0),

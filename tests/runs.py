@@ -23,6 +23,7 @@ TINY = {
     "train.anchors": 16,
     "train.steps": 8,
     "train.lr": 0.01,
+    "train.optimizer": "adamw",  # Muon magnifies the rounding that these tests bound
     "workers.targets": ["cpu", "cpu"],
     "workers.drafters": ["cpu", "cpu"],
     "compile.enabled": False,

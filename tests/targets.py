@@ -88,6 +88,8 @@ def save_letter_target(folder, stops=False):
     rows = tokenizer("abcdefghijklmnopqrstuvwxyz" + "<|end|>" * stops)["input_ids"]
     head = torch.zeros_like(target.lm_head.weight)
     head[rows] = torch.randn(len(rows), 32, generator=torch.Generator().manual_seed(0))
+    if stops:
+        head[rows[-1]] = head[tokenizer("y")["input_ids"][0]] * 1.01
     target.lm_head.weight = torch.nn.Parameter(head, requires_grad=False)
     target.config.tie_word_embeddings = False
     target.save_pretrained(folder)

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -93,10 +94,12 @@ def open_compiler(
 
 
 def _check_toolchain() -> None:
-    wanted = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"]
-    if not any(map(shutil.which, wanted)):
+    wanted = os.environ.get(
+        "CXX", "clang++" if sys.platform == "darwin" else "g++"
+    )  # as torch does
+    if not shutil.which(wanted):
         raise InputError(
-            f"compiling needs a C++ compiler, and {wanted[0]} was not found. Install one "
-            "(apt-get install g++), pull a bundle for this machine (asyncdflash cache pull), "
-            "or pass --set compile.enabled=false"
+            f"compiling needs a C++ compiler, and {wanted} was not found. Install one "
+            "(apt-get install g++) or name it in CXX, pull a bundle for this machine "
+            "(asyncdflash cache pull), or pass --set compile.enabled=false"
         )

@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass, field
 from enum import Enum
 from typing import Any, Self
 
+from asyncdflash.errors import printable
+
 
 class Reason(Enum):
     """Each is what happened to the row, and why."""
@@ -92,11 +94,6 @@ class Counts:
         }
         totals = {name: n for name, n in value.items() if name not in ("skipped", "reasons")}
         return cls(**totals, reasons=reasons)
-
-
-def printable(text: str) -> str:
-    """Text from data, with whatever a terminal would obey spelled out."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
 def _many(count: int, noun: str) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from asyncdflash.data.conversation import Conversation
 from asyncdflash.data.counts import Counts, Reason
 from asyncdflash.data.row import unusable
-from asyncdflash.data.template import ChatTemplate, Draft, Encoded
+from asyncdflash.data.template import ChatTemplate, Encoded, Spanned
 
 WORD = np.dtype("<u4")
 # On a token: it is supervised. On a length: the sequence is not its conversation's first.
@@ -39,18 +39,18 @@ class Packer:
         lengths: list[int] = []
         results = self.template.encode_batch(answered, self.max_length)
         for conversation, encoded in zip(answered, results, strict=True):
-            for number, draft in enumerate(self._kept(encoded, conversation.source, counts)):
-                spans += [(len(tokens) + start, len(tokens) + end) for start, end in draft.spans]
-                tokens += draft.tokens
-                lengths.append(len(draft.tokens) | (int(FLAG) if number else 0))
-        ids, supervised = Draft(tokens, spans).arrays()
+            for number, sequence in enumerate(self._kept(encoded, conversation.source, counts)):
+                spans += [(len(tokens) + start, len(tokens) + end) for start, end in sequence.spans]
+                tokens += sequence.tokens
+                lengths.append(len(sequence.tokens) | (int(FLAG) if number else 0))
+        ids, supervised = Spanned(tokens, spans).arrays()
         words = ids.astype(WORD)
         words[supervised] |= FLAG
         counts.sequences, counts.tokens = len(lengths), len(tokens)
         counts.supervised_tokens = int(supervised.sum())
         return Packed(words.tobytes(), np.array(lengths, WORD).tobytes(), counts)
 
-    def _kept(self, encoded: Encoded, source: str, counts: Counts) -> list[Draft]:
+    def _kept(self, encoded: Encoded, source: str, counts: Counts) -> list[Spanned]:
         """The sequences that still have an anchor once they are cut to length."""
         if encoded.refusal:
             if not self.skip_malformed:
@@ -58,12 +58,12 @@ class Packer:
             counts.note(Reason.REFUSED, source)
             return []
         kept, notes, limit = [], encoded.notes, self.max_length
-        for draft in encoded.sequences:
-            if draft.spans[-1][1] > limit:
+        for sequence in encoded.sequences:
+            if sequence.spans[-1][1] > limit:
                 notes.add(Reason.TOO_LONG)
-            spans = [(start, min(end, limit)) for start, end in draft.spans]
+            spans = [(start, min(end, limit)) for start, end in sequence.spans]
             if any(end - max(start, 1) >= 2 for start, end in spans):
-                kept.append(Draft(draft.tokens[:limit], spans))
+                kept.append(Spanned(sequence.tokens[:limit], spans))
         if not kept:
             short = Reason.SHORT_ANSWER if encoded.sequences else Reason.EMPTY_ANSWER
             counts.note(Reason.LONG_PROMPT if Reason.TOO_LONG in notes else short, source)

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from asyncdflash.config import DataConfig
 from asyncdflash.data.conversation import Conversation
-from asyncdflash.data.counts import Counts, Reason, printable
+from asyncdflash.data.counts import Counts, Reason
 from asyncdflash.data.formats import file_rows
 from asyncdflash.data.layouts import checked_columns, read_layout, unwrapped
 from asyncdflash.data.messages import plain_name
 from asyncdflash.data.row import Malformed, Row, check_limits, unusable
 from asyncdflash.data.sources import find_sources
-from asyncdflash.errors import InputError
+from asyncdflash.errors import InputError, printable
 
 log = logging.getLogger(__name__)
 

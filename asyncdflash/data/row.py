@@ -2,8 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from asyncdflash.data.counts import printable
-from asyncdflash.errors import InputError
+from asyncdflash.errors import InputError, printable
 
 MAX_ROW_SIZE = 16 * 2**20  # characters
 MAX_NESTING = 64

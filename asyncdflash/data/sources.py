@@ -2,13 +2,13 @@
 
 import glob
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from asyncdflash.data.hub import HubSet
 from asyncdflash.errors import InputError
+from asyncdflash_cache import redact
 
 _COMPRESSED = {".gz", ".gzip", ".bz2", ".xz", ".zst"}
 _DATA = {".jsonl", ".ndjson", ".json", ".parquet", ".pq", ".arrow", ".csv", ".tsv"}
@@ -37,7 +37,7 @@ def find_sources(paths: Sequence[str]) -> Sources:
         elif kind_of(Path(name)) not in {*_DATA, ".txt"} and (hub := HubSet.named(name)):
             sources.found.append(hub)
         elif "://" in name:
-            shown = re.sub(r"(?<=://).*@|\?.*", "", name)
+            shown = redact(name, marked=False)
             raise InputError(f"{shown}: data is not read from URLs; download the file first")
         else:
             problem = "matches no file" if glob.has_magic(name) else "does not exist"

@@ -67,6 +67,8 @@ def load(path: Path) -> TokenStore | None:
                 checksum.update(chunk)
                 left -= len(chunk)
             if file.read() == checksum.digest():
+                with suppress(OSError):
+                    os.utime(path)  # `cache prune` goes by it
                 return TokenStore(file)
     except OSError:
         return None

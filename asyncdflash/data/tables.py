@@ -6,11 +6,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TextIO
 
-from asyncdflash.data.counts import printable
 from asyncdflash.data.layouts import NAMES, known_columns
 from asyncdflash.data.messages import plain_name
 from asyncdflash.data.row import MAX_ROW_SIZE, Malformed, Row, too_large, undecodable, without_nulls
-from asyncdflash.errors import InputError, first_line
+from asyncdflash.errors import InputError, first_line, printable
 
 log = logging.getLogger(__name__)
 

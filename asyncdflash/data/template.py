@@ -20,11 +20,11 @@ from numpy.typing import NDArray
 
 from asyncdflash.data.adapt import adapt
 from asyncdflash.data.conversation import Conversation, Message
-from asyncdflash.data.counts import Reason, printable
+from asyncdflash.data.counts import Reason
 from asyncdflash.data.dialect import Dialect, Tools
 from asyncdflash.data.row import Malformed
 from asyncdflash.data.turns import learnable, render_turn
-from asyncdflash.errors import InputError
+from asyncdflash.errors import InputError, printable
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ _CHARACTERS_PER_TOKEN = 16  # generous: a text is tokenised this far first, and 
 
 
 @dataclass
-class Draft:
+class Spanned:
     """One sequence, and the [start, end) of each answer in it."""
 
     tokens: list[int]
@@ -51,7 +51,7 @@ class Draft:
 
 @dataclass
 class Encoded:
-    sequences: list[Draft] = field(default_factory=list)
+    sequences: list[Spanned] = field(default_factory=list)
     notes: set[Reason] = field(default_factory=set)
     refusal: Malformed | None = None
 
@@ -85,19 +85,6 @@ class ChatTemplate:
             except Malformed as problem:
                 refusal = problem
         raise InputError(printable(f"cannot build a prompt: {refusal}"))
-
-    def encode(self, conversation: Conversation) -> tuple[Tokens, Mask]:
-        """Tokens [T] and which are supervised [T]. Of several sequences, the last."""
-        if sequences := self.sequences(conversation):
-            return sequences[-1]
-        return Draft(self.prompt(conversation.messages, conversation.tools), []).arrays()
-
-    def sequences(self, conversation: Conversation) -> list[tuple[Tokens, Mask]]:
-        """Every sequence of a conversation. Each answer is supervised in exactly one."""
-        (encoded,) = self.encode_batch([conversation], sys.maxsize)
-        if encoded.refusal:
-            raise InputError(printable(f"{conversation.source}: {encoded.refusal}"))
-        return [draft.arrays() for draft in encoded.sequences]
 
     def encode_batch(self, conversations: Sequence[Conversation], max_length: int) -> list[Encoded]:
         """Sequences are complete up to `max_length`; the caller cuts what lies beyond."""
@@ -138,7 +125,7 @@ class ChatTemplate:
             start = self._text_start
             tokens = tokens if tokens[: len(start)] == start else start + tokens
             if conversation.text.strip():
-                result.sequences.append(Draft(tokens, [(1, len(tokens))]))
+                result.sequences.append(Spanned(tokens, [(1, len(tokens))]))
             return
         # A template that knows tools may still fail on these, say on arguments that are not JSON.
         for as_text in (False, True):
@@ -154,7 +141,7 @@ class ChatTemplate:
     def _encode_turns(
         self, conversation: Conversation, as_text: bool, max_length: int, result: Encoded
     ) -> _Encoder:
-        dialect, notes, drafts = self._dialect, result.notes, result.sequences
+        dialect, notes, sequences = self._dialect, result.notes, result.sequences
         messages, tools = adapt(conversation.messages, conversation.tools, dialect, notes, as_text)
         for index in learnable(messages, notes):
             turn = render_turn(messages[:index], messages[index], tools, dialect, notes)
@@ -169,11 +156,11 @@ class ChatTemplate:
                 # A token spans the seam, but the model was given the prompt's own last token.
                 tokens = prompt + self._continuation(turn.answer, max_length)
             spans = [(len(prompt), len(tokens))]
-            if drafts:
-                end = drafts[-1].spans[-1][1]
-                if prompt[:end] == drafts[-1].tokens[:end]:
-                    spans = drafts.pop().spans + spans
-            drafts.append(Draft(tokens + self._trailer if turn.closed else tokens, spans))
+            if sequences:
+                end = sequences[-1].spans[-1][1]
+                if prompt[:end] == sequences[-1].tokens[:end]:
+                    spans = sequences.pop().spans + spans
+            sequences.append(Spanned(tokens + self._trailer if turn.closed else tokens, spans))
 
     def _tokenise(self, texts: list[str], max_length: int = sys.maxsize) -> list[list[int]]:
         """Right up to `max_length` tokens, and longer than that only if the whole text is."""

@@ -58,7 +58,7 @@ def _data_key(data: DataConfig) -> str:
     if key := content_key(DataConfig(paths=data.paths)):
         return f"sha256:{key}"
     digest = hashlib.sha256()  # A hub data set has no files to hash.
-    with phase("Reading the data set"):
+    with phase("reading the data set"):
         for row in read_conversations(data, Counts()):
             digest.update(orjson.dumps([row.messages, row.tools, row.text]))
     return f"sha256:{digest.hexdigest()}"

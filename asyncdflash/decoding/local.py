@@ -91,7 +91,7 @@ class LocalWriter:
         if self._stop:
             return
         # One at a time, since transformers changes global state while it loads.
-        with phase("Loading the target", len(self._devices), "devices") as loading:
+        with phase("loading the target", len(self._devices), "devices") as loading:
             for device in self._devices:
                 try:
                     model = load_model(self.config.target, device)

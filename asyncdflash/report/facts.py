@@ -80,7 +80,7 @@ def read_facts(run: RunFolder) -> Facts:
         steps,
         events,
         last_step,
-        _stored(run.path / "sample.json", SampleAnswer),
+        _stored(run.sample, SampleAnswer),
     )
 
 

@@ -9,8 +9,7 @@ from typing import Any
 import jinja2
 
 from asyncdflash.card import serving_commands
-from asyncdflash.data.counts import printable
-from asyncdflash.errors import InputError, RunError, first_line
+from asyncdflash.errors import InputError, RunError, first_line, printable
 from asyncdflash.files import write_atomically
 from asyncdflash.history import tokens_per_second
 from asyncdflash.report import charts, figures

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from asyncdflash.errors import Error, InputError, RunError, first_line
+from asyncdflash.errors import InputError, RunError, first_line
 
 _JOIN = timedelta(minutes=10)
 # The watchdog bounds every wait in a step. The leader may write answers for days before that.
@@ -165,7 +165,7 @@ def joined() -> Iterator[Cluster]:
         _interruptibly(_meet)
         cluster = Cluster(dist.get_rank(), dist.get_world_size())
     except (RuntimeError, ValueError) as error:
-        raise Error(
+        raise RunError(
             f"WORLD_SIZE is set, but the processes could not meet: {first_line(error)}"
         ) from error
     yield cluster

@@ -1,5 +1,6 @@
 """Every worker's jobs in Chrome's trace format: open it in ui.perfetto.dev or chrome://tracing."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ import orjson
 
 from asyncdflash.runtime.worker import Job, Worker
 
+log = logging.getLogger(__name__)
+
 
 class Timeline:
     def __init__(self, path: Path, workers: Sequence[Worker]) -> None:
@@ -19,7 +22,7 @@ class Timeline:
             {"ph": "M", "name": "thread_name", "pid": 0, "tid": row, "args": {"name": str(worker)}}
             for worker, row in self._rows.items()
         )
-        self._begun = False
+        self._begun = self._failed = False
 
     def add(self, worker: Worker, job: Job) -> None:
         self._events.append(
@@ -37,9 +40,14 @@ class Timeline:
     def flush(self) -> None:
         """Append what is new, and leave the file whole, so that a live run can be looked at."""
         lines = [orjson.dumps(self._events.popleft()) for _ in range(len(self._events))]
-        if lines:
+        if not lines or self._failed:
+            return
+        try:
             with self._path.open("r+b" if self._begun else "wb") as file:
                 if self._begun:
                     file.seek(-1, 2)
                 file.write((b",\n" if self._begun else b"[") + b",\n".join(lines) + b"]")
             self._begun = True
+        except OSError as error:
+            self._failed = True
+            log.warning("cannot write %s (%s), so it ends here", self._path, error.strerror)

@@ -20,6 +20,11 @@ OWNERS = {
     "layers.{}.self_attn.": "DFlashAttention",
     "layers.{}.mlp.": "DFlashMLP",
 }
+DFLASH2_OWNERS = {
+    "layers.{}.attention_conv.": "DFlashGroupedConv",
+    "layers.{}.mlp_conv.": "DFlashGroupedConv",
+    "candidate_selector.": "CandidateSelector",
+}
 # Keys that are for transformers or for other loaders.
 NOT_FOR_SGLANG = {
     *("asyncdflash", "dtype", "model_type", "tie_word_embeddings", "use_sliding_window"),
@@ -34,18 +39,18 @@ def assignments(tree: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
 
 
 def modules(owner: ast.ClassDef) -> set[str]:
-    """The linear layers and norms that a class builds."""
+    """The tensors of the linear layers, norms and bare parameters that a class builds."""
     [init] = [node for node in owner.body if getattr(node, "name", "") == "__init__"]
     return {
-        target.attr
+        target.attr + ("" if ast.unparse(value.func) == "nn.Parameter" else ".weight")
         for target, value in assignments(init)
         if isinstance(target, ast.Attribute)
         and isinstance(value, ast.Call)
-        and ast.unparse(value.func).endswith(("Linear", "norm_cls", "_proj"))
+        and ast.unparse(value.func).endswith(("Linear", "norm_cls", "_proj", "nn.Parameter"))
     }
 
 
-def expected_tensors(model: ast.Module, layers: int) -> set[str]:
+def expected_tensors(model: ast.Module, layers: int, owners: dict[str, str]) -> set[str]:
     classes = {node.name: node for node in model.body if isinstance(node, ast.ClassDef)}
     [fused] = [
         ast.literal_eval(value)
@@ -53,10 +58,11 @@ def expected_tensors(model: ast.Module, layers: int) -> set[str]:
         if ast.unparse(target) == "stacked_params_mapping"
     ]
     return {
-        f"{prefix.format(layer)}{name}.weight"
-        for prefix, owner in OWNERS.items()
+        f"{prefix.format(layer)}{name}"
+        for prefix, owner in owners.items()
         for module in modules(classes[owner])
-        for name in [part for whole, part, _ in fused if whole == module] or [module]
+        for name in [f"{part}.weight" for whole, part, _ in fused if f"{whole}.weight" == module]
+        or [module]
         for layer in range(layers)
     }
 
@@ -77,7 +83,8 @@ def main(work: Path, wheel: Path) -> None:
             ast.parse(archive.read(f"sglang/srt/{name}.py"))
             for name in ("models/dflash", "speculative/dflash_utils", "arg_groups/field_order")
         )
-    expected = expected_tensors(model, config["num_hidden_layers"])
+    owners = OWNERS | (DFLASH2_OWNERS if "selector_rank" in config["dflash_config"] else {})
+    expected = expected_tensors(model, config["num_hidden_layers"], owners)
     [entries] = [value for name, value in assignments(model) if ast.unparse(name) == "EntryClass"]
     keys = {*config, *config["dflash_config"]} - NOT_FOR_SGLANG
     flags = [word for word in shlex.split(job["commands"]["SGLang"]) if word.startswith("--")]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from asyncdflash.data.counts import printable
+from asyncdflash.errors import printable
 from asyncdflash_cli.options import Json, Settings, Target, print_result
 
 if TYPE_CHECKING:
@@ -44,11 +44,14 @@ def command(
     from asyncdflash.data.store import default_max_length, open_data
     from asyncdflash.data.template import ChatTemplate
     from asyncdflash.model.pretrained import load_model_config, load_tokenizer
+    from asyncdflash_cache import Cache
 
     tokenizer = load_tokenizer(config.target)
     max_length = config.data.max_length or default_max_length(load_model_config(config.target))
     data = config.data.model_copy(update={"max_length": max_length})
-    store = open_data(data, ChatTemplate(tokenizer, data.thinking), config.cache.folder / "tokens")
+    store = open_data(
+        data, ChatTemplate(tokenizer, data.thinking), Cache(config.cache.folder).tokens
+    )
 
     lines, lengths = store.counts.lines(), {}
     if len(store):

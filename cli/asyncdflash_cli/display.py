@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from typing import Any, TextIO, cast
 
-from asyncdflash.data.counts import printable
+from asyncdflash.errors import printable
 from asyncdflash.process import quieten_libraries
 
 log = logging.getLogger("asyncdflash.libraries")

@@ -5,8 +5,7 @@ import sys
 import typer
 
 from asyncdflash import process
-from asyncdflash.data.counts import printable
-from asyncdflash.errors import Error
+from asyncdflash.errors import Error, printable
 from asyncdflash_cache.errors import CacheError
 from asyncdflash_cli import cache, data, eval, export, generate, plan, report, train, warmup
 from asyncdflash_cli.display import showing_logs

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import orjson
 import typer
 
-from asyncdflash.data.counts import printable
+from asyncdflash.errors import printable
 
 ConfigFile = Annotated[
     Path | None,

@@ -22,7 +22,7 @@ from rich.progress import (
 from rich.table import Column, Table
 from rich.text import Text
 
-from asyncdflash.data.counts import printable
+from asyncdflash.errors import printable
 from asyncdflash.history import DeviceUse, Entry, device_use, step_of, tokens_per_second
 from asyncdflash.progress import Phase
 

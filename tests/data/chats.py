@@ -1,6 +1,7 @@
 """Messages, files, and chat templates that each have one habit of a real family."""
 
 import json
+import sys
 from functools import cache
 
 from asyncdflash.config import DataConfig
@@ -109,3 +110,10 @@ def answers(sequences):
 
 def reasons(counts):
     return {reason.name: tally.count for reason, tally in counts.reasons.items()}
+
+
+def sequences(chosen, conversation):
+    """Each as its tokens, and which of them are supervised."""
+    (encoded,) = chosen.encode_batch([conversation], sys.maxsize)
+    assert not encoded.refusal
+    return [sequence.arrays() for sequence in encoded.sequences]

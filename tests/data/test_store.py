@@ -18,7 +18,7 @@ from asyncdflash.data.counts import Counts, Reason
 from asyncdflash.data.store import default_max_length, open_data, prepare
 from asyncdflash.data.template import ChatTemplate
 from asyncdflash.errors import InputError
-from tests.data.chats import assistant, chat, reasons, save, template, user
+from tests.data.chats import assistant, chat, reasons, save, sequences, template, user
 from tests.targets import tiny_config, tiny_tokenizer
 
 CHATS = [chat(user(f"q{i}"), assistant("a" * (i + 1))) for i in range(20)]
@@ -41,7 +41,7 @@ def untouched():
 
 def test_the_store_gives_back_what_was_encoded_in_order(tmp_path):
     store = build(tmp_path)
-    expected = [template().encode(conversation) for conversation in CHATS]
+    expected = [sequences(template(), conversation)[-1] for conversation in CHATS]
     for (tokens, supervised), pair in zip(store, expected, strict=True):
         assert (tokens.dtype, supervised.dtype) == (np.int32, np.bool_)
         np.testing.assert_array_equal((tokens, supervised), pair)
@@ -78,7 +78,7 @@ def test_empty_one_token_and_truncated_answers_are_skipped_and_counted(tmp_path)
 def test_a_huge_answer_is_cut_to_its_own_first_tokens(tmp_path):
     conversation = chat(user("q"), assistant("abc" * 9000))
     store = build(tmp_path, [conversation])
-    np.testing.assert_array_equal(store[0][0], template().encode(conversation)[0][:64])
+    np.testing.assert_array_equal(store[0][0], sequences(template(), conversation)[-1][0][:64])
 
 
 def test_split_conversations_are_told_apart(tmp_path):

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from asyncdflash.data.conversation import Conversation
 from asyncdflash.data.template import ChatTemplate
 from asyncdflash.errors import InputError
-from tests.data.chats import answers, assistant, call, chat, template, turns, user
+from tests.data.chats import answers, assistant, call, chat, sequences, template, turns, user
 from tests.targets import SMOLLM2, tiny_tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "weather"}}]
@@ -55,7 +55,7 @@ TEXT = st.lists(st.sampled_from(["a", "é", " ", "\n", "assistant:", "<|end|>", 
 def test_each_answer_follows_its_serving_prompt(name, thinking, written, pairs):
     chosen = template(name, thinking)
     messages = [m for question, answer in pairs for m in (user(question), assistant(answer))]
-    found = answers(chosen.sequences(chat(*messages)))
+    found = answers(sequences(chosen, chat(*messages)))
     assert [chosen.tokenizer.decode(run) for _, run in found] == [
         written.format(a) for _, a in pairs
     ]
@@ -66,9 +66,9 @@ def test_each_answer_follows_its_serving_prompt(name, thinking, written, pairs):
 
 def test_turns_share_a_sequence_while_the_history_stays_as_served():
     messages = [user("q"), assistant("a"), user("r"), assistant("b")]
-    ((tokens, _),) = template().sequences(chat(*messages))
+    ((tokens, _),) = sequences(template(), chat(*messages))
     assert tokens.tolist() == template().tokenizer.apply_chat_template(messages, return_dict=False)
-    assert len(template("drops_old_reasoning").sequences(chat(*messages))) == 2
+    assert len(sequences(template("drops_old_reasoning"), chat(*messages))) == 2
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_reasoning_is_learned_in_every_turn_unless_thinking_is_off(answer, name,
     assert texts == [written, written]
     assert ("REASONING_OFF" in notes) == (thinking is False)
     assert ("REASONING_AS_TEXT" in notes) == (thinking is None and "reasoning_content" in answer)
-    first, second = (before for before, _ in answers(chosen.sequences(chat(*messages))))
+    first, second = (before for before, _ in answers(sequences(chosen, chat(*messages))))
     assert first == served(chosen.tokenizer, messages[:1], thinking)
     assert second == chosen.prompt(messages[:3])
 
@@ -157,7 +157,7 @@ def test_tools_become_text_where_the_template_cannot_express_them(name, argument
     texts, notes = learned(chosen, *messages, assistant("a"), tools=TOOLS)
     assert texts[0].startswith('<tool_call>\n{"name": "weather", "arguments": ')
     assert "TOOLS_AS_TEXT" in notes
-    before, _ = answers(chosen.sequences(chat(*messages, assistant("a"), tools=TOOLS)))[-1]
+    before, _ = answers(sequences(chosen, chat(*messages, assistant("a"), tools=TOOLS)))[-1]
     assert before == chosen.prompt(messages, TOOLS)
     text = chosen.tokenizer.decode(before)
     assert "<tools>" in text
@@ -189,14 +189,14 @@ def test_a_token_never_spans_the_prompt_and_the_answer():
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, chat_template=turns("{{ m.content }}<|end|>")
     )
-    ((before, run),) = answers(ChatTemplate(tokenizer).sequences(chat(user("q"), assistant("ab"))))
+    ((before, run),) = answers(sequences(ChatTemplate(tokenizer), chat(user("q"), assistant("ab"))))
     assert before == served(tokenizer, [user("q")])
     assert tokenizer.convert_ids_to_tokens(run) == ["a", "b", "<|end|>"]
 
 
 def test_only_plain_text_works_with_no_chat_template():
     bare = ChatTemplate(tiny_tokenizer(None))
-    tokens, supervised = bare.encode(Conversation([], "test", text="abc"))
+    ((tokens, supervised),) = sequences(bare, Conversation([], "test", text="abc"))
     assert (bare.tokenizer.decode(tokens), supervised.tolist()) == ("abc", [False, True, True])
     with pytest.raises(InputError, match="has no chat template"):
         bare.prompt([user("q")])
@@ -208,7 +208,7 @@ def test_only_plain_text_works_with_no_chat_template():
 def test_a_real_tokenizer_and_template():
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     messages = [user("Hi"), assistant("\nHello there"), user("Again"), assistant("Là-bas.")]
-    found = answers(ChatTemplate(tokenizer).sequences(chat(*messages)))
+    found = answers(sequences(ChatTemplate(tokenizer), chat(*messages)))
     assert [before for before, _ in found] == [served(tokenizer, messages[:n]) for n in (1, 3)]
     texts = [tokenizer.decode(run) for _, run in found]
     assert texts == ["\nHello there<|im_end|>", "Là-bas.<|im_end|>"]

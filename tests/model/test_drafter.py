@@ -6,7 +6,9 @@ import transformers
 from asyncdflash.data.batch import Batch
 from asyncdflash.model.attention import GroupedAttention
 from asyncdflash.model.draft import Draft
-from asyncdflash.model.initial import feature_scale, first_usable_row
+from asyncdflash.model.drafter import Drafter
+from asyncdflash.model.initial import feature_scale, first_usable_row, initial_weights, look_nearby
+from asyncdflash.model.layers import Kernels
 from tests.model.parts import GAMMA, random_sample, random_weights, replica_for, spec_for
 from tests.reference import authors_model, block_hidden, features_of, weighted_loss
 from tests.targets import tiny_config
@@ -117,6 +119,29 @@ def test_feature_scale_is_a_power_of_two_that_ignores_the_sink_and_dead_channels
     scale = feature_scale([features])
     assert scale[:3].tolist() == [1.0, 1 / 512, 4.0]
     assert scale[3].isfinite()
+
+
+def test_a_fresh_drafter_attends_to_the_tokens_just_before_its_block():
+    spec = spec_for(tiny_config(hidden_size=128, head_dim=64), layers=1, block_size=2)
+    torch.manual_seed(0)
+    width = 128 * len(spec.target_layers)
+    embedding, features = (
+        torch.randn(264, 128) + 1,
+        torch.randn(300, width) + torch.randn(width) / 3,
+    )
+
+    def share_of_the_last_four(weights):
+        drafter = Drafter(spec, weights, embedding, Kernels())
+        keys, _ = drafter.keys(0, drafter.context(features), drafter.rope(torch.arange(300)))
+        query = drafter._project(0, "q", embedding[[spec.mask_token_id]])
+        query = drafter._rotate(0, "q", query, drafter.rope(torch.tensor([301])))[0]
+        scores = torch.einsum("hd,thd->ht", query, keys.repeat_interleave(2, 1)) / 8
+        return scores.softmax(1)[:, -4:].sum(1).min()
+
+    weights = initial_weights(spec, embedding, 0)
+    assert share_of_the_last_four(weights) < 0.05
+    look_nearby(weights, spec, embedding, [features])
+    assert share_of_the_last_four(weights) > 0.4
 
 
 def test_the_mask_token_is_never_an_untrained_row():

@@ -30,7 +30,9 @@ def test_a_run_is_measured_along_the_way_and_an_interruption_changes_nothing(tin
 
 def test_a_drafter_that_has_memorised_its_data_is_told_to_get_more(tmp_path):
     target = save_letter_target(tmp_path / "target")
-    data = write_rows(tmp_path / "data.jsonl", [chat(text) for text in ("Go on.", "Why not, then?")])
+    data = write_rows(
+        tmp_path / "data.jsonl", [chat(text) for text in ("Go on.", "Why not, then?")]
+    )
     changes = {"train.steps": 60, "train.anchors": 64, "generate.max_new_tokens": 40}
     changes |= {"data.holdout": 1, "drafter.block_size": 4, "workers.drafters": ["cpu"]}
     run = Run(target, data, tmp_path / "run", changes).train()

@@ -8,9 +8,8 @@ import safetensors.torch
 import torch
 
 from asyncdflash.config import load_config
-from asyncdflash.errors import InputError, RunError
+from asyncdflash.errors import InputError
 from asyncdflash.train import train
-from tests.faults import fail, inject
 from tests.runs import Run, broken_at, contents, write_chats
 from tests.targets import CHAT_TEMPLATE, save_tiny_target, tiny_tokenizer
 

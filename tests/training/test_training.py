@@ -117,11 +117,18 @@ def test_an_overfitted_answer_is_accepted_in_whole_blocks_by_the_authors_decoder
     named = TargetConfig(model=str(save_letter_target(tmp_path / "target")))
     target, tokenizer = load_model(named, torch.device("cpu")), load_tokenizer(named)
     prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Go on."}] * 2)
-    changes = {"drafter.kind": kind, "train.steps": 250, "train.anchors": 200, "generate.max_new_tokens": 128}
+    changes = {
+        "drafter.kind": kind,
+        "train.steps": 250,
+        "train.anchors": 200,
+        "generate.max_new_tokens": 128,
+    }
     changes |= workers(1, 1) | {"data.holdout": 1, "drafter.block_size": 4, "drafter.mlp_size": 256}
     run = Run(tmp_path / "target", prompts, tmp_path / "run", changes).train()
 
-    drafter = authors_class(find_drafter(str(run.out))[1]).from_pretrained(run.out / "drafter", dtype=torch.float32)
+    drafter = authors_class(find_drafter(str(run.out))[1]).from_pretrained(
+        run.out / "drafter", dtype=torch.float32
+    )
     prompt = tokenizer.apply_chat_template(
         chat("Go on.")["messages"], add_generation_prompt=True, return_tensors="pt"
     )["input_ids"]
