@@ -50,7 +50,7 @@ lint: setup
 
 # The README's picture: the top of a run's report. Chromium refuses its sandbox as root.
 RUN ?= runs/quickstart
-HEIGHT ?= 706
+HEIGHT ?= 760
 CHROMIUM ?= chromium
 picture: setup
 	$(BIN)/asyncdflash report $(RUN)

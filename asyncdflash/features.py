@@ -5,10 +5,10 @@ follows from the data and the budget, and each is computed alone. So a file that
 damaged is simply made again, with the same bytes.
 """
 
-import functools
 import hashlib
 import logging
 import shutil
+import threading
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -48,16 +48,18 @@ class KeptFeatures:
     ) -> None:
         """At most `budget` bytes, leaving `spare` free. `maker` names the weights and layers."""
         self._folder, self._budget, self._spare = folder, budget, spare
-        self._width, self._dtype, self._maker = width, dtype, functools.cache(maker)
+        self._width, self._dtype, self._maker = width, dtype, maker
         self._chosen: set[str] = set()
-        self._captured = [sum(path.stat().st_size for path in self._files())]
+        self._room = budget - sum(path.stat().st_size for path in self._files())
+        self._capturing = threading.Lock()
         self._warned = False
 
     def capture(self, tokens: list[int], features: Tensor) -> None:
         """Keep what the target computed as it wrote an answer, which ends `tokens`."""
         context = np.array(tokens[:-2], np.int32)
-        self._captured.append(self._size(context))
-        if sum(self._captured) <= self._budget:
+        with self._capturing:
+            room = self._room = self._room - self._size(context)
+        if room >= 0:
             self._write(context, features[: len(context)])
 
     def choose(self, contexts: Iterable[Tokens], only_captured: bool) -> int:

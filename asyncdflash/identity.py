@@ -41,11 +41,11 @@ def of_settings(plan: Plan) -> dict[str, Any]:
     return orjson.loads(orjson.dumps(values))
 
 
-def of_inputs(plan: Plan, dataset: Dataset) -> dict[str, Any]:
-    """The rest. It may download the target's weights, so it comes after the data is checked."""
+def of_inputs(weights: str, dataset: Dataset) -> dict[str, Any]:
+    """The rest, given `weights_digest`."""
     store = dataset.store
     return {
-        "target.model: weights": weights_digest(plan.config.target),
+        "target.model: weights": weights,
         "data.holdout": len(dataset.held_out),
         "data.paths": {"content": store.digest[:16], "size": len(store)},
     }

@@ -26,6 +26,7 @@ def resolve(config: Config, model_config: Any) -> tuple[Config, DrafterSpec]:
     small = target.hidden_size < _SMALL_HIDDEN_SIZE
     spec = (_warm_start if config.drafter.init else _fresh)(config, target, small)
     optimizer = config.train.optimizer or ("muon" if small else "adamw")
+    rate = _SMALL_RATES[optimizer] if small else 6e-4
     max_length = config.data.max_length or default_max_length(model_config)
     config = config.with_defaults(
         drafter=_as_keys(spec) | ({} if config.drafter.init else {"mask_token_id": None}),
@@ -34,7 +35,7 @@ def resolve(config: Config, model_config: Any) -> tuple[Config, DrafterSpec]:
             "epochs": None if config.train.steps else 3 if small else 6,
             "step_tokens": 1536 if small else 32768,
             "anchors": 32 if small else 512,
-            "lr": _SMALL_RATES[optimizer] if small else 6e-4,
+            "lr": rate / 4 if config.drafter.init else rate,
             "loss": "dpace",
             "vocabulary": "seen" if small else "full",
             "optimizer": optimizer,

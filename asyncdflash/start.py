@@ -1,12 +1,13 @@
 """All that is read and checked before a run starts or resumes. It changes no earlier work."""
 
+import functools
 import itertools
 import logging
 import math
 import os
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from datetime import date
@@ -74,7 +75,11 @@ def starting(config: Config, out: Path, cluster: Cluster) -> Iterator[Start]:
             identity.check_same(facts, earlier.get("identity", {}), out)
         began = date.fromisoformat(cluster.from_leader(earlier.get("began", str(date.today()))))
 
-        kept = _kept_features(plan, out)
+        # It may download the weights, so nothing calls it before the data has been checked.
+        weights = functools.cache(functools.partial(identity.weights_digest, config.target))
+        # Processes that see the leader's folder share what they compute.
+        with cluster.together():
+            kept = _kept_features(plan, RunFolder(out) if out.exists() else run, weights)
         capture = Capture(plan.drafter.target_layers, kept.capture)
         dataset = prepare_dataset(
             config,
@@ -85,7 +90,7 @@ def starting(config: Config, out: Path, cluster: Cluster) -> Iterator[Start]:
             capture if config.train.keep_features_gb else None,
         )
         with cluster.together():
-            inputs = identity.of_inputs(plan, dataset)
+            inputs = identity.of_inputs(weights(), dataset)
         cluster.agree(identity.flatten(inputs))
         start = Start(plan, run, tokenizer, init, dataset, kept, facts | inputs, began, finished)
         with cluster.together():
@@ -106,14 +111,13 @@ def starting(config: Config, out: Path, cluster: Cluster) -> Iterator[Start]:
         yield start
 
 
-def _kept_features(plan: Plan, out: Path) -> KeptFeatures:
-    """Every process names the same folder, so those on one disk share what they compute."""
-    train, spec, folder = plan.config.train, plan.drafter, RunFolder(out).features
+def _kept_features(plan: Plan, run: RunFolder, weights: Callable[[], str]) -> KeptFeatures:
+    train, spec, folder = plan.config.train, plan.drafter, run.features
     if train.features_dir:
         parent = Path(train.features_dir).expanduser()
         if not (parent.is_dir() and os.access(parent, os.W_OK)):
             raise InputError(f"train.features_dir: {parent} is not a folder that can be written")
-        folder = parent / f"asyncdflash-{zlib.crc32(bytes(out.resolve())):08x}"
+        folder = parent / f"asyncdflash-{zlib.crc32(bytes(run.path.resolve())):08x}"
     checkpoint = 12 * sum(map(math.prod, spec.shapes().values()))
     return KeptFeatures(
         folder,
@@ -121,7 +125,7 @@ def _kept_features(plan: Plan, out: Path) -> KeptFeatures:
         spare=(train.keep_checkpoints + 2) * checkpoint,
         width=len(spec.target_layers) * spec.hidden_size,
         dtype=plan.dtype,
-        maker=lambda: f"{identity.weights_digest(plan.config.target)} {spec.target_layers}",
+        maker=lambda: f"{weights()} {spec.target_layers}",
     )
 
 

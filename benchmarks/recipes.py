@@ -4,8 +4,8 @@ python -m benchmarks.recipes answers.jsonl --seconds 90 [--set KEY=VALUE]... NAM
 
 The answers are the target's own, greedy; the last `--held-out` are measured and not trained on.
 Time is this process's CPU time on one thread, uncompiled, so two may run side by side, and the
-learning rate follows the clock. Features are computed once, into `--features`, and a recipe is
-charged the mean time of a target's pass whenever it would have had to make one.
+learning rate follows the clock. Features are computed beforehand, into `--features`, as if they
+had been kept while the answers were written; a recipe that keeps none runs the target again.
 `without=nearby` and `without=scale` leave out `look_nearby` and the features' scaling.
 """
 
@@ -37,47 +37,48 @@ from asyncdflash.runtime.cluster import Cluster
 from asyncdflash.step import Replica
 from benchmarks.workloads import SMOLLM2
 
+LAYERS = [8, 15, 22, 28]
 TICKS = 1000  # of the clock that the learning rate follows
 
 
 class Bench:
     def __init__(self, options: argparse.Namespace) -> None:
-        self.options, self.layers = options, options.layers
+        self.options = options
         self.flags = {
             "target.model": SMOLLM2,
             "data.paths": [options.answers],
             "data.holdout": options.held_out,
             "train.steps": 10**6,
+            "drafter.target_layers": LAYERS,
             "compile.enabled": False,
             "workers.drafters": ["cpu"],
         }
         config = load_config(flags=self.flags).target
         self.tokenizer = load_tokenizer(config)
-        self.target = Target(load_model(config, "cpu"), self.layers)
+        self.target = Target(load_model(config, "cpu"), LAYERS)
         store = self.read([])[1].store
         self.whole = [Sample(*store[i], possible_anchors(store[i][1])) for i in range(len(store))]
         if not options.features.exists():
-            began, rows = time.process_time(), []
-            for start in range(0, len(store), 4):
-                contexts = [sample.context for sample in self.whole[start : start + 4]]
-                rows += [one.clone() for one in self.target.features(contexts, int)]
-            torch.save(((time.process_time() - began) / len(store), rows), options.features)
-        self.pass_seconds, rows = torch.load(options.features, mmap=True)
+            torch.save(self.passes(self.whole, 4), options.features)
+        rows = torch.load(options.features, mmap=True)
         self.rows = {s.tokens.tobytes(): one for s, one in zip(self.whole, rows, strict=True)}
+
+    def passes(self, samples: list[Sample], together: int) -> list[torch.Tensor]:
+        contexts = [sample.context for sample in samples]
+        groups = (contexts[start : start + together] for start in range(0, len(contexts), together))
+        return [one.clone() for group in groups for one in self.target.features(group, int)]
 
     def read(self, settings: list[str]):
         plan = make_plan(load_config(None, [*self.options.set, *settings], self.flags))
         return plan, prepare_dataset(plan.config, self.tokenizer, Path(), date.today(), Cluster())
 
-    def features(self, sample: Sample, layers: tuple[int, ...]) -> torch.Tensor:
-        rows = self.rows[sample.tokens.tobytes()][: len(sample.context)]
-        chosen = [self.layers.index(layer) for layer in layers]
-        return rows.unflatten(1, (len(self.layers), -1))[:, chosen].flatten(1)
+    def features(self, sample: Sample) -> torch.Tensor:
+        return self.rows[sample.tokens.tobytes()][: len(sample.context)]
 
     def run(self, settings: list[str], seconds: float) -> dict[str, float]:
         without = [one.removeprefix("without=") for one in settings if one.startswith("without=")]
         plan, dataset = self.read([one for one in settings if not one.startswith("without=")])
-        train, target, layers = plan.config.train, self.target, plan.drafter.target_layers
+        train, target = plan.config.train, self.target
         candidates = mask_token_candidates(self.tokenizer, plan.drafter.vocab_size)
         mask = first_usable_row(target.embedding, candidates)
         spec = dataclasses.replace(plan.drafter, mask_token_id=mask)
@@ -87,30 +88,30 @@ class Bench:
             replica.restrict(seen_tokens(dataset.store, dataset.trained, spec.vocab_size))
         shard = Shard(replica, deal(spec.shapes(), 1), 0, train, lambda _: None)
         weights = initial_weights(spec, target.head, plan.config.seed)
-        first = [self.features(sample, layers) for sample in self.whole[:4]]
+        first = [self.features(sample) for sample in self.whole[:4]]
         scale = feature_scale(first) ** ("scale" not in without)
         if "nearby" not in without:
             look_nearby(weights, spec, target.embedding, [one * scale for one in first])
         state = {f"weights/{name}": weight for name, weight in weights.items()}
         shard.restore(state | {FEATURE_SCALE: scale})
 
-        began, passes, met = time.process_time(), 0, 0
+        began, met = time.process_time(), 0
         for number in itertools.count(1):
-            charged = 0 if self.options.captured else passes * self.pass_seconds
-            if (spent := time.process_time() - began + charged) >= seconds:
+            if (spent := time.process_time() - began) >= seconds:
                 break
             step = read_step(plan, dataset.steps, Cluster(), number)
             for micro in step.shares[0]:
-                replica.learn(micro, [self.features(sample, layers) for sample in micro])
+                replica.learn(micro, [self.features(sample) for sample in micro])
                 met += len(micro)
-                passes += len(micro) * (step.facts["epoch"] == 1 or not train.keep_features_gb)
+                if not train.keep_features_gb:
+                    self.passes(micro, len(micro))
             norm = shard.reduce([shard])[1] ** 0.5 / step.weight
             tick = int(TICKS * spent / seconds) + 1
             rate = learning_rate(tick, TICKS, train.lr, train.lr_warmup)
             shard.update(number, rate, min(1.0, train.clip / norm) / step.weight)
             shard.refresh([shard])
         held_out = self.whole[dataset.trained :]
-        guesses = [replica.guess(sample, self.features(sample, layers)) for sample in held_out]
+        guesses = [replica.guess(sample, self.features(sample)) for sample in held_out]
         return {
             "acceptance_length": round(acceptance_length(guesses), 3),
             "steps": number - 1,
@@ -129,8 +130,6 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--held-out", type=int, default=40)
     parser.add_argument("--features", type=Path, default=Path("runs/features.pt"))
-    parser.add_argument("--layers", type=int, nargs="+", default=[0, 1, 8, 10, 15, 18, 22, 27, 28])
-    parser.add_argument("--captured", action="store_true", help="charge nothing for features")
     return parser
 
 

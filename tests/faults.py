@@ -14,7 +14,7 @@ STAGES = {
     "build": "torch._inductor.cpp_builder:CppBuilder.build",
     "warmup": "asyncdflash.assembly:Assembly._warm_drafter",
     "read": "asyncdflash.data.steps:Steps.samples",
-    "target": "asyncdflash.model.target:Target.features",
+    "target": "asyncdflash.assembly:Assembly._extract",
     "drafter": "asyncdflash.optimiser:Shard.learn",
     "sum": "asyncdflash.optimiser:Shard.reduce",
     "update": "asyncdflash.optimiser:Shard.update",

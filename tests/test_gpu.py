@@ -52,6 +52,22 @@ def test_float32_equals_the_cpu(on_cpu, tmp_path, compiled):
     assert run.train().losses == pytest.approx(on_cpu.losses, rel=2e-3)
 
 
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {"train.optimizer": "muon"},
+        {"drafter.kind": "dflash", "train.loss": "decay", "train.vocabulary": "full"},
+        {"train.keep_features_gb": 0.0},
+    ],
+    ids=str,
+)
+def test_each_option_follows_the_cpu(on_cpu, tmp_path, recipe):
+    expected = on_cpu.but(recipe, tmp_path / "cpu").train()
+    run = on_cpu.but(recipe | ONE, tmp_path / "gpu").train()
+    assert run.summary["compiles_after_warmup"] == 0
+    assert run.losses == pytest.approx(expected.losses, rel=0.05)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize(
     ("targets", "reduce"),

@@ -30,7 +30,7 @@ SOURCES = (
 )
 _DRAFTER = (
     *("layers", "block_size", "hidden_size", "vocab_size", "heads", "kv_heads", "head_dim"),
-    *("mlp_size", "norm_eps", "logit_multiplier", "logit_cap", "dflash2"),
+    *("mlp_size", "norm_eps", "logit_multiplier", "logit_cap", "kind"),
 )
 # What fine-tunes of one model differ in, and what reaches a layer only as tensors.
 _NOT_CODE = re.compile(
@@ -76,8 +76,12 @@ def machine_fields(devices: Sequence[str], threads: int) -> dict[str, str]:
 def drafter_fields(
     spec: DrafterSpec, shapes: Shapes, dtype: torch.dtype, devices: Sequence[str]
 ) -> dict[str, str]:
+    # The selector runs eagerly, so its sizes are not here.
+    added = vars(spec.dflash2) if spec.dflash2 else {}
+    convolution = {f"drafter.{k}": str(v) for k, v in added.items() if k.startswith("conv")}
     return {
         **{f"drafter.{name}": str(getattr(spec, name)) for name in _DRAFTER},
+        **convolution,
         **{f"shapes.{name}": str(value) for name, value in vars(shapes).items()},
         "drafter.devices": " ".join(sorted(set(devices))),
         "dtype": str(dtype).removeprefix("torch."),

@@ -95,11 +95,13 @@ def departures(values: dict[str, Any]) -> list[str]:
     """How this drafter computes otherwise than ours do, with the same tensors."""
     values = _flat(values)
     causal, rope = values.get("is_causal"), read_rope(values)
+    kept = drafter_rope(rope) | {"partial_rotary_factor": 1}
+    unused = [f"{k} = {v}" for k, v in rope.items() if v is not None and v != kept.get(k)]
     found = {
         "it has layers that are causal inside the block (is_causal)": causal
         or (causal is None and "sliding_attention" in (values.get("layer_types") or ())),
         "its input_embedding_scale is not 1": values.get("input_embedding_scale", 1.0) != 1.0,
-        f"its rope_type is {rope['rope_type']}": rope["rope_type"] not in ("default", "yarn"),
+        f"its RoPE has {', '.join(unused)}": unused,
         "it has a reduced draft_vocab_size": (
             values.get("draft_vocab_size") or values["vocab_size"]
         )

@@ -103,7 +103,7 @@ def weight_files(target: TargetConfig) -> list[Path]:
     """The files that hold the weights, downloaded if they are not here yet."""
     with (
         _loading(target, "weights") as options,
-        phase("fetching the weights", unit="files") as found,
+        phase("finding the weights", unit="files") as found,
     ):
         find = functools.partial(
             transformers.utils.cached_file, options["pretrained_model_name_or_path"]

@@ -32,6 +32,7 @@ def with_target(run, folder):
     "change",
     [
         {"target.dtype": "bfloat16"},
+        {"drafter.kind": "dflash"},
         {"drafter.layers": 3},
         {"drafter.block_size": 4},
         {"drafter.mlp_size": 48},
@@ -131,6 +132,8 @@ def test_what_does_not_change_the_code_is_a_real_hit(run, tmp_path, monkeypatch,
     changes = {"seed": 5, "train.lr": 0.5, "train.steps": 2, "train.step_tokens": 99}
     changes |= {"train.gamma": 1.5, "train.checkpoint_activations": True, "data.limit": 9}
     changes |= {"drafter.mask_token_id": 77, "drafter.sliding_window": 20, "cache.require": True}
+    changes |= {"train.loss": "decay", "train.optimizer": "muon", "train.vocabulary": "full"}
+    changes |= {"train.keep_features_gb": 0.0, "drafter.selector_rank": 8}
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(platform, "node", lambda: "elsewhere")
 
@@ -138,3 +141,4 @@ def test_what_does_not_change_the_code_is_a_real_hit(run, tmp_path, monkeypatch,
 
     assert key(other) == warmed["key"]
     assert other.train().summary["cache"] == "hit"
+    assert other.summary["compiles_after_warmup"] == 0

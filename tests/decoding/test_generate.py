@@ -2,6 +2,7 @@ import gc
 import shutil
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -109,14 +110,15 @@ def test_a_resumed_run_meets_the_same_batches(run, tmp_path, monkeypatch, crash_
     monkeypatch.setattr(module, "WINDOW", 4)
     monkeypatch.setattr(invention, "MAX_PROMPT_TOKENS", 6)
     monkeypatch.setattr(local, "stop_tokens", lambda *_: list(range(2, 50)))
+    monkeypatch.setattr(local, "cpu_lanes", lambda _: ["cpu"])  # so that batches have an order
     settings = "generate.batch_size=3", "generate.temperature=1.0", "data.invent=2"
     real, batches, crashes = local.complete, [], []
 
-    def complete(model, prompts, stop, options, seeds, on_step):
+    def complete(model, prompts, stop, options, seeds, *rest):
         if len(batches) in crashes:
             raise KeyboardInterrupt
         batches.append(seeds)
-        return real(model, prompts, stop, options, seeds, on_step)
+        return real(model, prompts, stop, options, seeds, *rest)
 
     monkeypatch.setattr(local, "complete", complete)
     whole = run(*settings, out="whole.jsonl")
@@ -239,6 +241,17 @@ def test_devices_work_together_and_are_freed(run, tmp_path, monkeypatch):
         gc.enable()
     assert [model() for model in models] == [None, None]
     assert (tmp_path / "out.jsonl").read_bytes() == (tmp_path / "one.jsonl").read_bytes()
+
+
+def test_two_lanes_on_one_model_write_what_one_does(run, tmp_path, monkeypatch):
+    cores, written = torch.get_num_threads(), []
+    for lanes in (1, 2):
+        monkeypatch.setattr(local, "cpu_lanes", lambda _, lanes=lanes: ["cpu"] * lanes)
+        run("generate.batch_size=2", out=f"{lanes}.jsonl")
+        written.append((tmp_path / f"{lanes}.jsonl").read_bytes())
+    assert written[0] == written[1]
+    with ThreadPoolExecutor() as later:
+        assert later.submit(torch.get_num_threads).result() == cores
 
 
 def test_invention_continues_a_users_turn_and_gives_up_on_repeats(run, monkeypatch):

@@ -67,6 +67,7 @@ def test_partial_and_multimodal_rope_are_never_inherited(tmp_path, family, theta
     [
         ({"intermediate_size": 7}, "mlp.down_proj"),
         ({"is_causal": True}, "causal"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
         ({"architectures": ["LlamaForCausalLM"]}, "LlamaForCausalLM"),
         ({"asyncdflash": {"format": 2}}, "upgrade"),
     ],

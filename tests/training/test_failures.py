@@ -118,7 +118,7 @@ def test_out_of_memory_mid_backward_is_replayed_smaller(
     monkeypatch.setattr(GroupedAttention, "attend", short_in_backward)
     monkeypatch.setattr(Target, "features", short_in_target)
     monkeypatch.setattr("asyncdflash.runtime.devices.release_memory", lambda: None)  # it is slow
-    run = tiny_run.but({"compile.enabled": True}).train()
+    run = tiny_run.but({"compile.enabled": True, "train.keep_features_gb": 0.0}).train()
 
     assert run.losses == pytest.approx(unbroken.losses, rel=1e-5)
     assert {event["worker"][:-2] for event in run.events("out_of_memory")} == {"target", "drafter"}
@@ -200,6 +200,12 @@ def test_a_disk_that_stays_full_ends_the_run_and_loses_no_checkpoint(
     assert os.listdir(run.out / "checkpoints") == ["step-00000001"]
     assert run.summary["status"] == "failed"
     assert run.train().result == unbroken.result
+
+
+def test_a_timeline_that_cannot_be_written_costs_only_itself(tiny_run, unbroken, caplog):
+    (tiny_run.out / "timeline.json").mkdir(parents=True)
+    assert tiny_run.but({"train.timeline": True}).train().result == unbroken.result
+    assert caplog.text.count("so it ends here") == 1
 
 
 def test_workers_go_on_while_a_checkpoint_is_written(tiny_run, monkeypatch):

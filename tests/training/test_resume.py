@@ -32,10 +32,30 @@ def test_killed_in_warmup_a_step_a_checkpoint_and_the_export(tiny_run, unbroken)
     assert run.summary["status"] == "finished"
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"train.optimizer": "muon", "train.weight_decay": 0.1},
+        {"drafter.kind": "dflash", "train.loss": "decay", "train.vocabulary": "full"},
+        {"train.keep_features_gb": 0.0},
+        {"drafter.init": True, "train.optimizer": "muon"},
+    ],
+    ids=str,
+)
+def test_every_option_resumes_to_the_same_bytes(tiny_run, unbroken, tmp_path, changes):
+    if "drafter.init" in changes:
+        changes = changes | {"drafter.init": str(unbroken.out)}
+    run = broken_at(tiny_run.but(EVERY_2 | changes), 6).train()
+    assert run.events("resume")[0]["after_step"] == 4
+    assert run.result == tiny_run.but(changes, tmp_path / "whole").train().result
+    assert run.result != unbroken.result
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_killed_at_twenty_seeded_moments(tiny_run, tmp_path):
     changes = EVERY_2 | {"train.steps": 90, "data.holdout": 2, "compile.enabled": True}
+    changes |= {"train.optimizer": "muon"}
     whole = tiny_run.but(changes, tmp_path / "whole").train()
     rng = random.Random(0)
     calls = {"load": 1, "warmup": 2, "target": 20, "drafter": 14, "sum": 12, "update": 12}

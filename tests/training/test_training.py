@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from asyncdflash.assembly import Assembly
 from asyncdflash.config import TargetConfig
+from asyncdflash.evaluate import evaluate
 from asyncdflash.model.folder import find_drafter
 from asyncdflash.model.pretrained import load_model, load_tokenizer
 from tests.faults import inject
@@ -42,15 +43,25 @@ def train_counting_compiles(run):
     return counters["frames"]["total"] + counters["stats"]["unique_graphs"] - marks[0]
 
 
-def test_losses_equal_the_reference(tiny_run):
+PAPER = {"drafter.kind": "dflash", "train.loss": "decay", "train.vocabulary": "full"}
+PAPER |= {"train.keep_features_gb": 0.0}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "tolerance"),
+    # torch's Muon rounds to bf16.
+    [({}, 1e-4), (PAPER, 1e-4), ({"train.optimizer": "muon"}, 1e-2)],
+    ids=["defaults", "paper", "muon"],
+)
+def test_losses_equal_the_reference(tiny_run, recipe, tolerance):
     run = tiny_run.but(
-        {"train.weight_decay": 0.5, "train.clip": 0.3, "train.lr_warmup": 0.3}
+        {"train.weight_decay": 0.5, "train.clip": 0.3, "train.lr_warmup": 0.3} | recipe
     ).train()
     assert run.steps == list(range(1, 9))
     assert run.lines[-1]["time"] > 0
     assert max(line["epoch"] for line in run.lines if "loss" in line) > 1
-    assert run.losses == pytest.approx(reference_losses(run.config, run.out), rel=1e-4)
-    assert run.losses[-1] < run.losses[0] - 1
+    assert run.losses == pytest.approx(reference_losses(run.config, run.out), rel=tolerance)
+    assert run.losses[-1] < 0.9 * run.losses[0]
 
 
 @pytest.mark.parametrize(
@@ -86,6 +97,14 @@ def test_compiled_runs_equal_eager_ones_and_never_compile_again(tiny_run, unbrok
     run = tiny_run.but(COMPILED | changes)
     assert train_counting_compiles(run) == 0
     assert run.losses == pytest.approx(unbroken.losses, rel=1e-5)
+
+
+def test_the_other_options_compile_nothing_after_warmup_either(tiny_run, tmp_path):
+    changes = PAPER | {"train.optimizer": "muon", "data.holdout": 2, "compile.target": False}
+    run = tiny_run.but(changes | COMPILED)
+    assert train_counting_compiles(run) == 0
+    eager = tiny_run.but(changes, tmp_path / "eager").train()
+    assert run.losses == pytest.approx(eager.losses, rel=1e-3)
 
 
 def test_another_threads_open_trace_changes_nothing(tiny_run, tmp_path, monkeypatch):
@@ -138,6 +157,7 @@ def test_an_overfitted_answer_is_accepted_in_whole_blocks_by_the_authors_decoder
     assert len(set(stats.output_ids[0, prompt.shape[1] :].tolist())) > 8
     served = sum(stats.acceptance_lengths) / len(stats.acceptance_lengths)
     assert served > 3.6
+    assert evaluate(run.config, str(run.out), limit=1).acceptance_length == served
     assert run.events("holdout")[-1]["acceptance_length"] == pytest.approx(served, rel=0.04)
     assert f"{run.summary['acceptance_length']:.2f}" in (run.out / "drafter/README.md").read_text()
 

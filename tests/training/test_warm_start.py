@@ -1,5 +1,7 @@
 """`drafter.init`: the formats that it reads, what it refuses, and what it saves."""
 
+import shutil
+
 import orjson
 import pytest
 import safetensors.torch
@@ -10,8 +12,8 @@ from asyncdflash.model.description import to_json
 from asyncdflash.model.draft import Draft
 from asyncdflash.model.folder import load_drafter, save_drafter
 from tests.model.parts import random_weights, spec_for
-from tests.runs import Run
-from tests.targets import save_tiny_target, tiny_config
+from tests.runs import Run, write_rows
+from tests.targets import save_letter_target, save_tiny_target, tiny_config
 
 STILL = {"train.steps": 1, "train.lr": 1e-12}
 
@@ -102,3 +104,24 @@ def test_a_dflash_drafter_that_grows_into_a_dflash2_starts_by_drafting_the_same(
         logits.append(draft.logits(5))
     assert (kinds, paths[0]) == (["dflash", "dflash2"], paths[1])
     torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
+
+
+def test_on_a_changed_target_a_warm_start_gets_further_in_a_third_of_the_steps(tmp_path):
+    base = save_letter_target(tmp_path / "base")
+    tuned = shutil.copytree(base, tmp_path / "tuned")
+    weights = safetensors.torch.load_file(base / "model.safetensors")
+    generator = torch.Generator().manual_seed(0)
+    for name in (name for name in sorted(weights) if "_proj" in name):
+        weights[name] += 0.002 * torch.randn(weights[name].shape, generator=generator)
+    safetensors.torch.save_file(weights, tuned / "model.safetensors", {"format": "pt"})
+    prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Go on."}] * 2)
+    changes = {"train.anchors": 128, "generate.max_new_tokens": 128, "data.holdout": 1}
+    changes |= {"drafter.block_size": 4, "workers.drafters": ["cpu"]}
+
+    def length(target, name, more):
+        run = Run(target, prompts, tmp_path / name, changes | more).train()
+        return run.summary["acceptance_length"]
+
+    length(base, "first", {"train.steps": 100})
+    warm = length(tuned, "warm", {"train.steps": 6, "drafter.init": str(tmp_path / "first")})
+    assert warm > length(tuned, "fresh", {"train.steps": 18})
