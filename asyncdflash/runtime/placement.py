@@ -18,6 +18,7 @@ from asyncdflash.runtime.gpus import Card
 from asyncdflash.runtime.memory import Need, Sizes
 
 _SLOTS_PER_TOKEN = 4  # so that many short conversations cannot outgrow one long one
+_NEVER_FREE = 3 * 2**28  # the driver keeps some of even an idle card
 
 
 @dataclass(frozen=True)
@@ -46,21 +47,28 @@ class Layout:
 
 def place(config: Config, sizes: Sizes, cards: Mapping[str, Card], cores: int) -> Layout:
     """The first layout that fits, in order of speed."""
-    closest: tuple[float, str, Need] | None = None
+    closest: tuple[bool, float, str, Need] | None = None
     for layout in _candidates(config, sizes, list(cards), cores):
         if layout.devices == ["cpu"]:
             return layout
         needs = {name: need for name, need in layout.needs(sizes).items() if name != "cpu"}
-        fullest = max(needs, key=lambda name: needs[name].total / cards[name].total)
-        load = needs[fullest].total / cards[fullest].total
+        loads = {
+            name: (need.total + _NEVER_FREE) / cards[name].total for name, need in needs.items()
+        }
+        load, fullest = max((load, name) for name, load in loads.items())
         if load <= 1:
             return layout
-        if closest is None or load < closest[0]:
-            closest = load, fullest, needs[fullest]
+        # Where even the target does not fit, a smaller drafter is no cure.
+        hopeless = any(
+            Need(0, 0, 0, need.loading).total + _NEVER_FREE > cards[name].total
+            for name, need in needs.items()
+        )
+        if closest is None or (hopeless, load) < closest[:2]:
+            closest = hopeless, load, fullest, needs[fullest]
     assert closest
-    _, device, need = closest
+    hopeless, _, device, need = closest
     card = cards[device]
-    if Need(0, 0, 0, need.loading).total > card.total:
+    if hopeless:
         cure = "Add GPUs for the target to span, or use a quantised checkpoint of it"
     else:
         cure = (
@@ -69,7 +77,8 @@ def place(config: Config, sizes: Sizes, cards: Mapping[str, Card], cores: int) -
         )
     raise InputError(
         f"this run does not fit: at best it needs {gb(need.total)} on {device} ({card.name}), "
-        f"which has {gb(card.total)}. Target {gb(max(need.target, need.loading))}, drafter "
+        f"which has {gb(card.total - _NEVER_FREE)} to give. "
+        f"Target {gb(max(need.target, need.loading))}, drafter "
         f"{gb(need.drafter)}, activations {gb(need.activations)}. {cure}"
     )
 

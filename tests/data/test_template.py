@@ -201,7 +201,7 @@ def test_only_plain_text_works_with_no_chat_template():
     with pytest.raises(InputError, match="has no chat template"):
         bare.prompt([user("q")])
     with pytest.raises(InputError, match="has no chat template"):
-        bare.encode(chat(user("q"), assistant("a")))
+        sequences(bare, chat(user("q"), assistant("a")))
 
 
 @pytest.mark.hub
