@@ -83,7 +83,7 @@ def main() -> None:
     commands = parser.add_subparsers(required=True)
     first, second = commands.add_parser("paper"), commands.add_parser("warm")
     first.add_argument("answers")
-    first.add_argument("--conversations", type=int, default=120)
+    first.add_argument("--conversations", type=int, default=80)
     first.add_argument("--epochs", type=int, default=2, help="of the defaults; the paper's are 6")
     first.set_defaults(go=paper)
     second.add_argument("drafter")

@@ -103,11 +103,11 @@ def test_cpu_workers_never_outnumber_the_cores(tiny_run, monkeypatch):
     running, counts = set(), []
 
     def counted(function):
-        def wrapper(*arguments):
+        def wrapper(*arguments, **options):
             running.add(threading.get_ident())
             counts.append(len(running))
             try:
-                return function(*arguments)
+                return function(*arguments, **options)
             finally:
                 running.discard(threading.get_ident())
 
