@@ -24,7 +24,7 @@ quietly() {
     }
 }
 
-tail -n 8 "$root/configs/quickstart/prompts.jsonl" >"$work/prompts.jsonl"
+tail -n "${PROMPTS:-8}" "$root/configs/quickstart/prompts.jsonl" >"$work/prompts.jsonl"
 quietly "Decoding plainly, and with eval" "$python" "$here/reference.py" "$1" "$work"
 "$python" "$here/sglang_names.py" "$work" "$sglang"/sglang-*.whl
 # The converter needs torch, transformers and sentencepiece, which vLLM's environment has.

@@ -47,6 +47,7 @@ def modules(owner: ast.ClassDef) -> set[str]:
         if isinstance(target, ast.Attribute)
         and isinstance(value, ast.Call)
         and ast.unparse(value.func).endswith(("Linear", "norm_cls", "_proj", "nn.Parameter"))
+        and target.attr != "attention_sink_bias"  # built only if the config asks for it
     }
 
 
