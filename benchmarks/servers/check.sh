@@ -30,5 +30,10 @@ quietly "Decoding plainly, and with eval" "$python" "$here/reference.py" "$1" "$
 # The converter needs torch, transformers and sentencepiece, which vLLM's environment has.
 quietly "Running llama.cpp" \
     "$llama/bin/python" "$here/run_llama_cpp.py" "$work" "$llama/llama.cpp" "$vllm/bin/python"
-quietly "Running vLLM" "$vllm/bin/python" "$here/run_vllm.py" "$work"
-"$python" "$here/judge.py" "$work" vLLM llama.cpp
+"$python" "$here/judge.py" "$work" llama.cpp
+if grep -qs DFlash2DraftModel "$1/config.json" "$1/drafter/config.json"; then
+    echo "vLLM (not run): a DFlash 2 needs its V2 model runner, which the CPU build lacks"
+else
+    quietly "Running vLLM" "$vllm/bin/python" "$here/run_vllm.py" "$work"
+    "$python" "$here/judge.py" "$work" vLLM
+fi
