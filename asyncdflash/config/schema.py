@@ -116,6 +116,7 @@ class TrainConfig(Section):
 class WorkersConfig(Section):
     targets: Spans | None = None
     drafters: Devices | None = None
+    processes: Positive | None = None
     reduce: Literal["copies", "nccl"] = "copies"
     timeout_seconds: Amount = 600.0
 
