@@ -13,7 +13,7 @@ from torch import Tensor
 from asyncdflash.compile import internals
 from asyncdflash.compile.compiler import Compiler, open_compiler
 from asyncdflash.data.steps import Sample
-from asyncdflash.errors import RunError, first_line
+from asyncdflash.errors import RunError
 from asyncdflash.features import KeptFeatures
 from asyncdflash.model.layers import Kernels
 from asyncdflash.model.spanning import devices_of
@@ -177,6 +177,7 @@ class Assembly:
         if self.compiler and self._compile_target:
             regions = self.compiler.regions
             regions.compile_layers(target.layers)
+            target.sparse = self.plan.layout.shapes.sparse and target.device.type == "cuda"
             try:
                 job()
                 self.compiler.cover()
@@ -184,10 +185,12 @@ class Assembly:
             except Exception as error:
                 if devices.is_out_of_memory(error) or not internals.is_compiler_failure(error):
                     raise
-                log.warning("the target runs eagerly: it does not compile (%s)", first_line(error))
+                why = internals.why_not_compiled(error)
+                log.warning("the target runs eagerly: it does not compile (%s)", why)
                 self._compile_target = False
                 for each in self.targets.values():
                     regions.restore_layers(each.layers)
+                    each.sparse = False
         job()
 
     def _warm_drafter(self, replica: Replica) -> None:

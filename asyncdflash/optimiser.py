@@ -56,6 +56,10 @@ class Shard:
         self.names = names = hands[index]
         self._sum_across_processes = sum_across_processes
         self.hands = [replica.join_gradients(hand) for hand in hands]
+        # The owned weights again, end to end, so that each other replica takes them in one copy.
+        owned = [replica.weights[name] for name in names] if len(hands) > 1 else []
+        self._sizes = [weight.numel() for weight in owned]
+        self._outbox = replica.feature_scale.new_empty(sum(self._sizes))
         # In float32 the masters are the replica's own weights, not a copy.
         self._masters = {name: replica.weights[name].detach().float() for name in names}
         matrices = [name for name in names if is_matrix(name, self._masters[name].shape)]
@@ -77,6 +81,7 @@ class Shard:
         for key, tensor in self._named().items():
             if key in state:
                 tensor.copy_(state[key])
+        self._fill_outbox()
 
     def snapshot(self) -> dict[str, Tensor]:
         return {key: tensor.to("cpu", copy=True) for key, tensor in self._named().items()}
@@ -89,16 +94,13 @@ class Shard:
 
         Returns this replica's loss, and the squared norm of the sum.
         """
-        replica = self.replica
-        for other in shards:
-            if other is not self:
-                for name in self.names:
-                    replica.gradients[name] += other.replica.gradients[name].to(replica.device)
-        self._sum_across_processes(self.hands[self._index])
-        figures = [replica.loss]
-        figures += [torch.linalg.vector_norm(replica.gradients[n]).double() for n in self.names]
-        loss, *norms = torch.stack(figures).tolist()
-        return loss, sum(norm * norm for norm in norms)
+        replica, total = self.replica, self.hands[self._index]
+        for other in self._others(shards):
+            total += other.hands[self._index].to(replica.device)
+        self._sum_across_processes(total)
+        norm = torch.nn.utils.get_total_norm([replica.gradients[name] for name in self.names])
+        loss, norm = torch.stack((replica.loss, norm.to(replica.loss))).tolist()
+        return loss, norm * norm
 
     def update(self, number: int, rate: float, gradient_scale: float) -> None:
         """Apply the `number`-th update, counting from 1."""
@@ -116,7 +118,7 @@ class Shard:
                 first,
                 second,
                 [],
-                [torch.full((), number - 1.0, device=device) for _ in names],
+                list(torch.full((len(names),), number - 1.0, device=device).unbind()),
                 fused=True,
                 # The fused kernel divides by this on its way through the gradients.
                 grad_scale=torch.full((), 1 / gradient_scale, device=device),
@@ -129,13 +131,25 @@ class Shard:
                 maximize=False,
             )
         self.replica.assign(self._masters)
+        self._fill_outbox()
 
     def refresh(self, shards: Sequence["Shard"]) -> None:
         """Take the other owners' new weights, and start the next step's sums."""
-        for other in shards:
-            if other is not self:
-                self.replica.assign({name: other.replica.weights[name] for name in other.names})
+        weights = self.replica.weights
+        for other in self._others(shards):
+            parts = other._outbox.to(self.replica.device).split(other._sizes)
+            pairs = zip(other.names, parts, strict=True)
+            self.replica.assign({name: part.view_as(weights[name]) for name, part in pairs})
         self.replica.clear()
+
+    def _fill_outbox(self) -> None:
+        if self._sizes:
+            owned = [self.replica.weights[name].detach().view(-1) for name in self.names]
+            torch.cat(owned, out=self._outbox)
+
+    def _others(self, shards: Sequence["Shard"]) -> list["Shard"]:
+        """From the next one round, so that the GPUs do not all read from one at the same time."""
+        return [*shards[self._index + 1 :], *shards[: self._index]]
 
     def _named(self) -> dict[str, Tensor]:
         return {

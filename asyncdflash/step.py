@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -12,8 +13,8 @@ from asyncdflash.compile.shapes import Shapes
 from asyncdflash.data.batch import Batch
 from asyncdflash.data.steps import Sample
 from asyncdflash.model.attention import GroupedAttention, Visibility
-from asyncdflash.model.drafter import Attention, Blocks, Drafter
-from asyncdflash.model.layers import Kernels
+from asyncdflash.model.drafter import Blocks, Drafter
+from asyncdflash.model.layers import Attention, Kernels
 from asyncdflash.model.loss import Head, Scored, cross_entropy
 from asyncdflash.model.objective import Objective
 from asyncdflash.model.selector import bonus, reranked
@@ -91,8 +92,8 @@ class Replica:
         found = torch.autograd.grad(
             hidden, [self.weights[name] for name in names], upstream.to(hidden.dtype)
         )
-        for name, gradient in (*gradients.items(), *zip(names, found, strict=True)):
-            self.gradients[name] += gradient
+        totals = [self.gradients[name] for name in (*gradients, *names)]
+        torch._foreach_add_(totals, [*gradients.values(), *found])
         self.loss += loss
 
     def _select(
@@ -108,8 +109,8 @@ class Replica:
         own = [self.weights[name] for name in SELECTOR]
         by_hidden, by_raw, *gradients = torch.autograd.grad(loss, [hidden, raw, *own])
         upstream += by_hidden
-        for token, slope in zip(tokens.T, by_raw.T, strict=True):
-            upstream.addcmul_(self._head.weight[token], slope[:, None])
+        head = self._head.weight
+        upstream += F.embedding_bag(tokens, head, mode="sum", per_sample_weights=by_raw.to(head))
         return loss.detach(), dict(zip(SELECTOR, gradients, strict=True))
 
     @torch.no_grad()
@@ -137,8 +138,9 @@ class Replica:
 
     @torch.no_grad()
     def assign(self, weights: Mapping[str, Tensor]) -> None:
-        for name, weight in weights.items():
-            self.weights[name].copy_(weight, non_blocking=self.device.type == "cuda")
+        if weights:
+            own = [self.weights[name] for name in weights]
+            torch._foreach_copy_(own, list(weights.values()), self.device.type == "cuda")
 
     def join_gradients(self, names: Sequence[str]) -> Tensor:
         """Move these gradients, still zero, into one buffer, which can be summed in one call."""
@@ -149,8 +151,8 @@ class Replica:
         return joined
 
     def clear(self) -> None:
-        for total in (self.loss, *self.gradients.values()):
-            total.zero_()
+        self.loss.zero_()
+        torch._foreach_zero_(list(self.gradients.values()))
 
     def _hidden(
         self,

@@ -21,7 +21,8 @@ async def compare(ours: Ours) -> None:
     splits = {True: [], False: []}
     for number in range(1, STEPS + 1):
         for compiled in (True, False)[:: -1 if number % 2 else 1]:
-            drafter.kernels = regions.kernels if compiled else Kernels()
+            for part in (drafter, *drafter.layers):
+                part.kernels = regions.kernels if compiled else Kernels()
             (regions.compile_layers if compiled else regions.restore_layers)(target.layers)
             split = await ours.plain_loop(range(number, number + 1))
             splits[compiled].append(split | {"step": sum(split.values())})

@@ -73,7 +73,8 @@ def plain(workload: Workload, target: Any, clock: Clock) -> Peer:
         name: weight.to(device, plan.dtype).requires_grad_()
         for name, weight in initial_weights(spec, head, 0).items()
     }
-    kernels = Kernels(**{k: torch.compile(f, dynamic=False) for k, f in vars(Kernels()).items()})
+    pieces = {name: piece for name, piece in vars(Kernels()).items() if piece}
+    kernels = Kernels(**{name: torch.compile(one, dynamic=False) for name, one in pieces.items()})
     drafter = Drafter(spec, weights, embedding, kernels)
     decay = torch.exp(-(torch.arange(spec.block_size, device=device) - 1) / plan.config.train.gamma)
 

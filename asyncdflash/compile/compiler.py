@@ -1,16 +1,13 @@
 """One run's compiler: its regions, its seal, and the bundle that it starts from or leaves."""
 
 import logging
-import os
-import shutil
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import orjson
 
-from asyncdflash.compile import flags, internals
+from asyncdflash.compile import flags, internals, toolchain
 from asyncdflash.compile.kernels import Regions
 from asyncdflash.compile.seal import Seal
 from asyncdflash.compile.shapes import Shapes
@@ -86,20 +83,16 @@ def open_compiler(
             if cache.require:
                 raise RunError(f"cache.require is set, and the cache missed: {entry.why_not}")
             log.info("compile cache miss: %s", entry.why_not)
-            _check_toolchain()
+            _check_toolchain(cuda="triton" in fields)
         with internals.caching_in(entry.folder):
             compiler = Compiler(entry, shapes, cache.require, then)
             with compiler.seal.applied():
                 yield compiler
 
 
-def _check_toolchain() -> None:
-    wanted = os.environ.get(
-        "CXX", "clang++" if sys.platform == "darwin" else "g++"
-    )  # as torch does
-    if not shutil.which(wanted):
+def _check_toolchain(cuda: bool) -> None:
+    if lacks := toolchain.missing(cuda):
         raise InputError(
-            f"compiling needs a C++ compiler, and {wanted} was not found. Install one "
-            "(apt-get install g++) or name it in CXX, pull a bundle for this machine "
-            "(asyncdflash cache pull), or pass --set compile.enabled=false"
+            ".\n".join(lacks) + ".\nOr pull a bundle for this machine (asyncdflash cache pull), or "
+            "pass --set compile.enabled=false"
         )

@@ -22,6 +22,7 @@ SOURCES = (
     "compile/region.py",
     "compile/shapes.py",
     "model/drafter.py",
+    "model/hub_kernels.py",
     "model/layers.py",
     "model/loss.py",
     "model/packing.py",

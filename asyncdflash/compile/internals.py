@@ -33,6 +33,15 @@ def settings() -> Iterator[None]:
         "automatic_dynamic_shapes": False,
         "run_gc_after_compile": False,
     }
+    launching = {
+        # Inductor's own launcher keeps the GIL, even while it waits for room in the GPU's queue.
+        "use_static_cuda_launcher": False,
+        # Dynamo's guards have checked every input, and these lines would do it again at each call.
+        "size_asserts": False,
+        "alignment_asserts": False,
+        # Or each norm's backward pass takes up to three graphs, by its number of rows.
+        "triton.mix_order_reduction_non_strict_mode": True,
+    }
     with (
         torch._dynamo.config.patch(dynamo),
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
@@ -40,6 +49,7 @@ def settings() -> Iterator[None]:
         # in CI would miss everywhere else.
         torch._functorch.config.patch(error_on_custom_op_aliasing=False),
         torch._inductor.config.patch({"cpp.cxx": (None, "g++")}),
+        torch._inductor.config.patch(launching),
     ):
         yield
 
@@ -80,6 +90,14 @@ def on_compile_start(callback: Callable[[Any], None]) -> Iterator[None]:
 
 def is_compiler_failure(error: BaseException) -> bool:
     return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+
+
+def why_not_compiled(error: BaseException) -> str:
+    """The ends of a compiler's message. Its first line is a heading, and the cause comes last."""
+    inner = getattr(error, "inner_exception", error)
+    lines = [line[:300] for line in str(inner).splitlines() if line.strip()]
+    shown = lines if len(lines) <= 12 else [*lines[:3], "...", *lines[-8:]]
+    return f"{type(inner).__name__}: " + "\n  ".join(shown)
 
 
 def cache_misses() -> int:
@@ -183,9 +201,3 @@ def _relocate_triton(folder: Path) -> None:
         listing = orjson.loads(group.read_bytes())
         listing["child_paths"] = {name: str(group.parent / name) for name in listing["child_paths"]}
         group.write_bytes(orjson.dumps(listing))
-
-
-def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
-    from torch.utils._pytree import tree_map_only
-
-    return tree_map_only(torch.Tensor, change, tree)

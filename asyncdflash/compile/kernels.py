@@ -5,15 +5,27 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from asyncdflash.compile.region import Region, Sizes
+from asyncdflash.compile.region import Axes, Region, Sizes
 from asyncdflash.compile.shapes import Shapes
-from asyncdflash.model.layers import Kernels
+from asyncdflash.model.hub_kernels import remove_switches
+from asyncdflash.model.layers import Kernels, whole_layer
 from asyncdflash.model.sparse_attention import TILE
+
+_ROWS, _TOKENS = {0: "rows"}, {0: "tokens"}
+# Of a `tile_mask`: four bounds, then the counts and indices of two kinds of tile, both ways.
+_MASK = (
+    *[_ROWS] * 4,
+    *[{2: "row tiles"}, {2: "row tiles", 3: "key tiles"}] * 2,
+    *[{2: "key tiles"}, {2: "key tiles", 3: "row tiles"}] * 2,
+)
 
 
 class Regions:
+    """Every compiled function of a run. One that is never called compiles nothing."""
+
     def __init__(self, shapes: Shapes) -> None:
         self._shapes = shapes
         self._all: list[Region] = []
@@ -25,8 +37,9 @@ class Regions:
             after_attention=self._by_rows(eager.after_attention, 2, shapes.rows),
             mlp=self._by_rows(eager.mlp, 1, shapes.rows),
             convolve=self._by_rows(eager.convolve, 3, shapes.rows),
-            fold_tile=self._by_rows(eager.fold_tile, 3, shapes.rows),
-            flex=self._add(Region(eager.flex, _flex_axes, self._flex_sizes)),
+            fold_tile=self._add(Region(eager.fold_tile, _fold_axes, self._ladder(shapes.rows))),
+            flex=self._with_mask(eager.flex, rows=3, tokens=2),
+            whole_layer=self._with_mask(whole_layer, rows=4, tokens=3),
         )
         self._layer = self._add(Region(_forward, _layer_axes, self._ladder(shapes.tokens)))
 
@@ -44,6 +57,7 @@ class Regions:
 
     def compile_layers(self, layers: nn.ModuleList) -> None:
         """Layers that are alike share one graph. Their hooks stay outside it."""
+        remove_switches(layers)
         for layer in layers:
             layer.forward = functools.partial(self._layer, layer)
 
@@ -58,27 +72,30 @@ class Regions:
 
     def _by_rows(self, function: Callable[..., Any], tensors: int, most: int) -> Region:
         """A function whose first few tensors have a row count in common."""
-        return self._add(
-            Region(function, lambda i, _: {0: "rows"} if i < tensors else {}, self._ladder(most))
-        )
+        return self._add(Region(function, _listed(*[_ROWS] * tensors), self._ladder(most)))
+
+    def _with_mask(self, function: Callable[..., Any], rows: int, tokens: int) -> Region:
+        """A function of a few tensors by slot, then a few by context token, and then a mask."""
+        axes = _listed(*[_ROWS] * rows, *[_TOKENS] * tokens, *_MASK)
+        return self._add(Region(function, axes, self._both_ladders))
 
     def _ladder(self, most: int) -> Callable[[], Iterator[Sizes]]:
-        return lambda: ({"rows": size} for size in self._shapes.ladder(most))
+        ladder = self._shapes.ladder
+        return lambda: ({"rows": size, "row tiles": size // TILE} for size in ladder(most))
 
-    def _flex_sizes(self) -> Iterator[Sizes]:
+    def _both_ladders(self) -> Iterator[Sizes]:
         shapes = self._shapes
         for rows, tokens in itertools.product(*map(shapes.ladder, (shapes.rows, shapes.tokens))):
-            keys = rows + tokens
-            yield {"rows": rows, "keys": keys, "row tiles": rows // TILE, "key tiles": keys // TILE}
+            tiles = {"row tiles": rows // TILE, "key tiles": (rows + tokens) // TILE}
+            yield {"rows": rows, "tokens": tokens, **tiles}
 
 
-def _flex_axes(index: int, tensor: Tensor) -> Mapping[int, str]:
-    if index < 3:
-        return {1: "keys" if index else "rows"}
-    if index < 7:
-        return {0: "rows"}
-    names = ("row tiles", "key tiles") if index < 11 else ("key tiles", "row tiles")
-    return dict(zip(range(2, tensor.ndim), names, strict=False))
+def _listed(*axes: Mapping[int, str]) -> Axes:
+    return lambda index, _: axes[index] if index < len(axes) else {}
+
+
+def _fold_axes(index: int, tensor: Tensor) -> Mapping[int, str]:
+    return _ROWS if tensor.ndim > 1 else {}
 
 
 def _forward(layer: nn.Module, *arguments: Any, **options: Any) -> Any:
@@ -86,5 +103,7 @@ def _forward(layer: nn.Module, *arguments: Any, **options: Any) -> Any:
 
 
 def _layer_axes(index: int, tensor: Tensor) -> Mapping[int, str]:
-    """A layer's inputs are [1, tokens, ...]."""
-    return {1: "rows"} if tensor.ndim >= 2 and len(tensor) == 1 else {}
+    """A target layer's inputs are [1, tokens, ...], apart from its mask, which alone is int32."""
+    if tensor.dtype == torch.int32:
+        return _ROWS if tensor.ndim == 1 else dict.fromkeys(range(2, tensor.ndim), "row tiles")
+    return {1: "rows"} if tensor.ndim >= 2 and tensor.shape[0] == 1 else {}

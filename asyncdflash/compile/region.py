@@ -41,7 +41,7 @@ class Region:
         call = (arguments, options)
         result = self._call(call, lambda tensor, _: tensor.contiguous())
         if self.graphs > before:
-            self._unproved.append((internals.map_tensors(_cut_off, call), torch.is_grad_enabled()))
+            self._unproved.append((_map_tensors(_cut_off, call), torch.is_grad_enabled()))
         return result
 
     def cover(self, known: Iterable[Sizes] | None = None) -> None:
@@ -81,7 +81,7 @@ class Region:
                     internals.mark_dynamic(tensor, dimension)
             return tensor
 
-        arguments, options = internals.map_tensors(marked, call)
+        arguments, options = _map_tensors(marked, call)
         return self._compiled(*arguments, **options)
 
     def _backend(self, graph: Any, inputs: Any) -> Callable[..., Any]:
@@ -94,6 +94,18 @@ class Region:
             return compiled(*tensors)
 
         return run
+
+
+def _map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """It runs at every call, so it is leaner than torch's own walk of a tree."""
+    if isinstance(tree, Tensor):
+        return change(tree)
+    if type(tree) is dict:
+        return {key: _map_tensors(change, value) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        items = [_map_tensors(change, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return tree
 
 
 def _cut_off(tensor: Tensor) -> Tensor:

@@ -32,9 +32,9 @@ class Draft:
     def extend(self, features: Tensor) -> None:
         """Append the features [tokens, K * H] of tokens that the target has accepted."""
         positions = torch.arange(self.length, self.length + len(features), device=self.device)
-        context, angles = self.drafter.context(features), self.drafter.rope(positions)
+        context = self.drafter.context(features, positions)
         for index, (keys, values) in enumerate(self.cache):
-            new_keys, new_values = self.drafter.keys(index, context, angles)
+            new_keys, new_values = self.drafter.layers[index].keys(context)
             self.cache[index] = torch.cat((keys, new_keys)), torch.cat((values, new_values))
         self.length += len(features)
 

@@ -1,24 +1,19 @@
 """The drafter, as functions of a dictionary of weights under the names that servers load."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from asyncdflash.model.layers import Kernels, rms_norm
+from asyncdflash.model.layers import Attention, Context, Kernels, Keys, Layer, Places
 from asyncdflash.model.rope import Rope
+from asyncdflash.model.sparse_attention import SparseAttention
 from asyncdflash.model.spec import DrafterSpec
-
-_MLP = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
-
-Angles = tuple[Tensor, Tensor]
-Keys = Callable[[], tuple[Tensor, Tensor]]  # a layer's keys and values of the context
-# (queries, block keys, block values, context keys, context values), each [rows, heads, D]
-Attention = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -33,6 +28,8 @@ class Blocks:
 
 
 class Drafter:
+    """The stack of layers, from the target's features and embedding to what its head reads."""
+
     def __init__(
         self,
         spec: DrafterSpec,
@@ -44,107 +41,66 @@ class Drafter:
         self.spec, self.weights, self.embedding, self.kernels = spec, weights, embedding, kernels
         self.checkpoint_activations = checkpoint_activations
         self.rope = Rope(spec, embedding.device)
+        self.layers = [
+            Layer(spec, _under(f"layers.{index}.", weights), kernels)
+            for index in range(spec.layers)
+        ]
 
     def __call__(self, features: Tensor, positions: Tensor, blocks: Blocks) -> Tensor:
         """features [tokens, K * H] at positions [tokens] -> what the head reads, [wanted, H]."""
-        context, angles = self.context(features), self.rope(positions)
-        layers = range(self.spec.layers)
-        return self.decode(
-            blocks, [functools.partial(self.keys, i, context, angles) for i in layers]
-        )
+        context = self.context(features, positions)
+        keys = [functools.partial(layer.keys, context) for layer in self.layers]
+        return self.decode(blocks, keys, context)
 
-    def context(self, features: Tensor) -> Tensor:
+    def context(self, features: Tensor, positions: Tensor) -> Context:
+        """What every layer makes its keys and values from."""
         mixed = F.linear(features, self.weights["fc.weight"])
-        return self.kernels.rms_norm(mixed, self.weights["hidden_norm.weight"], self.spec.norm_eps)
+        return Context(self._norm("hidden_norm", mixed), *self.rope(positions))
 
-    def keys(self, index: int, context: Tensor, angles: Angles) -> tuple[Tensor, Tensor]:
-        """One layer's keys and values of the context, each [tokens, kv_heads, D]."""
-        keys, values = (self._project(index, name, context) for name in "kv")
-        return self._rotate(index, "k", keys, angles), values
+    def decode(
+        self, blocks: Blocks, keys: Sequence[Keys], context: Context | None = None
+    ) -> Tensor:
+        """Run the layers. `keys` are calls, so that checkpointing can recompute them too.
 
-    def decode(self, blocks: Blocks, keys: Sequence[Keys]) -> Tensor:
-        """Run the layers. `keys` are calls, so that checkpointing can recompute them too."""
+        A layer that is compiled whole makes its own keys, from the `context`.
+        """
+        spec, whole = self.spec, self.kernels.whole_layer
         x = F.embedding(blocks.anchors, self.embedding)
-        x = torch.cat((x, self.embedding[self.spec.mask_token_id][None]))
+        x = torch.cat((x, self.embedding[spec.mask_token_id][None]))
         # This gradient is never used, but the first layer then shares the others' compiled graphs.
         x.requires_grad_(torch.is_grad_enabled())
-        angles = self.rope(blocks.positions)
-        run = self._convolved_layer if self.spec.dflash2 else self._layer
-        for index in range(self.spec.layers):
-            layer = functools.partial(run, index, blocks, angles, keys[index])
+        slots = torch.arange(len(blocks.positions), device=x.device) % blocks.size
+        places = Places(slots, *self.rope(blocks.positions))
+        spread = functools.partial(_spread, blocks)
+        # A DFlash 2's slot takes from the one before it, so no row can be shared or dropped.
+        savings: list[dict[str, Any]] = [{} for _ in self.layers]
+        if spec.dflash2:
+            x = spread(x)
+        else:
+            savings[0]["spread"], savings[-1]["wanted"] = spread, blocks.wanted
+
+        def run(index: int, x: Tensor) -> Tensor:
+            layer, attention = self.layers[index], blocks.attention[spec.windows[index]]
+            if whole and isinstance(attention, SparseAttention) and not savings[index]:
+                return whole(x, places, context, attention.mask, layer.weights, spec)
+            return layer(x, places, attention, keys[index], **savings[index])
+
+        for index in range(spec.layers):
             if self.checkpoint_activations:
-                x = checkpoint(layer, x, use_reentrant=False, preserve_rng_state=False)
+                x = checkpoint(run, index, x, use_reentrant=False, preserve_rng_state=False)
             else:
-                x = layer(x)
-        return self.kernels.rms_norm(x, self.weights["norm.weight"], self.spec.norm_eps)
+                x = run(index, x)
+        return self._norm("norm", x.index_select(0, blocks.wanted) if spec.dflash2 else x)
 
-    def _layer(
-        self, index: int, blocks: Blocks, angles: Angles, context_keys: Keys, x: Tensor
-    ) -> Tensor:
-        eps = self.spec.norm_eps
-        # Mask slots enter alike, so the first layer projects one of them and spreads the result.
-        norm = rms_norm if index == 0 else self.kernels.rms_norm
-        normed = norm(x, self._weight(index, "input_layernorm"), eps)
-        q, k, v = (self._project(index, name, normed) for name in "qkv")
-        if index == 0:
-            x, q, k, v = (_spread(rows, blocks) for rows in (x, q, k, v))
-        attended = self._attend(index, blocks, angles, context_keys, q, k, v)
-        if index == self.spec.layers - 1:
-            x, attended = x.index_select(0, blocks.wanted), attended.index_select(0, blocks.wanted)
-        names = ("self_attn.o_proj", "post_attention_layernorm", *_MLP)
-        weights = (self._weight(index, name) for name in names)
-        return self.kernels.after_attention(x, attended, *weights, eps)
-
-    def _convolved_layer(
-        self, index: int, blocks: Blocks, angles: Angles, context_keys: Keys, x: Tensor
-    ) -> Tensor:
-        """DFlash 2's. A slot takes from the one before it, so no row can be shared or dropped."""
-        kernels = self.kernels
-
-        def attention(rows: Tensor) -> Tensor:
-            q, k, v = (self._project(index, name, rows) for name in "qkv")
-            attended = self._attend(index, blocks, angles, context_keys, q, k, v)
-            return F.linear(attended, self._weight(index, "self_attn.o_proj"))
-
-        def mlp(rows: Tensor) -> Tensor:
-            return kernels.mlp(rows, *(self._weight(index, name) for name in _MLP))
-
-        if index == 0:
-            x = _spread(x, blocks)
-        slots = torch.arange(len(x), device=x.device) % blocks.size
-        for norm, conv, part in (
-            ("input_layernorm", "attention_conv", attention),
-            ("post_attention_layernorm", "mlp_conv", mlp),
-        ):
-            normed = kernels.rms_norm(x, self._weight(index, norm), self.spec.norm_eps)
-            # Copies, since a graph is guarded on where in its storage an input starts.
-            before, after = map(torch.clone, self.weights[f"layers.{index}.{conv}.base_kernel"])
-            computed = F.linear(normed, self._weight(index, f"{conv}.kernel_projection"))
-            computed = computed.unflatten(1, (2, len(before), -1))
-            out = part(kernels.convolve(normed, computed[:, 0], slots, before))
-            x = x + kernels.convolve(out, computed[:, 1], slots, after)
-        return x.index_select(0, blocks.wanted) if index == self.spec.layers - 1 else x
-
-    def _attend(
-        self, index: int, blocks: Blocks, angles: Angles, context_keys: Keys, *projected: Tensor
-    ) -> Tensor:
-        q, k, v = projected
-        q, k = self._rotate(index, "q", q, angles), self._rotate(index, "k", k, angles)
-        return blocks.attention[self.spec.windows[index]](q, k, v, *context_keys()).flatten(1)
-
-    def _project(self, index: int, name: str, x: Tensor) -> Tensor:
-        projected = F.linear(x, self._weight(index, f"self_attn.{name}_proj"))
-        return projected.unflatten(1, (-1, self.spec.head_dim))
-
-    def _rotate(self, index: int, name: str, x: Tensor, angles: Angles) -> Tensor:
-        weight = self._weight(index, f"self_attn.{name}_norm")
-        return self.kernels.norm_and_rotate(x, *angles, weight, self.spec.norm_eps)
-
-    def _weight(self, index: int, name: str) -> Tensor:
-        return self.weights[f"layers.{index}.{name}.weight"]
+    def _norm(self, name: str, x: Tensor) -> Tensor:
+        return self.kernels.rms_norm(x, self.weights[f"{name}.weight"], self.spec.norm_eps)
 
 
-def _spread(distinct: Tensor, blocks: Blocks) -> Tensor:
+def _under(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)}
+
+
+def _spread(blocks: Blocks, distinct: Tensor) -> Tensor:
     """[blocks + 1, ...], the mask's row last -> [rows, ...]."""
     anchors, mask = distinct[:-1], distinct[-1]
     masks = mask.expand(len(anchors), blocks.size - 1, *mask.shape)

@@ -5,8 +5,10 @@ and no logits kept. The label is left out of the running sums, which keeps 1 - p
 when the drafter is nearly sure.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -37,22 +39,65 @@ def _shape(raw: Tensor, multiplier: float, cap: float | None) -> tuple[Tensor, T
     return squashed * cap, 1 - squashed.square()
 
 
-def fold_tile(
-    raw: Tensor, top: Tensor, total: Tensor, multiplier: float, cap: float | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """One step of an online softmax over raw [slots, tile], with running top and total [slots, 1].
+class Rivals(NamedTuple):
+    """For each slot, the few groups of neighbouring columns whose largest values are the largest.
 
-    Returns the tile's unnormalised gradient, the new top and total, and the factor that brings
-    earlier sums to the new top.
+    The k likeliest tokens lie in the k best groups. So `topk`, which is slow, reads one value of
+    each group, and at the end the values of the groups that were kept.
     """
+
+    values: Tensor  # [slots, k, group] of the head's raw products
+    starts: Tensor  # [slots, k], each group's first row of the head
+
+    def with_tile(self, raw: Tensor, start: Tensor) -> "Rivals":
+        """The best among these groups and those of raw [slots, tile], which begins at `start`."""
+        _, count, size = self.values.shape
+        groups = raw.unflatten(1, (-1, size))
+        kept = torch.cat((self.values.amax(2), groups.amax(2)), 1).topk(count, sorted=False)[1]
+        is_new, old, new = kept >= count, kept.clamp(max=count - 1), (kept - count).clamp(min=0)
+        values = torch.where(
+            is_new[..., None],
+            groups.gather(1, new[..., None].expand(-1, -1, size)),
+            self.values.gather(1, old[..., None].expand(-1, -1, size)),
+        )
+        return Rivals(values, torch.where(is_new, start + new * size, self.starts.gather(1, old)))
+
+    def best(self) -> tuple[Tensor, Tensor]:
+        """The k largest values, and their rows of the head."""
+        _, count, size = self.values.shape
+        values, places = self.values.flatten(1).topk(count, sorted=False)
+        return values, self.starts.gather(1, places // size) + places % size
+
+
+class Running(NamedTuple):
+    """An online softmax over the tiles so far, with each slot's label left out."""
+
+    top: Tensor  # [slots, 1]
+    total: Tensor  # [slots, 1]
+    rivals: Rivals | None
+    start: Tensor  # [1], the next tile's first row of the head
+
+
+def fold_tile(
+    raw: Tensor, labels: Tensor, before: Running, multiplier: float, cap: float | None
+) -> tuple[Tensor, Tensor, Running]:
+    """Take raw [slots, tile] into the running sums, for labels [slots, 1].
+
+    Also returns the tile's unnormalised gradient, and the factor that brings earlier sums to the
+    new top.
+    """
+    columns = torch.arange(raw.shape[1], dtype=labels.dtype, device=raw.device)
+    raw = raw.masked_fill(columns == labels - before.start, _LEFT_OUT)
     logits, slope = _shape(raw.float(), multiplier, cap)
     if cap is not None:
         logits = logits.masked_fill(raw < _LEFT_OUT / 2, _LEFT_OUT)
-    new_top = torch.maximum(top, logits.amax(1, keepdim=True))
-    mass = (logits - new_top).exp_()
-    fade = (top - new_top).exp()
-    total = total * fade + mass.sum(1, keepdim=True)
-    return (mass if slope is None else mass * slope).to(raw.dtype), new_top, total, fade
+    top = torch.maximum(before.top, logits.amax(1, keepdim=True))
+    mass = (logits - top).exp_()
+    fade = (before.top - top).exp()
+    total = before.total * fade + mass.sum(1, keepdim=True)
+    rivals = None if before.rivals is None else before.rivals.with_tile(raw, before.start)
+    after = Running(top, total, rivals, before.start + raw.shape[1])
+    return (mass if slope is None else mass * slope).to(raw.dtype), fade, after
 
 
 @dataclass(frozen=True)
@@ -69,38 +114,43 @@ def cross_entropy(
     labels: Tensor,
     head: Head,
     tile: int,
-    fold: Callable[..., tuple[Tensor, Tensor, Tensor, Tensor]],
+    fold: Callable[..., tuple[Tensor, Tensor, Running]],
     rivals: int = 0,
 ) -> Scored:
     """Of hidden [slots, H] against labels [slots]. `fold` only ever sees `tile` columns."""
-    hidden = hidden.detach()
-    top = hidden.new_full((len(hidden), 1), _LEFT_OUT / 4, dtype=torch.float32)
-    total = torch.zeros_like(top)
+    hidden, slots, wanted = hidden.detach(), len(hidden), labels[:, None].int()
+    top = hidden.new_full((slots, 1), _LEFT_OUT / 4, dtype=torch.float32)
+    groups = None
+    if rivals:
+        # Near the square root of tile / rivals, the two kinds of `topk` read the least.
+        size = math.gcd(tile, 1 << (tile // rivals).bit_length() // 2)
+        groups = Rivals(
+            hidden.new_full((slots, rivals, size), _LEFT_OUT / 2), labels.new_zeros(slots, rivals)
+        )
+    running = Running(top, torch.zeros_like(top), groups, wanted.new_zeros(1))
     pull = torch.zeros_like(hidden, dtype=torch.float32)
-    best = hidden.new_full((len(hidden), rivals), _LEFT_OUT / 2)
-    others = labels.new_zeros(best.shape)
+    raw = hidden.new_empty(slots, tile)
     for start in range(0, len(head.weight), tile):
         rows = head.weight[start : start + tile]
-        raw = F.linear(hidden, rows)
-        column = labels[:, None] - start
-        inside = column.clamp(0, len(rows) - 1)
-        raw.scatter_(1, inside, raw.gather(1, inside).masked_fill_(column == inside, _LEFT_OUT))
-        if rivals:
-            values, columns = raw.topk(min(rivals, len(rows)), sorted=False)
-            best, kept = torch.cat((best, values), 1).topk(rivals, sorted=False)
-            others = torch.cat((others, columns + start), 1).gather(1, kept)
+        torch.mm(hidden, rows.T, out=raw[:, : len(rows)])
         if len(rows) < tile:
-            raw = F.pad(raw, (0, tile - len(rows)), value=_LEFT_OUT)
-        mass, top, total, fade = fold(raw, top, total, head.multiplier, head.cap)
+            raw[:, len(rows) :] = _LEFT_OUT
+        mass, fade, running = fold(raw, wanted, running, head.multiplier, head.cap)
         if mass.dtype == pull.dtype:
             pull.mul_(fade).addmm_(mass[:, : len(rows)], rows)
         else:
             torch.addcmul(mass[:, : len(rows)] @ rows, pull, fade, out=pull)
+        del mass
+    del raw
+    top, total, groups, _ = running
     right = head.weight[labels].float()
     own = (hidden * right).sum(1, keepdim=True)
     logit, slope = _shape(own, head.multiplier, head.cap)
     odds_against = top + total.log() - logit
     gradient = pull.div_(total).sub_(right if slope is None else right * slope)
     gradient *= torch.sigmoid(odds_against) * head.multiplier
-    candidates, raw = torch.cat((labels[:, None], others), 1), torch.cat((own, best.float()), 1)
-    return Scored(F.softplus(odds_against)[:, 0], gradient, candidates, raw)
+    candidates = labels[:, None]
+    if groups is not None:
+        best, others = groups.best()
+        candidates, own = torch.cat((candidates, others), 1), torch.cat((own, best.float()), 1)
+    return Scored(F.softplus(odds_against)[:, 0], gradient, candidates, own)

@@ -2,10 +2,13 @@
 
 The row's positions say it all. Where they jump, a conversation starts; if it starts at p > 0, its
 first p tokens are the row's first p (a shared system prompt), which are computed only once.
+
+Layers that are compiled for a GPU attend to the whole row in one flex kernel. All others call
+ordinary attention once for each conversation.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +17,8 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
+
+from asyncdflash.model.sparse_attention import flex, tile_mask
 
 ATTENTION = "asyncdflash_packed"
 _WINDOW_ROWS = 1024
@@ -46,6 +51,20 @@ class Row:
         return [first, *rest]
 
 
+def row_mask(positions: NDArray[Any], window: int | None) -> list[NDArray[np.int32]]:
+    """The `tile_mask` of a row with positions [length]: the shared opening, and a token's own."""
+    index, starts = np.arange(len(positions)), _starts(positions)
+    start = starts[starts.searchsorted(index, "right") - 1]
+    reach = (window or len(positions)) - 1
+    opening = np.maximum(positions - reach, 0), positions[start]
+    own = np.maximum(index - reach, start), index + 1
+    return tile_mask((*opening, *own), len(positions), backward=False)
+
+
+def _starts(positions: NDArray[Any]) -> NDArray[np.int64]:
+    return np.append(0, np.flatnonzero(np.diff(positions) != 1) + 1)
+
+
 @functools.cache
 def register() -> None:
     """Make `ATTENTION` known to transformers, as an operator that the compiler leaves alone."""
@@ -62,10 +81,14 @@ def _interface(
     for name in ("softcap", "s_aux", "position_bias"):
         if options.get(name) is not None:
             raise NotImplementedError(f"its attention takes {name}")
-    out = torch.ops.asyncdflash.packed_attention(
-        q, k, v, options["host_positions"], options.get("scaling"), options.get("sliding_window")
-    )
-    return out, None
+    scale, window = options.get("scaling"), options.get("sliding_window")
+    masks: Mapping[int | None, list[Tensor]] | None = options.get("row_masks")
+    if masks:
+        return flex(q, k, v, masks[window], scale), None
+    if "windows_seen" in options:
+        options["windows_seen"].add(window)
+    positions = options["host_positions"]
+    return torch.ops.asyncdflash.packed_attention(q, k, v, positions, scale, window), None
 
 
 def _attend(
@@ -73,7 +96,7 @@ def _attend(
 ) -> Tensor:
     """q, k, v [1, heads, length, D] and host positions [1, length] -> [1, length, heads, D]."""
     position = positions[0].cpu().numpy()  # accelerate moves it, where the target spans devices
-    edges = [0, *(np.flatnonzero(np.diff(position) != 1) + 1).tolist(), len(position)]
+    edges = [*_starts(position).tolist(), len(position)]
     out = q.new_empty(1, q.shape[2], q.shape[1], q.shape[3])
     for start, stop in pairwise(edges):
         parts = [x[:, :, start:stop] for x in (q, k, v)]

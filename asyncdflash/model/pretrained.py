@@ -15,6 +15,7 @@ import transformers
 
 from asyncdflash.config import TargetConfig
 from asyncdflash.errors import InputError, first_line
+from asyncdflash.model import hub_kernels
 from asyncdflash.model.spanning import device_map, devices_of
 from asyncdflash.progress import phase
 
@@ -27,7 +28,10 @@ def dtype_for(target: TargetConfig, device: torch.device) -> torch.dtype:
 
 def load_model_config(target: TargetConfig) -> Any:
     with _loading(target, "config.json") as options:
-        return transformers.AutoConfig.from_pretrained(**options)
+        config = transformers.AutoConfig.from_pretrained(**options)
+    if not target.trust_remote_code:
+        hub_kernels.keep_local(config, target.model)
+    return config
 
 
 def load_tokenizer(target: TargetConfig) -> Any:
@@ -48,6 +52,8 @@ def load_model(target: TargetConfig, place: str | torch.device, depth: int | Non
     dtype = dtype_for(target, torch.device(devices[0]))
     placement: dict[str, Any] = {"device_map": {"": devices[0]}}
     scratch = None
+    if devices[0] != "cpu":
+        hub_kernels.note_missing_fla(config)
     if len(devices) > 1:
         outline = empty_model(config, torch.device("meta"), dtype, target.trust_remote_code)
         # Quantisers refuse to leave layers unloaded.
@@ -59,7 +65,12 @@ def load_model(target: TargetConfig, place: str | torch.device, depth: int | Non
         }
     with _loading(target, "weights") as options:
         model, found = auto_class(config).from_pretrained(
-            **options, **placement, dtype=dtype, output_loading_info=True
+            **options,
+            **placement,
+            config=config,
+            dtype=dtype,
+            output_loading_info=True,
+            use_kernels=False,
         )
     if scratch:
         weakref.finalize(model, scratch.cleanup)

@@ -77,6 +77,8 @@ class Target:
         self._turn: AbstractContextManager[Any] = nullcontext()
         if self.spec.rope_follows_length:
             self._turn = threading.Lock()
+        self.sparse = False  # whether its layers are compiled with flex attention
+        self._windows: set[int | None] = set()  # those that its layers ask attention for
         self.why_unpacked = why_never_packed(self.spec) or self._probe_packing()
 
     @torch.no_grad()
@@ -91,14 +93,23 @@ class Target:
             self._decoder(upload(tokens[None].astype(np.int64), self.device), use_cache=False)
         return self._tap.take()[0]
 
-    def _packed(self, conversations: Sequence[Tokens], pad: Callable[[int], int]) -> list[Tensor]:
+    def _packed(
+        self, conversations: Sequence[Tokens], pad: Callable[[int], int], **options: Any
+    ) -> list[Tensor]:
         row = packing.Row(conversations)
         tokens, positions = row.padded(pad(len(row.tokens)))
+        if self.sparse:
+            options["row_masks"] = {
+                window: [upload(x, self.device) for x in packing.row_mask(positions[0], window)]
+                for window in sorted(self._windows, key=str)
+            }
+        else:
+            options["host_positions"] = torch.from_numpy(positions)
         self._decoder(
             upload(tokens, self.device),
             position_ids=upload(positions, self.device),
-            host_positions=torch.from_numpy(positions),
             use_cache=False,
+            **options,
         )
         return row.split(self._tap.take()[0])
 
@@ -113,7 +124,7 @@ class Target:
         packing.register()
         config._attn_implementation = packing.ATTENTION
         try:
-            packed = self._packed([first, second], int)[1].float()
+            packed = self._packed([first, second], int, windows_seen=self._windows)[1].float()
             error = float(((packed - alone).norm(dim=1) / alone.norm(dim=1))[1:].mean())
             tolerance = 1e-3 if self.embedding.dtype == torch.float32 else 0.05
             reason = None if error < tolerance else "conversations in one row affect each other"

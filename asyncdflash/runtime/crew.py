@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import anyio
 import torch
 
+from asyncdflash.compile import internals
 from asyncdflash.compile.seal import Seal, was_refused
 from asyncdflash.errors import Error, RunError, first_line
 from asyncdflash.runtime import devices, watchdog
@@ -61,11 +62,10 @@ class Crew:
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._supervise, tick)
-                for worker in (*self.targets, *self.drafters):
-                    device = torch.device(str(worker.device))
-                    await self.alone(
-                        worker, "start", functools.partial(devices.enter, device, self._threads)
-                    )
+                computing = {w: str(w.device) for w in (*self.targets, *self.drafters)}
+                for worker, device in computing.items():
+                    place = torch.device(device), self._threads, computing.values()
+                    await self.alone(worker, "start", functools.partial(devices.enter, *place))
                 result = await main()
                 tasks.cancel_scope.cancel()
         except BaseExceptionGroup as group:
@@ -155,8 +155,15 @@ class Crew:
             assert cause is not None
             if isinstance(cause, Error):
                 raise cause from cause.__cause__
-            kind = OutOfMemory if devices.is_out_of_memory(cause) else RunError
-            raise kind(f"{where}: {first_line(cause)}") from cause
+            if devices.is_out_of_memory(cause):
+                raise OutOfMemory(f"{where}: {first_line(cause)}") from cause
+            if internals.is_compiler_failure(cause):
+                raise RunError(
+                    f"{where}: compiling failed. {internals.why_not_compiled(cause)}\n"
+                    "Run `asyncdflash doctor` to check the compilers, or train more slowly with "
+                    "--set compile.enabled=false"
+                ) from cause
+            raise RunError(f"{where}: {first_line(cause)}") from cause
         finally:
             if self.on_job:
                 self.on_job(worker, job)

@@ -36,12 +36,17 @@ def limit_threads(threads: int) -> None:
     torch.set_num_threads(threads)
 
 
-def enter(device: torch.device, threads: int) -> None:
-    """Pin the calling thread to a device, with a stream and a share of the cores of its own."""
+def enter(device: torch.device, threads: int, peers: Iterable[str] = ()) -> None:
+    """Pin the calling thread to a device, with a stream and a share of the cores of its own.
+
+    A copy between GPUs runs on the source's stream, so the thread gets one on each of the `peers`
+    too. On their default streams, all the workers' copies would wait for one another.
+    """
     limit_threads(threads)
     if device.type == "cuda":
+        for name in sorted({str(device), *peers} - {"cpu"}):
+            torch.cuda.set_stream(torch.cuda.Stream(name))
         torch.cuda.set_device(device)
-        torch.cuda.set_stream(torch.cuda.Stream(device))
         # Activations are recomputed on autograd's own thread, and graphs are guarded on the count.
         probe = torch.zeros((), device=device, requires_grad=True)
         probe.register_hook(lambda _: limit_threads(threads))

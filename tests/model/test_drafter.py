@@ -8,7 +8,7 @@ from asyncdflash.model.attention import GroupedAttention
 from asyncdflash.model.draft import Draft
 from asyncdflash.model.drafter import Drafter
 from asyncdflash.model.initial import feature_scale, first_usable_row, initial_weights, look_nearby
-from asyncdflash.model.layers import Kernels
+from asyncdflash.model.layers import Kernels, Places
 from tests.model.parts import GAMMA, random_sample, random_weights, replica_for, spec_for
 from tests.reference import authors_model, block_hidden, features_of, weighted_loss
 from tests.targets import tiny_config
@@ -132,9 +132,10 @@ def test_a_fresh_drafter_attends_to_the_tokens_just_before_its_block():
 
     def share_of_the_last_four(weights):
         drafter = Drafter(spec, weights, embedding, Kernels())
-        keys, _ = drafter.keys(0, drafter.context(features), drafter.rope(torch.arange(300)))
-        query = drafter._project(0, "q", embedding[[spec.mask_token_id]])
-        query = drafter._rotate(0, "q", query, drafter.rope(torch.tensor([301])))[0]
+        (layer,) = drafter.layers
+        keys, _ = layer.keys(drafter.context(features, torch.arange(300)))
+        query = layer.project("q", embedding[[spec.mask_token_id]])
+        query = layer.rotate("q", query, Places(None, *drafter.rope(torch.tensor([301]))))[0]
         scores = torch.einsum("hd,thd->ht", query, keys.repeat_interleave(2, 1)) / 8
         return scores.softmax(1)[:, -4:].sum(1).min()
 

@@ -1,9 +1,12 @@
 """The CUDA path's attention, checked on the CPU."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.attention.flex_attention as flex_module
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,11 +15,16 @@ from asyncdflash.compile.kernels import Regions
 from asyncdflash.compile.seal import Seal
 from asyncdflash.compile.shapes import Shapes
 from asyncdflash.data.batch import Batch
+from asyncdflash.model import packing
 from asyncdflash.model.attention import GroupedAttention, Visibility
 from asyncdflash.model.layers import Kernels
 from asyncdflash.model.sparse_attention import TILE, SparseAttention, sparse_mask
+from asyncdflash.model.target import Target
 from tests.model.parts import random_sample, replica_for
 from tests.model.test_drafter import build
+from tests.model.test_target import conversations
+from tests.reference import features_of
+from tests.targets import tiny_config
 
 SHAPES = Shapes(512, 512, sparse=True, vocabulary_tile=100)
 
@@ -68,14 +76,15 @@ def test_the_tile_lists_agree_with_a_dense_mask(sizes, block_size, window):
         assert ((partial | full) == tiled.any((1, 3))).all()
 
 
-@pytest.mark.parametrize("case", ["plain", "sliding"])
+@pytest.mark.parametrize("case", ["plain", "sliding", "yarn", "dflash2"])
 def test_loss_and_gradients_equal_the_cpu_path_at_changing_shapes(case, monkeypatch):
     monkeypatch.setattr(flex_module, "_validate_device", lambda *_: None)
     monkeypatch.setattr(internals, "inductor", torch._dynamo.lookup_backend("aot_eager"))
     torch.compiler.reset()
     target, spec = build(case)
     regions, seal = Regions(SHAPES), Seal()
-    sparse = replica_for(spec, target, True, Kernels(flex=regions.kernels.flex), checkpointing=True)
+    kernels = Kernels(flex=regions.kernels.flex, whole_layer=regions.kernels.whole_layer)
+    sparse = replica_for(spec, target, True, kernels, checkpointing=True)
     grouped = replica_for(spec, target)
 
     def learn(*sizes):
@@ -91,10 +100,53 @@ def test_loss_and_gradients_equal_the_cpu_path_at_changing_shapes(case, monkeypa
         learn((4, 1))
         learn((200, 9), (40, 30), (100, 5))
 
-    assert regions.graphs >= 1
+    # A DFlash's layers at each end are in pieces, and all others are compiled whole.
+    expected = {"yarn": (1, 1), "dflash2": (0, 1)}.get(case, (1, 0))
+    assert (kernels.flex.graphs, kernels.whole_layer.graphs) == expected
     assert sparse.loss.item() == pytest.approx(grouped.loss.item(), rel=1e-5)
     for name, expected in grouped.gradients.items():
         assert (sparse.gradients[name] - expected).norm() < 1e-4 * expected.norm(), name
+
+
+@given(
+    lengths=st.lists(st.integers(1, 400), min_size=1, max_size=4),
+    opening=st.sampled_from([0, 5, 300]),
+    window=st.sampled_from([None, 7, 130, 400]),
+)
+def test_the_targets_mask_lets_a_token_see_its_own_conversation_alone(lengths, opening, window):
+    conversations = [np.repeat([0, 1 + i], [opening, length]) for i, length in enumerate(lengths)]
+    row = packing.Row(conversations)
+    _, (positions,) = row.padded(SHAPES.pad(len(row.tokens)))
+    first, stop, own_first, own_stop, *lists = packing.row_mask(positions, window)
+    key = np.arange(len(positions))[:, None]
+    by_function = (((key >= first) & (key < stop)) | ((key >= own_first) & (key < own_stop))).T
+
+    for places in row.split(torch.arange(len(positions))):
+        for index, place in enumerate(places.tolist()):
+            seen = places[: index + 1][-(window or 0) :]
+            assert np.flatnonzero(by_function[place]).tolist() == seen.tolist()
+    assert by_function.any(1).all()
+    tiled = by_function.reshape(len(key) // TILE, TILE, -1, TILE)
+    partial, full = tiles_of(*lists[:2]), tiles_of(*lists[2:])
+    assert not (full & ~tiled.all((1, 3))).any() and not (partial & full).any()
+    assert not (tiled.any((1, 3)) & ~(partial | full)).any()
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
+def test_a_target_with_flex_attention_gives_its_own_hidden_states(family, monkeypatch):
+    monkeypatch.setattr(internals, "inductor", torch._dynamo.lookup_backend("eager"))
+    torch.compiler.reset()
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family))
+    rows = conversations()
+    plain = copy.deepcopy(model).eval().requires_grad_(False)  # transformers leaves hooks on it
+    expected = [features_of(plain, one, [0, 2]) for one in rows]
+    target, regions = Target(model, [0, 2]), Regions(SHAPES)
+    regions.compile_layers(target.layers)
+    target.sparse = True
+    with internals.settings():
+        found = target.features(rows, SHAPES.pad)
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-3)
+    assert regions.graphs == {"qwen3": 1, "gemma3_text": 2}[family]  # one for each kind of layer
 
 
 @pytest.mark.slow

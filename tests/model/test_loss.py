@@ -55,7 +55,9 @@ def test_the_largest_tensor_made_does_not_grow_with_the_vocabulary(vocabulary):
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, arguments=(), options=None):
             result = function(*arguments, **(options or {}))
-            sizes.extend(x.numel() for x in (result if isinstance(result, tuple) else [result]))
+            sizes.extend(
+                x.numel() for x in (result if isinstance(result, tuple | list) else [result])
+            )
             return result
 
     hidden, head = torch.randn(50, 8), Head(torch.randn(vocabulary, 8))
