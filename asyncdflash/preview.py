@@ -1,5 +1,6 @@
 """`plan`: what a run would do, without loading any weights."""
 
+from collections import ChainMap
 from typing import Any
 
 from asyncdflash.compile.compiler import remote_of
@@ -8,16 +9,23 @@ from asyncdflash.data.store import open_data
 from asyncdflash.data.template import ChatTemplate
 from asyncdflash.dataset import split
 from asyncdflash.model.pretrained import load_tokenizer
-from asyncdflash.plan import Plan, make_plan
+from asyncdflash.plan import Plan, plan_machine
+from asyncdflash.runtime.cluster import processes_started_here
 from asyncdflash.runtime.memory import OUTSIDE_TORCH
 from asyncdflash_cache import Cache, key_of
 
 
 def preview(config: Config) -> dict[str, Any]:
-    plan = make_plan(config)
-    config, layout = plan.config, plan.layout
+    """The plan as `plan --json` prints it. Workers and devices are those of all the processes."""
+    plan = plan_machine(config)
+    config, layout, layouts = plan.config, plan.layout, plan.machine_layouts
     return {
-        "workers": {"targets": layout.targets, "drafters": layout.drafters},
+        "processes": processes_started_here() or plan.processes,
+        "why_processes": plan.why,
+        "workers": {
+            "targets": [place for one in layouts for place in one.targets],
+            "drafters": [place for one in layouts for place in one.drafters],
+        },
         "devices": _memory(plan),
         "dtype": config.target.dtype,
         "drafter": config.drafter.model_dump(exclude_none=True),
@@ -32,14 +40,16 @@ def preview(config: Config) -> dict[str, Any]:
 
 def _memory(plan: Plan) -> dict[str, dict[str, Any]]:
     devices = {}
-    for device, need in plan.layout.needs(plan.sizes).items():
+    needs = [layout.needs(plan.sizes) for layout in plan.machine_layouts]
+    for device, need in ChainMap(*reversed(needs)).items():
         sizes = {"target": need.target, "drafter": need.drafter, "activations": need.activations}
-        if card := plan.cards.get(device):
+        if card := plan.machine_cards.get(device):
             sizes |= {"outside_torch": OUTSIDE_TORCH, "needed": need.total}
             sizes |= {"free": card.free, "total": card.total}
         else:
             sizes["needed"] = need.tensors
-        in_gb = {f"{name}_gb": round(size / 2**30, 2) for name, size in sizes.items()}
+        copies = 1 if card else plan.processes  # The processes share the host's memory.
+        in_gb = {f"{name}_gb": round(copies * size / 2**30, 2) for name, size in sizes.items()}
         devices[device] = {"name": card.name if card else "CPU", **in_gb}
     return devices
 

@@ -9,12 +9,17 @@ import sys
 from typing import Any, NoReturn
 
 
+def import_path() -> dict[str, str]:
+    """The environment variable that gives another Python this one's import path."""
+    return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+
 def start_module(module: str, *arguments: str, **options: Any) -> subprocess.Popen[bytes]:
     """Run a module with this process's import path. Its input closes when this process dies."""
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, *arguments],
         stdin=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        env=os.environ | import_path(),
         start_new_session=True,  # Ctrl-C is for the parent, which then ends its child
         **options,
     )

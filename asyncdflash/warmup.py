@@ -13,12 +13,14 @@ from asyncdflash.config import Config
 from asyncdflash.errors import InputError
 from asyncdflash.model.pretrained import empty_model
 from asyncdflash.model.target import Target
-from asyncdflash.plan import Plan, make_plan
-from asyncdflash.runtime.cluster import Cluster, claim_gpus
+from asyncdflash.plan import Plan, plan_machine
+from asyncdflash.runtime.cluster import Cluster
 
 
 @dataclass(frozen=True)
 class Warmed:
+    """The result of `warmup`."""
+
     key: str
     cache: str
     graphs: int
@@ -27,11 +29,11 @@ class Warmed:
 
 
 def warmup(config: Config) -> Warmed:
+    """Where `train` starts several processes, this compiles what the first of them will run."""
     started = time.monotonic()
     if not config.compile.enabled:
         raise InputError("compile.enabled is false, so there is nothing to warm up")
-    claim_gpus()
-    plan = make_plan(config)
+    plan, cores = plan_machine(config), torch.get_num_threads()
     plan.check_runnable()
     with compiler_for(plan, Cluster()) as compiler:
         assert compiler
@@ -41,6 +43,7 @@ def warmup(config: Config) -> Warmed:
             return await assembly.crew.run(lambda: _warm(assembly), lambda: None)
 
         cache, compiling = anyio.run(main)
+    torch.set_num_threads(cores)  # The plan's cores are only one process's share.
     seconds = time.monotonic() - started
     return Warmed(
         compiler.key, cache, compiler.regions.graphs, round(seconds, 2), round(compiling, 2)

@@ -6,15 +6,14 @@ import pickle
 import signal
 import sys
 import threading
-import traceback
 from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
 from asyncdflash import process
 from asyncdflash.api.results import EvalResult, TrainResult, WarmupResult
-from asyncdflash.errors import Error, InputError, Interrupted, RunError, first_line
-from asyncdflash_cache import CacheError
+from asyncdflash.errors import Error
+from asyncdflash.launch.messages import portable
 
 
 class _Caller(logging.Handler):
@@ -35,7 +34,7 @@ class _Caller(logging.Handler):
 
 def _work(name: str, arguments: tuple[Any, ...]) -> object:
     if name == "train":
-        from asyncdflash.train import train
+        from asyncdflash.launch.train import train
 
         trained = train(*arguments)
         assert trained
@@ -58,19 +57,6 @@ def _part(whole: object, public: Any) -> object:
     return public(**{field.name: getattr(whole, field.name) for field in fields(public)})
 
 
-def _public(error: Exception | SystemExit) -> Error:
-    """As one of the API's own errors, which the caller can unpickle with no torch."""
-    if isinstance(error, Interrupted):
-        return error
-    if isinstance(error, SystemExit):  # what SIGTERM raises outside training
-        return Interrupted(signal.SIGTERM, "make the same call to go on")
-    if isinstance(error, Error | CacheError):
-        return (InputError if error.status == InputError.status else RunError)(str(error))
-    unexpected = RunError(first_line(error))
-    unexpected.add_note("".join(traceback.format_exception(error)))
-    return unexpected
-
-
 def _stop_with_the_caller() -> None:
     os.read(0, 1)
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
@@ -88,7 +74,7 @@ def main() -> None:
         threading.Thread(target=_stop_with_the_caller, daemon=True).start()
         outcome = _work(*request)
     except (Exception, SystemExit) as error:
-        outcome = _public(error)
+        outcome = portable(error, "make the same call to go on")
     caller.send(outcome)
     process.end(outcome.status if isinstance(outcome, Error) else 0)
 

@@ -1,4 +1,4 @@
-"""The processes of a run under torchrun. With one process, every exchange here is a no-op.
+"""The processes of a run, whoever started them. With one process, every exchange here is a no-op.
 
 All of it is torch.distributed: gloo for small values and for start-up, and one group per drafter
 worker for the gradients. Values cross as JSON, never as pickles.
@@ -21,14 +21,27 @@ import torch.distributed as dist
 from torch import Tensor
 
 from asyncdflash.errors import InputError, RunError, first_line
+from asyncdflash.runtime.gpus import visible_names
 
+# Where the processes meet, as a URL of torch.distributed, if not where torchrun says.
+MEETING_PLACE = "ASYNCDFLASH_MEETING_PLACE"
 _JOIN = timedelta(minutes=10)
 # The watchdog bounds every wait in a step. The leader may write answers for days before that.
 _PATIENCE = timedelta(days=14)
 _CHUNK_BYTES = 2**26
 
 
+class Echo(RunError):
+    """A process stops because another has failed, whose own error says more."""
+
+    def __init__(self, message: str, status: int = RunError.status) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 class Cluster:
+    """This process's place among those of a run, and its exchanges with the others."""
+
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size, self.leader = rank, size, 0
         self._control = dist.new_group(timeout=_PATIENCE) if size > 1 else None
@@ -95,8 +108,8 @@ class Cluster:
             raise
         for rank, failure in enumerate(self.gather(None)):
             if failure:
-                kind = InputError if failure[0] == InputError.status else RunError
-                raise kind(f"in process {rank}: {failure[1]}")
+                status = InputError.status if failure[0] == InputError.status else RunError.status
+                raise Echo(f"in process {rank}: {failure[1]}", status)
 
     def share_tensors(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """The leader's float32 tensors, on every host."""
@@ -149,7 +162,7 @@ class Cluster:
         try:
             _interruptibly(lambda: collective(*arguments, group=group or self._control))
         except RuntimeError as error:
-            raise RunError(
+            raise Echo(
                 f"process {self.rank} lost contact with another, whose own log says why "
                 f"({first_line(error)}); start the run again to resume it"
             ) from error
@@ -179,7 +192,8 @@ def _meet() -> None:
     So each attempt gets a prefix of its own. Process 0 gives it out against a fresh token from
     each of the others, since restart counts can differ between machines.
     """
-    store, rank, size = next(dist.rendezvous("env://", timeout=_JOIN))
+    url = os.environ.get(MEETING_PLACE, "env://")
+    store, rank, size = next(dist.rendezvous(url, timeout=_JOIN))
     token, deadline = uuid.uuid4().hex, time.monotonic() + _JOIN.total_seconds()
     if rank:
         store.set(f"asyncdflash/token/{rank}", token)
@@ -197,22 +211,29 @@ def _meet() -> None:
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_JOIN)
 
 
+def processes_started_here() -> int | None:
+    """How many processes torchrun or its like has started on this machine, if one has."""
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        return int(os.environ["LOCAL_WORLD_SIZE"])
+    return None if int(os.environ.get("WORLD_SIZE", 1)) == 1 else 1
+
+
 def claim_gpus() -> None:
-    """Give each process of a machine its share of the GPUs, numbered from cuda:0.
+    """Give each of torchrun's processes its share of the machine's GPUs, numbered from cuda:0.
 
     Device indices are part of what is compiled, so this lets them all use one bundle. It must come
-    before CUDA starts.
+    before CUDA starts, which reads CUDA_VISIBLE_DEVICES only once.
     """
-    processes, count = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
-    if processes == 1 or not count:
+    processes = processes_started_here() or 1
+    if processes == 1 or not (names := visible_names()):
         return
-    if count % processes:
+    each, left_over = divmod(len(names), processes)
+    if left_over:
         raise InputError(
-            f"{count} GPUs cannot be shared evenly by {processes} processes; change "
+            f"{len(names)} GPUs cannot be shared evenly by {processes} processes; change "
             "--nproc-per-node or CUDA_VISIBLE_DEVICES"
         )
-    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
-    first, each = int(os.environ["LOCAL_RANK"]) * count // processes, count // processes
+    first = int(os.environ["LOCAL_RANK"]) * each
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names[first : first + each])
 
 

@@ -12,8 +12,12 @@ from asyncdflash.errors import Interrupted
 
 log = logging.getLogger(__name__)
 
+NOTICE = "stopping at the next step boundary; Ctrl-C again exits at once"
+
 
 class Signals:
+    """The first stop signal that this process has received. A SIGINT after it ends the process."""
+
     def __init__(self) -> None:
         self.received: int | None = None
         self._deferring = False
@@ -50,8 +54,7 @@ class Signals:
         if not self._deferring:
             raise Interrupt(self.received)
         # On a thread, since the code that was interrupted may hold the log's or the view's lock.
-        notice = "stopping at the next step boundary; Ctrl-C again exits at once"
-        threading.Thread(target=log.warning, args=(notice,), daemon=True).start()
+        threading.Thread(target=log.warning, args=(NOTICE,), daemon=True).start()
 
 
 class Interrupt(BaseException):

@@ -14,7 +14,7 @@ def command(
 ) -> None:
     """Show what a run will need, and whether the cache will hit.
 
-    That is its workers, memory, shapes and steps. No weights are loaded.
+    That is its processes, workers, memory, shapes and steps. No weights are loaded.
 
     \b
     Example:
@@ -37,6 +37,7 @@ def _text(plan: dict[str, Any]) -> str:
         f"{drafter['target_layers']}, {plan['dtype']}",
         "micro-batch": f"{plan['micro_tokens']:,} tokens; shapes up to {shapes['tokens']:,} tokens "
         f"and {shapes['slots']:,} slots",
+        "processes": f"{plan['processes']}: {plan['why_processes']}",
         "activations": "recomputed" if plan["checkpoint_activations"] else "kept",
         "target": "compiled" if plan["compile_target"] else "eager",
         "steps": f"{plan['steps']:,}" if plan["steps"] else "known once the data has its answers",

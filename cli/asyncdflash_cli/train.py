@@ -35,7 +35,7 @@ def command(
     config = load_config(config_file, settings or [], {"target.model": target, "data.paths": data})
     check_installed(config.track)
 
-    from asyncdflash.train import train
+    from asyncdflash.launch.train import train
 
     out = out or Path("runs", Path(config.target.model).absolute().name)
     result = train(config, out)

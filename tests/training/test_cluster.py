@@ -160,7 +160,13 @@ def test_two_nodes_that_share_no_folder_compile_once_and_resume(tiny_run, tmp_pa
 
 @pytest.mark.parametrize(
     ("visible", "processes", "rank", "mine"),
-    [(None, 4, 2, "2"), ("7,5,GPU-a,1", 2, 1, "GPU-a,1"), ("3,2,1,0", 1, 0, "3,2,1,0")],
+    [
+        (None, 4, 2, "2"),
+        ("7,5,GPU-a,1", 2, 1, "GPU-a,1"),
+        ("3,2,1,0,9", 2, 1, "1,0"),  # the driver stops at a device that does not exist
+        ("MIG-a,MIG-b", 2, 1, "MIG-b"),
+        ("3,2,1,0", 1, 0, "3,2,1,0"),
+    ],
 )
 def test_each_process_of_a_machine_sees_its_own_gpus_from_zero(
     monkeypatch, visible, processes, rank, mine
@@ -169,7 +175,11 @@ def test_each_process_of_a_machine_sees_its_own_gpus_from_zero(
     monkeypatch.setattr(
         os, "environ", environment | ({"CUDA_VISIBLE_DEVICES": visible} if visible else {})
     )
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr("asyncdflash.runtime.gpus._COUNT_DEVICES", "print(4)")
+    # Either can start CUDA in this process, which would fix the list before it is narrowed.
+    monkeypatch.delattr(torch.cuda, "device_count")
+    monkeypatch.delattr(torch.cuda, "is_available")
     claim_gpus()
     assert os.environ["CUDA_VISIBLE_DEVICES"] == mine
     os.environ["LOCAL_WORLD_SIZE"] = "3"

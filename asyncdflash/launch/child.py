@@ -1,0 +1,128 @@
+"""A launched process: it takes its job from its parent, and sends back all that it would show."""
+
+import logging
+import os
+import shutil
+import signal
+import sys
+import threading
+import traceback
+import warnings
+from contextlib import suppress
+from multiprocessing.connection import Client, Connection
+from pathlib import Path
+from typing import Any, NoReturn, TextIO, cast
+
+from asyncdflash import process
+from asyncdflash.config import Config
+from asyncdflash.launch.messages import SOCKET, Ended, Logged, Printed, Warned, portable
+
+_FOR_THE_VIEW = ("phase", "entries", "step")
+
+
+class _Parent(logging.Handler):
+    """The way to the parent, for the log, the warnings and standard error."""
+
+    def __init__(self, connection: Connection, rank: int) -> None:
+        super().__init__()
+        self._connection, self._rank, self._unfinished = connection, rank, ""
+
+    def send(self, message: object) -> None:
+        assert self.lock
+        # A signal's handler may raise, and half a message would garble the rest.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        try:
+            with self.lock, suppress(OSError):
+                self._connection.send(message)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        extra = {name: getattr(record, name) for name in _FOR_THE_VIEW if hasattr(record, name)}
+        # The first process speaks for the run. The others add their warnings and their devices.
+        watched = any(entry.get("event") == "monitor" for entry in extra.get("entries", ()))
+        if self._rank == 0 or record.levelno >= logging.WARNING or watched:
+            phase_id = id(extra["phase"]) if "phase" in extra else None
+            self.send(Logged(record.name, record.levelno, record.getMessage(), extra, phase_id))
+
+    def warn(self, text: object, category: type[Warning], file: str, line: int, *_: Any) -> None:
+        built_in = next(base for base in category.__mro__ if base.__module__ == "builtins")
+        self.send(Warned(str(text), built_in, file, line))
+
+    def write(self, text: str) -> int:
+        *lines, self._unfinished = (self._unfinished + text).split("\n")
+        for line in lines:
+            self.send(Printed(line))
+        return len(text)
+
+    def isatty(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.__stderr__, name)
+
+
+def _obey(connection: Connection, folder: Path) -> None:
+    """Any message from the parent asks for a stop. When the parent has gone, so does this."""
+    with suppress(EOFError, OSError):
+        while connection.recv():
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    _vanish(folder)
+
+
+def _vanish(folder: Path) -> NoReturn:
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)  # The launcher gave this process a group of its own.
+    os._exit(1)
+
+
+def _work(job: str, config: Config, out: Path) -> Ended:
+    from asyncdflash.runtime.cluster import Cluster, Echo
+    from asyncdflash.runtime.signals import Interrupt, Signals
+    from asyncdflash.start import starting
+    from asyncdflash.train import train
+
+    try:
+        if job == "train":
+            return Ended(train(config, out))
+        with Signals().handled(), starting(config, out, Cluster()):
+            return Ended()
+    except Interrupt as stop:
+        raise SystemExit(128 + stop.number) from None
+    except Echo as error:
+        return Ended(error=portable(error, ""), echo=True)
+
+
+def main(folder: Path, rank: int) -> None:
+    """Do the job that the parent sends: `prepare` a run, or `train` in it."""
+    # A SIGINT sent to every process would otherwise count twice, with the parent's request.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    process.set_up()
+    process.quieten_libraries()
+    os.dup2(2, 1)  # Only the parent prints a result.
+    try:
+        connection = Client(str(folder / SOCKET))
+        connection.send(rank)
+        request = connection.recv()
+    except (EOFError, OSError):
+        _vanish(folder)
+    parent = _Parent(connection, rank)
+    for name in ("asyncdflash", "asyncdflash_cache"):
+        logging.getLogger(name).setLevel(logging.DEBUG)
+        logging.getLogger(name).addHandler(parent)
+    warnings.showwarning, sys.stderr = cast(Any, parent.warn), cast(TextIO, parent)
+    try:
+        try:
+            threading.Thread(target=_obey, args=(connection, folder), daemon=True).start()
+            ended = _work(*request)
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # There is nothing left to stop.
+    except (Exception, SystemExit) as error:
+        failure = portable(error, "run the same command to go on")
+        ended = Ended(error=failure, traceback="".join(traceback.format_exception(error)))
+    parent.send(ended)
+    process.end(ended.error.status if ended.error else 0)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))
