@@ -61,10 +61,11 @@ class Entry:
 
 class Cache:
     def __init__(self, root: Path) -> None:
-        self.root = root.expanduser().absolute()
+        self.root = Path(os.path.expanduser(root)).absolute()
         self.store = FolderStore(self.root / "bundles")
         self.locks = self.root / "locks"
         self.tokens = self.root / "tokens"  # the trainer's tokenised data; only pruned here
+        self.weights = self.root / "weights"  # the trainer's checksums of targets' files
 
     def keys(self) -> list[str]:
         return keys_in(self.store.names()) if os.path.isdir(self.store.folder) else []
@@ -78,10 +79,9 @@ class Cache:
     def in_use(self, key: str) -> bool:
         return is_held(self.lock_path(key, "use"))
 
-    def sweep(self) -> None:
-        """Remove what killed processes left behind."""
-        sweep_scratch(self.root)
-        self.store.sweep()
+    def sweep(self, dry_run: bool = False) -> list[Path]:
+        """Remove what killed processes left behind. Returns what went, or would go."""
+        return sweep_scratch(self.root, dry_run) + self.store.sweep(dry_run)
 
     def explain(self, fields: Fields, remote: Remote | None = None) -> str | None:
         """None if a bundle is there, else why not. Writes nothing."""

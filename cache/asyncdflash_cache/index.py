@@ -8,8 +8,9 @@ from contextlib import suppress
 
 import orjson
 
-from asyncdflash_cache.errors import NoIndex, Refused
+from asyncdflash_cache.errors import NoIndex, Refused, UsageError
 from asyncdflash_cache.key import Fields, are_fields_of, is_key, keys_in
+from asyncdflash_cache.ownership import is_index, refusal
 from asyncdflash_cache.store import Store
 
 # None stands for a bundle whose header this release cannot read.
@@ -29,6 +30,12 @@ def catalog(store: Store) -> Catalog:
     with suppress(NoIndex):
         known = _read(store)
     return {key: known.get(key) or _fields(store, key) for key in keys_in(names)}
+
+
+def require_replaceable(store: Store) -> None:
+    """Refuse a store whose `index.json` is somebody else's."""
+    if not is_index(store.read(_NAME, 256) or b""):
+        raise UsageError(refusal([f"{store.name}/{_NAME}"], "move it, or push to another place"))
 
 
 def refresh(store: Store) -> None:

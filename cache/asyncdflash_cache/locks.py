@@ -5,9 +5,12 @@ These are flock(2) directly, because the in-use mark has many holders at once.
 
 import fcntl
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from asyncdflash_cache.ownership import is_lock
 
 
 @contextmanager
@@ -26,7 +29,7 @@ def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[N
             finally:
                 with suppress(OSError):
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    if _is_at(descriptor, path):
+                    if _is_at(descriptor, path) and is_lock(path):
                         path.unlink()
                 # Closing is not enough: a forked child would keep the lock.
                 with suppress(OSError):
@@ -45,6 +48,29 @@ def is_held(path: Path) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
+
+
+def sweep(locks: Iterable[Path], suffix: str | None = None, dry_run: bool = False) -> list[Path]:
+    """Remove the locks that no live process holds, each with the path of this suffix beside it.
+
+    Returns what went, or what would go.
+    """
+    gone = []
+    for lock in sorted(set(locks)):
+        guarded = [] if suffix is None else [lock.with_suffix(suffix)]
+        present = [path for path in (*guarded, lock) if os.path.lexists(path)]
+        if dry_run:
+            gone += [] if is_held(lock) else present
+            continue
+        # Releasing a lock removes its file, which a killed holder never did.
+        with suppress(OSError), locked(lock, wait=False):
+            for path in guarded:
+                if path.is_dir():
+                    shutil.rmtree(path, ignore_errors=True)
+                else:
+                    path.unlink(missing_ok=True)
+            gone += present
+    return gone
 
 
 def _open(path: Path) -> int:

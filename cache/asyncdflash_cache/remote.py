@@ -1,5 +1,6 @@
 """A store that others write to, and whose signatures make its bundles safe to run."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,8 +17,8 @@ class Remote:
     def __init__(
         self, url: str, trust: Sequence[Path], allow_unsigned: bool, timeout_seconds: float
     ) -> None:
-        if not 0 < timeout_seconds < float("inf"):
-            raise UsageError(f"the timeout must be a positive number, not {timeout_seconds}")
+        if not 0 < timeout_seconds <= 1e9:
+            raise UsageError(f"the timeout must be over 0 and at most 1e9, not {timeout_seconds:g}")
         self.store = _store(url, timeout_seconds)
         self.name = self.store.name
         self._trusted = {read_public_key(Path(path)) for path in trust}
@@ -67,7 +68,7 @@ def _store(url: str, timeout_seconds: float) -> Store:
     if not path:
         raise UsageError("the remote is empty: give a folder or a URL")
     if "://" not in path:
-        return FolderStore(Path(path).expanduser().absolute())
+        return FolderStore(Path(os.path.expanduser(path)).absolute())
     # Imported here because fsspec is slow to import, and most runs have no URL.
     from asyncdflash_cache.network import network_store
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from asyncdflash_cache.archive import Archive
 from asyncdflash_cache.errors import CacheError
-from asyncdflash_cache.locks import locked
+from asyncdflash_cache.locks import locked, sweep
+from asyncdflash_cache.ownership import is_scratch
 
 _PREFIX = "asyncdflash-scratch-"
 # A compile that runs out of space fails deep inside the compiler, so ask for room beforehand.
@@ -59,12 +60,13 @@ def scratch_folder(root: Path, archive: Archive | None) -> Iterator[Path]:
     )
 
 
-def sweep_scratch(root: Path) -> None:
-    """Remove this user's folders whose processes have died."""
+def sweep_scratch(root: Path, dry_run: bool = False) -> list[Path]:
+    """Remove this user's folders whose processes have died. Returns what went, or would go."""
+    locks = []
     for place in _places(root):
         with suppress(OSError):
-            for path in list(place.glob(_PREFIX + "*")):
+            for path in filter(is_scratch, place.glob(_PREFIX + "*")):
                 with suppress(OSError):
                     if path.lstat().st_uid == os.getuid():
-                        with locked(path.with_suffix(".lock"), wait=False):
-                            shutil.rmtree(path.with_suffix(""), ignore_errors=True)
+                        locks.append(path.with_suffix(".lock"))
+    return sweep(locks, "", dry_run)

@@ -33,6 +33,7 @@ def push(
     keys = select(cache, prefixes)
     if not keys:
         raise UsageError(f"{cache.root} holds no bundle: run `asyncdflash warmup`, or pass --dir")
+    remote.deadline().run(partial(index.require_replaceable, remote.store))
     transfers = []
     for key in keys:
         try:

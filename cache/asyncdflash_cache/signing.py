@@ -40,7 +40,7 @@ class Signer:
         from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
         from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
-        path = path.expanduser()
+        path = Path(os.path.expanduser(path))
         try:
             key = load_pem_private_key(_read(path), password=None)
         except (ValueError, TypeError, UnsupportedAlgorithm):
@@ -64,7 +64,7 @@ def read_public_key(path: Path) -> bytes:
     from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
     try:
-        key = load_pem_public_key(_read(path.expanduser()))
+        key = load_pem_public_key(_read(Path(os.path.expanduser(path))))
     except (ValueError, UnsupportedAlgorithm):
         key = None
     if not isinstance(key, Ed25519PublicKey):
@@ -83,7 +83,7 @@ def generate_keys(name: str) -> tuple[Path, Path]:
     pem = formats.Encoding.PEM
     secret = key.private_bytes(pem, formats.PrivateFormat.PKCS8, formats.NoEncryption())
     shared = key.public_key().public_bytes(pem, formats.PublicFormat.SubjectPublicKeyInfo)
-    private, public = Path(f"{name}.key").expanduser(), Path(f"{name}.pub").expanduser()
+    private, public = (Path(os.path.expanduser(f"{name}.{end}")) for end in ("key", "pub"))
     created: list[Path] = []
     for path, content, mode in ((private, secret, 0o600), (public, shared, 0o644)):
         try:

@@ -1,7 +1,6 @@
 """What a store is, and the store that is a folder: a remote one, or the local cache's own."""
 
 import os
-import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -11,10 +10,8 @@ from pathlib import Path
 from asyncdflash_cache.bundle import MAX_BYTES, MAX_HEADER_BYTES, Bundle, Header
 from asyncdflash_cache.errors import StoreError, UsageError
 from asyncdflash_cache.key import file_name
-from asyncdflash_cache.locks import locked
-
-# Narrow, because a remote folder may hold other people's files too.
-_LEFTOVER = re.compile(r"\.\w+\.(bundle|json)\.[0-9a-f]{16}\.(partial|lock)")
+from asyncdflash_cache.locks import locked, sweep
+from asyncdflash_cache.ownership import is_half_written
 
 
 class Store(ABC):
@@ -101,13 +98,13 @@ class FolderStore(Store):
         if not os.path.isdir(self.folder):
             raise UsageError(f"{self.folder} is not a folder: give the one that was pushed to")
 
-    def sweep(self) -> None:
-        """Remove what killed writers left half written."""
-        with suppress(OSError):
-            for name in filter(_LEFTOVER.fullmatch, os.listdir(self.folder)):
-                path = self.folder / name
-                with suppress(OSError), locked(path.with_suffix(".lock"), wait=False):
-                    path.with_suffix(".partial").unlink()
+    def sweep(self, dry_run: bool = False) -> list[Path]:
+        """Remove what killed writers left half written. Returns what went, or would go."""
+        try:
+            left = list(filter(is_half_written, self.folder.glob(".*")))
+        except OSError:
+            return []
+        return sweep((path.with_suffix(".lock") for path in left), ".partial", dry_run)
 
 
 @contextmanager

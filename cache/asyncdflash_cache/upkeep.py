@@ -3,14 +3,15 @@
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
 from asyncdflash_cache.cache import Cache
-from asyncdflash_cache.errors import Refused, StoreError
+from asyncdflash_cache.errors import Refused, StoreError, UsageError
 from asyncdflash_cache.key import resolve
-from asyncdflash_cache.locks import is_held, locked
+from asyncdflash_cache.locks import is_held, locked, sweep
+from asyncdflash_cache.ownership import is_foreign, is_key_lock, is_token_file, refusal
 
 
 @dataclass
@@ -32,6 +33,8 @@ class Description:
 
 @dataclass
 class Pruned:
+    """What `prune` removed and kept, or would."""
+
     removed: list[str]
     freed_bytes: int
     kept_bytes: int
@@ -39,6 +42,7 @@ class Pruned:
     token_stores_removed: int = 0
     token_bytes_freed: int = 0
     token_bytes_kept: int = 0
+    other_paths: list[str] = field(default_factory=list)  # all that goes beside the bundles
 
 
 def select(cache: Cache, prefixes: Sequence[str]) -> list[str]:
@@ -93,11 +97,10 @@ def prune(
         too_old = max_age_days is not None and time.time() - last_used >= max_age_days * 86400
         return too_old or (max_bytes is not None and kept_bytes > max_bytes)
 
-    if not dry_run:
-        cache.sweep()
-        _sweep_locks(cache)
+    leftovers = sweep(_key_locks(cache), dry_run=dry_run) + cache.sweep(dry_run)
     bundles = describe(cache, cache.keys())
     result = Pruned([], 0, sum(one.bytes for one in bundles), [])
+    result.other_paths = list(map(str, leftovers))
     for one in sorted(bundles, key=lambda one: (one.key not in keys, one.last_used)):
         if not (one.key in keys or past(one.last_used.timestamp(), result.kept_bytes)):
             continue
@@ -116,6 +119,7 @@ def prune(
                 continue
             if not dry_run:
                 _unlink(path)
+            result.other_paths.append(str(path))
             result.token_stores_removed += 1
             result.token_bytes_freed += size
             result.token_bytes_kept -= size
@@ -125,7 +129,8 @@ def prune(
 def _token_stores(cache: Cache) -> list[tuple[float, int, Path]]:
     """The last use, size and path of each, whole or not, least recently used first."""
     found = []
-    for path in [*cache.tokens.glob("*.tokens"), *cache.tokens.glob("*.partial")]:
+    paths = [*cache.tokens.glob("*.tokens"), *cache.tokens.glob("*.partial")]
+    for path in filter(is_token_file, paths):
         with suppress(FileNotFoundError):  # renamed or pruned meanwhile
             file = path.lstat()
             found.append((max(file.st_atime, file.st_mtime), file.st_size, path))
@@ -151,8 +156,11 @@ def _unlink(path: Path) -> None:
         raise StoreError(f"cannot remove {path}: {error.strerror}") from None
 
 
-def _sweep_locks(cache: Cache) -> None:
-    # Releasing a lock removes its file, which a killed holder never did.
-    for path in list(cache.locks.glob("*")):
-        with suppress(OSError), locked(path, wait=False):
-            pass
+def _key_locks(cache: Cache) -> list[Path]:
+    """The bundles' locks. A folder that holds only other people's files is refused as no cache."""
+    locks, tokens = sorted(cache.locks.glob("[!.]*")), sorted(cache.tokens.glob("[!.]*"))
+    others = [path for path in locks if is_foreign(path, is_key_lock)]
+    others += [path for path in tokens if is_foreign(path, is_token_file)]
+    if others and len(others) == len(locks) + len(tokens) and not cache.keys():
+        raise UsageError(refusal(others, f"{cache.root} is not a cache, so name one with --dir"))
+    return [path for path in locks if path not in others]

@@ -136,6 +136,7 @@ def prune(
     )
     verb = "would remove" if dry_run else "removed"
     lines = [f"{key}  {verb}" for key in pruned.removed]
+    lines += [f"{path}  {verb}" for path in pruned.other_paths]
     lines += [f"{key}  kept: a live run uses it" for key in pruned.in_use]
     lines.append(
         f"{verb} {_bundles(len(pruned.removed))} ({_size(pruned.freed_bytes)}), "

@@ -83,16 +83,21 @@ def test_prune_goes_by_last_use(command, builder):
 
 
 def test_prune_takes_tokenised_data_before_any_bundle(command, builder):
+    def place(name):
+        """A store's name is a hash, which here spells the test's word for it."""
+        word, suffix = name.split(".")
+        return builder.tokens / f"{word.rjust(16).encode().hex()}.{suffix}"
+
     builder.tokens.mkdir()
     days = {"old.tokens": 40, "left.partial": 40, "busy.partial": 40, "a.tokens": 2, "b.tokens": 1}
     for name, count in days.items():
-        (builder.tokens / name).write_bytes(bytes(10**6))
-        os.utime(builder.tokens / name, (time.time() - count * 86400, 0))
+        place(name).write_bytes(bytes(10**6))
+        os.utime(place(name), (time.time() - count * 86400, 0))
 
     def left():
-        return {path.stem for path in builder.tokens.iterdir()}
+        return {bytes.fromhex(path.stem).decode().strip() for path in builder.tokens.iterdir()}
 
-    with filelock.FileLock(builder.tokens / "busy.lock"):
+    with filelock.FileLock(place("busy.lock")):
         assert "would remove 2.0 MB of tokenised data" in command("prune", "--dry-run").out
         assert len(left()) == 5
         assert command("prune", "--json").json["token_stores_removed"] == 2
