@@ -5,14 +5,20 @@ checkpoint need only record the step. `RandomState` is the generator whose strea
 """
 
 import bisect
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from asyncdflash.progress import phase
+
 _ALWAYS_SEEN = 64
+# An epoch's steps are known only from its shuffle, so at most this many are counted in advance.
+_FEWEST_COUNTED, _MOST_COUNTED, _MOST_SHUFFLED = 10, 1000, 10**7
 
 
 class Conversations(Protocol):
@@ -58,6 +64,8 @@ def seen_tokens(conversations: Conversations, count: int, vocab_size: int) -> ND
 
 
 class Steps:
+    """The conversations and anchors of every step of a run. One thread at a time may draw them."""
+
     def __init__(
         self,
         conversations: Conversations,
@@ -68,46 +76,74 @@ class Steps:
         anchors: int,
         steps: int | None,
         epochs: int | None,
+        count_all: bool = False,
     ) -> None:
-        """Train on the first `count` conversations, for `steps` if given and else for `epochs`."""
+        """Train on the first `count` conversations, for `steps` if given and else for `epochs`.
+
+        Very many epochs are each taken to be as long as the first ones, unless `count_all` is set.
+        """
         self._conversations, self._lengths = conversations, conversations.lengths[:count]
         self._seed, self._step_tokens, self._anchors = seed, step_tokens, anchors
-        self._cached: tuple[int, list[NDArray[np.int64]]] = (-1, [])
-        self._ends = [0]  # the last step of each epoch, as far as they have been needed
-        while len(self._ends) <= (epochs or 0):
-            self._add_epoch()
-        self.total = steps or self._ends[-1]
+        self._cached: tuple[int, NDArray[np.int64], list[int]] | None = None
+        self._random = np.random.RandomState()  # seeding one costs far less than making one
+        # The steps before each epoch from `_first` on, as far as they have been needed.
+        self._first, self._before = 1, array("q", [0])
+        epochs = epochs or 1
+        most = max(_FEWEST_COUNTED, min(_MOST_COUNTED, _MOST_SHUFFLED // max(count, 1)))
+        counted = epochs if count_all else min(epochs, most)
+        self._count_while(lambda: len(self._before) <= counted, slow=counted > most)
+        self.total = steps or self._before[-1] * epochs // counted
+        self.single_epoch = self.total <= self._before[1]
 
     def epoch(self, step: int) -> int:
         """Steps and epochs both count from 1."""
-        while self._ends[-1] < step:
-            self._add_epoch()
-        return bisect.bisect_left(self._ends, step)
+        return self.place(step)[0]
 
-    def _add_epoch(self) -> None:
-        self._ends.append(self._ends[-1] + len(self._cut(len(self._ends))))
+    def place(self, step: int) -> tuple[int, int]:
+        """A step's epoch, and the number of steps before that epoch."""
+        if step <= self._before[0]:
+            self._first, self._before = 1, array("q", [0])
+        self._count_while(lambda: self._before[-1] < step, slow=step - self._before[-1] > 10**4)
+        index = bisect.bisect_left(self._before, step) - 1
+        return self._first + index, self._before[index]
+
+    def skip_to(self, epoch: int, before: int) -> None:
+        """Take up a `place` that was stored, so that the epochs before it need no shuffling."""
+        if before > self._before[-1]:
+            self._first, self._before = epoch, array("q", [before])
+
+    def _count_while(self, more: Callable[[], bool], slow: bool) -> None:
+        with phase("counting the steps", unit="epochs") if slow else nullcontext() as progress:
+            while more():
+                _, cuts = self._cut(self._first + len(self._before) - 1)
+                self._before.append(self._before[-1] + len(cuts) - 1)
+                if progress:
+                    progress.advance()
 
     def samples(self, step: int) -> list[Sample]:
-        epoch = self.epoch(step)
-        chosen = self._cut(epoch)[step - 1 - self._ends[epoch - 1]]
+        """The conversations of a step, with their anchors."""
+        epoch, before = self.place(step)
+        order, cuts = self._cut(epoch)
+        chosen = order[cuts[step - before - 1] : cuts[step - before]]
         return [self.sample(epoch, int(index)) for index in chosen]
 
-    def _cut(self, epoch: int) -> list[NDArray[np.int64]]:
-        """The epoch's shuffle, cut into steps. A conversation over the budget is a step alone."""
-        if self._cached[0] != epoch:
+    def _cut(self, epoch: int) -> tuple[NDArray[np.int64], list[int]]:
+        """The epoch's shuffle, and its steps' bounds. A conversation over the budget is alone."""
+        if not self._cached or self._cached[0] != epoch:
             order = np.random.RandomState([self._seed, epoch]).permutation(len(self._lengths))
             before = np.concatenate(([0], self._lengths[order].cumsum()))
             cuts = [0]
             while cuts[-1] < len(order):
                 fits = before.searchsorted(before[cuts[-1]] + self._step_tokens, "right") - 1
                 cuts.append(max(int(fits), cuts[-1] + 1))
-            self._cached = epoch, np.split(order, cuts[1:-1])
-        return self._cached[1]
+            self._cached = epoch, order, cuts
+        return self._cached[1:]
 
     def sample(self, epoch: int, index: int) -> Sample:
+        """A conversation with the anchors that it has in this epoch."""
         tokens, supervised = self._conversations[index]
-        random = np.random.RandomState([self._seed, epoch, index])
-        anchors = random.permutation(possible_anchors(supervised))[: self._anchors]
+        self._random.seed([self._seed, epoch, index])
+        anchors = self._random.permutation(possible_anchors(supervised))[: self._anchors]
         return Sample(tokens.copy(), supervised.copy(), np.sort(anchors))
 
 
@@ -128,16 +164,18 @@ def share_out(
         return len(sample.context) + anchor_cost * len(sample.anchors)
 
     shares: list[list[list[Sample]]] = [[] for _ in range(replicas)]
+    held: list[list[tuple[int, int]]] = [[] for _ in range(replicas)]  # tokens and anchors
     loads = [0.0] * replicas
     for sample in sorted(samples, key=cost, reverse=True):
         lightest = loads.index(min(loads))
         loads[lightest] += cost(sample)
-        for micro in shares[lightest]:
-            tokens = sum(len(one.context) for one in (*micro, sample))
-            anchors = sum(len(one.anchors) for one in (*micro, sample))
-            if tokens <= budget.tokens and anchors <= budget.anchors:
-                micro.append(sample)
+        length, count = len(sample.context), len(sample.anchors)
+        for index, (tokens, anchors) in enumerate(held[lightest]):
+            if tokens + length <= budget.tokens and anchors + count <= budget.anchors:
+                shares[lightest][index].append(sample)
+                held[lightest][index] = tokens + length, anchors + count
                 break
         else:
             shares[lightest].append([sample])
+            held[lightest].append((length, count))
     return shares
