@@ -7,12 +7,14 @@ from typing import Any
 
 import orjson
 
-from asyncdflash.checkpoint import Record
+from asyncdflash.figures import Figures
 from asyncdflash.holdout import NEW_TOKENS
 from asyncdflash.model.spec import DrafterSpec
+from asyncdflash.ownership import sealed
 
 
 def serving_commands(target: str, drafter: str, block_size: int) -> dict[str, str]:
+    """The command that serves the drafter, for each server."""
     speculation = {"method": "dflash", "model": drafter, "num_speculative_tokens": block_size - 1}
     options = shlex.quote(orjson.dumps(speculation).decode())
     folder = shlex.quote(target) if Path(target).is_absolute() else "TARGET_FOLDER"
@@ -28,14 +30,20 @@ def serving_commands(target: str, drafter: str, block_size: int) -> dict[str, st
     }
 
 
-def model_card(target: str, spec: DrafterSpec, identity: Mapping[str, Any], record: Record) -> str:
-    measured = "Not measured: the run held no conversations out. Use `asyncdflash eval`."
-    if record.acceptance_length is not None:
+def model_card(
+    target: str, spec: DrafterSpec, identity: Mapping[str, Any], step: int, figures: Figures
+) -> str:
+    """The README of the drafter that a run had after `step`."""
+    measured = "Not measured at this step. Use `asyncdflash eval`."
+    if figures.acceptance_length is not None:
         measured = (
-            f"**{record.acceptance_length:.2f}** tokens per verification, out of at most "
+            f"**{figures.acceptance_length:.2f}** tokens per verification, out of at most "
             f"{spec.block_size}, on {identity['data.holdout']} held-out prompts (greedy, up to "
             f"{NEW_TOKENS} new tokens, pooled)."
         )
+        if beside := figures.comparisons():
+            measured += f" Beside it: {', '.join(beside)}."
+    measured = "\n\n".join([measured, *figures.findings])
     recipe = [
         f"| `{key}` | {value} |"
         for key, value in identity.items()
@@ -47,11 +55,11 @@ def model_card(target: str, spec: DrafterSpec, identity: Mapping[str, Any], reco
     ]
     name = "DFlash 2" if spec.dflash2 else "DFlash"
     base = [] if Path(target).is_absolute() else [f"base_model: {target}"]
-    return "\n".join(
+    card = "\n".join(
         [
             *("---", *base, "tags: [dflash, speculative-decoding]", "---\n"),
             f"# A {name} drafter for `{target}`\n",
-            f"Trained with asyncdflash for {record.step:,} steps. It drafts "
+            f"Trained with asyncdflash for {step:,} steps. It drafts "
             f"{spec.block_size - 1} tokens at a time, and works only beside its target.\n",
             f"## Acceptance length\n\n{measured}\n",
             "## Serving\n",
@@ -62,3 +70,4 @@ def model_card(target: str, spec: DrafterSpec, identity: Mapping[str, Any], reco
             "",
         ]
     )
+    return sealed(card)

@@ -1,13 +1,14 @@
 """Checkpoints: a folder per step, written aside and renamed, and checked whole before use."""
 
 import hashlib
+import itertools
 import logging
 import re
 import shutil
 import struct
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import orjson
 import safetensors.torch
 from torch import Tensor
 
+from asyncdflash import ownership
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.files import sync, write_json
 
@@ -27,18 +29,29 @@ FEATURE_SCALE = "feature_scale"
 
 @dataclass(frozen=True)
 class Record:
+    """All that a checkpoint holds beside its tensors."""
+
     step: int
     updates: int  # the steps that were not skipped
     drafter: dict[str, Any]  # its config.json
     acceptance_length: float | None
     memorised: float | None = None  # in the last one; see `Measurer.memorised`
+    # The figures that go with `acceptance_length`; see `figures.Figures`.
+    acceptance_error: float | None = None
+    lookup_acceptance_length: float | None = None
+    initial_acceptance_length: float | None = None
+    findings: list[str] = field(default_factory=list)
+    # The step's epoch, and the steps before that epoch, so that a resume need not count them.
+    place: list[int] | None = None
 
 
 class Damaged(InputError):
-    pass
+    """A checkpoint is not whole."""
 
 
 class Checkpoints:
+    """The checkpoints of one run."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -46,8 +59,17 @@ class Checkpoints:
         return self.folder / f"step-{step:08d}"
 
     def steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
+        names = (
+            re.fullmatch(r"step-(\d{8}|[1-9]\d{8,})", path.name)
+            for path in self.folder.glob("step-*")
+        )
         return sorted(int(name[1]) for name in names if name)
+
+    def signs(self) -> dict[Path, ownership.Sign]:
+        """How each path that saving and pruning may touch is known to be ours."""
+        signs: dict[Path, ownership.Sign] = {self.folder: Path.is_dir}
+        signs[self.folder / ".partial"] = ownership.holds_only_a_checkpoint
+        return signs | dict.fromkeys(map(self.path, self.steps()), ownership.is_checkpoint)
 
     def save(self, record: Record, tensors: Mapping[str, Tensor], keep: int) -> None:
         """Then only the last `keep` and the best remain."""
@@ -73,7 +95,11 @@ class Checkpoints:
         best, doomed = self.best(), self.folder / ".partial"
         shutil.rmtree(doomed, ignore_errors=True)
         for step in self.steps()[:-keep]:
-            if best is None or step != best.step:
+            if best and step == best.step:
+                continue
+            if ownership.is_foreign(self.path(step), ownership.holds_only_a_checkpoint):
+                log.info("%s is kept, as it holds files that are not ours", self.path(step))
+            else:
                 # Renamed first, so that a kill cannot leave half a checkpoint under its name.
                 shutil.rmtree(self.path(step).rename(doomed))
 
@@ -115,9 +141,10 @@ class Checkpoints:
         """Free the names of damaged checkpoints, without deleting what may yet be rescued."""
         for later in self.steps():
             if later > step:
-                aside = self.folder / f"damaged-{self.path(later).name}"
-                shutil.rmtree(aside, ignore_errors=True)
-                self.path(later).rename(aside)
+                name = f"damaged-{self.path(later).name}"
+                names = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
+                free = next(one for one in names if not (self.folder / one).exists())
+                self.path(later).rename(self.folder / free)
 
     def _record(self, step: int) -> tuple[Record, str]:
         path = self.path(step) / RECORD

@@ -4,13 +4,15 @@ import logging
 import time
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from asyncdflash.config import Config
 from asyncdflash.data.conversation import Conversation, Message
 from asyncdflash.data.counts import Counts
+from asyncdflash.data.prompts import KEY, prompt_key
 from asyncdflash.data.read import read_conversations
 from asyncdflash.decoding.batched import complete
 from asyncdflash.decoding.lookup import replay
@@ -18,10 +20,12 @@ from asyncdflash.decoding.prompts import Prompter
 from asyncdflash.decoding.script import Request
 from asyncdflash.decoding.speculative import speculate
 from asyncdflash.errors import InputError, RunError
+from asyncdflash.figures import Answer, judge
 from asyncdflash.model.draft import Draft
 from asyncdflash.model.folder import Saved, check_fits, load_drafter
 from asyncdflash.model.pretrained import load_model, stop_tokens
 from asyncdflash.progress import phase
+from asyncdflash.run_folder import learned_prompts
 from asyncdflash.runtime.devices import check_devices, default_devices, is_out_of_memory
 
 log = logging.getLogger(__name__)
@@ -29,6 +33,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The result of `eval`."""
+
     target: str
     device: str
     dtype: str
@@ -38,6 +44,7 @@ class Evaluation:
     verifications: int
     # The lengths are None if every answer ended at its first token.
     acceptance_length: float | None
+    acceptance_error: float | None  # its standard error over the prompts; None with only one
     lookup_acceptance_length: float | None
     acceptance_by_slot: list[float]  # from slot 1: the share of verifications that committed it
     tokens_per_second: float
@@ -45,6 +52,14 @@ class Evaluation:
     speedup: float
     identical: bool | None  # None when sampling
     differing: list[str]  # the sources of the prompts whose outputs differ
+    trained_prompts: int | None  # how many the drafter was trained on; None if that is not known
+    findings: list[str]  # why the figure may mislead or disappoint
+
+
+class _Prompt(NamedTuple):
+    source: str
+    tokens: list[int]
+    key: int
 
 
 def evaluate(config: Config, drafter: str, limit: int | None = None) -> Evaluation:
@@ -76,10 +91,8 @@ def evaluate(config: Config, drafter: str, limit: int | None = None) -> Evaluati
         ) from None
 
 
-def _read_prompts(
-    config: Config, prompter: Prompter, limit: int | None
-) -> list[tuple[str, list[int]]]:
-    prompts: list[tuple[str, list[int]]] = []
+def _read_prompts(config: Config, prompter: Prompter, limit: int | None) -> list[_Prompt]:
+    prompts: list[_Prompt] = []
     skipped: Counter[str] = Counter()
     first: dict[str, str] = {}
     counts = Counts()
@@ -89,7 +102,7 @@ def _read_prompts(
             if not messages:
                 reason = "rows have no user's turn"
             elif tokens := prompter.tokens(Request("", source, messages, conversation.tools)):
-                prompts.append((source, tokens))
+                prompts.append(_Prompt(source, tokens, prompt_key(conversation)))
                 progress.advance()
                 if len(prompts) == limit:
                     break
@@ -124,23 +137,23 @@ def _opening(conversation: Conversation) -> list[Message]:
 
 
 def _measure(
-    config: Config, model: Any, saved: Saved, prompts: list[tuple[str, list[int]]], stop: list[int]
+    config: Config, model: Any, saved: Saved, prompts: list[_Prompt], stop: list[int]
 ) -> Evaluation:
     options, size = config.generate, saved.spec.block_size
     embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     weights = {name: weight.to(embedding) for name, weight in saved.weights.items()}
     # Untimed, so that neither side pays for first calls and for paging the weights in.
     brief = options.model_copy(update={"max_new_tokens": min(3, options.max_new_tokens)})
-    speculate(model, Draft(saved.spec, weights, embedding, head), prompts[0][1], stop, brief, 0)
-    complete(model, [prompts[0][1]], stop, brief, [0])
+    speculate(model, Draft(saved.spec, weights, embedding, head), prompts[0].tokens, stop, brief, 0)
+    complete(model, [prompts[0].tokens], stop, brief, [0])
 
     rounds: list[int] = []
-    lookup_rounds: list[int] = []
+    answers = []
     differing = []
     tokens = plain_tokens = 0
     seconds = plain_seconds = 0.0
     with phase("decoding", len(prompts), "prompts") as progress:
-        for number, (source, prompt) in enumerate(prompts):
+        for number, (source, prompt, _) in enumerate(prompts):
             seed = config.seed << 32 | number
             draft = Draft(saved.spec, weights, embedding, head)
             # Both end by reading tokens back from the device, so the clock needs no other sync.
@@ -153,10 +166,12 @@ def _measure(
             tokens += len(decoded.tokens)
             plain_tokens += len(plain)
             rounds += decoded.rounds
-            lookup_rounds += replay(prompt, plain, size)
+            answers.append(Answer(decoded.tokens, decoded.rounds, replay(prompt, plain, size)))
             if options.temperature == 0 and decoded.tokens != plain:
                 differing.append(source)
             progress.advance(note=f"(acceptance length {_mean(rounds) or 0:.2f})")
+    figures = judge(answers)
+    trained, doubts = _overlap(saved, prompts)
     return Evaluation(
         target=config.target.model,
         device=str(embedding.device),
@@ -165,15 +180,36 @@ def _measure(
         prompts=len(prompts),
         tokens=tokens,
         verifications=len(rounds),
-        acceptance_length=_mean(rounds),
-        lookup_acceptance_length=_mean(lookup_rounds),
+        acceptance_length=figures.acceptance_length,
+        acceptance_error=figures.acceptance_error,
+        lookup_acceptance_length=figures.lookup_acceptance_length,
         acceptance_by_slot=[_mean([n > slot for n in rounds]) or 0.0 for slot in range(1, size)],
         tokens_per_second=tokens / seconds,
         plain_tokens_per_second=plain_tokens / plain_seconds,
         speedup=(tokens / seconds) / (plain_tokens / plain_seconds),
         identical=not differing if options.temperature == 0 else None,
         differing=differing,
+        trained_prompts=trained,
+        findings=doubts + figures.findings,
     )
+
+
+def _overlap(saved: Saved, prompts: list[_Prompt]) -> tuple[int | None, list[str]]:
+    """How many prompts the drafter was trained on, and what that and their repeats mean."""
+    keys, findings = np.array([prompt.key for prompt in prompts], KEY), []
+    learned = learned_prompts(saved.folder)
+    met = None if learned is None else np.flatnonzero(np.isin(keys, learned))
+    if met is not None and len(met):
+        findings.append(
+            f"The figure is too high for new prompts: {len(met):,} of these {len(keys):,} were "
+            f"trained on (first: {prompts[met[0]].source})."
+        )
+    if (distinct := len(np.unique(keys))) < len(keys):
+        findings.append(
+            f"Only {distinct:,} of these {len(keys):,} prompts are distinct, so the figure is less "
+            "certain than its error suggests."
+        )
+    return None if met is None else len(met), findings
 
 
 def _mean(values: list[int]) -> float | None:

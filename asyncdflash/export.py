@@ -3,39 +3,66 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from asyncdflash import ownership
 from asyncdflash.card import model_card, serving_commands
 from asyncdflash.checkpoint import FEATURE_SCALE
+from asyncdflash.divergence import CURE, Divergence, blown_up
 from asyncdflash.errors import InputError, RunError
-from asyncdflash.files import write_atomically
+from asyncdflash.figures import Figures
+from asyncdflash.files import expanded, write_atomically
 from asyncdflash.model.description import from_json
-from asyncdflash.model.folder import find_drafter, save_drafter
+from asyncdflash.model.folder import save_drafter, weights_file
 from asyncdflash.run_folder import RunFolder
 
 
-@dataclass(frozen=True)
-class Exported:
+@dataclass(frozen=True, kw_only=True)
+class Exported(Figures):
+    """A drafter that was written, with the figures of its step."""
+
     drafter: str
     step: int
-    acceptance_length: float | None
     serve: dict[str, str]
 
 
-def export(run: RunFolder, out: Path, step: int | None = None) -> Exported:
-    """From the checkpoint of `step`, or else the newest whole one."""
-    about, steps = run.record(), run.checkpoints.steps()
+class Diverged(InputError):
+    """The checkpoint is from a run that had diverged by then."""
+
+
+def export(run: RunFolder, out: Path, step: int | None = None, anyway: bool = False) -> Exported:
+    """From the checkpoint of `step`, or else the newest whole one.
+
+    One that had diverged is refused, unless it is wanted `anyway`. Its card then says so.
+    """
+    about, steps, out = run.record(), run.checkpoints.steps(), expanded(out)
     if step is not None and step not in steps:
         raise InputError(f"{run.path} has no checkpoint of step {step}; it has steps {steps}")
-    _check_free(out)
+    _require_free(out, ownership.has_drafter_tensors)
     found = run.checkpoints.newest() if step is None else run.checkpoints.load(step)
     if found is None:
         raise InputError(f"{run.path} has no whole checkpoint to export")
     record, tensors = found
-    spec = from_json(record.drafter)
+    spec, figures = from_json(record.drafter), Figures.of(record)
     weights = {name: tensors[f"weights/{name}"] for name in spec.shapes()}
+    troubles = Divergence(spec, about["identity"]).by_step(run.metrics, steps)
+    trouble, last = blown_up(weights) or troubles.get(record.step), troubles.get(steps[-1])
+    if trouble and trouble.diverged and not anyway:
+        raise Diverged(
+            f"the run in {run.path} had diverged by step {record.step}: {trouble.reason}. "
+            f"{CURE}, or export one of steps {steps} with --step"
+        )
+    if trouble:
+        verdict = (
+            "Do not serve this drafter: the run had" if trouble.diverged else "The run may have"
+        )
+        figures.findings.insert(0, f"{verdict} diverged, as {trouble.reason}. {CURE}.")
+    elif last and last.diverged:
+        figures.findings.insert(0, f"The run diverged after this step: {last.reason}. {CURE}.")
     weights["fc.weight"] = weights["fc.weight"] * tensors[FEATURE_SCALE]
+    # Weights with no config are ours if this very export was killed after writing them.
+    _require_free(out, lambda path: path.read_bytes() == weights_file(spec, weights))
     try:
         save_drafter(out, spec, weights, about["target"])
-        card = model_card(about["target"], spec, about["identity"], record)
+        card = model_card(about["target"], spec, about["identity"], record.step, figures)
         write_atomically(out / "README.md", card.encode())
     except OSError as error:
         raise RunError(
@@ -43,19 +70,11 @@ def export(run: RunFolder, out: Path, step: int | None = None) -> Exported:
             f"run `asyncdflash export {run.path} --out DIR` once there is room"
         ) from None
     commands = serving_commands(about["target"], str(out.absolute()), spec.block_size)
-    return Exported(str(out), record.step, record.acceptance_length, commands)
+    return Exported(drafter=str(out), step=record.step, serve=commands, **vars(figures))
 
 
-def _check_free(out: Path) -> None:
-    """Another drafter may be replaced; a model, whose files have the same names, may not."""
+def _require_free(out: Path, lone_weights: ownership.Sign) -> None:
     if out.is_file():
         raise InputError(f"--out {out} is a file; name a folder")
-    if (out / "config.json").exists():
-        try:
-            find_drafter(str(out), adapt=True)
-        except InputError:
-            raise InputError(
-                f"{out} holds a model that is not a drafter; pass another --out"
-            ) from None
-    elif (out / "README.md").exists():
-        raise InputError(f"the model card would overwrite {out / 'README.md'}; pass another --out")
+    cure = f"{out} is not a drafter as we left it, so move that or pass another --out"
+    ownership.require_ours(ownership.drafter_signs(out, lone_weights), cure)

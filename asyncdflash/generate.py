@@ -19,6 +19,8 @@ from asyncdflash.decoding.local import LocalWriter
 from asyncdflash.decoding.output import Output, open_output
 from asyncdflash.decoding.script import Replies, Request, Script, Writer
 from asyncdflash.errors import InputError, RunError
+from asyncdflash.files import expanded
+from asyncdflash.model.checksum import weights_checksum
 from asyncdflash.progress import Phase, phase
 
 log = logging.getLogger(__name__)
@@ -61,10 +63,13 @@ def generate(config: Config, out: Path, capture: Capture | None = None) -> Gener
             "no prompts: pass --data PATH, or have the target make some up with "
             "--set data.invent=1000"
         )
+    out = expanded(out)
     refuse_input_as_output(config.data, out)
     tokens = 0
     with open_output(out, settings_of(config)) as output:
         if output.state.finished:
+            if output.state.weights:
+                output.require_weights(weights_checksum(config))
             log.info("%s is already complete", out)
         else:
             writer = _writer(config, capture)
@@ -103,6 +108,8 @@ class _Job:
 
     def run(self) -> None:
         total = self._check_input() + self.config.data.invent
+        if not self.config.generate.endpoint:
+            self.output.require_weights(weights_checksum(self.config))
         done = self.state.read + self.state.counts.get("invented", 0)
         if done or self.output.known:
             log.info("resuming %s", self.output.path)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -19,6 +20,13 @@ def entries(lines: Iterable[bytes]) -> Iterator[Entry]:
                 yield entry
         except (ValueError, KeyError, AttributeError):
             continue
+
+
+def read_entries(path: Path) -> Iterator[Entry]:
+    """A log's entries one at a time, as it may be far larger than the memory. It may be absent."""
+    if path.exists():
+        with path.open("rb") as file:
+            yield from entries(file)
 
 
 def step_of(entry: Entry) -> int:

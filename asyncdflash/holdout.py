@@ -6,6 +6,7 @@ the drafter drafts from every position of it in one pass, and the rounds are rep
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -17,7 +18,10 @@ import orjson
 from asyncdflash.config import GenerateConfig
 from asyncdflash.data.steps import Sample, possible_anchors
 from asyncdflash.dataset import Dataset
+from asyncdflash.decoding import lookup
+from asyncdflash.decoding.authorship import are_foreign
 from asyncdflash.decoding.batched import complete
+from asyncdflash.figures import Answer
 from asyncdflash.files import write_atomically
 from asyncdflash.model.pretrained import stop_tokens
 from asyncdflash.progress import phase
@@ -27,35 +31,49 @@ NEW_TOKENS = 128
 _TEXT_PROMPT = 32  # plain text has no prompt, so its opening serves as one
 
 
+@dataclass(frozen=True)
+class HeldOut:
+    """The held-out prompts with the target's greedy answers."""
+
+    samples: list[Sample] = field(default_factory=list)
+    foreign: bool = False  # whether the data's own answers are unlike any that the target writes
+
+
 def answered(
-    dataset: Dataset, model: Any, tokenizer: Any, max_length: int, path: Path
-) -> list[Sample]:
-    """The held-out prompts with the target's greedy answers, which `path` keeps for a resume."""
-    prompts = []
+    dataset: Dataset, model: Any, tokenizer: Any, max_length: int, path: Path, ours: bool
+) -> HeldOut:
+    """Have the target answer, unless `path` has kept that. `ours` if it wrote the data too."""
+    prompts, given = [], []
     for index in dataset.held_out:
         tokens, supervised = dataset.store[index]
         start = int(supervised.argmax())
-        prompts.append(
-            tokens[: start if start > 1 else min(_TEXT_PROMPT, len(tokens) // 2)].tolist()
-        )
+        start = start if start > 1 else min(_TEXT_PROMPT, len(tokens) // 2)
+        prompts.append(tokens[:start].tolist())
+        given.append(tokens[start:][np.logical_and.accumulate(supervised[start:])].tolist())
     if not prompts:
-        return []
-    answers = _kept(path, prompts)
-    if answers is None:
+        return HeldOut()
+    kept = _kept(path, prompts)
+    if "foreign" not in kept:
         with phase(f"answering {len(prompts)} held-out prompts"):
-            options = GenerateConfig(max_new_tokens=min(NEW_TOKENS, max_length), batch_size=16)
-            seeds = [0] * len(prompts)
-            answers = complete(model, prompts, stop_tokens(model, tokenizer), options, seeds)
-        write_atomically(
-            path, orjson.dumps({"format": FORMAT, "prompts": prompts, "answers": answers})
-        )
+            if "answers" not in kept:
+                options = GenerateConfig(max_new_tokens=min(NEW_TOKENS, max_length), batch_size=16)
+                stop, seeds = stop_tokens(model, tokenizer), [0] * len(prompts)
+                kept["answers"] = complete(model, prompts, stop, options, seeds)
+            kept["foreign"] = not ours and are_foreign(model, prompts, given)
+        write_atomically(path, orjson.dumps({"format": FORMAT, "prompts": prompts} | kept))
     samples = []
-    for prompt, answer in zip(prompts, answers, strict=True):
+    for prompt, answer in zip(prompts, kept["answers"], strict=True):
         tokens = np.array(prompt + answer, np.int32)[:max_length]
         supervised = np.arange(len(tokens)) >= len(prompt)
         if len(anchors := possible_anchors(supervised)):
             samples.append(Sample(tokens, supervised, anchors))
-    return samples
+    return HeldOut(samples, kept["foreign"])
+
+
+def replayed(sample: Sample, right: Sequence[int], block_size: int) -> Answer:
+    """An answer's rounds with the drafter and with prompt lookup."""
+    prompt, answer = (part.tolist() for part in np.split(sample.tokens, sample.anchors[:1]))
+    return Answer(answer, rounds(right), lookup.replay(prompt, answer, block_size))
 
 
 def openings(dataset: Dataset, indices: Iterable[int]) -> list[Sample]:
@@ -103,9 +121,9 @@ def in_rounds(sample: Sample, right: Sequence[int], tokenizer: Any) -> dict[str,
     }
 
 
-def _kept(path: Path, prompts: list[list[int]]) -> list[list[int]] | None:
+def _kept(path: Path, prompts: list[list[int]]) -> dict[str, Any]:
     with suppress(OSError, ValueError, KeyError):
         kept = orjson.loads(path.read_bytes())
         if kept["format"] == FORMAT and kept["prompts"] == prompts:
-            return kept["answers"]
-    return None
+            return kept
+    return {}

@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib.metadata
-import struct
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -13,6 +12,7 @@ import orjson
 from asyncdflash.config import TargetConfig
 from asyncdflash.dataset import Dataset
 from asyncdflash.errors import InputError
+from asyncdflash.model.checksum import tensor_spans
 from asyncdflash.model.pretrained import weight_files
 from asyncdflash.plan import Plan
 
@@ -41,11 +41,12 @@ def of_settings(plan: Plan) -> dict[str, Any]:
     return orjson.loads(orjson.dumps(values))
 
 
-def of_inputs(weights: str, dataset: Dataset) -> dict[str, Any]:
-    """The rest, given `weights_digest`."""
+def of_inputs(sampled: str, checksum: str, dataset: Dataset) -> dict[str, Any]:
+    """The rest, given `weights_digest` and `weights_checksum`."""
     store = dataset.store
     return {
-        "target.model: weights": weights,
+        "target.model: weights": sampled,
+        "target.model: all weights": checksum,
         "data.holdout": len(dataset.held_out),
         "data.paths": {"content": store.digest[:16], "size": len(store)},
     }
@@ -82,15 +83,20 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def check_same(now: Mapping[str, Any], before: Mapping[str, Any], run: Path) -> None:
+def differences(now: Mapping[str, Any], before: Mapping[str, Any]) -> list[str]:
+    """A line for each key whose value has changed."""
     now, before = flatten(now), flatten(before)
     # Keys that only one side has came with another release, and say nothing about this run.
-    changes = [
+    return [
         f"{key} is {_shown(now[key])} now, and was {_shown(before[key])}"
         for key in now
         if key in before and now[key] != before[key]
     ]
-    if changes:
+
+
+def check_same(now: Mapping[str, Any], before: Mapping[str, Any], run: Path) -> None:
+    """Refuse to go on with the run in a folder as if it were this one."""
+    if changes := differences(now, before):
         raise InputError(
             f"{run} holds a run that differs from this one:\n  " + "\n  ".join(changes) + "\n"
             "Undo the change to resume it, or pass another --out. To train further from its "
@@ -103,13 +109,10 @@ def _shown(value: Any) -> Any:
 
 
 def weights_digest(target: TargetConfig) -> str:
-    """From a sample of every tensor, so that it is quick and survives a move or a re-shard."""
+    """From the start of every tensor. It is all that a run of format 1 knows of its target."""
     samples: dict[str, str] = {}
     for path in weight_files(target):
-        try:
-            samples |= _samples(path)
-        except (ValueError, KeyError, struct.error, MemoryError, OverflowError) as error:
-            raise InputError(f"target.model: {path} is damaged; fetch it again") from error
+        samples |= _samples(path)
     return hashlib.sha256(orjson.dumps(samples, option=orjson.OPT_SORT_KEYS)).hexdigest()[:16]
 
 
@@ -117,12 +120,9 @@ def _samples(path: Path) -> dict[str, str]:
     size = path.stat().st_size
     with path.open("rb") as file:
         if path.suffix == ".safetensors":
-            (length,) = struct.unpack("<Q", file.read(8))
-            index = orjson.loads(file.read(min(length, size)))
-            index.pop("__metadata__", None)
-            spans = {name: [8 + length + x for x in t["data_offsets"]] for name, t in index.items()}
+            spans = tensor_spans(path, file)
         else:
-            spans = {f"{path.name}:{i}": [size * i // 1024, size] for i in range(1024)}
+            spans = {f"{path.name}:{i}": (size * i // 1024, size) for i in range(1024)}
         samples = {}
         for name, (start, stop) in spans.items():
             file.seek(start)

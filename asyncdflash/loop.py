@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,8 +15,11 @@ from torch import Tensor
 
 from asyncdflash.assembly import Assembly
 from asyncdflash.checkpoint import FEATURE_SCALE, Record
-from asyncdflash.data.steps import Sample, Steps, share_out
+from asyncdflash.data.steps import Steps, share_out
+from asyncdflash.divergence import Divergence
 from asyncdflash.errors import Interrupted, RunError
+from asyncdflash.figures import Figures
+from asyncdflash.holdout import HeldOut
 from asyncdflash.measure import Measurer
 from asyncdflash.metrics import Metrics
 from asyncdflash.model.description import to_json
@@ -64,11 +67,13 @@ def read_step(plan: Plan, steps: Steps, cluster: Cluster, number: int) -> Step:
 
 
 class Loop:
+    """Takes a run's steps, and does all that comes between them."""
+
     def __init__(
         self,
         assembly: Assembly,
         start: Start,
-        held_out: Sequence[Sample],
+        held_out: HeldOut,
         metrics: Metrics,
         summary: Summary,
         signals: Signals,
@@ -84,9 +89,8 @@ class Loop:
         self._timeline = Timeline(run.timeline, crew.workers) if self._train.timeline else None
         self._saver = Saver(crew, run, self._train, self.event)
         replicas = [shard.replica for shard in assembly.shards]
-        self._measurer = Measurer(
-            crew, self.orchestrator, replicas, start.dataset, held_out, start.tokenizer, run.sample
-        )
+        self._measurer = Measurer(crew, self.orchestrator, replicas, start, held_out)
+        self._divergence: Divergence | None = Divergence(replicas[0].spec, start.identity)
         every = self._train.holdout_every
         if every is None:
             every = max(math.ceil(self._steps.total / _MEASUREMENTS), _LEAST_STEPS_BETWEEN)
@@ -97,6 +101,13 @@ class Loop:
         self._summary.out_of_memory_replays += name == "out_of_memory"
         entry = {"event": name, "after_step": self._summary.steps, "time": time.time()}
         self._metrics.add(entry | facts)
+
+    async def measure_first_weights(self) -> None:
+        """Call it in every process, before step 1."""
+        if self._cluster.leads and (initial := await self._measurer.before_training()):
+            self._summary.initial_acceptance_length = initial
+            self.event("initial", acceptance_length=initial)
+        await self._assembly.exchange(self._cluster.barrier, 0, slow=True)
 
     async def run(self, feature_scale: Tensor, started: float) -> None:
         self._feature_scale, self._started = feature_scale, started
@@ -130,23 +141,32 @@ class Loop:
             return
         if cluster.leads:
             # Only planned ones are measured, so that the best is the same however the run went.
-            record = await self._describe(number, measure=planned)
+            record = await self._describe(step, measure=planned)
             await self._checkpoint(writes, record, logged, final=last or bool(signal))
         # Or the others would take the leader's pause for a hang, or end it by ending first.
         await exchange(cluster.barrier, number, slow=True)
         if signal and not last:
             raise Interrupted(signal, f"step {number} is saved; run the same command to go on")
 
-    async def _describe(self, number: int, measure: bool) -> Record:
-        length = memorised = None
-        if measure and (figures := await self._measurer.held_out(number)):
-            length = self._summary.acceptance_length = figures["acceptance_length"]
-            self.event("holdout", **figures)
+    async def _describe(self, step: Step, measure: bool) -> Record:
+        number, memorised = step.number, None
+        figures = Figures(initial_acceptance_length=self._measurer.initial)
+        if measure:
+            figures, by_slot = await self._measurer.held_out(number)
+        if figures.acceptance_length is not None:
+            vars(self._summary).update(vars(figures))
+            self.event("holdout", **vars(figures), by_slot=by_slot)
             await self._record(lambda: None, sample=False)
             if number == self._steps.total:
                 memorised = await self._measurer.memorised(number)
-        spec = self._assembly.shards[0].replica.spec
-        return Record(number, self.orchestrator.updates, to_json(spec), length, memorised)
+        return Record(
+            number,
+            self.orchestrator.updates,
+            to_json(self._assembly.shards[0].replica.spec),
+            memorised=memorised,
+            place=list(self._steps.place(number)),
+            **vars(figures),
+        )
 
     async def _checkpoint(
         self, writes: TaskGroup, record: Record, logged: bool, final: bool
@@ -182,10 +202,19 @@ class Loop:
             entry["event"] = "skipped"
             level, text = logging.WARNING, "skipped: the loss or its gradients are not finite"
         self._metrics.add(entry)
+        diverged = None
+        if self._divergence and outcome.finite:
+            self._divergence.add(entry)
+            if (trouble := self._divergence.trouble) and trouble.diverged:
+                diverged, self._divergence = trouble.reason, None  # so that it is said once
 
         def announce() -> None:
             extra = {"step": step.number} if outcome.finite else {}
             log.log(level, "step=%d/%d %s", step.number, self._steps.total, text, extra=extra)
+            if diverged:
+                log.warning(
+                    "the run is diverging: %s. Unless it recovers, lower train.lr", diverged
+                )
             progress.advance(note=text, quietly=True)
 
         return announce

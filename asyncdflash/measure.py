@@ -3,17 +3,17 @@
 import logging
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import anyio
 
 from asyncdflash import holdout
+from asyncdflash.advice import doubts
 from asyncdflash.data.steps import Sample
-from asyncdflash.dataset import Dataset
+from asyncdflash.figures import Figures, judge
 from asyncdflash.files import write_json
 from asyncdflash.runtime.crew import Crew
 from asyncdflash.runtime.orchestrator import Orchestrator
+from asyncdflash.start import Start
 from asyncdflash.step import Replica
 
 log = logging.getLogger(__name__)
@@ -22,26 +22,50 @@ _MOST_COMPARED = 32
 
 
 class Measurer:
+    """Measures the weights that the drafter workers hold."""
+
     def __init__(
         self,
         crew: Crew,
         orchestrator: Orchestrator,
         replicas: Sequence[Replica],
-        dataset: Dataset,
-        answered: Sequence[Sample],
-        tokenizer: Any,
-        sample: Path,
+        start: Start,
+        held_out: holdout.HeldOut,
     ) -> None:
         self._crew, self._orchestrator, self._replicas = crew, orchestrator, replicas
-        self._dataset, self._answered = dataset, answered
-        self._tokenizer, self._sample = tokenizer, sample
+        self._dataset, self._answered = start.dataset, held_out.samples
+        self._tokenizer, self._sample = start.tokenizer, start.run.sample
+        self._warm = bool(start.plan.config.drafter.init)
+        self.initial = start.record.initial_acceptance_length if start.record else None
+        self._doubts = doubts(start.dataset, start.trained_prompts, held_out, start.plan.config)
 
-    async def held_out(self, step: int) -> dict[str, Any] | None:
-        """The figures of the weights as they are now, on the target's own answers."""
+    async def before_training(self) -> float | None:
+        """Measure the first weights, so that later figures can be set against them."""
+        if self._answered:
+            self.initial = round(
+                holdout.acceptance_length(await self._guesses(self._answered, 0)), 4
+            )
+            tell = partial(log.info, "held-out acceptance length %.2f before the first step")
+            await self._crew.call(self._crew.recorder, "logging", partial(tell, self.initial))
+        return self.initial
+
+    async def held_out(self, step: int) -> tuple[Figures, list[float]]:
+        """The figures of the weights as they are now, and the acceptance by slot."""
         if not self._answered:
-            return None
-        guesses = await self._guesses(self._answered, step)
+            return Figures(findings=self._doubts), []
+        guesses, size = await self._guesses(self._answered, step), self._replicas[0].spec.block_size
         length = round(holdout.acceptance_length(guesses), 4)
+
+        def compare() -> Figures:
+            pairs = zip(self._answered, guesses, strict=True)
+            found = judge(
+                [holdout.replayed(*pair, size) for pair in pairs], self.initial, self._warm
+            )
+            error, lookup = (
+                value and round(value, 4)
+                for value in (found.acceptance_error, found.lookup_acceptance_length)
+            )
+            return Figures(length, error, lookup, self.initial, self._doubts + found.findings)
 
         def tell() -> None:
             log.info("held-out acceptance length %.2f after step %d", length, step)
@@ -52,8 +76,8 @@ class Measurer:
                 log.warning("cannot write %s: %s", self._sample, error.strerror)
 
         await self._crew.call(self._crew.recorder, "logging", tell, step)
-        by_slot = holdout.by_slot(guesses, self._replicas[0].spec.block_size)
-        return {"acceptance_length": length, "by_slot": by_slot}
+        figures = await self._crew.call(self._crew.recorder, "logging", compare, step)
+        return figures, holdout.by_slot(guesses, size)
 
     async def memorised(self, step: int) -> float:
         """The acceptance length on trained conversations over that on held-out ones.

@@ -14,23 +14,34 @@ import orjson
 
 from asyncdflash.config import Config
 from asyncdflash.files import write_atomically
-from asyncdflash.history import Entry, entries, step_of
+from asyncdflash.history import Entry, entries, read_entries, step_of
 from asyncdflash.trackers import Tracker, wanted
 
 log = logging.getLogger(__name__)
 
+_RECENT_ENTRIES = 200
+
 
 class Metrics:
+    """The writer of a run's `metrics.jsonl`."""
+
     def __init__(self, path: Path, resumed_after: int) -> None:
         """Lines about steps after the checkpoint go, since those steps will be taken again."""
         self.trackers: list[Tracker] = []
         self._path = path
         self._waiting: deque[bytes] = deque()
         self._warned = False
-        lines = path.read_bytes().splitlines() if resumed_after and path.exists() else []
-        kept = [entry for entry in entries(lines) if step_of(entry) <= resumed_after]
-        write_atomically(path, b"".join(map(_line, kept)))
-        _announce(kept)
+        recent: deque[Entry] = deque(maxlen=_RECENT_ENTRIES)
+        measured: deque[Entry] = deque(maxlen=1)
+
+        def kept() -> Iterator[bytes]:
+            for entry in read_entries(path) if resumed_after else ():
+                if step_of(entry) <= resumed_after:
+                    (measured if entry.get("event") == "holdout" else recent).append(entry)
+                    yield _line(entry)
+
+        write_atomically(path, kept())
+        _announce([*measured, *recent])
 
     def add(self, entry: Entry) -> None:
         """From any thread; it touches no file."""

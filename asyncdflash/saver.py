@@ -20,6 +20,8 @@ MOST_FAILURES_IN_A_ROW = 3
 
 
 class Saver:
+    """Writes a run's checkpoints, one at a time."""
+
     def __init__(
         self, crew: Crew, run: RunFolder, train: TrainConfig, on_event: Callable[..., None]
     ) -> None:
@@ -65,10 +67,13 @@ class Saver:
         self._failures = self._failures + 1 if trouble else 0
         self._on_event("checkpoint", of_step=record.step, error=trouble)
         if trouble:
+            saved = await crew.call(crew.writer, "the checkpoint", checkpoints.steps, record.step)
+            left = f"That of step {saved[-1]} is whole" if saved else "No step is saved yet"
             message = (
                 f"cannot write the checkpoint of step {record.step} to {checkpoints.folder}: "
-                f"{trouble}. The earlier ones are whole"
+                f"{trouble}. {left}"
             )
+            then = "go on" if saved else "start again"
             if final or self._failures >= MOST_FAILURES_IN_A_ROW:
-                raise RunError(f"{message}; make room, and run the same command to go on")
+                raise RunError(f"{message}; make room, and run the same command to {then}")
             log.warning("%s; make room, and training will save at the next one", message)

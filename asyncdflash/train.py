@@ -11,15 +11,17 @@ import anyio
 from torch import Tensor
 
 from asyncdflash import holdout
-from asyncdflash.advice import advise
+from asyncdflash.advice import advise, doubts
 from asyncdflash.assembly import Assembly, compiler_for
 from asyncdflash.card import serving_commands
 from asyncdflash.checkpoint import FEATURE_SCALE, Damaged
 from asyncdflash.compile.compiler import Compiler
 from asyncdflash.config import Config, dump_config
-from asyncdflash.data.steps import Sample, seen_tokens
-from asyncdflash.errors import Error, Interrupted, RunError, first_line
-from asyncdflash.export import export
+from asyncdflash.data.prompts import save_prompts
+from asyncdflash.data.steps import seen_tokens
+from asyncdflash.errors import Interrupted, RunError
+from asyncdflash.export import Diverged, export
+from asyncdflash.figures import Figures, against_lookup
 from asyncdflash.loop import Loop
 from asyncdflash.metrics import Metrics, open_metrics
 from asyncdflash.model.description import from_json
@@ -32,8 +34,7 @@ from asyncdflash.run_folder import Summary
 from asyncdflash.runtime.cluster import Cluster, joined
 from asyncdflash.runtime.orchestrator import Orchestrator
 from asyncdflash.runtime.signals import Interrupt, Signals
-from asyncdflash.start import Start, starting
-from asyncdflash_cache import CacheError
+from asyncdflash.start import Start, starting, target_name
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,8 @@ _SCALE_CONVERSATIONS = 4
 
 @dataclass(frozen=True)
 class Trained:
+    """The result of `train`."""
+
     summary: Summary
     drafter: Path
     serve: dict[str, str]
@@ -64,29 +67,26 @@ class _Training:
         self.start, self.cluster, self.signals, self.started = start, cluster, signals, started
         self.plan, self.run = start.plan, start.run
         self.summary = Summary()
-        self.held_out: list[Sample] = []
+        self.held_out = holdout.HeldOut()
         self.stepping = False
 
     def go(self) -> Trained:
         start, config, run = self.start, self.plan.config, self.run
-        folder = Path(config.target.model).expanduser()
-        target = str(folder.absolute()) if folder.is_dir() else config.target.model
+        target = target_name(config)
         serve = serving_commands(target, str(run.drafter.absolute()), self.plan.drafter.block_size)
         if start.finished:
             return Trained(start.finished, run.drafter, serve, was_finished=True)
         try:
             resolved = config.with_defaults(data={"holdout": len(start.dataset.held_out)})
-            run.begin(start.identity, target, start.began, dump_config(resolved))
+            run.write_record(start.format, start.identity, target, start.began)
+            run.begin(dump_config(resolved), resumes=bool(start.record))
+            save_prompts(run.prompts, start.trained_prompts)
             self._train()
             if self.cluster.leads:
                 self._export()
             start.kept.discard()
         except BaseException as error:
-            stopped = isinstance(error, Interrupt | Interrupted)
-            explained = isinstance(error, Error | CacheError)
-            self.summary.status = "interrupted" if stopped else "failed"
-            self.summary.error = None if stopped else str(error) if explained else first_line(error)
-            run.end(self.summary, None if stopped else error)
+            run.fail(self.summary, error, stopped=isinstance(error, Interrupt | Interrupted))
             if isinstance(error, OSError):
                 raise RunError(f"{error}; mend that, and run the same command to go on") from error
             raise
@@ -98,12 +98,26 @@ class _Training:
         run, summary = self.run, self.summary
         best = run.checkpoints.best()
         try:
-            exported = export(run, run.drafter, best.step if best else None)
-        except Damaged as error:
-            log.warning("%s; exporting the last step in place of the best", error)
-            exported = export(run, run.drafter)
-        summary.best_step, summary.acceptance_length = exported.step, exported.acceptance_length
-        if best and (advice := advise(run.checkpoints.records()[-1], best)):
+            try:
+                exported = export(run, run.drafter, best.step if best else None)
+            except Damaged as error:
+                log.warning("%s; exporting the last step in place of the best", error)
+                exported = export(run, run.drafter)
+        except Diverged as error:
+            raise RunError(f"no drafter was exported, as {error}") from None
+        vars(summary).update(vars(Figures.of(exported)), best_step=exported.step)
+        last, length = run.checkpoints.records()[-1], summary.acceptance_length
+        if length and not summary.lookup_acceptance_length and self.held_out.samples:
+            # The best step was measured before checkpoints had these figures.
+            lookup = summary.lookup_acceptance_length = last.lookup_acceptance_length
+            start = self.start
+            summary.findings += doubts(
+                start.dataset, start.trained_prompts, self.held_out, self.plan.config
+            )
+            summary.findings += against_lookup(length, lookup)
+        for finding in summary.findings:
+            log.warning("%s", finding)
+        if best and (advice := advise(last, best)):
             summary.advice = advice
             log.info("%s", advice)
 
@@ -113,7 +127,7 @@ class _Training:
         if record := self.start.record:
             log.info("resuming after step %d of %d", record.step, total)
             summary.steps, summary.skipped_steps = record.step, record.step - record.updates
-            summary.acceptance_length = record.acceptance_length
+            vars(summary).update(vars(Figures.of(record)))
         run.checkpoints.set_aside_after(summary.steps)
         run.checkpoints.prune(config.train.keep_checkpoints)
         with open_metrics(run.metrics, summary.steps, config, self.cluster.leads) as metrics:
@@ -162,6 +176,8 @@ class _Training:
             await loop.orchestrator.on_drafters("loading", lambda s: s.replica.restrict(seen), None)
         scale, start.state, start.init = start.state[FEATURE_SCALE].clone(), {}, None
         del share
+        if not start.record:
+            await loop.measure_first_weights()
         self.stepping = True
         await loop.run(scale, self.started)
 
@@ -177,6 +193,7 @@ class _Training:
                 self.start.tokenizer,
                 config.data.max_length,
                 self.run.holdout,
+                ours=config.data.regenerate and not config.generate.endpoint,
             )
         return Target(model, layers)
 

@@ -2,7 +2,7 @@
 
 python -m benchmarks.recipes answers.jsonl --seconds 90 [--set KEY=VALUE]... NAME:KEY=VALUE,...
 
-The answers are the target's own, greedy; the last `--held-out` are measured and not trained on.
+The answers are the target's own, greedy; `--held-out` prompts are measured and not trained on.
 Time is this process's CPU time on one thread, uncompiled, so two may run side by side, and the
 learning rate follows the clock. Features are computed beforehand, into `--features`, as if they
 had been kept while the answers were written; a recipe that keeps none runs the target again.

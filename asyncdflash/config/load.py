@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from asyncdflash.config.schema import Config
 from asyncdflash.errors import InputError
+from asyncdflash.files import expanded
 from asyncdflash_cache import redact
 
 _EITHER = {"train.steps": "epochs", "train.epochs": "steps"}
@@ -37,7 +38,7 @@ def load_config(
     flags: Mapping[str, Any] | None = None,
 ) -> Config:
     """The file, then each `KEY=VALUE` setting, then the flags that were given; later ones win."""
-    tree = _read(path) if path else {}
+    tree = _read(expanded(path)) if path else {}
     overrides = dict(_parse(setting) for setting in settings)
     overrides |= {key: value for key, value in (flags or {}).items() if value not in (None, [])}
     for key, other in _EITHER.items():

@@ -23,9 +23,19 @@ def _span(place: str) -> str:
     return "+".join(map(_device, place.split("+")))
 
 
-Positive = Annotated[int, Field(gt=0)]
-Count = Annotated[int, Field(ge=0)]
-Amount = Annotated[float, Field(gt=0)]
+def _home(path: str) -> str:
+    if path.startswith("~") and os.path.expanduser(path) == path:
+        raise ValueError("there is no such home folder; write ~/ for yours, or ./~ for a name")
+    return path
+
+
+# Far above any real run's needs, and far below what overflows a tensor's index or a timer.
+Positive = Annotated[int, Field(gt=0, le=10**12)]
+Count = Annotated[int, Field(ge=0, le=10**12)]
+Size = Annotated[int, Field(gt=0, le=10**9)]
+Seconds = Annotated[float, Field(gt=0, le=10**9)]
+Quantity = Annotated[float, Field(ge=0, le=10**9)]
+Place = Annotated[str, AfterValidator(_home)]
 Strings = Annotated[list[str], BeforeValidator(_listed)]
 Devices = Annotated[
     list[Annotated[str, AfterValidator(_device)]], Field(min_length=1), BeforeValidator(_listed)
@@ -40,27 +50,27 @@ class Section(BaseModel):
 
 
 class TargetConfig(Section):
-    model: str = ""
+    model: Place = ""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     trust_remote_code: bool = False
 
 
 class DrafterConfig(Section):
     kind: Literal["dflash", "dflash2"] | None = None
-    layers: Positive | None = None
+    layers: Annotated[int, Field(gt=0, le=256)] | None = None
     block_size: Annotated[int, Field(ge=2, le=128)] | None = None
     target_layers: Annotated[list[Count], Field(min_length=1)] | None = None
-    mlp_size: Positive | None = None
-    selector_rank: Positive | None = None
+    mlp_size: Annotated[int, Field(gt=0, le=2**20)] | None = None
+    selector_rank: Annotated[int, Field(gt=0, le=2**14)] | None = None
     mask_token_id: Count | None = None
-    sliding_window: Positive | None = None
+    sliding_window: Size | None = None
     sliding_layers: list[Count] | None = None
     init: str | None = None
 
 
 class DataConfig(Section):
     paths: Strings = []
-    max_length: Annotated[int, Field(ge=4)] | None = None
+    max_length: Annotated[int, Field(ge=4, le=10**9)] | None = None
     limit: Positive | None = None
     regenerate: bool = False
     invent: Count = 0
@@ -72,14 +82,14 @@ class DataConfig(Section):
 
 class GenerateConfig(Section):
     max_new_tokens: Positive = 512
-    temperature: Annotated[float, Field(ge=0)] = 0.0
+    temperature: Annotated[float, Field(ge=0, le=1000)] = 0.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Count = 0
     batch_size: Positive = 64
     endpoint: str | None = None
     endpoint_model: str | None = None
     concurrency: Positive = 32
-    timeout_seconds: Amount = 600.0
+    timeout_seconds: Seconds = 600.0
     retries: Count = 6
 
 
@@ -87,21 +97,21 @@ class TrainConfig(Section):
     steps: Positive | None = None
     epochs: Positive | None = None
     step_tokens: Positive | None = None
-    micro_tokens: Positive | None = None
-    anchors: Positive | None = None
+    micro_tokens: Size | None = None
+    anchors: Size | None = None
     loss: Literal["decay", "dpace"] | None = None
-    gamma: Amount | None = None
+    gamma: Annotated[float, Field(ge=0.02, le=10**9)] | None = None
     vocabulary: Literal["full", "seen"] | None = None
-    keep_features_gb: Annotated[float, Field(ge=0)] | None = None
+    keep_features_gb: Quantity | None = None
     features_dir: str | None = None
     checkpoint_activations: bool | None = None
     optimizer: Literal["adamw", "muon"] | None = None
-    lr: Amount | None = None
+    lr: Annotated[float, Field(gt=0, le=1)] | None = None
     lr_warmup: Annotated[float, Field(ge=0, lt=1)] = 0.04
-    weight_decay: Annotated[float, Field(ge=0)] = 0.0
-    clip: Amount = 1.0
+    weight_decay: Annotated[float, Field(ge=0, le=100)] = 0.0
+    clip: Annotated[float, Field(ge=1e-9, le=10**12)] = 1.0
     checkpoint_every: Count = 1000
-    checkpoint_minutes: Annotated[float, Field(ge=0)] = 15.0
+    checkpoint_minutes: Quantity = 15.0
     holdout_every: Count | None = None
     keep_checkpoints: Positive = 3
     timeline: bool = False
@@ -116,9 +126,9 @@ class TrainConfig(Section):
 class WorkersConfig(Section):
     targets: Spans | None = None
     drafters: Devices | None = None
-    processes: Positive | None = None
+    processes: Annotated[int, Field(gt=0, le=1024)] | None = None
     reduce: Literal["copies", "nccl"] = "copies"
-    timeout_seconds: Amount = 600.0
+    timeout_seconds: Seconds = 600.0
 
 
 class CompileConfig(Section):
@@ -127,17 +137,19 @@ class CompileConfig(Section):
 
 
 class CacheConfig(Section):
-    dir: str | None = None
+    dir: Place | None = None
     remote: str | None = None
-    trust: Strings = []
+    trust: Annotated[list[Place], BeforeValidator(_listed)] = []
     allow_unsigned: bool = False
     require: bool = False
-    timeout_seconds: Amount = 60.0
+    timeout_seconds: Seconds = 60.0
 
     @property
     def folder(self) -> Path:
         chosen = self.dir or os.environ.get("ASYNCDFLASH_CACHE_DIR")
-        return Path(chosen or platformdirs.user_cache_dir("asyncdflash")).expanduser().absolute()
+        return Path(
+            os.path.expanduser(chosen or platformdirs.user_cache_dir("asyncdflash"))
+        ).absolute()
 
 
 class TrackConfig(Section):

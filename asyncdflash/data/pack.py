@@ -7,6 +7,7 @@ import numpy as np
 
 from asyncdflash.data.conversation import Conversation
 from asyncdflash.data.counts import Counts, Reason
+from asyncdflash.data.prompts import KEY, prompt_key
 from asyncdflash.data.row import unusable
 from asyncdflash.data.template import ChatTemplate, Encoded, Spanned
 
@@ -20,13 +21,19 @@ _BATCH_CHARACTERS = 2**18
 
 @dataclass(frozen=True)
 class Packed:
+    """One batch, ready to be written."""
+
     tokens: bytes
     lengths: bytes
+    prompts: bytes  # the key of each conversation that was kept
+    unanswered: bytes  # the key of each prompt that has no answer
     counts: Counts
 
 
 @dataclass(frozen=True)
 class Packer:
+    """Tokenises and packs batches, in this process or in a worker."""
+
     template: ChatTemplate
     max_length: int
     skip_malformed: bool
@@ -37,9 +44,12 @@ class Packer:
         tokens: list[int] = []
         spans: list[tuple[int, int]] = []
         lengths: list[int] = []
+        prompts: list[int] = []
         results = self.template.encode_batch(answered, self.max_length)
         for conversation, encoded in zip(answered, results, strict=True):
-            for number, sequence in enumerate(self._kept(encoded, conversation.source, counts)):
+            if kept := self._kept(encoded, conversation.source, counts):
+                prompts.append(prompt_key(conversation))
+            for number, sequence in enumerate(kept):
                 spans += [(len(tokens) + start, len(tokens) + end) for start, end in sequence.spans]
                 tokens += sequence.tokens
                 lengths.append(len(sequence.tokens) | (int(FLAG) if number else 0))
@@ -48,7 +58,14 @@ class Packer:
         words[supervised] |= FLAG
         counts.sequences, counts.tokens = len(lengths), len(tokens)
         counts.supervised_tokens = int(supervised.sum())
-        return Packed(words.tobytes(), np.array(lengths, WORD).tobytes(), counts)
+        unanswered = [prompt_key(one) for one in conversations if one.unanswered]
+        return Packed(
+            words.tobytes(),
+            np.array(lengths, WORD).tobytes(),
+            np.array(prompts, KEY).tobytes(),
+            np.array(unanswered, KEY).tobytes(),
+            counts,
+        )
 
     def _kept(self, encoded: Encoded, source: str, counts: Counts) -> list[Spanned]:
         """The sequences that still have an anchor once they are cut to length."""

@@ -2,12 +2,14 @@
 
 import hashlib
 import logging
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 import orjson
 
 from asyncdflash.config import DataConfig
@@ -15,6 +17,7 @@ from asyncdflash.data.conversation import Conversation
 from asyncdflash.data.counts import Counts
 from asyncdflash.data.pack import Packer, batches
 from asyncdflash.data.parallel import pack_all
+from asyncdflash.data.prompts import KEY, prompt_key
 from asyncdflash.data.read import read_conversations
 from asyncdflash.data.sources import find_sources, kind_of
 from asyncdflash.data.store_file import TokenStore, Writer, load
@@ -37,14 +40,15 @@ def default_max_length(model_config: Any) -> int:
 
 
 def open_data(data: DataConfig, template: ChatTemplate, folder: Path) -> TokenStore:
+    """The data's token store, found in `folder` or else made."""
     assert data.max_length is not None, "fill it in with default_max_length"
     counts = Counts()
 
-    def conversations() -> Iterator[Conversation]:
-        yield from read_conversations(data, counts)
+    def conversations(noted: Counts) -> Iterator[Conversation]:
+        yield from read_conversations(data, noted)
 
     return prepare(
-        conversations(),
+        conversations(counts),
         template,
         data.max_length,
         folder,
@@ -52,6 +56,7 @@ def open_data(data: DataConfig, template: ChatTemplate, folder: Path) -> TokenSt
         content_key(data),
         skip_malformed=data.skip_malformed,
         files=[str(source) for source in find_sources(data.paths).found],
+        again=conversations(Counts()),
     )
 
 
@@ -79,12 +84,14 @@ def prepare(
     *,
     skip_malformed: bool = False,
     files: Sequence[str] = (),
+    again: Iterable[Conversation] = (),
 ) -> TokenStore:
     """The store of those conversations that have an anchor; `counts` becomes the store's.
 
     With a `key`, the store is kept, and one that was kept before is returned without touching
     `conversations`. `skip_malformed` skips those that the chat template refuses. `files` names
-    the data, so that a kept store's counts point to where it is now.
+    the data, so that a kept store's counts point to where it is now. `again` is a second reading
+    of the data, for a kept store that lacks its prompts' keys.
     """
     path = None
     with ExitStack() as stack:
@@ -92,7 +99,7 @@ def prepare(
             name = _digest([FORMAT, key, template.fingerprint, max_length, skip_malformed])
             path = folder / f"{name[:32]}.tokens"
             locked = _lock(path, stack)
-            if (store := load(path)) is not None:
+            if (store := load(path)) is not None and _with_keys(store, again):
                 _point_to(files, store)
                 vars(counts).update(vars(store.counts))
                 return store
@@ -101,10 +108,21 @@ def prepare(
         packer = Packer(template, max_length, skip_malformed)
         progress = stack.enter_context(phase("tokenising", unit="conversations"))
         for packed in stack.enter_context(closing(pack_all(batches(conversations), packer))):
-            writer.add(packed.tokens, packed.lengths)
+            writer.add(packed)
             counts.add(packed.counts)
             progress.advance(packed.counts.conversations)
         return writer.finish(counts, list(files))
+
+
+def _with_keys(store: TokenStore, conversations: Iterable[Conversation]) -> bool:
+    """Give a store any keys that it lacks. False if it skipped rows, since it cannot say which."""
+    if len(store.keys) < store.rows:
+        answered, unanswered = array("Q"), array("Q")
+        with phase("reading the prompts"):
+            for one in conversations:
+                (unanswered if one.unanswered else answered).append(prompt_key(one))
+        store.keys = np.array(answered + unanswered, KEY)
+    return len(store.keys) == store.rows
 
 
 def _lock(path: Path, stack: ExitStack) -> bool:

@@ -1,10 +1,13 @@
 """The token store's one file.
 
-    tokens | lengths | JSON | the JSON's size | SHA-256 of all before it
+    tokens | lengths | prompts | JSON | the JSON's size | SHA-256 of all before it
 
-Tokens and lengths are 32-bit words whose top bit is a flag (see `pack`).
+Tokens and lengths are 32-bit words whose top bit is a flag (see `pack`). Prompts are 64-bit keys:
+one for each conversation, then one for each prompt with no answer. The JSON's `prompts` is their
+format, and a store from before there were any lacks both.
 """
 
+import copy
 import hashlib
 import logging
 import mmap
@@ -14,13 +17,15 @@ import struct
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 
 import numpy as np
 import orjson
+from numpy.typing import NDArray
 
+from asyncdflash.data import prompts
 from asyncdflash.data.counts import Counts
-from asyncdflash.data.pack import FLAG, WORD
+from asyncdflash.data.pack import FLAG, WORD, Packed
 from asyncdflash.data.template import Mask, Tokens
 from asyncdflash.errors import RunError
 
@@ -47,6 +52,33 @@ class TokenStore:
         # Which conversation each sequence is from: hold out all of one's sequences, or none.
         self.conversation = np.cumsum(index < FLAG, dtype=np.int64) - 1
         self._ends = np.cumsum(self.lengths)
+        self.keys: prompts.Keys = np.empty(0, prompts.KEY)
+        if about.get("prompts") == prompts.FORMAT:
+            self.keys = np.frombuffer(
+                content, prompts.KEY, self.rows, self._words.nbytes + index.nbytes
+            )
+
+    @property
+    def rows(self) -> int:
+        """How many conversations there are, with the prompts that have no answer."""
+        return self.counts.conversations + self.counts.prompts_only
+
+    @property
+    def prompts(self) -> NDArray[np.uint64]:
+        """The key of each sequence's prompt."""
+        return self.keys[self.conversation]
+
+    @property
+    def duplicates(self) -> int:
+        """How many of the rows repeat the prompt of an earlier one."""
+        return self.rows - len(np.unique(self.keys))
+
+    def reordered(self, order: NDArray[np.int64]) -> Self:
+        """The same store, in which sequence `i` is this one's `order[i]`."""
+        other = copy.copy(self)
+        other.lengths, other._ends = self.lengths[order], self._ends[order]
+        other.conversation = self.conversation[order]
+        return other
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -86,6 +118,7 @@ class Writer:
         self.folder, self.path = folder, path
         self.partial = path.with_suffix(".partial") if path else None
         self.lengths, self.checksum = bytearray(), hashlib.sha256()
+        self.prompts, self.unanswered = bytearray(), bytearray()
         self.moved = False
         self.file: IO[bytes]
         try:
@@ -94,16 +127,20 @@ class Writer:
         except OSError as error:
             self.file = self._elsewhere(error)
 
-    def add(self, tokens: bytes, lengths: bytes) -> None:
-        self._write(tokens)
-        self.lengths += lengths
+    def add(self, packed: Packed) -> None:
+        self._write(packed.tokens)
+        self.lengths += packed.lengths
+        self.prompts += packed.prompts
+        self.unanswered += packed.unanswered
 
     def finish(self, counts: Counts, files: list[str]) -> TokenStore:
         digest = self.checksum.copy()
         digest.update((np.frombuffer(self.lengths, WORD) & ~FLAG).tobytes())
         about: dict[str, Any] = {"counts": counts.to_json(), "digest": digest.hexdigest()}
-        text = orjson.dumps(about | {"files": files})
-        self._write(bytes(self.lengths) + text + _SIZE.pack(len(text)))
+        text = orjson.dumps(about | {"files": files, "prompts": prompts.FORMAT})
+        self._write(
+            bytes(self.lengths + self.prompts + self.unanswered) + text + _SIZE.pack(len(text))
+        )
         self._write(self.checksum.digest())
         if self.partial and self.path and not self.moved:
             try:

@@ -33,7 +33,8 @@ class Capture:
     """A wish for the features that the target computes anyway as it writes."""
 
     layers: Sequence[int]
-    keep: Callable[[list[int], torch.Tensor], None]  # all tokens, and the features of all but one
+    # It takes the conversation's name, all its tokens, and the features of all but one.
+    keep: Callable[[str, list[int], torch.Tensor], None]
 
 
 @dataclass
@@ -60,7 +61,7 @@ def complete(
     """Each prompt's new tokens, with the stop token if it was reached.
 
     `on_step` hears how many tokens each forward pass wrote, and may raise to end the work. With
-    a `tap`, `on_features` gets each prompt's index, and then what `Capture.keep` takes.
+    a `tap`, `on_features` gets each prompt's index, and then its tokens and their features.
     """
     answers: list[list[int]] = [[] for _ in prompts]
     waiting = plan_batches([len(prompt) for prompt in prompts], options)

@@ -1,6 +1,7 @@
 """What decides the content of `generate`'s file, so that a resumed run can refuse a change."""
 
 import hashlib
+import os
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ def settings_of(config: Config) -> dict[str, Any]:
 
 def _model_key(name: str) -> str:
     """A hub name, or a hash of a folder that samples large files, since weights take minutes."""
-    folder = Path(name).expanduser()
+    folder = Path(os.path.expanduser(name))
     if not (folder / "config.json").is_file():
         return name
     digest = hashlib.sha256()
@@ -70,7 +71,7 @@ def refuse_input_as_output(data: DataConfig, out: Path) -> None:
     sources = find_sources(data.paths).found if data.paths else []
     inside = any(
         place.is_relative_to(path.resolve()) or _matches(place, path.resolve())
-        for path in (Path(name).expanduser() for name in data.paths)
+        for path in (Path(os.path.expanduser(name)) for name in data.paths)
     )
     files = (source for source in sources if isinstance(source, Path))
     if inside or (out.exists() and any(out.samefile(file) for file in files)):

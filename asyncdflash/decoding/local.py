@@ -116,7 +116,7 @@ class LocalWriter:
 
         def keep(index: int, tokens: list[int], features: torch.Tensor) -> None:
             if self._capture and batch[index][0].last:
-                self._capture.keep(tokens, features)
+                self._capture.keep(batch[index][0].conversation, tokens, features)
 
         model, tap = self._idle.get()
         try:

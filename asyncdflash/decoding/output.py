@@ -17,17 +17,22 @@ import orjson
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
+from asyncdflash import ownership
 from asyncdflash.decoding.script import Replies
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.files import write_json
 
 FORMAT = 1
+_ROW_STARTS = (b'{"messages":', b'{"text":')
 _CURE = "choose another --out, or delete the file to start again"
 
 
 class State(BaseModel):
+    """What `state.json` holds."""
+
     format: int = FORMAT
     settings: dict[str, Any]
+    weights: str | None = None  # a checksum of all the target's weights, if it runs here
     size: int = 0
     checksum: int = 0
     read: int = 0  # conversations of the input that are dealt with
@@ -38,6 +43,8 @@ class State(BaseModel):
 
 
 class Output:
+    """The open file of answers, with its journal and its state."""
+
     def __init__(
         self, path: Path, folder: Path, file: BinaryIO, journal: BinaryIO, settings: dict[str, Any]
     ) -> None:
@@ -50,6 +57,14 @@ class Output:
         else:
             self.commit()  # With nothing written yet, any settings may take the file over.
 
+    def require_weights(self, weights: str) -> None:
+        """Refuse answers that other weights began, and note these for the next time."""
+        if self.state.weights not in (None, weights):
+            raise InputError(f"{self.path} was written with other weights in target.model; {_CURE}")
+        if not (self.state.weights or self.state.finished):
+            self.state.weights = weights
+            write_json(self._state_path, self.state.model_dump())
+
     def record(self, replies: Replies) -> None:
         if replies:
             self._journal.write(orjson.dumps(replies, option=orjson.OPT_APPEND_NEWLINE))
@@ -60,11 +75,12 @@ class Output:
         line = orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
         present = self._file.readline()
         if present != line:
-            if present.endswith(b"\n"):
+            # A kill may have cut our own line short, and a power cut may have padded it.
+            if not line.startswith(present.rstrip(b"\0")):
                 raise self._changed()
             self._file.seek(self.state.size)
             if present:
-                self._file.truncate()  # a line that a kill cut short
+                self._file.truncate()
             self._file.write(line)
             self._file.flush()
         self.state.size += len(line)
@@ -103,8 +119,11 @@ class Output:
             checksum = zlib.crc32(block, checksum)
         if (self._file.tell(), checksum) != (self.state.size, self.state.checksum):
             raise self._changed()
-        if self.state.finished and self._file.read(1):
+        rest = self._file.read(len(_ROW_STARTS[0])).rstrip(b"\0")
+        starts_a_row = any(rest[: len(start)] == start[: len(rest)] for start in _ROW_STARTS)
+        if (self.state.finished and self._file.tell() > self.state.size) or not starts_a_row:
             raise self._changed()
+        self._file.seek(self.state.size)
         whole = 0
         for line in self._journal:
             try:
@@ -119,15 +138,29 @@ class Output:
         return InputError(f"{self.path} has changed since generate wrote it; {_CURE}")
 
 
+def _folder_of(path: Path) -> Path:
+    return path.parent / f".{path.name}.generate"
+
+
+def begun_by_first_release(path: Path) -> bool:
+    """Whether the state of these answers dates from before it had a place for the weights."""
+    try:
+        return "weights" not in orjson.loads((_folder_of(path) / "state.json").read_bytes())
+    except (OSError, ValueError, TypeError):
+        return False
+
+
 @contextmanager
 def open_output(path: Path, settings: dict[str, Any]) -> Iterator[Output]:
-    folder = path.with_name(f".{path.name}.generate")
+    """Begin or resume `path`, holding its lock. Nobody else's file is ever taken over."""
+    folder, existed = _folder_of(path), os.path.lexists(path)
     with ExitStack() as stack:
         try:
             if path.exists() and not path.is_file():
                 raise InputError(f"--out {path} is not a file; name one, such as answers.jsonl")
             if path.exists() and path.stat().st_size and not (folder / "state.json").exists():
                 raise InputError(f"{path} exists, and generate has no record of it; {_CURE}")
+            ownership.require_ours({folder: ownership.is_generate_folder}, "choose another --out")
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(folder / "lock", timeout=0))
             if not path.exists():
@@ -146,7 +179,8 @@ def open_output(path: Path, settings: dict[str, Any]) -> Iterator[Output]:
                     yield Output(path, folder, file, journal, settings)
                 except BaseException:
                     if not (path.stat().st_size or (folder / "journal").stat().st_size):
-                        path.unlink()  # An empty file would look like a result.
+                        if not existed:
+                            path.unlink()  # An empty file would look like a result.
                         shutil.rmtree(folder, ignore_errors=True)
                     raise
         except OSError as error:

@@ -22,6 +22,11 @@ class Request:
     tools: list[dict[str, Any]] | None = None
     last: bool = False  # whether the answer ends its conversation
 
+    @property
+    def conversation(self) -> str:
+        """The name of the conversation that asks."""
+        return self.key.rpartition(".")[0]
+
     def seed(self, base: int) -> int:
         """31 bits, which every server accepts."""
         return int.from_bytes(hashlib.sha256(f"{base}/{self.key}".encode()).digest()[:4]) >> 1

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from asyncdflash.errors import InputError, first_line
-from asyncdflash.files import write_atomically, write_json
+from asyncdflash.files import expanded, write_atomically, write_json
 from asyncdflash.model.description import departures, from_json, to_json
 from asyncdflash.model.spec import DrafterSpec, TargetSpec
 
@@ -24,19 +24,26 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Saved:
+    """A drafter as read from its folder."""
+
     spec: DrafterSpec
     weights: dict[str, Tensor]
     target: str | None
+    folder: Path
+
+
+def weights_file(spec: DrafterSpec, weights: Mapping[str, Tensor]) -> bytes:
+    """The content of `model.safetensors`."""
+    tensors = {name: weights[name].to("cpu", torch.bfloat16) for name in spec.shapes()}
+    return safetensors.torch.save(tensors, {"format": "pt"})
 
 
 def save_drafter(
     folder: Path, spec: DrafterSpec, weights: Mapping[str, Tensor], target: str
 ) -> None:
+    """Write the weights, and then the config that shows them to be ours."""
     folder.mkdir(parents=True, exist_ok=True)
-    tensors = {name: weights[name].to("cpu", torch.bfloat16) for name in spec.shapes()}
-    write_atomically(
-        folder / "model.safetensors", safetensors.torch.save(tensors, {"format": "pt"})
-    )
+    write_atomically(folder / "model.safetensors", weights_file(spec, weights))
     ours = {"asyncdflash": {"format": FORMAT, "target": target}}
     write_json(folder / "config.json", to_json(spec) | ours)
 
@@ -45,7 +52,9 @@ def load_drafter(name: str, adapt: bool = False) -> Saved:
     """A drafter in the authors' or speculators' format, from a folder or the hub."""
     folder, spec, target = find_drafter(name, adapt)
     weights: dict[str, Tensor] = {}
-    for path in sorted(folder.glob("model-*.safetensors")) or [folder / "model.safetensors"]:
+    whole, shards = folder / "model.safetensors", sorted(folder.glob("model-*.safetensors"))
+    # As in transformers, one whole file wins over any shards beside it.
+    for path in shards if shards and not whole.exists() else [whole]:
         try:
             weights |= safetensors.torch.load_file(path)
         except (OSError, safetensors.SafetensorError) as error:
@@ -69,7 +78,7 @@ def load_drafter(name: str, adapt: bool = False) -> Saved:
                 f"{path}: {tensor} is {found or 'missing'}, but config.json calls for "
                 f"{shapes.get(tensor, 'no such tensor')}"
             )
-    return Saved(spec, weights, target)
+    return Saved(spec, weights, target, folder)
 
 
 def find_drafter(name: str, adapt: bool = False) -> tuple[Path, DrafterSpec, str | None]:
@@ -77,7 +86,7 @@ def find_drafter(name: str, adapt: bool = False) -> tuple[Path, DrafterSpec, str
 
     Only one that training will `adapt` may compute otherwise than ours do.
     """
-    folder = Path(name).expanduser()
+    folder = expanded(name)
     if (folder / "drafter" / "config.json").is_file():
         folder /= "drafter"
     elif not folder.exists():

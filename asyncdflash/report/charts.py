@@ -1,16 +1,14 @@
 """The geometry of a line chart. The template draws it as SVG, and so does all the escaping."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass
 
-T = TypeVar("T")
 Point = tuple[float, float]
 
 WIDTH, HEIGHT = 460, 190
 LEFT, RIGHT, TOP, BOTTOM = 44, 444, 10, 166
-MOST_POINTS = 200
+_MOST_POINTS = 256
 _MOST_DOTS = 30
 _TICKS = 4
 
@@ -29,11 +27,65 @@ class Chart:
     y_ticks: list[tuple[float, str]]
 
 
-def buckets(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    """Runs of neighbours, few enough to draw one point for each."""
-    count = min(len(items), MOST_POINTS)
-    for index in range(count):
-        yield items[index * len(items) // count : (index + 1) * len(items) // count]
+@dataclass(slots=True)
+class _Bucket:
+    step: int = 0  # the last
+    count: int = 0
+    total: float = 0.0
+    weight: float = 0.0
+    peak: float = -math.inf
+
+    def add(self, step: int, count: int, total: float, weight: float, peak: float) -> None:
+        self.step, self.count, self.peak = step, self.count + count, max(self.peak, peak)
+        self.total, self.weight = self.total + total, self.weight + weight
+
+
+class Series:
+    """Values over steps. Neighbours are merged as they come, so there are always few to draw."""
+
+    def __init__(self) -> None:
+        self._buckets: list[_Bucket] = []
+        self._width = 1
+
+    def add(self, step: int, value: float, weight: float = 1.0) -> None:
+        """A mean is the sum of the values over the sum of the weights."""
+        buckets = self._buckets
+        if not buckets or buckets[-1].count == self._width:
+            if len(buckets) == _MOST_POINTS:
+                for left, right in zip(buckets[::2], buckets[1::2], strict=True):
+                    left.add(*astuple(right))
+                del buckets[1::2]
+                self._width *= 2
+            buckets.append(_Bucket())
+        buckets[-1].add(step, 1, value, weight, value)
+
+    @property
+    def total(self) -> float:
+        """The sum of all the values."""
+        return sum(one.total for one in self._buckets)
+
+    @property
+    def weight(self) -> float:
+        """The sum of all the weights."""
+        return sum(one.weight for one in self._buckets)
+
+    @property
+    def mean(self) -> float | None:
+        """The mean over the whole run."""
+        return self.total / self.weight if self.weight else None
+
+    @property
+    def peak(self) -> float | None:
+        """The largest value of all."""
+        return max((one.peak for one in self._buckets), default=None)
+
+    def means(self, scale: float = 1.0) -> list[Point]:
+        """A point for the mean of each run of neighbours."""
+        return [(one.step, scale * one.total / one.weight) for one in self._buckets if one.weight]
+
+    def peaks(self) -> list[Point]:
+        """A point for the largest of each run of neighbours."""
+        return [(one.step, one.peak) for one in self._buckets]
 
 
 def chart(

@@ -1,7 +1,6 @@
 """What a run's folder says, whether the run is live, was killed or has ended."""
 
 import tomllib
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +11,8 @@ import orjson
 from pydantic import BaseModel, ValidationError
 
 from asyncdflash.errors import InputError, first_line
-from asyncdflash.history import Entry, entries, step_of
+from asyncdflash.history import read_entries
+from asyncdflash.report.course import Course
 from asyncdflash.run_folder import RunFolder
 from asyncdflash_cache.locks import is_held
 
@@ -25,6 +25,7 @@ class Ending(BaseModel):
     status: str
     error: str | None = None
     advice: str | None = None
+    findings: list[str] | None = None
     best_step: int | None = None
     compiles_after_warmup: int | None = None
     seconds_to_first_step: float | None = None
@@ -49,37 +50,35 @@ class Facts:
     config: dict[str, Any]
     config_text: str
     ending: Ending
-    steps: list[Entry]
-    events: dict[str, list[Entry]]  # by name
-    last_step: int
+    course: Course
     sample: SampleAnswer | None
 
 
 def read_facts(run: RunFolder) -> Facts:
-    lock = run.path / ".lock"
+    """Read the folder, naming any file that is damaged."""
+    lock = run.lock
     if not run.config.exists() and is_held(lock):
         raise InputError(f"the run in {run.path} is still preparing its data; try again later")
+    if run.begun and not (run.config.exists() or run.metrics.exists()):
+        raise InputError(
+            f"the run in {run.path} stopped while it prepared its data; resume it first"
+        )
     target = run.record()["target"]
     with _reading(run.config):
         text = run.config.read_text()
         config = tomllib.loads(text)
     ending = _stored(run.summary, Ending)
-    steps: list[Entry] = []
-    events: dict[str, list[Entry]] = defaultdict(list)
-    last_step = 0
-    with _reading(run.metrics):
-        for entry in entries(run.metrics.read_bytes().splitlines() if run.metrics.exists() else []):
-            (steps if "loss" in entry else events[entry["event"]]).append(entry)
-            last_step = max(last_step, step_of(entry))
+    course = Course(ending and ending.best_step)
+    with _reading(run.metrics, "is not as training left it"):
+        for entry in read_entries(run.metrics):
+            course.add(entry)
     return Facts(
         run,
         target,
         config,
         text,
         ending or Ending(status="running" if is_held(lock) else "killed"),
-        steps,
-        events,
-        last_step,
+        course,
         _stored(run.sample, SampleAnswer),
     )
 
@@ -96,12 +95,10 @@ def _stored(path: Path, model: type[Any]) -> Any:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reading(path: Path, fault: str = "is damaged") -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (ValidationError, ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{path} is damaged ({first_line(error)}); restore it from a copy"
-        ) from None
+    except (ValidationError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} {fault} ({first_line(error)}); restore it from a copy") from None

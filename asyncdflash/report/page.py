@@ -3,22 +3,30 @@
 import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import jinja2
 
+from asyncdflash import ownership
 from asyncdflash.card import serving_commands
 from asyncdflash.errors import InputError, RunError, first_line, printable
+from asyncdflash.figures import Figures
 from asyncdflash.files import write_atomically
-from asyncdflash.history import tokens_per_second
-from asyncdflash.report import charts, figures
+from asyncdflash.report import charts
+from asyncdflash.report.course import Course
 from asyncdflash.report.facts import Facts, read_facts
 from asyncdflash.run_folder import RunFolder
+
+_OPENING = 0.03  # the share of a run whose loss would flatten the rest of the chart
 
 
 @dataclass(frozen=True)
 class Reported:
+    """The page's path and its headline figures."""
+
     report: str
     status: str  # summary.json's, or else "running" or "killed"
     steps: int
@@ -29,7 +37,11 @@ class Reported:
 
 
 def write_report(folder: Path) -> Reported:
-    facts, path = read_facts(RunFolder(folder)), folder / "report.html"
+    """Write a run's `report.html`, unless somebody else's file has that name."""
+    run = RunFolder(folder)
+    path = run.path / "report.html"
+    ownership.require_ours({path: ownership.is_report}, "move it, and write the report again")
+    facts = read_facts(run)
     try:
         reported = _headline(facts, path)
         values = _values(facts)
@@ -47,37 +59,51 @@ def write_report(folder: Path) -> Reported:
 
 
 def _headline(facts: Facts, path: Path) -> Reported:
-    holdout = figures.served_holdout(facts)
-    starts = sorted(facts.events["start"] + facts.events["resume"], key=lambda one: one["time"])
+    course = facts.course
     return Reported(
         report=str(path),
         status=facts.ending.status,
-        steps=facts.last_step,
-        loss=figures.recent_loss(facts),
-        acceptance_length=holdout["acceptance_length"] if holdout else None,
-        tokens_per_second=tokens_per_second(facts.steps) if facts.steps else None,
-        cache=starts[-1]["cache"] if starts else None,
+        steps=course.last_step,
+        loss=fmean(course.recent_losses) if course.recent_losses else None,
+        acceptance_length=course.holdout["acceptance_length"] if course.holdout else None,
+        tokens_per_second=course.throughput.mean,
+        cache=course.cache,
     )
 
 
 def _values(facts: Facts) -> dict[str, Any]:
-    run, drafter = facts.run, facts.config["drafter"]
-    devices, device_charts = figures.devices(facts)
-    events, left_out = figures.events(facts)
+    run, course, drafter = facts.run, facts.course, facts.config["drafter"]
+    measured = course.holdout or {}
+    figures = Figures(**{key: measured[key] for key in vars(Figures()) if key in measured})
     return {
         "name": run.path.resolve().name,
         "facts": facts,
         "drafter": drafter,
-        "holdout": figures.served_holdout(facts),
-        "charts": figures.training_charts(facts) | device_charts,
-        "devices": devices,
-        "events": events,
-        "events_left_out": left_out,
-        "tokens": sum(step["tokens"] for step in facts.steps),
-        "seconds": sum(step["seconds"] for step in facts.steps),
+        "holdout": course.holdout,
+        "comparisons": figures.comparisons(),
+        "findings": facts.ending.findings or figures.findings,
+        "charts": _charts(course),
+        "devices": course.devices,
+        "events": course.events,
+        "events_left_out": course.events_left_out,
+        "tokens": course.throughput.total,
+        "seconds": course.throughput.weight,
         "exported": run.drafter.is_dir(),
         "serve": serving_commands(facts.target, str(run.drafter.absolute()), drafter["block_size"]),
         "now": time.time(),
+    }
+
+
+def _charts(course: Course) -> dict[str, charts.Chart | None]:
+    chart = partial(charts.chart, last_step=course.last_step)
+    loss, devices = course.loss.means(), course.devices.items()
+    ceiling = max((value for _, value in loss[int(len(loss) * _OPENING) :]), default=None)
+    return {
+        "loss": chart({"loss": loss}, ceiling=ceiling),
+        "acceptance": chart({"acceptance length": course.acceptance.means()}, floor=1.0),
+        "throughput": chart({"tokens a second": course.throughput.means()}),
+        "memory": chart({name: one.memory_gb.peaks() for name, one in devices}),
+        "busy": chart({name: one.busy.means(100) for name, one in devices}, ceiling=100, unit="%"),
     }
 
 

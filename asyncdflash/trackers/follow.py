@@ -26,6 +26,8 @@ def scalars(entry: Entry) -> dict[str, float]:
     elif entry.get("event") == "holdout":
         values = {f"holdout/slot_{k}": x for k, x in enumerate(entry.get("by_slot", []), 1)}
         values["holdout/acceptance_length"] = entry["acceptance_length"]
+        for name in ("acceptance_error", "lookup_acceptance_length"):
+            values[f"holdout/{name}"] = entry.get(name)
     elif entry.get("event") == "monitor":
         for device, use in device_use(entry).items():
             for name in ("busy", "memory_gb", "utilisation"):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from asyncdflash.config.schema import TrackConfig
 from asyncdflash.errors import InputError
+from asyncdflash.ownership import LOG_HEADING
 from asyncdflash.process import start_module
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,8 @@ class Tracker:
         self._warned = False
         arguments = name, str(metrics), str(resumed_after), str(HUNG_SECONDS)
         try:
-            with self._log.open("wb") as output:
+            with self._log.open("wb", buffering=0) as output:
+                output.write(LOG_HEADING)
                 self._process = start_module(
                     "asyncdflash.trackers.follow", *arguments, stdout=output, stderr=output
                 )
@@ -58,7 +60,7 @@ class Tracker:
             reason = f"it hung for {HUNG_SECONDS} seconds"
         elif status > 0:
             with suppress(OSError, IndexError):
-                reason = self._log.read_text(errors="replace").splitlines()[-1]
+                reason = self._log.read_text(errors="replace").splitlines()[1:][-1]
         self._warn(reason)
 
     def close(self, finished: bool) -> None:

@@ -54,6 +54,11 @@ def command(
     )
 
     lines, lengths = store.counts.lines(), {}
+    if duplicates := store.duplicates:
+        lines.append(
+            f"{duplicates:,} duplicates: they repeat an earlier prompt, so "
+            f"{store.rows - duplicates:,} prompts are distinct"
+        )
     if len(store):
         values = np.percentile(store.lengths, list(_PERCENTILES.values()), method="nearest")
         lengths = dict(zip(_PERCENTILES, map(int, values), strict=True))
@@ -66,7 +71,12 @@ def command(
     samples = [_sample(store, index, tokenizer) for index in range(min(show, len(store)))]
     for number, sample in enumerate(samples, 1):
         lines += ["", f"--- sample {number}; the supervised tokens are in [[ ]]", _shown(sample)]
-    details = {"max_length": max_length, "lengths": lengths, "samples": samples}
+    details = {
+        "duplicates": duplicates,
+        "max_length": max_length,
+        "lengths": lengths,
+        "samples": samples,
+    }
     print_result(store.counts.to_json() | details, "\n".join(lines), as_json, styled=True)
 
 

@@ -76,17 +76,18 @@ def describe(result: "Evaluation") -> str:
             f"differs from plain greedy decoding on {len(result.differing):,} prompts "
             f"(first: {result.differing[0]})"
         )
-    slots = enumerate(result.acceptance_by_slot, 1)
+    slots, error = enumerate(result.acceptance_by_slot, 1), result.acceptance_error
     rows = {
         "Prompts": f"{result.prompts:,} ({result.tokens:,} new tokens)",
         "Acceptance length": f"{length(result.acceptance_length)} (block of {result.block_size})",
+        "Standard error": "unknown" if error is None else f"{error:.2f}",
         "Prompt lookup": length(result.lookup_acceptance_length),
         "Accepted by slot": "  ".join(f"{slot}: {share:.0%}" for slot, share in slots),
         "Speedup": f"{result.speedup:.2f}x on {result.device} ({result.tokens_per_second:,.1f} "
         f"tok/s; plain decoding {result.plain_tokens_per_second:,.1f})",
         "Output": output,
     }
-    lines = [f"{name:<19}{value}" for name, value in rows.items()]
+    lines = [f"{name:<19}{value}" for name, value in rows.items()] + result.findings
     if result.speedup < 1:
         lines.append("Here the drafter makes decoding slower, not faster.")
         if result.device == "cpu":

@@ -25,6 +25,6 @@ def command(
     from asyncdflash.export import export
     from asyncdflash.run_folder import RunFolder
 
-    done = export(RunFolder(run), out, step)
-    text = f"step: {done.step}\n" + serving(done.drafter, done.acceptance_length, done.serve)
+    done = export(RunFolder(run), out, step, anyway=step is not None)
+    text = f"step: {done.step}\n" + serving(done.drafter, done, done.serve)
     print_result(done, text, as_json)

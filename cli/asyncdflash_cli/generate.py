@@ -39,7 +39,7 @@ def command(
 
     from asyncdflash.generate import generate
 
-    result = generate(config, out.expanduser())
+    result = generate(config, out)
     invented = f", {result.invented:,} of them made up by the target" if result.invented else ""
     text = (
         f"{result.out} holds {result.conversations:,} conversations{invented}, "

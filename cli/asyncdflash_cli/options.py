@@ -8,6 +8,7 @@ import orjson
 import typer
 
 from asyncdflash.errors import printable
+from asyncdflash.figures import Figures
 
 ConfigFile = Annotated[
     Path | None,
@@ -40,9 +41,11 @@ def print_result(value: Any, text: str, as_json: bool, *, styled: bool = False) 
     sys.stdout.flush()
 
 
-def serving(drafter: str, acceptance_length: float | None, commands: dict[str, str]) -> str:
-    measured = "not measured (data.holdout is 0)"
-    if acceptance_length is not None:
-        measured = f"{acceptance_length:.2f}"
-    lines = [f"drafter: {drafter}", f"held-out acceptance length: {measured}"]
+def serving(drafter: str, figures: Figures, commands: dict[str, str]) -> str:
+    """What `train` and `export` end with: the figures, the findings and how to serve."""
+    measured = "not measured"
+    if figures.acceptance_length is not None:
+        beside = f" ({'; '.join(figures.comparisons())})" if figures.comparisons() else ""
+        measured = f"{figures.acceptance_length:.2f}{beside}"
+    lines = [f"drafter: {drafter}", f"held-out acceptance length: {measured}", *figures.findings]
     return "\n".join(lines + [f"\n{server}:\n  {command}" for server, command in commands.items()])

@@ -1,12 +1,13 @@
 """The `train` command."""
 
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from asyncdflash.figures import Figures
 from asyncdflash_cli.options import ConfigFile, Data, Json, Settings, Target, print_result, serving
 
 
@@ -41,7 +42,11 @@ def command(
     result = train(config, out)
     if result is None:
         return
-    lines = [serving(str(result.drafter), result.summary.acceptance_length, result.serve)]
+    out = result.drafter.parent
+    figures = Figures.of(result.summary)
+    if not result.was_finished:
+        figures = replace(figures, findings=[])  # The run has just logged them.
+    lines = [serving(str(result.drafter), figures, result.serve)]
     lines.append(
         f"\nFor its charts and a sample answer: asyncdflash report {shlex.quote(str(out))}"
     )

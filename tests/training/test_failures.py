@@ -26,7 +26,7 @@ STAGES = [
     ("update", 9, r"drafter-\d on cpu, in the update at step 5"),
     ("copy", 9, r"drafter-\d on cpu, in the weight copy at step 5"),
     ("log", 7, r"recorder, in logging at step \d"),
-    ("holdout", 2, "drafter-0 on cpu, in the held-out pass at step 4"),
+    ("holdout", 3, "drafter-0 on cpu, in the held-out pass at step 4"),
     ("snapshot", 3, r"drafter-\d on cpu, in the checkpoint copy at step 4"),
     ("checkpoint", 2, "writer, in the checkpoint at step 4"),
 ]
@@ -163,9 +163,10 @@ def test_several_in_a_row_end_the_run(tiny_run, monkeypatch):
         tiny_run.but({"workers.drafters": ["cpu"]}).train()
 
 
-def test_weights_that_overflow_never_reach_a_checkpoint(tiny_run):
+def test_weights_that_overflow_never_reach_a_checkpoint(tiny_run, monkeypatch):
+    monkeypatch.setattr("asyncdflash.loop.learning_rate", lambda *_: 1e300)
     with pytest.raises(RunError, match="not finite after step 1"):
-        tiny_run.but({"train.lr": 1e300, "train.steps": 1}).train()
+        tiny_run.but({"train.steps": 1}).train()
     assert tiny_run.checkpoints == []
 
 
@@ -195,15 +196,17 @@ def test_a_disk_that_stays_full_ends_the_run_and_loses_no_checkpoint(
 ):
     disk_full_at(monkeypatch, {2, 3, 4})
     run = tiny_run.but({"train.checkpoint_every": 1})
-    with pytest.raises(RunError, match=r"checkpoint of step 4 .* No space left"):
+    with pytest.raises(RunError, match=r"checkpoint of step 4 .* No space left.* step 1 is whole"):
         run.train()
     assert os.listdir(run.out / "checkpoints") == ["step-00000001"]
     assert run.summary["status"] == "failed"
     assert run.train().result == unbroken.result
 
 
-def test_a_timeline_that_cannot_be_written_costs_only_itself(tiny_run, unbroken, caplog):
-    (tiny_run.out / "timeline.json").mkdir(parents=True)
+def test_a_timeline_that_cannot_be_written_costs_only_itself(
+    tiny_run, unbroken, caplog, monkeypatch
+):
+    inject("load", 1, lambda *_: (tiny_run.out / "timeline.json").mkdir(), monkeypatch.setattr)
     assert tiny_run.but({"train.timeline": True}).train().result == unbroken.result
     assert caplog.text.count("so it ends here") == 1
 

@@ -156,7 +156,7 @@ def test_a_finished_run_is_left_alone_and_can_be_trained_further(tiny_run, cli, 
 
 
 def test_keeps_the_last_few_and_the_best_and_exports_any(tiny_run, cli, tmp_path, monkeypatch):
-    scores = iter([1.1, 1.9, 1.2, 1.3, 1.2, 1.1, 1.4, 1.5])
+    scores = iter([1.0, 1.1, 1.9, 1.2, 1.3, 1.2, 1.1, 1.4, 1.5])
     monkeypatch.setattr("asyncdflash.holdout.acceptance_length", lambda _: next(scores, 1.0))
     changes = {"train.checkpoint_every": 1, "train.keep_checkpoints": 2, "data.holdout": 1}
     run = tiny_run.but(changes).train()

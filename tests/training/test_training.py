@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from asyncdflash.assembly import Assembly
 from asyncdflash.config import TargetConfig
+from asyncdflash.dataset import _last_rows
 from asyncdflash.evaluate import evaluate
 from asyncdflash.model.folder import find_drafter
 from asyncdflash.model.pretrained import load_model, load_tokenizer
@@ -136,6 +137,8 @@ def test_an_overfitted_answer_is_accepted_in_whole_blocks_by_the_authors_decoder
     named = TargetConfig(model=str(save_letter_target(tmp_path / "target")))
     target, tokenizer = load_model(named, torch.device("cpu")), load_tokenizer(named)
     prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Go on."}] * 2)
+    # The one prompt is both trained on and held out, so that the replay has whole blocks too.
+    monkeypatch.setattr("asyncdflash.dataset._by_prompt", _last_rows)
     changes = {
         "drafter.kind": kind,
         "train.steps": 250,

@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 from asyncdflash.errors import InputError
+from asyncdflash.evaluate import evaluate
 from asyncdflash.model.description import to_json
 from asyncdflash.model.draft import Draft
 from asyncdflash.model.folder import load_drafter, save_drafter
@@ -114,17 +115,16 @@ def test_on_a_changed_target_a_warm_start_gets_further_in_a_third_of_the_steps(t
     for name in (name for name in sorted(weights) if "_proj" in name):
         weights[name] += 0.001 * torch.randn(weights[name].shape, generator=generator)
     safetensors.torch.save_file(weights, tuned / "model.safetensors", {"format": "pt"})
-    prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Go on."}] * 2)
-    changes = {"train.anchors": 128, "generate.max_new_tokens": 128, "data.holdout": 1}
+    prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Go on."}])
+    changes = {"train.anchors": 128, "generate.max_new_tokens": 128}
     changes |= {"drafter.block_size": 4, "workers.drafters": ["cpu"]}
 
-    def length(target, name, more):
-        run = Run(target, prompts, tmp_path / name, changes | more).train()
-        return run.summary["acceptance_length"]
+    def length(name, more):
+        run = Run(tuned, prompts, tmp_path / name, changes | more).train()
+        return evaluate(run.config, str(run.out)).acceptance_length
 
-    length(base, "first", {"train.steps": 100})
+    Run(base, prompts, tmp_path / "first", changes | {"train.steps": 100}).train()
     start = {"drafter.init": str(tmp_path / "first"), "train.lr": 0.0025}
-    warm = length(tuned, "warm", start | {"train.steps": 3})
-    fresh = length(tuned, "fresh", {"train.steps": 9})
-    print(warm, fresh)
+    warm = length("warm", start | {"train.steps": 3})
+    fresh = length("fresh", {"train.steps": 9})
     assert warm > fresh

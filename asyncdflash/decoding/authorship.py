@@ -1,0 +1,44 @@
+"""Telling whether the target could have written some answers.
+
+A token that a model samples is on average as surprising to it as its own entropy, and one that it
+chooses greedily is less so. Text by a person or another model is more surprising than that.
+"""
+
+import math
+from typing import Any
+
+import torch
+
+from asyncdflash.decoding.batched import PREFILL_TOKENS
+from asyncdflash.decoding.past import Past
+
+_MOST_ANSWERS, _MOST_TOKENS = 16, 128
+_LEAST_EXCESS = 0.1  # in nats a token; rounding and tokenising again add less
+_ERRORS = 3
+
+
+@torch.inference_mode()
+def excess_surprise(model: Any, prompt: list[int], answer: list[int]) -> list[float]:
+    """For each token of the answer, its surprise less the entropy of the target's choice."""
+    past = Past(model)
+    for start in range(0, len(prompt) - 1, PREFILL_TOKENS):
+        past.extend([prompt[:-1][start : start + PREFILL_TOKENS]])
+    chances = past.extend([prompt[-1:] + answer[:-1]], len(answer))[0].float().log_softmax(-1)
+    entropy = torch.special.entr(chances.exp()).sum(-1)
+    chosen = chances.gather(1, torch.tensor(answer, device=chances.device)[:, None])[:, 0]
+    return (-chosen - entropy).tolist()
+
+
+def are_foreign(model: Any, prompts: list[list[int]], answers: list[list[int]]) -> bool:
+    """Whether these answers surprise the target clearly more than its own would."""
+    excess = [
+        value
+        for prompt, answer in list(zip(prompts, answers, strict=True))[:_MOST_ANSWERS]
+        if answer
+        for value in excess_surprise(model, prompt, answer[:_MOST_TOKENS])
+    ]
+    if len(excess) < 2:
+        return False
+    values = torch.tensor(excess)
+    error = float(values.std()) / math.sqrt(len(excess))
+    return float(values.mean()) > max(_LEAST_EXCESS, _ERRORS * error)

@@ -1,0 +1,101 @@
+"""The figures that go with an acceptance length, and the plain warnings that they call for."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+FEWEST_PROMPTS = 8  # under this, even the error is too uncertain to go by
+_LOOP_RUN = 8  # tokens
+_LOOP_SHARE = 1 / 3
+_INFLATED = 1.05
+_GAIN = 1.02
+
+
+class Answer(NamedTuple):
+    """One answer, with the tokens that each verification commits under each kind of drafting."""
+
+    tokens: Sequence[int]
+    rounds: Sequence[int]
+    lookup_rounds: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Figures:
+    """What a drafter achieves on some prompts. Each is None if it could not be measured."""
+
+    acceptance_length: float | None = None
+    acceptance_error: float | None = None  # its standard error over the prompts
+    lookup_acceptance_length: float | None = None
+    initial_acceptance_length: float | None = None  # before the first step
+    findings: list[str] = field(default_factory=list)  # why the figure may mislead or disappoint
+
+    @classmethod
+    def of(cls, holder: object) -> Self:
+        """Take the figures from a checkpoint's record or a summary, which have the same fields."""
+        return cls(**{name: getattr(holder, name) for name in cls.__dataclass_fields__})
+
+    def comparisons(self) -> list[str]:
+        """The phrases that put the acceptance length in proportion."""
+        known = {
+            "standard error": self.acceptance_error,
+            "prompt lookup": self.lookup_acceptance_length,
+            "before the first step": self.initial_acceptance_length,
+        }
+        return [f"{name} {value:.2f}" for name, value in known.items() if value is not None]
+
+
+def judge(answers: Sequence[Answer], initial: float | None = None, warm: bool = False) -> Figures:
+    """Pool the answers. `initial` is the figure that a run began with, from a drafter if `warm`."""
+    lookup = pooled([answer.lookup_rounds for answer in answers])
+    answers = [answer for answer in answers if answer.rounds]
+    if (length := pooled([answer.rounds for answer in answers])) is None:
+        return Figures(lookup_acceptance_length=lookup)
+    findings = against_lookup(length, lookup)
+    if warm and initial is not None and length < _GAIN * initial:
+        findings.append(
+            f"The warm start gained nothing: drafter.init gave {initial:.2f} before the first "
+            f"step, and this drafter gives {length:.2f}."
+        )
+    if sound := [answer.rounds for answer in answers if not loops(answer.tokens)]:
+        if (without := pooled(sound)) and length > _INFLATED * without:
+            findings.append(
+                f"Answers that loop inflate the figure: {len(answers) - len(sound):,} of "
+                f"{len(answers):,} repeat themselves, and the others give {without:.2f}."
+            )
+    else:
+        findings.append(
+            "Answers that loop inflate the figure: every one repeats itself, and a loop is far "
+            "easier to draft than other text."
+        )
+    return Figures(length, _error(answers, length), lookup, initial, findings)
+
+
+def against_lookup(length: float, lookup: float | None) -> list[str]:
+    """The finding, if the drafter is no better than prompt lookup."""
+    if lookup is None or length > lookup:
+        return []
+    return [
+        f"The drafter does not beat prompt lookup, which needs no training: {length:.2f} "
+        f"against {lookup:.2f} on the same prompts."
+    ]
+
+
+def pooled(rounds: Sequence[Sequence[int]]) -> float | None:
+    """The tokens committed per verification, over all the answers' rounds."""
+    count = sum(map(len, rounds))
+    return sum(map(sum, rounds)) / count if count else None
+
+
+def loops(tokens: Sequence[int]) -> bool:
+    """Whether much of an answer repeats its own earlier text."""
+    runs = [tuple(tokens[at : at + _LOOP_RUN]) for at in range(len(tokens) - _LOOP_RUN + 1)]
+    return len(runs) - len(set(runs)) > _LOOP_SHARE * len(runs)
+
+
+def _error(answers: Sequence[Answer], length: float) -> float | None:
+    """The standard error of a ratio. Prompts are independent, and one answer's rounds are not."""
+    if (count := len(answers)) < 2:
+        return None
+    squares = sum((sum(one.rounds) - length * len(one.rounds)) ** 2 for one in answers)
+    return math.sqrt(squares * count / (count - 1)) / sum(len(one.rounds) for one in answers)
