@@ -24,7 +24,8 @@ def excess_surprise(model: Any, prompt: list[int], answer: list[int]) -> list[fl
     for start in range(0, len(prompt) - 1, PREFILL_TOKENS):
         past.extend([prompt[:-1][start : start + PREFILL_TOKENS]])
     chances = past.extend([prompt[-1:] + answer[:-1]], len(answer))[0].float().log_softmax(-1)
-    entropy = torch.special.entr(chances.exp()).sum(-1)
+    # Not torch.special.entr, which on a GPU compiles its kernel at the first call.
+    entropy = -(chances.exp() * chances).nansum(-1)
     chosen = chances.gather(1, torch.tensor(answer, device=chances.device)[:, None])[:, 0]
     return (-chosen - entropy).tolist()
 
