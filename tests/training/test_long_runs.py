@@ -123,11 +123,13 @@ def test_resuming_and_reporting_do_not_hold_the_log(unbroken, tmp_path):
 @pytest.mark.slow
 def test_at_a_million_steps_resuming_and_report_take_little_more_memory(tiny_run, tmp_path):
     def megabytes(*words):
-        command = [sys.executable, "-m", "asyncdflash_cli", *map(str, words)]
-        process = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        assert status == 0
-        return usage.ru_maxrss / 1024
+        # A process starts with its parent's peak, so a small one stands between this one and it.
+        between = (
+            "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+            "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+        )
+        command = [sys.executable, "-c", between, sys.executable, "-m", "asyncdflash_cli", *words]
+        return int(subprocess.check_output(command, cwd=ROOT).split()[-1]) // 1024
 
     peaks = []
     for steps in (100, 10**6):
