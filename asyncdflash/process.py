@@ -14,12 +14,14 @@ def import_path() -> dict[str, str]:
     return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
-def start_module(module: str, *arguments: str, **options: Any) -> subprocess.Popen[bytes]:
+def start_module(
+    module: str, *arguments: str, variables: dict[str, str] | None = None, **options: Any
+) -> subprocess.Popen[bytes]:
     """Run a module with this process's import path. Its input closes when this process dies."""
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, *arguments],
         stdin=subprocess.PIPE,
-        env=os.environ | import_path(),
+        env=os.environ | import_path() | (variables or {}),
         start_new_session=True,  # Ctrl-C is for the parent, which then ends its child
         **options,
     )

@@ -49,3 +49,14 @@ def phase(name: str, total: int | None = None, unit: str = "", done: int = 0) ->
     finally:
         current.ended = True
         log.debug("%s", current, extra={"phase": current})
+
+
+@contextmanager
+def silence() -> Iterator[None]:
+    """Log nothing inside this, not even warnings."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)

@@ -1,8 +1,7 @@
 """`train` as users call it: in this process, or in as many as the plan asks for."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from asyncdflash.launch.group import run_group
 from asyncdflash.launch.messages import Ended
 from asyncdflash.launch.relay import Relay
 from asyncdflash.plan import Plan, plan_machine, under_torchrun
+from asyncdflash.progress import silence
 from asyncdflash.run_folder import RunFolder
 from asyncdflash.runtime.gpus import visible_names
 from asyncdflash.runtime.signals import Interrupt, Signals
@@ -33,7 +33,7 @@ def train(config: Config, out: Path) -> Trained | None:
     signals = Signals()
     try:
         with signals.handled():
-            with _silence():  # The processes that train will say the same.
+            with silence():  # The processes that train will say the same.
                 plan = plan_machine(config)
             plan.check_runnable()
             if plan.processes > 1 and not RunFolder(out).finished():
@@ -117,13 +117,3 @@ def _record_the_cause(run: RunFolder, error: str, traceback: str) -> None:
             write_json(run.summary, summary | {"error": error})
             if traceback:
                 run.traceback.write_text(traceback)
-
-
-@contextmanager
-def _silence() -> Iterator[None]:
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(before)

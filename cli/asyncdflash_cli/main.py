@@ -1,13 +1,14 @@
 """The entry point: the list of commands, and errors turned into exit statuses."""
 
 import sys
+from typing import Annotated
 
 import typer
 
 from asyncdflash import process
 from asyncdflash.errors import Error, printable
 from asyncdflash_cache.errors import CacheError
-from asyncdflash_cli import cache, data, eval, export, generate, plan, report, train, warmup
+from asyncdflash_cli import cache, data, doctor, eval, export, generate, plan, report, train, warmup
 from asyncdflash_cli.display import showing_logs
 
 _EXAMPLES = """\b
@@ -21,6 +22,7 @@ Examples:
   asyncdflash export runs/mine --out drafters/mine
   asyncdflash report runs/mine
   asyncdflash cache list
+  asyncdflash doctor --target Qwen/Qwen3-8B
 """
 
 app = typer.Typer(
@@ -40,11 +42,28 @@ app.command("generate")(generate.command)
 app.command("eval")(eval.command)
 app.command("export")(export.command)
 app.command("report")(report.command)
+app.command("doctor")(doctor.command)
 app.add_typer(cache.app, name="cache")
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        from asyncdflash.doctor.versions import versions
+
+        print(versions())
+        raise typer.Exit
+
+
+_VERSION = typer.Option(
+    "--version",
+    callback=_show_version,
+    is_eager=True,
+    help="Show our version, torch's and transformers'.",
+)
+
+
 @app.callback()
-def _before_a_command(context: typer.Context) -> None:
+def _before_a_command(context: typer.Context, version: Annotated[bool, _VERSION] = False) -> None:
     context.with_resource(showing_logs())
 
 

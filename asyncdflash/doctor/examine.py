@@ -1,0 +1,103 @@
+"""All the checks that need torch, in order. One that fails does not stop the rest."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from asyncdflash.config import Config, load_config
+from asyncdflash.doctor import machine
+from asyncdflash.doctor.check import Check
+from asyncdflash.doctor.made_up import save_target
+from asyncdflash.doctor.steps import check_steps
+from asyncdflash.doctor.trial import Trial, on_device, take_steps
+from asyncdflash.errors import Error, InputError, first_line
+from asyncdflash.files import expanded
+from asyncdflash.model.pretrained import load_model_config
+from asyncdflash.model.spec import TargetSpec
+from asyncdflash.plan import plan_machine
+from asyncdflash.progress import silence
+
+
+def examine(target: str | None) -> Iterator[Check]:
+    """With a target, also whether its default run fits, and the steps use its kinds of layer."""
+    config = load_config(flags={"target.model": _folder_of(target)}) if target else Config()
+    like = _model_config(config) if target else None
+    driver, cards = machine.find_cards()
+    yield (compiler := machine.check_compiler(bool(cards)))
+    yield driver
+    yield machine.check_cards(cards)
+    plan = None
+    if target:
+        try:
+            plan = plan_machine(config)
+            used = ", ".join(device for one in plan.machine_layouts for device in one.devices)
+            yield Check("plan", "passed", f"a default run on {target} would use {used}")
+        except InputError as error:
+            yield Check("plan", "failed", str(error))
+    yield machine.check_memory(cards, plan)
+    yield machine.check_disk(config, plan)
+    yield from _steps(like, list(cards) or ["cpu"], can_compile=compiler.status == "passed")
+    # Last, since it takes the cards for this process, and some allow only one.
+    yield machine.check_peers(cards)
+
+
+def _steps(like: Any, devices: list[str], can_compile: bool) -> Iterator[Check]:
+    if not can_compile:
+        yield from (Check(f"steps on {one}", "skipped", "they need a compiler") for one in devices)
+        return
+    try:
+        with tempfile.TemporaryDirectory(prefix="asyncdflash-") as name:
+            yield from _steps_in(Path(name), like, devices)
+    except Exception as error:
+        cure = "Mend any failure above, or install asyncdflash again in a new virtual environment"
+        yield Check("eager steps on cpu", "failed", f"{_told(error)}. {cure}")
+
+
+def _steps_in(folder: Path, like: Any, devices: list[str]) -> Iterator[Check]:
+    try:
+        config, expected = _reference(like, folder)
+    except Exception as error:
+        if like is None:
+            raise
+        why = f"a small {like.model_type} model could not be made and run ({_told(error)})"
+        yield Check("the target's layers", "skipped", f"{why}, so the steps use Qwen3's")
+        config, expected = _reference(None, folder)
+    yield from check_steps(config, expected, devices, folder)
+
+
+def _reference(like: Any, folder: Path) -> tuple[Config, Trial]:
+    with silence():  # It would tell of a run that the user did not ask for.
+        config = save_target(like, folder)
+        return config, take_steps(on_device(config, "cpu", compiled=False))
+
+
+def _folder_of(target: str) -> str:
+    """A hub name is looked for only among the files that have been downloaded."""
+    if expanded(target).exists():
+        return target
+    try:
+        found = transformers.utils.cached_file(target, "config.json", local_files_only=True)
+        return str(Path(found).parent)
+    except (OSError, TypeError, ValueError):
+        raise InputError(
+            f"--target: {target} is not a folder, and no config.json of that name has been "
+            "downloaded. doctor uses no network, so run `asyncdflash plan` on it first"
+        ) from None
+
+
+def _model_config(config: Config) -> Any:
+    try:
+        found = load_model_config(config.target)
+    except InputError as error:
+        if "trust_remote_code" in str(error):
+            raise InputError("doctor runs no target's own code; leave --target out") from error
+        raise
+    TargetSpec.of(found)  # It refuses a model that can have no drafter.
+    return found
+
+
+def _told(error: Exception) -> str:
+    return str(error) if isinstance(error, Error) else first_line(error)

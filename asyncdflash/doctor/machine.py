@@ -1,0 +1,147 @@
+"""The checks that take no steps: the compilers, the driver, the cards, memory and disk."""
+
+import itertools
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import psutil
+import pynvml
+import torch
+
+from asyncdflash.compile import toolchain
+from asyncdflash.config import Config
+from asyncdflash.doctor.check import Check, judged
+from asyncdflash.errors import first_line
+from asyncdflash.plan import Plan
+from asyncdflash.runtime.gpus import Card, visible_cards
+from asyncdflash.runtime.placement import gb
+
+_LEAST_BYTES = 2 * 2**30  # of any memory or disk, whatever the target
+_NO_DRIVER = pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED
+_INSTALL_TORCH = "Install a CUDA build of torch that suits it"
+
+
+def check_compiler(cuda: bool) -> Check:
+    """Whether the programs that compiling calls are there. The steps then try them."""
+    found = "a C++ compiler and Python's headers" + ", with a C compiler and Triton" * cuda
+    return judged("compiler", found, toolchain.missing(cuda))
+
+
+def find_cards() -> tuple[Check, dict[str, Card]]:
+    """The check of the NVIDIA driver, and the cards that torch can use through it."""
+    cure = f"{_INSTALL_TORCH}, or update the driver"
+    try:
+        pynvml.nvmlInit()
+        major, minor = divmod(pynvml.nvmlSystemGetCudaDriverVersion() // 10, 100)
+        driver = f"driver {pynvml.nvmlSystemGetDriverVersion()}, for CUDA up to {major}.{minor}"
+    except pynvml.NVMLError as error:
+        driver = f"a driver that NVML cannot read ({error})"
+        if not torch.cuda.is_available():
+            if error.value in _NO_DRIVER:
+                hint = "If there is a GPU, install one, or start the container with --gpus all"
+                return Check("driver", "skipped", f"no NVIDIA driver is loaded. {hint}"), {}
+            cure = "Restart the machine after a driver update, and see that nvidia-smi works"
+            return Check("driver", "failed", f"this machine has {driver}. {cure}"), {}
+    build = f"torch is built for CUDA {torch.version.cuda}"
+    try:
+        if not (cards := visible_cards()):
+            hint = "See CUDA_VISIBLE_DEVICES if there should be one"
+            return Check("driver", "skipped", f"{driver}, with no visible GPU. {hint}"), {}
+        if not torch.backends.cuda.is_built():
+            fault = f"this machine has {driver}, but torch is built without CUDA"
+            return Check("driver", "failed", f"{fault}. {_INSTALL_TORCH}"), {}
+        torch.cuda.init()
+    except RuntimeError as error:
+        fault = f"{build}, and cannot start on {driver} ({first_line(error)})"
+        return Check("driver", "failed", f"{fault}. {cure}"), {}
+    return Check("driver", "passed", f"{driver}; {build}"), cards
+
+
+def check_cards(cards: Mapping[str, Card]) -> Check:
+    """Whether each card computes in bf16, and this torch has kernels for it."""
+    if not cards:
+        return Check("cards", "skipped", "there is no GPU that torch can use")
+    found, faults = [], []
+    built = torch.cuda.get_arch_list()
+    for device, card in cards.items():
+        major, minor = torch.cuda.get_device_capability(device)
+        found.append(f"{device} {card.name} (sm_{major}{minor})")
+        if major < 8:
+            cure = "Use an Ampere card or a later one, or leave it out with CUDA_VISIBLE_DEVICES"
+            faults.append(f"{found[-1]} has no bf16. {cure}")
+        elif not any(arch.startswith((f"sm_{major}", "compute_")) for arch in built):
+            faults.append(f"torch has no kernels for {found[-1]}. {_INSTALL_TORCH}")
+    return judged("cards", ", ".join(found), faults)
+
+
+def check_memory(cards: Mapping[str, Card], plan: Plan | None) -> Check:
+    """Whether the host and the cards have room. A plan has been held against the cards already."""
+    free = {"the host": psutil.virtual_memory().available}
+    free |= {device: card.free for device, card in cards.items()}
+    needed = dict.fromkeys(free, _LEAST_BYTES)
+    if plan:
+        on_host = plan.layout.needs(plan.sizes).get("cpu")
+        each = _checkpoint_bytes(plan) + (on_host.tensors if on_host else 0)
+        needed["the host"] = max(_LEAST_BYTES, plan.processes * each)
+    faults = [
+        f"{place} has {gb(free[place])} free, and a run needs {gb(size)}. Stop what else uses it"
+        + (", or train a smaller drafter" if plan else "")
+        for place, size in needed.items()
+        if free[place] < size
+    ]
+    found = ", ".join(f"{gb(size)} free on {place}" for place, size in free.items())
+    return judged("memory", found, faults)
+
+
+def check_peers(cards: Mapping[str, Card]) -> Check:
+    """Whether a copy between each pair of cards arrives whole. Some boards corrupt direct ones."""
+    pairs = list(itertools.permutations(cards, 2))
+    if not pairs:
+        return Check("peer access", "skipped", "there are fewer than two GPUs")
+    try:
+        direct = sum(itertools.starmap(torch.cuda.can_device_access_peer, pairs))
+        wrong = [f"{a} to {b}" for a, b in pairs if not _arrives(a, b)]
+    except RuntimeError as error:
+        cure = "See that the cards are idle and in the default compute mode, with nvidia-smi"
+        return Check("peer access", "failed", f"a copy failed ({first_line(error)}). {cure}")
+    if wrong:
+        cure = "Switch off the IOMMU and PCIe ACS in the firmware, or train on one card"
+        return Check("peer access", "failed", f"copies from {', '.join(wrong)} are wrong. {cure}")
+    slower = "; the rest go through the host, which is slower" * (direct < len(pairs))
+    found = f"copies arrive whole, and {direct} of {len(pairs)} routes are direct{slower}"
+    return Check("peer access", "passed", found)
+
+
+def _arrives(source: str, destination: str) -> bool:
+    sent = torch.rand(2**21)  # It is new each time, since memory may still hold an earlier copy.
+    return sent.to(source).to(destination).cpu().equal(sent)
+
+
+def check_disk(config: Config, plan: Plan | None) -> Check:
+    """Whether there is room for the cache, for temporary files and, with a plan, for the run."""
+    places = [
+        (config.cache.folder, "the cache", _LEAST_BYTES, "point ASYNCDFLASH_CACHE_DIR"),
+        (Path(tempfile.gettempdir()), "temporary files", _LEAST_BYTES // 4, "point TMPDIR"),
+    ]
+    if plan:
+        size = (config.train.keep_checkpoints + 2) * _checkpoint_bytes(plan)
+        places.append((Path("runs").absolute(), "checkpoints", size, "point train's --out"))
+    found, faults = [], []
+    for folder, use, size, cure in places:
+        nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+        free = shutil.disk_usage(nearest).free
+        found.append(f"{gb(free)} free for {use} in {folder}")
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            faults.append(f"{folder}, for {use}, cannot be written. Mend that, or {cure} elsewhere")
+        elif free < size:
+            faults.append(f"{found[-1]} is under {gb(size)}. Free some, or {cure} elsewhere")
+    return judged("disk", ", ".join(found), faults)
+
+
+def _checkpoint_bytes(plan: Plan) -> int:
+    """The drafter's float32 weights and their two moments."""
+    return 12 * sum(map(math.prod, plan.drafter.shapes().values()))
