@@ -45,6 +45,8 @@ def settings() -> Iterator[None]:
     with (
         torch._dynamo.config.patch(dynamo),
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+        # Or a convolution keeps a shifted copy of its input for the backward pass.
+        torch._functorch.config.patch(ban_recompute_used_far_apart=False),
         # torch's own keys hold these two, which follow the variables CI and CXX. A bundle built
         # in CI would miss everywhere else.
         torch._functorch.config.patch(error_on_custom_op_aliasing=False),

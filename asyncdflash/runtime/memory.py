@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,9 +15,22 @@ from asyncdflash.model.spec import DrafterSpec, TargetSpec
 from asyncdflash.model.target import decoder_layers
 from asyncdflash.runtime.orchestrator import lookahead
 
-# The CUDA context, and the kernels and scratch that Triton loads outside torch's allocator.
-OUTSIDE_TORCH = 3 * 2**29
-_FRAGMENTATION = 1.04
+# What torch's allocator does not see: the CUDA context, cuBLAS, NCCL, and Triton's kernels.
+OUTSIDE_TORCH = 2 * 2**30
+_FRAGMENTATION = 0.1  # of the activations; what is allocated once leaves no gaps
+
+
+class _Copies(NamedTuple):
+    """How many values of each width a slot holds, as counted on the allocator."""
+
+    hidden: int  # for each layer's backward pass, as are the next three
+    convolved: int  # of the hidden size too, in a DFlash 2
+    attended: int
+    mlp: int
+    logits: int  # of one tile, in the loss
+
+
+_COMPILED, _UNCOMPILED = _Copies(4, 8, 3, 3, 2), _Copies(10, 18, 6, 4, 7)
 
 
 @dataclass(frozen=True)
@@ -35,7 +48,7 @@ class Need:
 
     @property
     def total(self) -> int:
-        return int(self.tensors * _FRAGMENTATION) + OUTSIDE_TORCH
+        return self.tensors + int(self.activations * _FRAGMENTATION) + OUTSIDE_TORCH
 
 
 class Sizes:
@@ -86,8 +99,10 @@ class Sizes:
         features = shapes.tokens * len(spec.target_layers) * spec.hidden_size * size
         waiting = lookahead(len(targets), len(drafters)) * len(drafters) / len(targets)
         target_pass = shapes.tokens * (6 * spec.hidden_size + 3 * self.target.mlp_size) * size
-        # Compute weights, float32 gradients, and a share of the masters and the two moments.
-        state = size + 4 + (8 + (4 if size < 4 else 0)) / len(drafters)
+        # Compute weights and float32 gradients, then a share of the two moments, of the masters,
+        # and of the copy from which other replicas take the new weights.
+        owned = 8 + (4 if size < 4 else 0) + (size if len(drafters) > 1 else 0)
+        state = size + 4 + owned / len(drafters)
         tables = 2 * spec.vocab_size * spec.hidden_size * size
         return Need(
             target=int(share * self._weight_bytes("kept")) + (0 if has_tables else tables),
@@ -102,16 +117,15 @@ class Sizes:
     def _drafter_pass(self, shapes: Shapes, checkpointing: bool) -> int:
         spec, size, rows = self.drafter, self._bytes, shapes.rows
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        per_slot = 4 * spec.hidden_size + 3 * queries + 3 * keys + 3 * spec.mlp_size
-        if spec.dflash2:
-            per_slot += 4 * spec.hidden_size  # each convolution keeps its input
-        layer = (rows * per_slot + shapes.tokens * 3 * keys) * size
+        hidden, convolved, attended, mlp, logits = _COMPILED if shapes.sparse else _UNCOMPILED
+        per_slot = (hidden + (convolved if spec.dflash2 else 0)) * spec.hidden_size
+        per_slot += attended * (queries + keys) + mlp * spec.mlp_size
+        layer = (rows * per_slot + shapes.tokens * attended * keys) * size
         kept = spec.layers * (rows * spec.hidden_size * size if checkpointing else layer)
-        loss = rows * (
-            2 * min(shapes.vocabulary_tile, spec.vocab_size) * size + 16 * spec.hidden_size
-        )
+        tile = min(shapes.vocabulary_tile, spec.vocab_size)
+        loss = rows * (logits * tile * size + 8 * spec.hidden_size)
         # Going backward, each layer's activations give way to its gradients.
-        gradients, scratch = self._parameters * size, rows * 2 * spec.mlp_size * size
+        gradients, scratch = self._parameters * size, rows * 4 * spec.mlp_size * size
         return max(kept + loss, kept + scratch, gradients + layer + scratch)
 
     def _weight_bytes(self, which: str) -> int:
@@ -119,7 +133,8 @@ class Sizes:
         quantisation = str(getattr(self._config, "quantization_config", "")).lower()
         four_bit = any(sign in quantisation for sign in ("bits': 4", "4bit': true", "fp4"))
         # Scales take some room beside the values, and only the layers are quantised.
-        each = (0.55 if four_bit else 1.05) if self.target.quantised else self._bytes
+        stays_small = self.target.quantised and "dequantize': true" not in quantisation
+        each = (0.55 if four_bit else 1.05) if stays_small else self._bytes
         return int(counts[f"{which} layers"] * each + counts[f"{which} rest"] * self._bytes)
 
     @functools.cached_property
