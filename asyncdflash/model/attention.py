@@ -17,7 +17,8 @@ from torch import Tensor
 
 from asyncdflash.model.transfer import upload
 
-_GROUP_ROWS = 64
+# A small group wastes the least arithmetic, and a large one takes the fewest launches.
+_GROUP_ROWS = {"cpu": 64, "cuda": 512}
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class GroupedAttention:
     def __init__(self, seen: Visibility, device: torch.device) -> None:
         self.block_size = seen.block_size
         self.first, self.stop = upload(seen.first, device), upload(seen.stop, device)
-        self.groups = list(_groups(seen))
+        self.groups = list(_groups(seen, _GROUP_ROWS[device.type]))
 
     def __call__(self, *tensors: Tensor) -> Tensor:
         return _Recomputed.apply(self, *tensors)
@@ -53,12 +54,12 @@ class GroupedAttention:
         return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)[0].transpose(0, 1)
 
 
-def _groups(seen: Visibility) -> Iterator[tuple[slice, slice]]:
+def _groups(seen: Visibility, most: int) -> Iterator[tuple[slice, slice]]:
     """Runs of whole blocks whose contexts overlap, as (rows, context tokens)."""
     size, slots = seen.block_size, len(seen.first)
     start = 0
     for end in range(size, slots + 1, size):
-        if end == slots or end - start >= _GROUP_ROWS or seen.first[end] >= seen.stop[end - 1]:
+        if end == slots or end - start >= most or seen.first[end] >= seen.stop[end - 1]:
             first, stop = seen.first[start:end].min(), seen.stop[start:end].max()
             yield slice(start, end), slice(int(first), int(stop))
             start = end
