@@ -3,10 +3,12 @@
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import anyio
+import torch
 
 from asyncdflash import step as step_module
 from asyncdflash.assembly import Assembly, compiler_for
@@ -35,6 +37,16 @@ class Ours:
 
         await self.orchestrator.run(numbers, self.read, after)
         return ends
+
+    async def profile(self, numbers: range, stem: Path) -> None:
+        """Leave a trace of these steps, and a table of the kernels that took the longest."""
+        every_thread = torch.profiler._ExperimentalConfig(profile_all_threads=True)
+        with torch.profiler.profile(experimental_config=every_thread) as profiler:
+            await self.orchestrated(numbers)
+        profiler.export_chrome_trace(f"{stem}.trace.json.gz")
+        where = "device" if self.workload.device.type == "cuda" else "cpu"
+        table = profiler.key_averages().table(f"self_{where}_time_total", 60)
+        stem.with_suffix(".kernels.txt").write_text(table)
 
     async def plain_loop(self, numbers: range) -> dict[str, float]:
         """Seconds by part. It needs a layout of one target and one drafter."""

@@ -1,7 +1,7 @@
 """The training step beside its peers, interleaved, each in a process of its own.
 
 python -m benchmarks.step cpu --data train.jsonl    SmolLM2 on GSM8K, through the real `train`
-python -m benchmarks.step gpu                       Qwen3-8B's shape with the paper's recipe
+python -m benchmarks.step gpu                       Qwen3-8B's shape, with both recipes
 python -m benchmarks.step tiny                      the gpu benchmark's code, small, on the CPU
 """
 
@@ -22,7 +22,7 @@ from asyncdflash.config import load_config
 from asyncdflash.train import train
 from benchmarks import peers
 from benchmarks.ours import Ours, warmed_up
-from benchmarks.workloads import Workload
+from benchmarks.workloads import DEFAULT, Workload
 
 PARTS = ("target", "layers", "loss", "optimiser")
 ONE_LANE = {"workers.targets": ["cpu"], "workers.drafters": ["cpu"]}
@@ -34,15 +34,17 @@ PEERS = {
 
 
 def contend(name: str, options: argparse.Namespace) -> dict[str, Any]:
-    changes = {}
+    changes = DEFAULT if name == "default" else {}
     if options.workload == "cpu" and name in ("loop", "loop-eager"):
         changes = ONE_LANE | {"compile.enabled": name == "loop"}
     workload = Workload(options.workload, options.data, options.steps, changes)
     first, last = workload.measured[0], workload.measured[-1]
 
     async def in_process(ours: Ours) -> tuple[float, dict[str, float]]:
-        if name == "threads":
+        if name in ("paper", "default"):
             ends = await ours.orchestrated(range(1, workload.steps.total + 1))
+            if options.profile:
+                await ours.profile(range(first, first + 1), options.profile / name)
             return ends[last] - ends[first - 1], await ours.plain_loop(workload.measured)
         await ours.plain_loop(range(1, first))
         split = await ours.plain_loop(workload.measured)
@@ -64,7 +66,7 @@ def contend(name: str, options: argparse.Namespace) -> dict[str, Any]:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     if workload.device.type == "cuda":
         peak = torch.cuda.max_memory_allocated()
-    return {"seconds": seconds, "split": split, "peak": peak}
+    return {"seconds": seconds, "split": split, "peak": peak, "flops": workload.totals()["flops"]}
 
 
 def run(name: str) -> dict[str, Any] | None:
@@ -83,10 +85,8 @@ def compare(options: argparse.Namespace) -> None:
             raise SystemExit("SpecForge is not installed: run `make peers`")
         names = ["train", "specforge", "loop", "specforge-fastest", "loop-eager"]
     else:
-        names = [
-            "threads",
-            *(["specforge", "specforge-fastest"] if peers.SPECFORGE.exists() else []),
-        ]
+        peer = ["specforge", "specforge-fastest"] if peers.SPECFORGE.exists() else []
+        names = ["paper", "default", *peer]
     names = options.only or names
     results, limits = defaultdict(list), []
     for _ in range(options.rounds):
@@ -94,12 +94,13 @@ def compare(options: argparse.Namespace) -> None:
         for name in names:
             if result := run(name):
                 results[name].append(result)
-    if options.workload != "cpu" and not results.keys() & PEERS.keys():
+    if options.workload != "cpu" and not options.only and not results.keys() & PEERS.keys():
         print("SpecForge did not run (see `make peers`); the peer is the plain step")
         results["plain"] = list(filter(None, [run("plain")]))
-    if not results.get(names[0]) or not all(limits):
+    if results.get(names[0]) and all(limits):
+        report({name: runs for name, runs in results.items() if runs}, limits, options.steps)
+    if not all(limits) or not all(results.get(name) for name in names if name not in PEERS):
         raise SystemExit(1)
-    report({name: runs for name, runs in results.items() if runs}, limits, options.steps)
 
 
 def report(results: dict[str, list[Any]], limits: list[Any], steps: int) -> None:
@@ -118,8 +119,8 @@ def report(results: dict[str, list[Any]], limits: list[Any], steps: int) -> None
         cells += [f"{seconds / steps:.3f}"]
         cells += [f"{split[p] / steps / len(runs):.3f}" if split[p] else "" for p in PARTS]
         cells += [f"{max(one['peak'] for one in runs) / 2**20:,.0f}"]
-        print("| " + " | ".join(cells) + f" | {work['flops'] / seconds / rate:.0%} |")
-    ours, our_drafter = next(iter(whole.values())), drafter.get("loop") or drafter.get("threads")
+        print("| " + " | ".join(cells) + f" | {runs[0]['flops'] / seconds / rate:.0%} |")
+    ours, our_drafter = next(iter(whole.values())), drafter.get("loop") or drafter.get("paper")
     for name in (name for name in results if name in PEERS):
         alone = f"; the drafter alone {drafter[name] / our_drafter:.2f}" if our_drafter else ""
         print(f"\n{whole[name] / ours:.2f} times {name}{alone}", end="")
@@ -135,6 +136,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=8, help="measured steps a round")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--only", nargs="+", help="contenders, ours first")
+    parser.add_argument("--profile", type=Path, help="a folder for a trace of each recipe's step")
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.contender:

@@ -1,5 +1,6 @@
 """The fixed workloads that every contender runs, and the arithmetic that they need."""
 
+import math
 import tempfile
 import time
 from datetime import date
@@ -33,6 +34,8 @@ PLAIN = {
     "train.vocabulary": "full",
     "train.keep_features_gb": 0.0,
 }
+# What a large target gets when no key is set.
+DEFAULT = {"drafter.kind": "dflash2", "train.loss": "dpace"}
 CPU = {
     "target.model": SMOLLM2,
     "target.dtype": "float32",
@@ -120,6 +123,7 @@ class Workload:
         hidden, queries = spec.hidden_size, spec.heads * spec.head_dim
         keys = 2 * spec.kv_heads * spec.head_dim
         whole_layer = hidden * (2 * queries + keys + 3 * spec.mlp_size)
+        convolutions = sum(math.prod(s) for n, s in spec.shapes().items() if "kernel_proj" in n)
         depth = max(spec.target_layers) + 1
         distinct = len(Row([sample.context for sample in samples]).tokens)
         flops = distinct * (sizes.target_flops() + sizes.drafter_flops()[0])
@@ -129,6 +133,8 @@ class Workload:
             weights = (spec.layers - 1) * rows * whole_layer + trained * whole_layer
             weights += (rows - trained) * hidden * keys  # untrained slots are still attended to
             weights -= (rows - blocks) * hidden * (queries + keys)  # mask slots enter alike
+            if spec.dflash2:  # each slot takes from the one before, so no row can be spared
+                weights = rows * (spec.layers * whole_layer + convolutions)
             seen = float(sample.anchors.mean()) + spec.block_size
             flops += 6 * weights + 4 * trained * hidden * spec.vocab_size
             flops += 12 * queries * seen * ((spec.layers - 1) * rows + trained)
