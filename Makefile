@@ -3,9 +3,11 @@ BIN := .venv/bin
 # The dflash package is the judge in tests; its own pins would replace our torch.
 JUDGE := --no-deps dflash==0.1.0
 TORCH_VERSIONS := 2.11.0 2.13.0 2.14.1
+# The oldest torch is tested with the oldest transformers.
+TRANSFORMERS = $(if $(filter 2.11.%,$*),'transformers==5.17.*')
 TORCH_TESTS := tests/compile/test_flags.py tests/compile/test_seal.py tests/model
 
-.PHONY: setup quickstart test test-slow test-gpu test-torch lint picture answers peers servers
+.PHONY: setup quickstart test test-slow test-gpu test-pretend test-torch card lint picture answers peers servers
 
 setup: .venv/.installed
 
@@ -29,6 +31,24 @@ test-gpu:
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
 	PYTHONPATH=.:cache:cli:$$PYTHONPATH $(PYTHON) -m pytest -m gpu tests/test_gpu.py tests/decoding/test_eval.py
 
+# Likewise: doctor, the GPU tests and the benchmark, within nine minutes.
+OUT ?= runs/card
+card:
+	PYTHONPATH=.:cache:cli:$$PYTHONPATH $(PYTHON) -m benchmarks.card $(OUT)
+
+# The CUDA path on pretend H100s. MARKS=slow runs the rest, and CUDA_TORCH=2.11.0 the oldest torch.
+CUDA_TORCH ?= 2.14.1
+MARKS ?= not slow
+test-pretend: .tools/cuda-$(CUDA_TORCH)/.installed
+	$(<D)/bin/python -c 'import tests.pretend.machine as m; assert m.can_pretend(), "no CUDA 13 build"'
+	$(<D)/bin/python -m pytest -m '$(MARKS)' tests/pretend
+
+.PRECIOUS: .tools/cuda-%/.installed
+.tools/cuda-%/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile torch==$* $(TRANSFORMERS) pytest pytest-timeout hypothesis --editable .
+	touch $@
+
 # The patch, the seal and the targets at both ends of the supported ranges.
 test-torch: $(TORCH_VERSIONS:%=test-torch-%)
 
@@ -38,7 +58,7 @@ test-torch-%: .tools/torch-%/.installed
 .PRECIOUS: .tools/torch-%/.installed
 .tools/torch-%/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet torch==$* $(if $(filter 2.11.%,$*),'transformers==5.17.*') --editable '.[dev]'
+	$(@D)/bin/pip install --quiet torch==$* $(TRANSFORMERS) --editable '.[dev]'
 	$(@D)/bin/pip install --quiet $(JUDGE)
 	touch $@
 

@@ -3,6 +3,7 @@ import shutil
 import site
 import socket
 import subprocess
+import sysconfig
 import venv
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 import torch
 import transformers
 
-from asyncdflash.compile import internals
+from asyncdflash.compile import internals, toolchain
 from asyncdflash.plan import make_plan
 from asyncdflash.warmup import warmup
 from asyncdflash_cache import Cache
@@ -66,6 +67,27 @@ def test_a_miss_with_no_compiler_says_what_to_install(run, cli, monkeypatch, tmp
     monkeypatch.delenv("CXX", raising=False)
     done = cli("warmup", *run.settings, "--set", "drafter.mlp_size=8")
     assert (done.status, "apt-get install g++" in done.err) == (2, True)
+
+
+def test_a_gpu_also_needs_what_triton_needs(monkeypatch, tmp_path):
+    assert toolchain.missing(cuda=False) == []
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert toolchain.missing(cuda=False) == []
+    assert "Triton needs a C compiler, and no-such-compiler" in toolchain.missing(cuda=True)[0]
+    monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
+    assert f"{tmp_path}/Python.h does not exist" in toolchain.missing(cuda=True)[0]
+
+
+def test_a_failed_compile_shows_its_cause(run, cli, monkeypatch):
+    def fail(*_):
+        raise RuntimeError(
+            "the build failed\n" + "a long command\n" * 40 + "ld: cannot find -lcuda"
+        )
+
+    monkeypatch.setattr(internals, "inductor", fail)
+    done = cli("warmup", *run.settings, "--set", "compile.target=false")
+    assert (done.status, "cannot find -lcuda" in done.err) == (1, True)
+    assert "asyncdflash doctor" in done.err and done.err.count("a long command") < 12
 
 
 def test_a_bundle_that_lacks_a_kernel_is_no_hit_and_is_mended(run, shared_cache, tmp_path, cli):

@@ -32,6 +32,9 @@ def environment(cards=1, source=ROOT, **variables):
     """The variables of a process that sees this many pretend cards, and asks no hub."""
     folder = str(_built())
     return os.environ | {
+        # What is compiled here has zeros for some constants. This name goes into a bundle's key,
+        # so that no real card takes it.
+        "TORCHINDUCTOR_PRETEND_CARDS": "1",
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "PYTHONPATH": ":".join(str(source / name) for name in (".", "cache", "cli")),
         "LD_PRELOAD": f"{folder}/libcuda.so.1",

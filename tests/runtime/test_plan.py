@@ -86,6 +86,18 @@ def test_each_shipped_recipe_fits_the_80_gb_cards_that_it_names(gpus, targets, c
     assert "target-0 drafter-0" in done.out
 
 
+def test_weights_that_are_expanded_are_planned_at_their_full_size(gpus, cli, tmp_path):
+    gpus([80])
+    config = qwen3_8b()
+    config.quantization_config = {"quant_method": "fp8"}
+    config.save_pretrained(tmp_path)
+    for trusted, size in (("false", 14.5), ("true", 8.7)):
+        done = cli(
+            "plan", "--target", tmp_path, f"--set=target.trust_remote_code={trusted}", "--json"
+        )
+        assert done.json["devices"]["cuda:0"]["target_gb"] == pytest.approx(size, abs=0.2)
+
+
 def test_a_target_too_large_for_one_gpu_spans_the_fewest_that_hold_it(gpus, targets, cli):
     gpus([24] * 8)
     smaller = "--set", "drafter.layers=2", "--set", "drafter.mlp_size=8192"

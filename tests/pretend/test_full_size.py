@@ -1,0 +1,63 @@
+"""Qwen3-8B's shape with the default recipe on one pretend H100: memory, and the rare paths."""
+
+import subprocess
+import sys
+from collections import Counter
+
+import orjson
+import pytest
+
+from benchmarks.shapes import hybrid_27b, qwen3_8b
+from tests.pretend.hollow import save_hollow
+from tests.pretend.machine import ROOT, environment, rehearse
+from tests.runs import Run
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+
+GIB = 2**30
+
+
+@pytest.fixture
+def run(tmp_path):
+    target = save_hollow(qwen3_8b(), tmp_path / "target")
+    run = Run(target, ROOT / "configs/quickstart/answers.jsonl", tmp_path / "run")
+    run.values = {"drafter.mask_token_id": 3, "data.holdout": 0, "train.steps": 5}
+    return run
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"compile.enabled": False}, {"train.checkpoint_activations": True}],
+    ids=["default", "uncompiled", "recomputed"],
+)
+def test_the_plan_leaves_room_beside_the_allocators_peak_and_no_more_than_that(run, changes):
+    run = run.but(changes)
+    command = [sys.executable, "-m", "asyncdflash_cli", "plan", *run.settings, "--json"]
+    card = orjson.loads(subprocess.check_output(command, env=environment()))["devices"]["cuda:0"]
+    steps, _ = rehearse(run.arguments, "--stop-after", 3)
+    peak = steps[-1]["peak_reserved"][0] / GIB
+    print(f"planned {card['needed_gb']} GiB, peak {peak:.1f} GiB")
+    assert peak + 2 <= card["needed_gb"] <= min(1.15 * peak, card["free_gb"])
+
+
+def test_running_out_of_memory_is_replayed_with_no_compile(run):
+    steps, printed = rehearse(run.arguments, "--stop-after", 4, "--leave", 12)
+    assert printed.count("Replaying in smaller micro-batches") >= 1
+    assert run.events("out_of_memory") and run.steps[:3] == [1, 2, 3]
+    assert not any(Counter(step["counts"])["module loaded"] for step in steps[1:])
+
+
+def test_the_held_out_pass_a_checkpoint_and_the_export(run):
+    """It takes 20 GB of host memory, and as much disk."""
+    run = run.but({"data.holdout": 2, "train.steps": 2})
+    rehearse(run.arguments)
+    assert (run.summary["status"], run.summary["compiles_after_warmup"]) == ("finished", 0)
+    assert run.events("holdout") and run.checkpoints == [2]
+    assert (run.out / "drafter/model.safetensors").stat().st_size > 2e9
+
+
+def test_a_hybrid_target_says_once_what_it_lacks(run, tmp_path):
+    run.target = save_hollow(hybrid_27b(), tmp_path / "hybrid")
+    run = run.but({"drafter.layers": 2, "train.step_tokens": 4096})
+    _, printed = rehearse(run.arguments, "--stop-after", 2)
+    assert printed.count("flash-linear-attention is not installed") == 1
