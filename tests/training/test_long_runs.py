@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import orjson
@@ -49,6 +50,9 @@ def test_any_change_of_the_weights_is_noticed_and_they_are_read_once(
     tiny_run, tmp_path, monkeypatch
 ):
     target = shutil.copytree(tiny_run.target, tmp_path / "target")
+    # The checksum of a file that was written a moment ago is not remembered.
+    later = (target / "model.safetensors").stat().st_ctime_ns + 10**10
+    monkeypatch.setattr(checksum, "time", SimpleNamespace(time_ns=lambda: later))
     run = Run(target, tiny_run.data, tiny_run.out, ONE | {"train.checkpoint_every": 2})
     broken_at(run, 4)
     reads, read = [], checksum._read
