@@ -12,8 +12,8 @@ from asyncdflash_cli.main import app
 from tests.runs import ROOT, write_rows
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
-# Warming up compiles, a tiny random target makes up no usable prompt, and the rest need a network.
-NOT_RUN = re.compile(r"^warmup |data\.invent|://|track\.wandb")
+# The first two compile, a tiny random target makes up no usable prompt, the rest need a network.
+NOT_RUN = re.compile(r"^warmup |^doctor|data\.invent|://|track\.wandb")
 
 
 def commands(page):
