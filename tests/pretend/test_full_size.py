@@ -57,7 +57,9 @@ def test_the_held_out_pass_a_checkpoint_and_the_export(run):
 
 
 def test_a_hybrid_target_says_once_what_it_lacks(run, tmp_path):
-    run.target = save_hollow(hybrid_27b(), tmp_path / "hybrid")
+    config = hybrid_27b()
+    config.num_hidden_layers, config.layer_types = 8, config.layer_types[:8]
+    run.target = save_hollow(config, tmp_path / "hybrid")
     run = run.but({"drafter.layers": 2, "train.step_tokens": 4096})
     _, printed = rehearse(run.arguments, "--stop-after", 2)
     assert printed.count("flash-linear-attention is not installed") == 1
