@@ -51,7 +51,9 @@ class Replica:
         self._eager = Drafter(spec, self.weights, embedding, Kernels())
         self._head = Head(head, spec.logit_multiplier, spec.logit_cap)
         self._objective = objective
-        self._tile = min(shapes.vocabulary_tile, spec.vocab_size)
+        # Triton 3.6 cannot compile the kernel that Inductor writes for a tile of 1,024 or fewer.
+        narrowest = 2048 if shapes.sparse else 0
+        self._tile = min(shapes.vocabulary_tile, max(spec.vocab_size, narrowest))
         self._softmax_head = self._head
         self._vocabulary = torch.arange(spec.vocab_size, device=self.device)
 

@@ -32,7 +32,7 @@ from tests.model.parts import random_sample, replica_for, spec_for
 from tests.targets import tiny_config
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
-SHAPES = Shapes(512, 512, sparse=True, vocabulary_tile=100)
+SHAPES = Shapes(512, 512, sparse=True, vocabulary_tile=2048)
 
 
 def on_host(tensor):
@@ -85,7 +85,7 @@ def with_twins(function):
 
 
 def model_of(family):
-    config = tiny_config(family, num_attention_heads=2, num_key_value_heads=1)
+    config = tiny_config(family, vocab_size=2500, num_attention_heads=2, num_key_value_heads=1)
     model = transformers.AutoModelForCausalLM.from_config(config)
     return model.eval().requires_grad_(False)
 
@@ -158,7 +158,7 @@ def prepare_interpreter():
         blocks = kernel.configs[0].kwargs
         # The interpreter's time goes by the block, and Inductor's kernels take any size of it.
         if "XBLOCK" in blocks and not blocks.keys() & {"YBLOCK", "RSPLIT_SIZE"}:
-            blocks["XBLOCK"] = 4096 if "_poi_" in kernel.fn.__name__ else 256
+            blocks["XBLOCK"] = 4096 if "_poi_" in kernel.fn.__name__ else 128
         return launch(kernel, *arguments, **options)
 
     CachingAutotuner.run = run
