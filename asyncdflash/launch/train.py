@@ -18,6 +18,7 @@ from asyncdflash.launch.messages import Ended
 from asyncdflash.launch.relay import Relay
 from asyncdflash.plan import Plan, plan_machine, under_torchrun
 from asyncdflash.progress import silence
+from asyncdflash.ownership import is_foreign, is_summary, is_traceback
 from asyncdflash.run_folder import RunFolder
 from asyncdflash.runtime.gpus import visible_names
 from asyncdflash.runtime.signals import Interrupt, Signals
@@ -111,6 +112,8 @@ def _raise_the_cause(ended: dict[int, Ended], signals: Signals, run: RunFolder) 
 
 def _record_the_cause(run: RunFolder, error: str, traceback: str) -> None:
     """The first process wrote the summary, and knew only that it had lost another."""
+    if is_foreign(run.summary, is_summary) or is_foreign(run.traceback, is_traceback):
+        return
     with suppress(OSError, ValueError):
         summary = orjson.loads(run.summary.read_bytes())
         if summary.get("status") == "failed":

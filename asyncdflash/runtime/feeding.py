@@ -12,10 +12,11 @@ from asyncdflash.config import Config
 from asyncdflash.runtime.memory import Sizes
 from asyncdflash.runtime.placement import Layout
 
-# The host's time under the GIL for one micro-batch, in milliseconds.
-COMPILED_TARGET_LAYER_MS = 0.8
+# The host's time under the GIL for one micro-batch, in milliseconds: roughly what benchmarks/host.py
+# and a profile of it give on a 2.6 GHz Xeon.
+COMPILED_TARGET_LAYER_MS = 0.7
 EAGER_TARGET_LAYER_MS = 2.0
-DRAFTER_LAYER_MS = 6.0
+DRAFTER_LAYER_MS = 2.0
 FIXED_MS = 10.0
 
 # Threads queue for the GIL, and so leave GPUs idle, well before it is held all the time.
@@ -69,12 +70,13 @@ def pace_of(
     """For one of `processes` that each have this layout. `config` is resolved."""
     spec, train = sizes.drafter, config.train
     assert config.data.max_length and train.anchors and train.step_tokens
-    tokens = min(layout.budget.tokens, train.step_tokens / (processes * len(layout.drafters)))
+    slots = min(train.anchors / config.data.max_length, 1) * spec.block_size  # for each token
+    share = train.step_tokens / (processes * len(layout.drafters))
+    tokens = min(layout.budget.tokens, layout.shapes.rows / slots, share)
     rates = (rate for rate, names in _RATES.items() if any(name in card for name in names))
     flops_a_ms = 1e9 * next(rates, _UNKNOWN_RATE) * _USUAL_SHARE_OF_RATE
     flops_a_ms /= _FLOAT32_SLOWDOWN if dtype == torch.float32 else 1
     per_token, per_slot = sizes.drafter_flops()
-    slots = min(train.anchors / config.data.max_length, 1) * spec.block_size
     again = 4 / 3 if layout.checkpointing else 1  # a second forward pass
     target_ms = tokens * sizes.target_flops() / flops_a_ms
     drafter_ms = tokens * (per_token + slots * per_slot) * again / flops_a_ms

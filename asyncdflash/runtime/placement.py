@@ -18,6 +18,9 @@ from asyncdflash.runtime.gpus import Card
 from asyncdflash.runtime.memory import Need, Sizes
 
 _SLOTS_PER_TOKEN = 4  # so that many short conversations cannot outgrow one long one
+# Tokens and slots. Slots take the memory, and long conversations have few for their tokens, so the
+# first size halves their passes, and the host's work, at little cost.
+_GPU_MICRO_SIZES = [(8192, 16384), (4096, 16384), (2048, 8192), (1024, 4096)]
 _NEVER_FREE = 3 * 2**28  # the driver keeps some of even an idle card
 
 
@@ -115,12 +118,13 @@ def _candidates(config: Config, sizes: Sizes, gpus: list[str], cores: int) -> It
     recompute = train.checkpoint_activations
     for targets, drafters in _workers(config, sizes, gpus, cores):
         on_gpus = "cpu" not in drafters
-        micro_sizes = [4096, 2048, 1024] if on_gpus else [1024]
-        for checkpointing, micro in itertools.product(
-            (False, True) if recompute is None else (recompute,),
-            [train.micro_tokens] if train.micro_tokens else micro_sizes,
+        micro_sizes = _GPU_MICRO_SIZES if on_gpus else [(1024, 4096)]
+        if train.micro_tokens:
+            micro_sizes = [(train.micro_tokens, _SLOTS_PER_TOKEN * train.micro_tokens)]
+        for checkpointing, (micro, slots) in itertools.product(
+            (False, True) if recompute is None else (recompute,), micro_sizes
         ):
-            budget = Budget(micro, max(anchors, _SLOTS_PER_TOKEN * micro // block_size))
+            budget = Budget(micro, max(anchors, slots // block_size))
             shapes = Shapes(
                 tokens=max(micro, config.data.max_length),
                 rows=budget.anchors * block_size,
