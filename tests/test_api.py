@@ -25,7 +25,7 @@ SIGNATURES = {
     "evaluate": "(drafter, *, data, target=None, limit=None, settings=None)",
 }
 RESULTS = {
-    "TrainResult": "drafter steps acceptance_length serve",
+    "TrainResult": "drafter steps acceptance_length serve acceptance_error findings",
     "WarmupResult": "key cache graphs seconds",
     "EvalResult": "acceptance_length lookup_acceptance_length acceptance_by_slot speedup prompts "
     "identical",

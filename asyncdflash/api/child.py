@@ -43,6 +43,8 @@ def _work(name: str, arguments: tuple[Any, ...]) -> object:
             steps=trained.summary.steps,
             acceptance_length=trained.summary.acceptance_length,
             serve=trained.serve,
+            acceptance_error=trained.summary.acceptance_error,
+            findings=tuple(trained.summary.findings),
         )
     if name == "warmup":
         from asyncdflash.warmup import warmup

@@ -10,6 +10,8 @@ class TrainResult:
     steps: int
     acceptance_length: float | None  # held-out; None if nothing was held out
     serve: dict[str, str]  # a command for each server
+    acceptance_error: float | None = None
+    findings: tuple[str, ...] = ()  # why the acceptance length may mislead or disappoint
 
 
 @dataclass(frozen=True, kw_only=True)

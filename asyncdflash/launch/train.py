@@ -16,9 +16,9 @@ from asyncdflash.files import write_json
 from asyncdflash.launch.group import run_group
 from asyncdflash.launch.messages import Ended
 from asyncdflash.launch.relay import Relay
+from asyncdflash.ownership import is_foreign, is_summary, is_traceback
 from asyncdflash.plan import Plan, plan_machine, under_torchrun
 from asyncdflash.progress import silence
-from asyncdflash.ownership import is_foreign, is_summary, is_traceback
 from asyncdflash.run_folder import RunFolder
 from asyncdflash.runtime.gpus import visible_names
 from asyncdflash.runtime.signals import Interrupt, Signals

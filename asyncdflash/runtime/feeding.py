@@ -12,8 +12,8 @@ from asyncdflash.config import Config
 from asyncdflash.runtime.memory import Sizes
 from asyncdflash.runtime.placement import Layout
 
-# The host's time under the GIL for one micro-batch, in milliseconds: roughly what benchmarks/host.py
-# and a profile of it give on a 2.6 GHz Xeon.
+# The host's time under the GIL for one micro-batch, in milliseconds: roughly what
+# benchmarks/host.py and a profile of it give on a 2.6 GHz Xeon.
 COMPILED_TARGET_LAYER_MS = 0.7
 EAGER_TARGET_LAYER_MS = 2.0
 DRAFTER_LAYER_MS = 2.0

@@ -19,6 +19,8 @@ import torch
 from asyncdflash import api
 from asyncdflash.launch.messages import Logged
 from asyncdflash.launch.relay import Relay
+from asyncdflash.launch.train import _record_the_cause
+from asyncdflash.run_folder import RunFolder
 from benchmarks.shapes import qwen3_8b
 from tests.release import surface
 from tests.runs import Run, write_rows
@@ -149,6 +151,13 @@ def test_one_process_that_fails_gives_one_error(tiny_run, tmp_path, rank, fault,
     if (rank, status) == (1, 1):
         assert run.summary["error"].startswith(message)
         assert ("injected fault" in (run.out / "traceback.txt").read_text()) == ("raise" in fault)
+
+
+def test_another_tools_failed_summary_does_not_get_our_error(tmp_path):
+    theirs = b'{"status": "failed"}'
+    (tmp_path / "summary.json").write_bytes(theirs)
+    _record_the_cause(RunFolder(tmp_path), "ours", "our traceback")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [theirs]
 
 
 @pytest.mark.slow
