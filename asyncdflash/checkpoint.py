@@ -41,6 +41,7 @@ class Record:
     lookup_acceptance_length: float | None = None
     initial_acceptance_length: float | None = None
     findings: list[str] = field(default_factory=list)
+    by_source: dict[str, dict[str, Any]] = field(default_factory=dict)
     # The step's epoch, and the steps before that epoch, so that a resume need not count them.
     place: list[int] | None = None
 

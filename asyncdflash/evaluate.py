@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,15 +12,17 @@ import torch
 from asyncdflash.config import Config
 from asyncdflash.data.conversation import Conversation, Message
 from asyncdflash.data.counts import Counts
-from asyncdflash.data.prompts import KEY, prompt_key
+from asyncdflash.data.fit import require_fit
+from asyncdflash.data.prompts import KEY, prompt_key, text_key
 from asyncdflash.data.read import read_conversations
+from asyncdflash.data.template import Spanned
 from asyncdflash.decoding.batched import complete
 from asyncdflash.decoding.lookup import replay
 from asyncdflash.decoding.prompts import Prompter
 from asyncdflash.decoding.script import Request
 from asyncdflash.decoding.speculative import speculate
 from asyncdflash.errors import InputError, RunError
-from asyncdflash.figures import Answer, judge
+from asyncdflash.figures import Answer, apart, judge
 from asyncdflash.model.draft import Draft
 from asyncdflash.model.folder import Saved, check_fits, load_drafter
 from asyncdflash.model.pretrained import load_model, stop_tokens
@@ -54,12 +56,14 @@ class Evaluation:
     differing: list[str]  # the sources of the prompts whose outputs differ
     trained_prompts: int | None  # how many the drafter was trained on; None if that is not known
     findings: list[str]  # why the figure may mislead or disappoint
+    by_source: dict[str, dict[str, Any]] = field(default_factory=dict)  # each entry of the data
 
 
 class _Prompt(NamedTuple):
     source: str
     tokens: list[int]
     key: int
+    entry: int
 
 
 def evaluate(config: Config, drafter: str, limit: int | None = None) -> Evaluation:
@@ -98,11 +102,11 @@ def _read_prompts(config: Config, prompter: Prompter, limit: int | None) -> list
     counts = Counts()
     with phase("reading the prompts", limit, "prompts") as progress:
         for conversation in read_conversations(config.data, counts):
-            source, messages = conversation.source, _opening(conversation)
-            if not messages:
+            source = conversation.source
+            if (prompt := _prompt(conversation, prompter)) is None:
                 reason = "rows have no user's turn"
-            elif tokens := prompter.tokens(Request("", source, messages, conversation.tools)):
-                prompts.append(_Prompt(source, tokens, prompt_key(conversation)))
+            elif prompt.tokens:
+                prompts.append(prompt)
                 progress.advance()
                 if len(prompts) == limit:
                     break
@@ -124,6 +128,21 @@ def _read_prompts(config: Config, prompter: Prompter, limit: int | None) -> list
             "eval needs prompts, or conversations with a user's turn"
         )
     return prompts
+
+
+def _prompt(conversation: Conversation, prompter: Prompter) -> _Prompt | None:
+    """A row's first prompt, if it has one. Its tokens are none if it is too long or is refused."""
+    source, pieces = conversation.source, conversation.pieces
+    if pieces and pieces.are_tokens and not pieces.supervised[0] and any(pieces.supervised):
+        require_fit(prompter.tokenizer, pieces, conversation.text, source)
+        tokens = pieces.values[: pieces.supervised.index(True)]
+        key = text_key(prompter.template.question_of(Spanned(tokens, [(len(tokens),) * 2])))
+        return _Prompt(source, tokens * (len(tokens) <= prompter.longest), key, conversation.entry)
+    if not (messages := _opening(conversation)):
+        return None
+    request = Request("", source, messages, conversation.tools, options=conversation.options)
+    tokens = prompter.tokens(request) or []
+    return _Prompt(source, tokens, prompt_key(conversation), conversation.entry)
 
 
 def _opening(conversation: Conversation) -> list[Message]:
@@ -153,7 +172,7 @@ def _measure(
     tokens = plain_tokens = 0
     seconds = plain_seconds = 0.0
     with phase("decoding", len(prompts), "prompts") as progress:
-        for number, (source, prompt, _) in enumerate(prompts):
+        for number, (source, prompt, *_) in enumerate(prompts):
             seed = config.seed << 32 | number
             draft = Draft(saved.spec, weights, embedding, head)
             # Both end by reading tokens back from the device, so the clock needs no other sync.
@@ -172,6 +191,7 @@ def _measure(
             progress.advance(note=f"(acceptance length {_mean(rounds) or 0:.2f})")
     figures = judge(answers)
     trained, doubts = _overlap(saved, prompts)
+    sources = apart(answers, [one.entry for one in prompts], [*dict.fromkeys(config.data.paths)])
     return Evaluation(
         target=config.target.model,
         device=str(embedding.device),
@@ -191,6 +211,7 @@ def _measure(
         differing=differing,
         trained_prompts=trained,
         findings=doubts + figures.findings,
+        by_source=sources,
     )
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 FEWEST_PROMPTS = 8  # under this, even the error is too uncertain to go by
 _LOOP_RUN = 8  # tokens
@@ -29,6 +29,7 @@ class Figures:
     lookup_acceptance_length: float | None = None
     initial_acceptance_length: float | None = None  # before the first step
     findings: list[str] = field(default_factory=list)  # why the figure may mislead or disappoint
+    by_source: dict[str, dict[str, Any]] = field(default_factory=dict)  # see `apart`
 
     @classmethod
     def of(cls, holder: object) -> Self:
@@ -69,6 +70,23 @@ def judge(answers: Sequence[Answer], initial: float | None = None, warm: bool = 
             "easier to draft than other text."
         )
     return Figures(length, _error(answers, length), lookup, initial, findings)
+
+
+def apart(
+    answers: Sequence[Answer], entries: Sequence[int], names: Sequence[str]
+) -> dict[str, dict[str, Any]]:
+    """The figures of each source, by its name. `entries` has each answer's place in `names`."""
+    sources = {}
+    for entry, name in enumerate(names):
+        own = [answer for answer, at in zip(answers, entries, strict=True) if at == entry]
+        figures = judge(own)
+        sources[name] = {
+            "prompts": len(own),
+            "acceptance_length": figures.acceptance_length,
+            "acceptance_error": figures.acceptance_error,
+            "lookup_acceptance_length": figures.lookup_acceptance_length,
+        }
+    return sources
 
 
 def against_lookup(length: float, lookup: float | None) -> list[str]:

@@ -9,8 +9,9 @@ from itertools import islice
 from pathlib import Path
 
 from asyncdflash.config import Config
-from asyncdflash.data.conversation import Conversation
+from asyncdflash.data.conversation import ENTRY, Conversation
 from asyncdflash.data.counts import Counts
+from asyncdflash.data.first_release import with_first_defaults
 from asyncdflash.data.read import read_conversations
 from asyncdflash.decoding.batched import Capture
 from asyncdflash.decoding.identity import refuse_input_as_output, settings_of
@@ -28,11 +29,13 @@ log = logging.getLogger(__name__)
 # Conversations in memory at once. Fixed, since batches are formed within a window.
 WINDOW = 2048
 
+_SOURCES = "the number of data.paths"
 _UNFIT = "too long for data.max_length or the context, or refused by the chat template"
 NOTES = {
     "cut": "answers reached generate.max_new_tokens and are marked as cut",
     "empty": "answers are empty",
     "kept_calls": "tool calls are kept as recorded, since their recorded results follow",
+    "kept_tokens": "rows of token ids or segments are copied, as they have no turns to rewrite",
     "ended_at_call": "conversations end at a new tool call, which has no result",
     "shortened": f"conversations end early, at a prompt that is {_UNFIT}",
     "skipped": f"conversations are left out, as their prompt is {_UNFIT}",
@@ -53,8 +56,10 @@ class Generated:
     seconds: float
 
 
-def generate(config: Config, out: Path, capture: Capture | None = None) -> Generated:
-    """Write `out`, or what is missing from it."""
+def generate(
+    config: Config, out: Path, capture: Capture | None = None, for_run: bool = False
+) -> Generated:
+    """Write `out`, or what is missing from it. `for_run`, each row says which source it is from."""
     began = time.monotonic()
     if not (config.target.model or (config.generate.endpoint and config.generate.endpoint_model)):
         raise InputError("no target: pass --target MODEL, or set target.model in the config")
@@ -65,13 +70,17 @@ def generate(config: Config, out: Path, capture: Capture | None = None) -> Gener
         )
     out = expanded(out)
     refuse_input_as_output(config.data, out)
-    tokens = 0
-    with open_output(out, settings_of(config)) as output:
+    tokens, settings = 0, settings_of(config)
+    if for_run and len(config.data.entries) > 1:
+        settings[_SOURCES] = len(config.data.entries)
+    with open_output(out, settings) as output:
         if output.state.finished:
             if output.state.weights:
                 output.require_weights(weights_checksum(config))
             log.info("%s is already complete", out)
         else:
+            if output.has_first_rules:
+                config = config.model_copy(update={"data": with_first_defaults(config.data)})
             writer = _writer(config, capture)
             with closing(writer):
                 _Job(config, writer, output).run()
@@ -104,7 +113,7 @@ def _writer(config: Config, capture: Capture | None) -> Writer:
 class _Job:
     def __init__(self, config: Config, writer: Writer, output: Output) -> None:
         self.config, self.writer, self.output, self.state = config, writer, output, output.state
-        self.began = 0.0
+        self.began, self._entries = 0.0, config.data.entries
 
     def run(self) -> None:
         total = self._check_input() + self.config.data.invent
@@ -150,6 +159,12 @@ class _Job:
                     self.writer.check(longest)
                 if total % 100 == 0:
                     progress.advance(100)
+        if counts.misread and self.output.has_first_rules:
+            raise InputError(
+                f"release 0.1.0 began {self.output.path}, and read such rows as {counts.misread} "
+                "in a way that has since been corrected. The file is untouched: finish it with "
+                "that release, or use its rows as they are and choose another --out"
+            )
         for line in counts.lines()[1:]:  # The first has totals, which only a token store knows.
             log.warning("%s", line)
         if self.config.data.invent:
@@ -192,7 +207,8 @@ class _Job:
             window: list[Script] = []
             for request in requests:
                 if len(window) < missing and (text := seen.admit(self.output.known[request.key])):
-                    conversation = Conversation([{"role": "user", "content": text}], request.source)
+                    asked, entry = [{"role": "user", "content": text}], len(self._entries) - 1
+                    conversation = Conversation(asked, request.source, entry=entry)
                     window.append(Script(request.key, conversation, regenerate=True))
             self._answer(window, progress)
             self._count(["invented" for script in window if script.row()], "")
@@ -211,6 +227,8 @@ class _Job:
     def _write(self, script: Script) -> None:
         self._count(script.events, script.conversation.source)
         if row := script.row():
+            if _SOURCES in self.state.settings:
+                row[ENTRY] = script.conversation.entry
             self.output.append(row)
             self._count(["conversations"], script.conversation.source)
 

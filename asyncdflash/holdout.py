@@ -37,6 +37,7 @@ class HeldOut:
 
     samples: list[Sample] = field(default_factory=list)
     foreign: bool = False  # whether the data's own answers are unlike any that the target writes
+    entries: list[int] = field(default_factory=list)  # the source of each sample
 
 
 def answered(
@@ -61,13 +62,14 @@ def answered(
                 kept["answers"] = complete(model, prompts, stop, options, seeds)
             kept["foreign"] = not ours and are_foreign(model, prompts, given)
         write_atomically(path, orjson.dumps({"format": FORMAT, "prompts": prompts} | kept))
-    samples = []
-    for prompt, answer in zip(prompts, kept["answers"], strict=True):
+    samples, entries = [], []
+    for index, prompt, answer in zip(dataset.held_out, prompts, kept["answers"], strict=True):
         tokens = np.array(prompt + answer, np.int32)[:max_length]
         supervised = np.arange(len(tokens)) >= len(prompt)
         if len(anchors := possible_anchors(supervised)):
             samples.append(Sample(tokens, supervised, anchors))
-    return HeldOut(samples, kept["foreign"])
+            entries.append(dataset.entry(index))
+    return HeldOut(samples, kept["foreign"], entries)
 
 
 def replayed(sample: Sample, right: Sequence[int], block_size: int) -> Answer:

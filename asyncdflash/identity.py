@@ -36,6 +36,7 @@ def of_settings(plan: Plan) -> dict[str, Any]:
         "data.max_length": config.data.max_length,
         "data.regenerate": config.data.regenerate,
         "data.invent": config.data.invent,
+        "data.weights": config.data.shares and [round(share, 9) for share in config.data.shares],
         **{f"train.{key}": getattr(config.train, key) for key in _TRAIN},
     }
     return orjson.loads(orjson.dumps(values))
@@ -56,7 +57,12 @@ def of_process(plan: Plan, settings: Mapping[str, Any]) -> dict[str, Any]:
     """What the processes of a run must agree on. Paths, caches and cards may differ."""
     package = Path(__file__).parent
     source = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py"))))
-    local = {"target": {"model"}, "data": {"paths"}, "drafter": {"init"}, "compile": {"target"}}
+    local = {
+        "target": {"model"},
+        "data": {"paths", "weights"},
+        "drafter": {"init"},
+        "compile": {"target"},
+    }
     local |= {"train": {"micro_tokens", "checkpoint_activations", "timeline", "features_dir"}}
     shared = plan.config.model_dump(
         exclude={"cache": True, "workers": True, "track": True, **local}

@@ -9,7 +9,7 @@ import anyio
 from asyncdflash import holdout
 from asyncdflash.advice import doubts
 from asyncdflash.data.steps import Sample
-from asyncdflash.figures import Figures, judge
+from asyncdflash.figures import Figures, apart, judge
 from asyncdflash.files import write_json
 from asyncdflash.runtime.crew import Crew
 from asyncdflash.runtime.orchestrator import Orchestrator
@@ -35,6 +35,7 @@ class Measurer:
         self._crew, self._orchestrator, self._replicas = crew, orchestrator, replicas
         self._dataset, self._answered = start.dataset, held_out.samples
         self._tokenizer, self._sample = start.tokenizer, start.run.sample
+        self._entries = held_out.entries
         self._warm = bool(start.plan.config.drafter.init)
         self.initial = start.record.initial_acceptance_length if start.record else None
         self._doubts = doubts(start.dataset, start.trained_prompts, held_out, start.plan.config)
@@ -58,14 +59,18 @@ class Measurer:
 
         def compare() -> Figures:
             pairs = zip(self._answered, guesses, strict=True)
-            found = judge(
-                [holdout.replayed(*pair, size) for pair in pairs], self.initial, self._warm
-            )
+            answers = [holdout.replayed(*pair, size) for pair in pairs]
+            found = judge(answers, self.initial, self._warm)
             error, lookup = (
                 value and round(value, 4)
                 for value in (found.acceptance_error, found.lookup_acceptance_length)
             )
-            return Figures(length, error, lookup, self.initial, self._doubts + found.findings)
+            sources = apart(answers, self._entries, [*self._dataset.sources])
+            for name, one in self._dataset.sources.items():
+                share = one["share"] if one["weight"] is None else one["weight"]
+                sources[name]["share"] = round(share, 4)
+            findings = self._doubts + found.findings
+            return Figures(length, error, lookup, self.initial, findings, sources)
 
         def tell() -> None:
             log.info("held-out acceptance length %.2f after step %d", length, step)

@@ -24,7 +24,8 @@ from asyncdflash_cache import CacheError
 log = logging.getLogger(__name__)
 
 SUMMARY_FORMAT = 1
-# Of run.json. In format 1 a run holds out its last conversations, and counts all its epochs.
+# Of run.json. In format 1 a run holds out its last conversations, counts all its epochs, and reads
+# its data under the defaults in `data.first_release`.
 FORMAT = 2
 _CURE = "move what is in the way, or pass another --out"
 
@@ -45,6 +46,7 @@ class Summary:
     lookup_acceptance_length: float | None = None
     initial_acceptance_length: float | None = None
     findings: list[str] = field(default_factory=list)
+    by_source: dict[str, dict[str, Any]] = field(default_factory=dict)  # if there are several
     best_step: int | None = None
     advice: str | None = None
     error: str | None = None

@@ -90,7 +90,9 @@ def starting(config: Config, out: Path, cluster: Cluster) -> Iterator[Start]:
             if not binding and identity.differences(facts, earlier.get("identity", {})):
                 earlier = {}
             version = earlier.get("format", 1 if _was_answering(run, config) else FORMAT)
-        version, day = cluster.from_leader([version, earlier.get("began", str(date.today()))])
+        day = earlier.get("began", str(date.today()))
+        digest = binding.get("data.paths", {}).get("content") if version == 1 else None
+        version, day, digest = cluster.from_leader([version, day, digest])
         began = date.fromisoformat(day)
 
         # They may download the weights, so nothing calls them before the data has been checked.
@@ -109,7 +111,7 @@ def starting(config: Config, out: Path, cluster: Cluster) -> Iterator[Start]:
             capture if config.train.keep_features_gb else None,
         )
         with _preparing(run, finished, version, facts, target_name(config), began):
-            dataset = prepare(version > 1)
+            dataset = prepare(version > 1, digest)
             with cluster.together():
                 inputs = identity.of_inputs(sampled(), checksum(), dataset)
             changed = not binding and identity.differences(inputs, earlier.get("identity", {}))

@@ -1,7 +1,8 @@
 """What the API returns. These outlast changes to the trainer's own types, and need no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,3 +31,4 @@ class EvalResult:
     speedup: float
     prompts: int
     identical: bool | None  # None when sampling
+    by_source: dict[str, dict[str, Any]] = field(default_factory=dict)

@@ -17,6 +17,7 @@ from asyncdflash.files import expanded
 from asyncdflash_cache import redact
 
 _EITHER = {"train.steps": "epochs", "train.epochs": "steps"}
+_WEIGHT = "data.weights."
 _URLS = (("cache", "remote"), ("generate", "endpoint"))
 _DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
 _SLIPS = {"\xa0": " ", "True": "true", "False": "false"}
@@ -125,7 +126,8 @@ def _plain_keys(tree: dict[str, Any], path: Path) -> dict[str, Any]:
     for key, value in tree.items():
         if _plain_key(key) in plain:
             raise InputError(f"{path}: {key} is given twice, in two spellings; keep one")
-        plain[_plain_key(key)] = _plain_keys(value, path) if isinstance(value, dict) else value
+        has_keys = isinstance(value, dict) and _plain_key(key) != "weights"  # Those are paths.
+        plain[_plain_key(key)] = _plain_keys(value, path) if has_keys else value
     return plain
 
 
@@ -133,10 +135,16 @@ def _parse(setting: str) -> tuple[str, Any]:
     key, equals, text = setting.partition("=")
     if not equals or not key.strip():
         raise InputError(f"--set {setting}: write KEY=VALUE, as in --set train.lr=1e-3")
+    if _plain_key(key).startswith(_WEIGHT):
+        # The rest of the key is a path, which keeps its spelling and may hold an equals sign.
+        key, _, text = setting.rpartition("=")
+        key = _WEIGHT + key.strip()[len(_WEIGHT) :].strip("\"'")
+    else:
+        key = _plain_key(key)
     try:
-        return _plain_key(key), tomllib.loads(f"value = {text}")["value"]
+        return key, tomllib.loads(f"value = {text}")["value"]
     except (tomllib.TOMLDecodeError, RecursionError):
-        return _plain_key(key), text
+        return key, text
 
 
 def _validate(tree: dict[str, Any]) -> Config:
@@ -176,7 +184,7 @@ def _meant(problem: Any) -> Any:
 
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
-    *sections, last = key.split(".")
+    *sections, last = key.split(".", 2 if key.startswith(_WEIGHT) else -1)
     for section in sections:
         tree = tree.setdefault(section, {})
         if not isinstance(tree, dict):

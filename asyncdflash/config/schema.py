@@ -29,6 +29,21 @@ def _home(path: str) -> str:
     return path
 
 
+def _same_path(name: str) -> str:
+    return os.path.normpath(os.path.expanduser(name))
+
+
+def _by_path(table: Any) -> Any:
+    """TOML reads `chats.jsonl = 3`, with no quotes, as a table `chats` that has a key `jsonl`."""
+    if not isinstance(table, dict):
+        return table
+    flat: dict[str, Any] = {}
+    for name, value in table.items():
+        inner = _by_path(value) if isinstance(value, dict) else None
+        flat |= {name: value} if inner is None else {f"{name}.{k}": v for k, v in inner.items()}
+    return flat
+
+
 # Far above any real run's needs, and far below what overflows a tensor's index or a timer.
 Positive = Annotated[int, Field(gt=0, le=10**12)]
 Count = Annotated[int, Field(ge=0, le=10**12)]
@@ -78,6 +93,46 @@ class DataConfig(Section):
     columns: dict[str, str] = {}
     skip_malformed: bool = False
     thinking: bool | None = None
+    weights: Annotated[dict[str, Quantity], BeforeValidator(_by_path)] = {}
+    answer_last: bool = True
+    learn_once: bool = True
+    unpack_json: bool | None = None
+
+    @property
+    def entries(self) -> list[str]:
+        """The names of the sources, which are the distinct paths and then the invented prompts."""
+        return [*dict.fromkeys(self.paths), *["data.invent"] * bool(self.invent)]
+
+    @property
+    def shares(self) -> list[float] | None:
+        """For each of `entries`, its share of the trained tokens; None with no weights."""
+        if not (self.weights and self.paths):
+            return None
+        weights = {_same_path(name): weight for name, weight in self.weights.items()}
+        given = [weights[_same_path(name)] for name in self.entries]
+        return [weight / sum(given) for weight in given]
+
+    @model_validator(mode="after")
+    def _a_weight_each(self) -> Self:
+        if not (self.weights and self.paths):
+            return self
+        entries, named = (
+            {_same_path(n): n for n in names} for names in (self.entries, self.weights)
+        )
+        if strays := [name for key, name in named.items() if key not in entries]:
+            raise ValueError(
+                f"data.weights has {strays[0]!r}, which is not in data.paths; "
+                f"use the names {', '.join(map(repr, self.entries))}"
+            )
+        if missing := [name for key, name in entries.items() if key not in named]:
+            raise ValueError(
+                f"data.weights has no weight for {missing[0]!r}; give it one, or 0 to leave it out"
+            )
+        if len(named) < len(self.weights):
+            raise ValueError("data.weights has one path twice, in two spellings; keep one")
+        if not any(self.weights.values()):
+            raise ValueError("every one of data.weights is 0, which leaves nothing to train on")
+        return self
 
 
 class GenerateConfig(Section):

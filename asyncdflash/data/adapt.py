@@ -6,8 +6,7 @@ from typing import Any
 from asyncdflash.data.conversation import Message
 from asyncdflash.data.counts import Reason
 from asyncdflash.data.dialect import Dialect, Tools
-
-OPEN, CLOSE = "<think>", "</think>"
+from asyncdflash.data.thoughts import CLOSE, OPEN, reasoning_end
 
 
 def adapt(
@@ -49,7 +48,7 @@ def without_reasoning(message: Message) -> Message:
 def _assistant(message: Message, dialect: Dialect, notes: set[Reason]) -> Message:
     message = dict(message)
     content, reasoning = message["content"], message.get("reasoning_content")
-    if not reasoning and (CLOSE in content or content.lstrip().startswith(OPEN)):
+    if reasoning_end(message):
         if dialect.has_reasoning:
             thought, _, content = content.partition(CLOSE)
             reasoning = thought.lstrip().removeprefix(OPEN).strip("\n")

@@ -1,26 +1,64 @@
 """The one form that every layout of data is read into."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 Message = dict[str, Any]
+ENTRY = "data_entry"  # the field of `generate`'s rows that keeps `Conversation.entry`
+
+
+class Pieces(NamedTuple):
+    """A sequence that needs no chat template, and which of its pieces are supervised."""
+
+    values: list[Any]  # all token ids, or all texts
+    supervised: list[bool]
+
+    @property
+    def are_tokens(self) -> bool:
+        """Whether the pieces are token ids."""
+        return isinstance(self.values[0], int)
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """OpenAI-style messages, or plain text with no roles.
+    """OpenAI-style messages, or plain text with no roles, or the pieces of a finished sequence.
 
     A message has `role` (system, user, assistant or tool) and a string `content`, and may have
     `reasoning_content`, `tool_calls`, `tool_call_id` and `name`. An assistant message with
-    `finish_reason: "length"` was cut off, so the tokens that would close it are not learned.
+    `finish_reason: "length"` was cut off, so the tokens that would close it are not learned, and
+    one with `weight: 0` is context only.
     """
 
     messages: list[Message]
     source: str  # "file, line N", for error messages
     tools: list[dict[str, Any]] | None = None
-    text: str | None = None
+    text: str | None = None  # beside token ids, it is what they should spell
+    pieces: Pieces | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # the row's own, for the chat template
+    entry: int = 0  # which of `data.paths` it came from
+    logged: bool = False  # it is one request, so another row may hold the same chat, further on
+    answer_last: bool = False  # it has answers, and ends on a turn that the target is to answer
+
+    @property
+    def verbatim(self) -> bool:
+        """Whether it is learned as it stands, with no chat template."""
+        return self.text is not None or self.pieces is not None
 
     @property
     def unanswered(self) -> bool:
-        """Whether this is a prompt, or several turns of prompts, that the target must answer."""
-        return self.text is None and all(m["role"] != "assistant" for m in self.messages)
+        """Whether the target must write an answer before this can be learned."""
+        return self.answer_last or (
+            not self.verbatim and all(m["role"] != "assistant" for m in self.messages)
+        )
+
+    def as_row(self) -> dict[str, Any]:
+        """A row that is read back as this conversation."""
+        text = {} if self.text is None else {"text": self.text}
+        if self.pieces and self.pieces.are_tokens:
+            mask = list(map(int, self.pieces.supervised))
+            return {"input_ids": self.pieces.values, "loss_mask": mask, **text}
+        if self.pieces:
+            pairs = zip(*self.pieces, strict=True)
+            return {"segments": [{"text": piece, "label": label} for piece, label in pairs]}
+        extras = {"tools": self.tools, "chat_template_kwargs": self.options}
+        return text or {"messages": self.messages} | {k: v for k, v in extras.items() if v}

@@ -3,7 +3,9 @@
 No table of families: each question is answered by rendering a marked conversation.
 """
 
+import inspect
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import date
 from functools import cached_property
@@ -11,11 +13,13 @@ from typing import Any, NamedTuple
 
 from asyncdflash.data.conversation import Message
 from asyncdflash.data.row import Malformed
+from asyncdflash.data.thoughts import CLOSE, OPEN
 from asyncdflash.errors import InputError, first_line
 
 Tools = list[dict[str, Any]] | None
 MARK = "Zq7markZq7"
 
+_MOST_VARIANTS = 64
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _USER = {"role": "user", "content": "question"}
 _ANSWER = {"role": "assistant", "content": MARK}
@@ -34,7 +38,58 @@ class Dialect:
         self.tokenizer, self.today = tokenizer, today or date.today()
         # Templates know the switch by one name or the other.
         switches = ("enable_thinking", "thinking") if thinking is not None else ()
-        self.options = dict.fromkeys(switches, thinking)
+        self.options: dict[str, Any] = dict.fromkeys(switches, thinking)
+        self._variants: dict[str, Dialect] = {}
+
+    def given(self, options: Mapping[str, Any]) -> "Dialect":
+        """The dialect of a request that has its own template variables, which win over ours."""
+        template = str(self.tokenizer.chat_template) if options else ""
+        used = {k: v for k, v in options.items() if k in template and k not in self._reserved}
+        if not used:
+            return self
+        key = repr(sorted(used.items()))
+        if key not in self._variants:
+            if len(self._variants) == _MOST_VARIANTS:
+                self._variants.clear()
+            variant = self._variants[key] = Dialect(self.tokenizer, None, self.today)
+            variant.options = self.options | used
+        return self._variants[key]
+
+    @cached_property
+    def _reserved(self) -> set[str]:
+        """The names that steer transformers or hold the chat, which data must not set."""
+        steering = inspect.signature(self.tokenizer.apply_chat_template).parameters
+        return {*steering, *self.tokenizer.special_tokens_map, "messages", "conversations", "self"}
+
+    def first_question(self, text: str) -> str | None:
+        """The first user's turn of a chat that this template has rendered, if it can be found."""
+        header, end = self._around_question
+        _, found, rest = text.partition(header) if header else ("", "", "")
+        return rest.partition(end)[0] if found and end else None
+
+    @cached_property
+    def _around_question(self) -> tuple[str, str]:
+        if not self.tokenizer.chat_template:
+            return "", ""
+        try:
+            chat = self.render([_USER, _ANSWER, _USER | {"content": MARK}], prompt=True)
+            *_, header, after = chat.split(MARK)
+        except (Malformed, ValueError):
+            return "", ""
+        if not self.ending.missing:
+            header = header.removeprefix(self.ending.generated).lstrip()
+        token = self._added.search(after)
+        return header, token[0] if token else after
+
+    def spells_a_special_token(self, messages: list[Message]) -> bool:
+        """Whether any text holds a marker that the tokenizer takes for its own."""
+        return any(self._special.search(message["content"]) for message in messages)
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        added = self.tokenizer.added_tokens_decoder.values()
+        special = {token.content for token in added if token.special} - {OPEN, CLOSE}
+        return re.compile("|".join(map(re.escape, special)) or "(?!)")
 
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         if not self.tokenizer.chat_template:

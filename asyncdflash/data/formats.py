@@ -67,7 +67,8 @@ def _text_rows(text: TextIO, head: str, path: Path, columns: Mapping[str, str]) 
     raise InputError(
         f"{path} is not JSON, and its first line, {first!r}, names no known column; add a header "
         "such as prompt,answer, or name yours with --set data.columns.prompt=NAME "
-        "--set data.columns.answer=NAME. For plain text, name the file .txt"
+        "--set data.columns.answer=NAME. For plain text, name its column with "
+        "--set data.columns.text=NAME, or name the file .txt"
     )
 
 

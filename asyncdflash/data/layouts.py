@@ -1,207 +1,265 @@
-"""Which of a row's fields hold the conversation."""
+"""From a row's columns, once any log is unwrapped, to its conversation."""
 
-import functools
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from asyncdflash.data.conversation import Conversation, Message
 from asyncdflash.data.counts import Reason
-from asyncdflash.data.messages import (
-    REASONING_KEYS,
-    fields_of,
-    is_message,
-    nested,
-    plain_name,
-    read_content,
-    read_message,
-    read_tools,
-    text_of,
-)
+from asyncdflash.data.fields import fields_of, is_filled, nested, plain_name, text_of
+from asyncdflash.data.messages import is_chat, is_message, joined, read_chat, said
+from asyncdflash.data.names import MAIN, NAMES, PART, REPLIES, REQUESTS, choose, is_bookkeeping
+from asyncdflash.data.pieces import read_segments, read_tokens
+from asyncdflash.data.reading import Reading
+from asyncdflash.data.requests import filled_parts
 from asyncdflash.data.row import Malformed, Row
-from asyncdflash.errors import InputError
+from asyncdflash.data.switches import is_rejected, template_options
+from asyncdflash.data.thoughts import CLOSE, OPEN, reasoning_end
+from asyncdflash.data.tools import read_tools
 
-# What each part of a conversation may be called. Where a row has several, the first wins.
-NAMES = {
-    "messages": ("messages", "conversations", "conversation", "chat", "dialog", "dialogue"),
-    "prompt": ("instruction", "prompt", "question", "problem", "query", "turns", "user", "human"),
-    "input": ("input", "context", "inputs"),
-    "answer": (
-        *("output", "completion", "response", "answer", "solution", "chosen"),
-        *("assistant", "outputs", "target", "targets"),
-    ),
-    "system": ("system", "system_prompt", "system_message"),
-    "history": ("history",),
-    "reasoning": REASONING_KEYS,
-    "tools": ("tools", "functions"),
-    "text": ("text", "content"),
-}
-_PART = {name: part for part, names in NAMES.items() for name in names}
-_MAIN = ("messages", "prompt", "input", "text")
 _CURE = "name yours, as in --set data.columns.prompt=NAME --set data.columns.answer=NAME"
+_MEDIA = {"image", "images", "video", "videos", "audio", "audios"}
+# With one of these, a row of messages is one request of a log.
+_OF_A_LOG = {"request_id", "trace_id", "session_id", "timestamp", "ts", "created_at", "usage"}
+_OF_A_REPLY = {*REPLIES, *NAMES["answer"], "choices"} - {"result"}
+_PROSE = re.compile(r"\S\s+\S|[^\x00-\x7f]{4}")
 
 
-def checked_columns(columns: Mapping[str, str]) -> dict[str, str]:
-    """`data.columns`, as part of a conversation -> the plain name of its column."""
-    parts = _PART | {part: part for part in NAMES}
-    for key in columns:
-        if plain_name(key) not in parts:
-            raise InputError(
-                f'unknown key data.columns.{key}; write data.columns.PART = "your column", '
-                f"where PART is one of {', '.join(NAMES)}"
-            )
-    return {parts[plain_name(key)]: plain_name(name) for key, name in columns.items()}
+def rows_inside(row: Row, columns: Mapping[str, str]) -> Iterator[Row]:
+    """The rows in `{"data": [...]}`, a table of columns or a table by id; else the row itself."""
 
+    def layout(value: dict[str, Any]) -> str | None:
+        parts = choose(map(plain_name, value), columns)
+        return next((part for part in MAIN if part in parts), None)
 
-def known_columns(columns: Mapping[str, str]) -> set[str]:
-    return {*columns.values(), *(name for part in _MAIN for name in NAMES[part])}
-
-
-def unwrapped(row: Row, columns: Mapping[str, str]) -> Iterator[Row]:
-    """The rows inside `{"data": [...]}` or pandas' table of columns; else the row itself."""
     value, inner = row.value, None
     if isinstance(value, dict) and value:
-        if not _choose(tuple(map(plain_name, value)), tuple(columns.items())).keys() & _MAIN:
-            lists = [v for v in value.values() if isinstance(v, list) and v]
-            lists = [v for v in lists if isinstance(v[0], dict) and not is_message(v[0])]
-            inner = lists[0] if len(lists) == 1 else None
-        elif all(isinstance(v, dict) and v and all(map(str.isdigit, v)) for v in value.values()):
+        objects = all(isinstance(v, dict) and v for v in value.values())
+        if objects and all(all(map(str.isdigit, v)) for v in value.values()):
             indices = next(iter(value.values()))
             inner = [{name: cells.get(i) for name, cells in value.items()} for i in indices]
+        elif not layout(value) and _words(value).isdisjoint((*REQUESTS, "custom_id")):
+            lists = [v for v in value.values() if isinstance(v, list) and v]
+            lists = [v for v in lists if isinstance(v[0], dict) and not is_chat(v)]
+            if not _words(value).isdisjoint(_OF_A_REPLY):
+                lists = [v for v in lists if layout(v[0]) and "finish_reason" not in v[0]]
+            if len(lists) == 1:
+                inner = lists[0]
+            elif objects and len(value) > 1 and len(kinds := {*map(layout, value.values())}) == 1:
+                inner = [*value.values()] if None not in kinds else None
     if inner is None:
         yield row
     else:
         yield from (Row(f"{row.source}, item {n}", item) for n, item in enumerate(inner, 1))
 
 
-def read_layout(row: Row, columns: Mapping[str, str], notes: set[Reason]) -> Conversation | None:
-    """The conversation in a row; None if its fields are empty."""
-    value = nested(row.value)
+def _words(names: Iterable[str]) -> set[str]:
+    return {word for name in names for word in plain_name(name).split(".")}
+
+
+def take_row(value: Any, reading: Reading) -> None:
+    """Give `reading` the fields of a row."""
+    value = nested(value)
     if isinstance(value, list):
-        value, columns = {"messages": value}, {}
+        value, reading.columns = {"messages": value}, {}
     if not isinstance(value, dict):
         raise Malformed(f'a row should be an object such as {{"prompt": ...}}, not {value!r:.60}')
-    fields = fields_of(value)
-    if not fields:
-        return None
-    if "role" in fields and is_message(fields) and not columns:
+    reading.fields = fields_of(value)
+
+
+def read_layout(reading: Reading) -> Conversation | None:
+    """The conversation in a row; None if its fields are empty."""
+    fields, place = reading.fields, reading.source
+    if "role" in fields and is_message(fields) and not reading.columns:
         raise Malformed('the row is a single message; group each chat as {"messages": [...]}')
-    named = tuple(columns.items())
-    # In a table with several layouts, the cells of the other layouts are empty.
-    filled = _choose(tuple(name for name, item in fields.items() if item not in ("", [])), named)
-    parts = {part: fields[name] for part, name in (_choose(tuple(fields), named) | filled).items()}
-    if not filled.keys() & _MAIN:
-        if parts.keys() & _MAIN and "answer" not in filled:
-            return None
-        if parts.keys() & _MAIN:
-            raise Malformed("the row has an answer but its prompt is empty")
-        wanted = f"the columns {[*columns.values()]}" if columns else "a known layout"
-        raise Malformed(f"the fields {[*value]!r:.200} do not have {wanted}; {_CURE}")
-    messages = _messages(parts, filled, notes)
-    if messages is None:
-        return Conversation([], row.source, text=text_of(parts["text"], "the text"))
+    logged = reading.wrapped or not _OF_A_LOG.isdisjoint(fields)
+    options = template_options(reading)
+    filled = filled_parts(reading)
+    parts = choose(fields, reading.columns) | filled
+    if filled.keys().isdisjoint(("messages", "prompt", "input")):
+        if "tokens" in filled:
+            text = text_of(reading.take(filled["text"]), "the text") if "text" in filled else None
+            pieces = read_tokens(filled["tokens"], reading)
+            return pieces and Conversation([], place, text=text, pieces=pieces)
+        if "segments" in filled and "text" not in filled:
+            pieces = read_segments(filled["segments"], reading)
+            return pieces and Conversation([], place, pieces=pieces)
+        if "text" in filled and "answer" not in filled:
+            return Conversation([], place, text=text_of(reading.take(filled["text"]), "the text"))
+    tools = read_tools(reading.take(filled["tools"]), reading) if "tools" in filled else None
+    asked, is_request = _asked(parts, filled, reading)
+    answer = _answer(asked, parts, filled, reading)
+    messages = joined(asked + answer, reading)
+    if answer and answer[0]["role"] == "assistant" and not asked:
+        raise Malformed(_no_prompt(parts, filled, reading))
     if all(m["role"] == "system" or (m["role"] == "user" and not m["content"]) for m in messages):
         return None
-    if parts.get("system") and messages[0]["role"] != "system":
-        messages.insert(0, _message("system", parts["system"], notes))
-    if (reason := fields.get("finish_reason")) and messages[-1]["role"] == "assistant":
-        messages[-1].setdefault("finish_reason", text_of(reason, "finish_reason"))
-    return Conversation(messages, row.source, read_tools(parts.get("tools")))
+    if [*map(dict.keys, messages)] == [{"role", "content"}] and messages[0]["role"] == "assistant":
+        reading.notes.add(Reason.LONE_ANSWER)
+        return Conversation([], place, text=messages[0]["content"])
+    messages = _system(messages, filled, reading) + messages
+    _mark(messages, reading)
+    logged = logged or bool(is_request and answer)
+    return Conversation(messages, place, tools, options=options, logged=logged)
 
 
-@functools.lru_cache(maxsize=256)
-def _choose(present: tuple[str, ...], columns: tuple[tuple[str, str], ...]) -> dict[str, str]:
-    """Part -> the field that holds it. Columns that the user named replace the usual layouts."""
-    named = dict(columns)
-    chosen = {part: name for part, name in columns if name in present}
-    barred: set[str] = set()
-    if named.keys() & {"messages", "text"}:
-        barred = {*_MAIN, "answer"}
-    elif "prompt" in named:
-        barred = {*_MAIN}
-    for part, names in NAMES.items():
-        found = [name for name in names if name in present and name not in named.values()]
-        if found and part not in named and part not in barred:
-            chosen[part] = found[0]
-    return chosen
+def unread_columns(reading: Reading, unanswered: bool) -> Iterator[str]:
+    """The columns left over that have content. Beside a bare prompt, any may be its answer."""
+    for name, value in (reading.set_aside | reading.fields).items():
+        if not is_filled(value) or value in ("{}", "[]") or is_bookkeeping(name):
+            continue
+        if name in _MEDIA:
+            reading.notes.add(Reason.MEDIA)
+        elif (
+            name in PART
+            or (unanswered and not reading.wrapped and isinstance(value, str))
+            or _has_prose(value)
+        ):
+            yield name
 
 
-def _messages(
-    parts: dict[str, Any], filled: dict[str, str], notes: set[Reason]
-) -> list[Message] | None:
+def _has_prose(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_prose, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and bool(_PROSE.search(value))
+
+
+def _asked(
+    parts: dict[str, str], filled: dict[str, str], reading: Reading
+) -> tuple[list[Message], bool]:
+    """All that comes before the answer's column, and whether it was given as messages."""
     if "messages" in filled:
-        messages = _chat(parts["messages"], notes)
-        if "answer" not in filled or (messages and messages[-1]["role"] == "assistant"):
-            return messages
-    elif "prompt" in filled or "input" in filled:
-        if "text" in filled and "answer" not in parts:
+        return read_chat(reading.take(filled["messages"]), reading), True
+    if name := filled.get("prompt") or filled.get("input"):
+        if "text" in filled and "answer" not in parts and reading.reply is None:
             raise Malformed(
                 f"{filled['text']!r} could be the answer or the whole text; choose with --set "
                 f"data.columns.answer={filled['text']} or --set data.columns.text={filled['text']}"
             )
-        messages = _history(parts.get("history"), notes) + _prompt(parts, filled, notes)
-    elif "answer" in filled:
-        messages = [_message("user", parts["text"], notes)]
+        history = read_chat(reading.take(filled["history"]), reading) if "history" in filled else []
+        prompt = reading.take(name)
+        prompt = nested(prompt) if name == "turns" else reading.unpacked(prompt, is_chat, True)
+        if is_message(prompt) or is_chat(prompt):
+            return history + read_chat([prompt] if is_message(prompt) else prompt, reading), True
+        several = isinstance(prompt, list) and all(isinstance(turn, str) for turn in prompt)
+        turns = [m for one in (prompt if several else [prompt]) for m in said("user", one, reading)]
+        if turns:
+            turns[-1]["content"] += "".join(f"\n\n{text}" for text in _inputs(filled, reading))
+        return history + turns, False
+    if "text" in filled:
+        return said("user", reading.take(filled["text"]), reading), False
+    answered = "answer" in filled or reading.reply is not None
+    if reading.fields and not answered and parts.keys().isdisjoint(MAIN):
+        named = [*reading.columns.values()]
+        wanted = f"the columns {named}" if named else "a known layout"
+        raise Malformed(f"the fields {[*reading.fields]!r:.200} do not have {wanted}; {_CURE}")
+    return [], False
+
+
+def _inputs(filled: dict[str, str], reading: Reading) -> Iterator[str]:
+    """The texts that follow the prompt: every column that is called like an input."""
+    first, columns = filled.get("input"), reading.columns
+    others = NAMES["input"] if first and "input" not in columns else ()
+    for name in dict.fromkeys([first, *others]):
+        value = reading.fields.get(name or "", "")
+        texts = value if isinstance(value, list) else [value]
+        if not (name and is_filled(value)) or (name != first and name in columns.values()):
+            continue
+        if name == first or all(isinstance(text, str) for text in texts):
+            reading.take(name)
+            if name != first or texts is value:
+                reading.spellings.add("several inputs")
+            yield from filter(str.strip, (text_of(text, f"the {name}") for text in texts))
+
+
+def _answer(
+    asked: list[Message], parts: dict[str, str], filled: dict[str, str], reading: Reading
+) -> list[Message]:
+    """The turns that follow `asked`. It is cut back where they repeat or continue it."""
+    complete = bool(asked) and asked[-1]["role"] == "assistant"
+    if reading.reply is not None:
+        turns = read_chat(reading.reply, reading)
+    elif "answer" not in (filled if "messages" in filled or not asked else parts):
+        return []
+    elif complete and "messages" in filled:
+        return []  # The column is a reference answer, or a copy.
     else:
-        return None
-    if "answer" not in parts:
-        return messages
-    if _is_chat(answer := _unpacked(parts["answer"])):
-        turns = _chat(answer, notes)
-        # Preference data repeats the prompt at the start of the chosen answer.
-        return turns if turns[0]["role"] != "assistant" else messages + turns
-    messages.append(_message("assistant", answer, notes))
-    if parts.get("reasoning"):
-        messages[-1]["reasoning_content"] = text_of(parts["reasoning"], "the reasoning")
-    return messages
+        turns = _answer_column(asked, reading.take(parts["answer"]), filled, reading)
+    if turns and turns[0]["role"] in ("system", "user"):
+        asked.clear()  # Preference data repeats the prompt at the start of the chosen answer.
+    elif complete and turns and reading.reply is not None:
+        # The log has added the reply to the request, or the request began the answer.
+        begun = asked.pop()["content"]
+        if not joined(turns, reading)[0]["content"].startswith(begun):
+            turns[0]["content"] = begun + turns[0]["content"]
+    return turns
 
 
-def _prompt(parts: dict[str, Any], filled: dict[str, str], notes: set[Reason]) -> list[Message]:
-    part = "prompt" if "prompt" in filled else "input"
-    prompt = nested(parts[part]) if filled[part] == "turns" else _unpacked(parts[part])
-    if _is_chat(prompt):
-        return _chat(prompt, notes)
-    several = isinstance(prompt, list) and all(isinstance(turn, str) for turn in prompt)
-    messages = [_message("user", turn, notes) for turn in (prompt if several else [prompt])]
-    if part == "prompt" and "input" in filled and messages:
-        extra = text_of(parts["input"], f"the {filled['input']}")
-        messages[-1]["content"] += f"\n\n{extra}" if extra.strip() else ""
-    return messages
+def _answer_column(
+    asked: list[Message], value: Any, filled: dict[str, str], reading: Reading
+) -> list[Message]:
+    if isinstance(value, str) and value.startswith("[") and is_chat(inner := nested(value)):
+        value = reading.unpacked(value, is_chat, _goes_on(asked, inner, filled, reading))
+    if is_message(value) or is_chat(value):
+        return read_chat([value] if is_message(value) else value, reading)
+    turns = said("assistant", value, reading)
+    if "reasoning" in filled:
+        thought = text_of(reading.take(filled["reasoning"]), "the reasoning")
+        turns[-1]["reasoning_content"] = thought
+    return turns
 
 
-def _chat(value: Any, notes: set[Reason]) -> list[Message]:
-    turns = nested(value)
-    if isinstance(turns, dict) and turns and all(isinstance(v, list) for v in turns.values()):
-        # `datasets` stores a sequence of structs as a struct of sequences.
-        turns = [
-            dict(zip(turns, cells, strict=False)) for cells in zip(*turns.values(), strict=False)
-        ]
-    if not isinstance(turns, list):
-        raise Malformed(f"the messages should be a JSON list, not {value!r:.60}")
-    turns = [turn if not is_message(inner := nested(turn)) else inner for turn in turns]
-    if all(isinstance(turn, str) for turn in turns):
-        return [_message(("user", "assistant")[i % 2], t, notes) for i, t in enumerate(turns)]
-    return [message for turn in turns for message in read_message(turn, notes)]
+def _goes_on(
+    asked: list[Message], turns: list[Any], filled: dict[str, str], reading: Reading
+) -> bool:
+    """Whether messages in an answer's JSON are this chat's own, and not what it asked for."""
+    scratch = Reading(reading.source, reading.entry, {}, reading.unpack_json)
+    try:
+        found = read_chat(turns, scratch)
+    except Malformed:
+        return False
+    questions = [[m["content"] for m in chat if m["role"] == "user"] for chat in (asked, found)]
+    if found[0]["role"] != "assistant":
+        return questions[1][: len(questions[0])] == questions[0]
+    structured = reading.wrapped or "messages" in filled or Reason.JSON_UNPACKED in reading.notes
+    return not questions[1] and (structured or "instructions" in reading.fields)
 
 
-def _history(value: Any, notes: set[Reason]) -> list[Message]:
-    turns = nested(value) or []
-    if isinstance(turns, list) and all(isinstance(t, list) and len(t) == 2 for t in turns):
-        turns = [text for pair in turns for text in pair]
-    return _chat(turns, notes)
+def _no_prompt(parts: dict[str, str], filled: dict[str, str], reading: Reading) -> str:
+    if reading.reply is not None:
+        return "the row is a reply with no request; add the file that has the requests"
+    if not parts.keys().isdisjoint(MAIN):
+        return "the row has an answer but its prompt is empty"
+    name = filled["answer"]
+    return (
+        f"the fields {[*reading.fields, name]!r:.200} have an answer and no prompt; {_CURE}, or "
+        f"learn it as plain text with --set data.columns.text={name}"
+    )
 
 
-def _message(role: str, content: Any, notes: set[Reason]) -> Message:
-    message = {"role": role}
-    read_content(content, message, notes)
-    return message
+def _system(messages: list[Message], filled: dict[str, str], reading: Reading) -> list[Message]:
+    """The turn of the system's column. The Responses API's instructions precede any other."""
+    name = filled.get("system")
+    if not name or (messages[0]["role"] == "system" and "instructions" not in name):
+        if name and reading.fields[name] == messages[0]["content"]:
+            reading.take(name)
+        return []
+    system = reading.take(name)
+    return read_chat(system, reading) if is_chat(system) else said("system", system, reading)
 
 
-def _unpacked(value: Any) -> Any:
-    """A prompt or an answer may itself be JSON, so only a list of messages is unpacked."""
-    if isinstance(value, str) and value.startswith("[") and _is_chat(inner := nested(value)):
-        return inner
-    return [value] if is_message(value) else value
-
-
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and is_message(value[0])
+def _mark(messages: list[Message], reading: Reading) -> None:
+    """Apply what the row says of its last answer, and count the guesses about tags."""
+    last = messages[-1]
+    if last["role"] == "assistant":
+        if reason := reading.fields.pop("finish_reason", None):
+            last.setdefault("finish_reason", text_of(reason, "finish_reason"))
+        if is_rejected(reading):
+            last["weight"] = 0
+    for message in messages:
+        if message["role"] == "assistant" and "think>" in (content := message["content"]):
+            end = reasoning_end(message)
+            if CLOSE in content[end:] or (not end and content.lstrip().startswith(OPEN)):
+                reading.notes.add(Reason.TAG_AS_TEXT)
+            if end and OPEN not in content[:end]:
+                reading.notes.add(Reason.LONE_TAG)

@@ -7,7 +7,7 @@ import numpy as np
 
 from asyncdflash.data.conversation import Conversation
 from asyncdflash.data.counts import Counts, Reason
-from asyncdflash.data.prompts import KEY, prompt_key
+from asyncdflash.data.prompts import KEY, prompt_key, text_key
 from asyncdflash.data.row import unusable
 from asyncdflash.data.template import ChatTemplate, Encoded, Spanned
 
@@ -27,6 +27,8 @@ class Packed:
     lengths: bytes
     prompts: bytes  # the key of each conversation that was kept
     unanswered: bytes  # the key of each prompt that has no answer
+    entries: bytes  # the source of each of `prompts`
+    unanswered_entries: bytes
     counts: Counts
 
 
@@ -45,10 +47,13 @@ class Packer:
         spans: list[tuple[int, int]] = []
         lengths: list[int] = []
         prompts: list[int] = []
+        entries: list[int] = []
         results = self.template.encode_batch(answered, self.max_length)
         for conversation, encoded in zip(answered, results, strict=True):
             if kept := self._kept(encoded, conversation.source, counts):
-                prompts.append(prompt_key(conversation))
+                question = self.template.question_of(kept[0]) if conversation.pieces else None
+                prompts.append(prompt_key(conversation) if question is None else text_key(question))
+                entries.append(conversation.entry)
             for number, sequence in enumerate(kept):
                 spans += [(len(tokens) + start, len(tokens) + end) for start, end in sequence.spans]
                 tokens += sequence.tokens
@@ -64,6 +69,8 @@ class Packer:
             np.array(lengths, WORD).tobytes(),
             np.array(prompts, KEY).tobytes(),
             np.array(unanswered, KEY).tobytes(),
+            np.array(entries, WORD).tobytes(),
+            np.array([one.entry for one in conversations if one.unanswered], WORD).tobytes(),
             counts,
         )
 
@@ -83,6 +90,7 @@ class Packer:
                 kept.append(Spanned(sequence.tokens[:limit], spans))
         if not kept:
             short = Reason.SHORT_ANSWER if encoded.sequences else Reason.EMPTY_ANSWER
+            short = Reason.UNWANTED if Reason.UNWANTED in notes else short
             counts.note(Reason.LONG_PROMPT if Reason.TOO_LONG in notes else short, source)
             return []
         counts.conversations += 1
@@ -98,6 +106,7 @@ def batches(conversations: Iterable[Conversation]) -> Iterator[list[Conversation
     for conversation in conversations:
         batch.append(conversation)
         size += len(conversation.text or "") + len(str(conversation.tools))
+        size += len(str(conversation.pieces.values)) if conversation.pieces else 0
         size += sum(len(str(value)) for m in conversation.messages for value in m.values())
         if len(batch) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
             yield batch

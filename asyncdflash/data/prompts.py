@@ -7,6 +7,7 @@ they count as copies, and a shared system prompt counts for nothing.
 import hashlib
 import re
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,11 @@ def prompt_key(conversation: Conversation) -> int:
     if text is None:
         asked = next((one for one in messages if one["role"] == "user"), None)
         text = asked["content"] if asked else "".join(one["content"] for one in messages)
+    return text_key(text)
+
+
+def text_key(text: str) -> int:
+    """The key of a prompt that is this text."""
     letters = re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text).casefold())
     return int.from_bytes(hashlib.blake2b(letters.encode(), digest_size=8).digest())
 
@@ -41,6 +47,19 @@ def choose_held_out(keys: Keys, count: int) -> Keys:
     distinct, copies = np.unique(keys, return_counts=True)
     bulky = (10 * copies > len(keys)) & (copies > 2 * np.median(copies))
     return distinct[np.argsort(bulky, kind="stable")[:count]]
+
+
+def choose_from_each(
+    keys: Keys, entries: NDArray[np.uint32], shares: Sequence[float], count: int
+) -> Keys:
+    """As `choose_held_out`, from each source by its share, and never over half of one's prompts."""
+    ranked = []
+    for entry, share in enumerate(shares):
+        own = keys[entries == entry]
+        own = choose_held_out(own, len(own)) if share and len(own) else own[:0]
+        most = min(len(own) // 2, count)
+        ranked += [(rank / share, int(key)) for rank, key in enumerate(own[:most])]
+    return np.array([*dict.fromkeys(key for _, key in sorted(ranked))][:count], KEY)
 
 
 def save_prompts(path: Path, keys: Keys) -> None:

@@ -18,6 +18,7 @@ _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 @dataclass
 class Sources:
     found: list[Path | HubSet] = field(default_factory=list)
+    entries: list[int] = field(default_factory=list)  # for each, which of the paths it is from
     left_out: list[Path] = field(default_factory=list)  # in a folder, but not named like data
 
 
@@ -25,6 +26,7 @@ def find_sources(paths: Sequence[str]) -> Sources:
     if not paths:
         raise InputError("no data: pass --data PATH, or set data.paths in the config")
     sources = Sources()
+    distinct = {name: entry for entry, name in enumerate(dict.fromkeys(paths))}
     for name in paths:
         expanded = os.path.expanduser(name)
         if os.path.exists(expanded):
@@ -42,6 +44,7 @@ def find_sources(paths: Sequence[str]) -> Sources:
         else:
             problem = "matches no file" if glob.has_magic(name) else "does not exist"
             raise InputError(f"the data {name!r} {problem} (looked from {Path.cwd()})")
+        sources.entries += [distinct[name]] * (len(sources.found) - len(sources.entries))
     return sources
 
 

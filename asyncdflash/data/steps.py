@@ -14,6 +14,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from asyncdflash.data.mix import Mix
 from asyncdflash.progress import phase
 
 _ALWAYS_SEEN = 64
@@ -77,11 +78,14 @@ class Steps:
         steps: int | None,
         epochs: int | None,
         count_all: bool = False,
+        mix: Mix | None = None,
     ) -> None:
         """Train on the first `count` conversations, for `steps` if given and else for `epochs`.
 
         Very many epochs are each taken to be as long as the first ones, unless `count_all` is set.
+        An epoch has each conversation once, or else what `mix` draws.
         """
+        self._mix = mix
         self._conversations, self._lengths = conversations, conversations.lengths[:count]
         self._seed, self._step_tokens, self._anchors = seed, step_tokens, anchors
         self._cached: tuple[int, NDArray[np.int64], list[int]] | None = None
@@ -93,7 +97,9 @@ class Steps:
         counted = epochs if count_all else min(epochs, most)
         self._count_while(lambda: len(self._before) <= counted, slow=counted > most)
         self.total = steps or self._before[-1] * epochs // counted
-        self.single_epoch = self.total <= self._before[1]
+        self.single_epoch = self.total <= self._before[1] and not (
+            mix and mix.epoch(1).max() >= count
+        )
 
     def epoch(self, step: int) -> int:
         """Steps and epochs both count from 1."""
@@ -130,8 +136,9 @@ class Steps:
     def _cut(self, epoch: int) -> tuple[NDArray[np.int64], list[int]]:
         """The epoch's shuffle, and its steps' bounds. A conversation over the budget is alone."""
         if not self._cached or self._cached[0] != epoch:
-            order = np.random.RandomState([self._seed, epoch]).permutation(len(self._lengths))
-            before = np.concatenate(([0], self._lengths[order].cumsum()))
+            random, count = np.random.RandomState([self._seed, epoch]), len(self._lengths)
+            order = random.permutation(self._mix.epoch(epoch) if self._mix else count)
+            before = np.concatenate(([0], self._lengths[order % count].cumsum()))
             cuts = [0]
             while cuts[-1] < len(order):
                 fits = before.searchsorted(before[cuts[-1]] + self._step_tokens, "right") - 1
@@ -140,8 +147,8 @@ class Steps:
         return self._cached[1:]
 
     def sample(self, epoch: int, index: int) -> Sample:
-        """A conversation with the anchors that it has in this epoch."""
-        tokens, supervised = self._conversations[index]
+        """A conversation with the anchors that it has in this epoch. A mix's repeats get others."""
+        tokens, supervised = self._conversations[index % len(self._lengths)]
         self._random.seed([self._seed, epoch, index])
         anchors = self._random.permutation(possible_anchors(supervised))[: self._anchors]
         return Sample(tokens.copy(), supervised.copy(), np.sort(anchors))

@@ -13,25 +13,31 @@ import numpy as np
 import orjson
 
 from asyncdflash.config import DataConfig
+from asyncdflash.data import prompts
 from asyncdflash.data.conversation import Conversation
-from asyncdflash.data.counts import Counts
-from asyncdflash.data.pack import Packer, batches
+from asyncdflash.data.counts import Counts, Reason
+from asyncdflash.data.pack import WORD, Packer, batches
 from asyncdflash.data.parallel import pack_all
 from asyncdflash.data.prompts import KEY, prompt_key
 from asyncdflash.data.read import read_conversations
 from asyncdflash.data.sources import find_sources, kind_of
-from asyncdflash.data.store_file import TokenStore, Writer, load
+from asyncdflash.data.store_file import FORMAT, TokenStore, Writer, load
 from asyncdflash.data.template import ChatTemplate
 from asyncdflash.errors import InputError
 from asyncdflash.progress import phase
 
-__all__ = ["TokenStore", "content_key", "default_max_length", "open_data", "prepare"]
+__all__ = [
+    "TokenStore",
+    "content_key",
+    "default_max_length",
+    "first_release_store",
+    "open_data",
+    "prepare",
+]
 
 log = logging.getLogger(__name__)
 
 DEFAULT_MAX_LENGTH = 3072
-# Raise it when the file's layout changes, or the same data would give other tokens or counts.
-FORMAT = 1
 
 
 def default_max_length(model_config: Any) -> int:
@@ -39,25 +45,44 @@ def default_max_length(model_config: Any) -> int:
     return min(DEFAULT_MAX_LENGTH, positions or DEFAULT_MAX_LENGTH)
 
 
-def open_data(data: DataConfig, template: ChatTemplate, folder: Path) -> TokenStore:
-    """The data's token store, found in `folder` or else made."""
+def open_data(
+    data: DataConfig, template: ChatTemplate, folder: Path, generated: bool = False
+) -> TokenStore:
+    """The data's token store, found in `folder` or else made. See `read_conversations`."""
     assert data.max_length is not None, "fill it in with default_max_length"
-    counts = Counts()
+    counts, sources, key = Counts(), find_sources(data.paths), None
+    if content := content_key(data):
+        rules = [data.answer_last, data.learn_once, data.unpack_json, generated]
+        key = _digest([content, sources.entries, rules, prompts.FORMAT])
+        if not _path(folder, FORMAT, key, template, data.max_length, data.skip_malformed).exists():
+            older = first_release_store(data, template, folder, content)
+            if older is not None and _brought_up_to_date(older, data, generated):
+                return older
 
-    def conversations(noted: Counts) -> Iterator[Conversation]:
-        yield from read_conversations(data, noted)
+    def conversations() -> Iterator[Conversation]:
+        yield from read_conversations(data, counts, generated)
 
     return prepare(
-        conversations(counts),
+        conversations(),
         template,
         data.max_length,
         folder,
         counts,
-        content_key(data),
+        key,
         skip_malformed=data.skip_malformed,
-        files=[str(source) for source in find_sources(data.paths).found],
-        again=conversations(Counts()),
+        files=[str(source) for source in sources.found],
     )
+
+
+def first_release_store(
+    data: DataConfig, template: ChatTemplate, folder: Path, content: str | None
+) -> TokenStore | None:
+    """What release 0.1.0 made of the data whose `content_key` this is, if `folder` still has it."""
+    assert data.max_length is not None
+    path = content and _path(folder, 1, content, template, data.max_length, data.skip_malformed)
+    if (store := load(path) if path else None) is not None:
+        _point_to([str(source) for source in find_sources(data.paths).found], store)
+    return store
 
 
 def content_key(data: DataConfig) -> str | None:
@@ -84,22 +109,19 @@ def prepare(
     *,
     skip_malformed: bool = False,
     files: Sequence[str] = (),
-    again: Iterable[Conversation] = (),
 ) -> TokenStore:
     """The store of those conversations that have an anchor; `counts` becomes the store's.
 
     With a `key`, the store is kept, and one that was kept before is returned without touching
     `conversations`. `skip_malformed` skips those that the chat template refuses. `files` names
-    the data, so that a kept store's counts point to where it is now. `again` is a second reading
-    of the data, for a kept store that lacks its prompts' keys.
+    the data, so that a kept store's counts point to where it is now.
     """
     path = None
     with ExitStack() as stack:
         if key is not None:
-            name = _digest([FORMAT, key, template.fingerprint, max_length, skip_malformed])
-            path = folder / f"{name[:32]}.tokens"
+            path = _path(folder, FORMAT, key, template, max_length, skip_malformed)
             locked = _lock(path, stack)
-            if (store := load(path)) is not None and _with_keys(store, again):
+            if (store := load(path)) is not None:
                 _point_to(files, store)
                 vars(counts).update(vars(store.counts))
                 return store
@@ -114,15 +136,30 @@ def prepare(
         return writer.finish(counts, list(files))
 
 
-def _with_keys(store: TokenStore, conversations: Iterable[Conversation]) -> bool:
-    """Give a store any keys that it lacks. False if it skipped rows, since it cannot say which."""
-    if len(store.keys) < store.rows:
-        answered, unanswered = array("Q"), array("Q")
-        with phase("reading the prompts"):
-            for one in conversations:
-                (unanswered if one.unanswered else answered).append(prompt_key(one))
-        store.keys = np.array(answered + unanswered, KEY)
-    return len(store.keys) == store.rows
+def _path(
+    folder: Path, version: int, key: str, template: ChatTemplate, max_length: int, skip: bool
+) -> Path:
+    return folder / f"{_digest([version, key, template.fingerprint, max_length, skip])[:32]}.tokens"
+
+
+def _brought_up_to_date(store: TokenStore, data: DataConfig, generated: bool) -> bool:
+    """Give a store of format 1 its keys and entries. False if the data now gives other rows."""
+    keys, entries, counts = (array("Q"), array("Q")), (array("I"), array("I")), Counts()
+    with phase("reading the prompts"):
+        for one in read_conversations(data, counts, generated):
+            if counts.misread or one.answer_last or Reason.PARTLY_RELOGGED in counts.reasons:
+                return False
+            keys[one.unanswered].append(prompt_key(one))
+            entries[one.unanswered].append(one.entry)
+    # A store that skipped rows cannot say which.
+    kept = [store.counts.conversations, store.counts.prompts_only]
+    if counts.misread or Reason.RELOGGED in counts.reasons or [*map(len, keys)] != kept:
+        return False
+    store.keys = np.array(keys[0] + keys[1], KEY)
+    store.entries = np.array(entries[0] + entries[1], WORD)
+    store.counts.reasons |= counts.reasons
+    store.counts.unread = counts.unread
+    return True
 
 
 def _lock(path: Path, stack: ExitStack) -> bool:
@@ -142,7 +179,7 @@ def _lock(path: Path, stack: ExitStack) -> bool:
 
 def _point_to(files: Sequence[str], store: TokenStore) -> None:
     renamed = dict(zip(store.files, files, strict=False))
-    for tally in store.counts.reasons.values():
+    for tally in (*store.counts.reasons.values(), *store.counts.unread.values()):
         for old, new in renamed.items():
             if tally.first.startswith(f"{old}, "):
                 tally.first = new + tally.first.removeprefix(old)

@@ -1,10 +1,11 @@
 """The token store's one file.
 
-    tokens | lengths | prompts | JSON | the JSON's size | SHA-256 of all before it
+    tokens | lengths | prompts | entries | JSON | the JSON's size | SHA-256 of all before it
 
 Tokens and lengths are 32-bit words whose top bit is a flag (see `pack`). Prompts are 64-bit keys:
 one for each conversation, then one for each prompt with no answer. The JSON's `prompts` is their
-format, and a store from before there were any lacks both.
+format. Entries are words, one for each key, that say which of `data.paths` its row came from.
+A store of format 1 has no entries, and may have no prompts.
 """
 
 import copy
@@ -31,6 +32,9 @@ from asyncdflash.errors import RunError
 
 log = logging.getLogger(__name__)
 
+# Raise it when the file's layout changes, or the same data would give other tokens or counts.
+FORMAT = 2
+_SEQUENCES_AT_ONCE = 512
 _SIZE = struct.Struct("<Q")
 _CHECKSUM = hashlib.sha256().digest_size
 
@@ -53,10 +57,12 @@ class TokenStore:
         self.conversation = np.cumsum(index < FLAG, dtype=np.int64) - 1
         self._ends = np.cumsum(self.lengths)
         self.keys: prompts.Keys = np.empty(0, prompts.KEY)
-        if about.get("prompts") == prompts.FORMAT:
-            self.keys = np.frombuffer(
-                content, prompts.KEY, self.rows, self._words.nbytes + index.nbytes
-            )
+        self.entries: NDArray[np.uint32] = np.zeros(self.rows, WORD)
+        if about.get("format") == FORMAT:
+            start = self._words.nbytes + index.nbytes
+            self.keys = np.frombuffer(content, prompts.KEY, self.rows, start)
+            self.entries = np.frombuffer(content, WORD, self.rows, start + self.keys.nbytes)
+            self.counts.misread = about["misread"]
 
     @property
     def rows(self) -> int:
@@ -72,6 +78,17 @@ class TokenStore:
     def duplicates(self) -> int:
         """How many of the rows repeat the prompt of an earlier one."""
         return self.rows - len(np.unique(self.keys))
+
+    def supervised_counts(self) -> NDArray[np.int64]:
+        """How many tokens of each sequence are supervised."""
+        counts = np.zeros(len(self), np.int64)
+        on_disk = np.argsort(self._ends)
+        for first in range(0, len(self), _SEQUENCES_AT_ONCE):
+            some = on_disk[first : first + _SEQUENCES_AT_ONCE]
+            starts = self._ends[some] - self.lengths[some]
+            flags = self._words[starts[0] : self._ends[some[-1]]] >= FLAG
+            counts[some] = np.add.reduceat(flags, starts - starts[0], dtype=np.int64)
+        return counts
 
     def reordered(self, order: NDArray[np.int64]) -> Self:
         """The same store, in which sequence `i` is this one's `order[i]`."""
@@ -119,6 +136,7 @@ class Writer:
         self.partial = path.with_suffix(".partial") if path else None
         self.lengths, self.checksum = bytearray(), hashlib.sha256()
         self.prompts, self.unanswered = bytearray(), bytearray()
+        self.entries, self.unanswered_entries = bytearray(), bytearray()
         self.moved = False
         self.file: IO[bytes]
         try:
@@ -132,15 +150,17 @@ class Writer:
         self.lengths += packed.lengths
         self.prompts += packed.prompts
         self.unanswered += packed.unanswered
+        self.entries += packed.entries
+        self.unanswered_entries += packed.unanswered_entries
 
     def finish(self, counts: Counts, files: list[str]) -> TokenStore:
         digest = self.checksum.copy()
         digest.update((np.frombuffer(self.lengths, WORD) & ~FLAG).tobytes())
         about: dict[str, Any] = {"counts": counts.to_json(), "digest": digest.hexdigest()}
-        text = orjson.dumps(about | {"files": files, "prompts": prompts.FORMAT})
-        self._write(
-            bytes(self.lengths + self.prompts + self.unanswered) + text + _SIZE.pack(len(text))
-        )
+        about |= {"format": FORMAT, "prompts": prompts.FORMAT, "misread": counts.misread}
+        text = orjson.dumps(about | {"files": files})
+        self._write(bytes(self.lengths + self.prompts + self.unanswered))
+        self._write(bytes(self.entries + self.unanswered_entries) + text + _SIZE.pack(len(text)))
         self._write(self.checksum.digest())
         if self.partial and self.path and not self.moved:
             try:

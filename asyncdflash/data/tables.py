@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TextIO
 
-from asyncdflash.data.layouts import NAMES, known_columns
-from asyncdflash.data.messages import plain_name
+from asyncdflash.data.fields import plain_name
+from asyncdflash.data.names import NAMES, is_known
 from asyncdflash.data.row import MAX_ROW_SIZE, Malformed, Row, too_large, undecodable, without_nulls
 from asyncdflash.errors import InputError, first_line, printable
 
@@ -26,19 +26,17 @@ class Header(NamedTuple):
 
 def find_header(head: str, columns: Mapping[str, str], maybe_prose: bool) -> Header | None:
     """The first line that names known columns. Titles and `sep=` lines may come before it."""
-    known = known_columns(columns)
-    named = known | {*NAMES["answer"], "id"}
+    others = {*NAMES["answer"], "id"}
     lines = [(n, line) for n, line in enumerate(head.split("\n"), 1) if line.strip()]
     for number, line in lines[: 1 if maybe_prose else _TITLE_LINES]:
         splits = {
             s: next(csv.reader([line], delimiter=s, skipinitialspace=True)) for s in _SEPARATORS
         }
-        hits = {s: sum(plain_name(name) in known for name in splits[s]) for s in _SEPARATORS}
+        hits = {s: sum(is_known(name, columns) for name in splits[s]) for s in _SEPARATORS}
         best = max(_SEPARATORS, key=hits.__getitem__)
         # "Hello, user" is a sentence; "question, answer" is a header.
-        if hits[best] and (
-            not maybe_prose or sum(plain_name(n) in named for n in splits[best]) > 1
-        ):
+        named = [n for n in splits[best] if is_known(n, columns) or plain_name(n) in others]
+        if hits[best] and (not maybe_prose or len(named) > 1):
             padded = best in line and not re.search(f"{re.escape(best)}[^ ]", line)
             return Header(number, best, splits[best], padded)
     return None

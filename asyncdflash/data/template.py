@@ -6,9 +6,10 @@ does when it drops old reasoning, a new sequence starts.
 """
 
 import hashlib
+import itertools
 import logging
 import sys
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
@@ -19,11 +20,13 @@ import orjson
 from numpy.typing import NDArray
 
 from asyncdflash.data.adapt import adapt
-from asyncdflash.data.conversation import Conversation, Message
+from asyncdflash.data.conversation import Conversation, Message, Pieces
 from asyncdflash.data.counts import Reason
 from asyncdflash.data.dialect import Dialect, Tools
+from asyncdflash.data.fit import require_fit
 from asyncdflash.data.row import Malformed
-from asyncdflash.data.turns import learnable, render_turn
+from asyncdflash.data.runs import Run, runs
+from asyncdflash.data.turns import learnable
 from asyncdflash.errors import InputError, printable
 
 log = logging.getLogger(__name__)
@@ -76,15 +79,24 @@ class ChatTemplate:
                 "data.thinking has no effect: the target's chat template has no such switch"
             )
 
-    def prompt(self, messages: list[Message], tools: Tools = None) -> list[int]:
+    def prompt(
+        self, messages: list[Message], tools: Tools = None, options: Mapping[str, Any] | None = None
+    ) -> list[int]:
         """The tokens that a server feeds the model to get the next assistant turn."""
+        dialect = self._dialect.given(options or {})
         for as_text in (False, True):
             try:
-                adapted = adapt(messages, tools, self._dialect, set(), as_text)
-                return self._tokenise([self._dialect.render(*adapted, prompt=True)])[0]
+                adapted = adapt(messages, tools, dialect, set(), as_text)
+                return self._tokenise([dialect.render(*adapted, prompt=True)])[0]
             except Malformed as problem:
                 refusal = problem
         raise InputError(printable(f"cannot build a prompt: {refusal}"))
+
+    def question_of(self, sequence: Spanned) -> str:
+        """The first user's turn of a sequence, or else all the text before its first answer."""
+        start = sequence.spans[0][0]
+        text = self.tokenizer.decode(sequence.tokens[:start] if start > 1 else sequence.tokens)
+        return self._dialect.first_question(text) or text
 
     def encode_batch(self, conversations: Sequence[Conversation], max_length: int) -> list[Encoded]:
         """Sequences are complete up to `max_length`; the caller cuts what lies beyond."""
@@ -120,6 +132,17 @@ class ChatTemplate:
         return hashlib.sha256(orjson.dumps(parts, str, orjson.OPT_SORT_KEYS)).hexdigest()
 
     def _encode(self, conversation: Conversation, max_length: int, result: Encoded) -> _Encoder:
+        if pieces := conversation.pieces:
+            if pieces.are_tokens:
+                require_fit(self.tokenizer, pieces, conversation.text, conversation.source)
+            each = (
+                [[token] for token in pieces.values] if pieces.are_tokens else (yield pieces.values)
+            )
+            if (sequence := _end_to_end(each, pieces)).spans:
+                result.sequences.append(sequence)
+            else:
+                result.notes.add(Reason.UNWANTED)
+            return
         if conversation.text is not None:
             (tokens,) = yield [conversation.text]
             start = self._text_start
@@ -141,26 +164,52 @@ class ChatTemplate:
     def _encode_turns(
         self, conversation: Conversation, as_text: bool, max_length: int, result: Encoded
     ) -> _Encoder:
-        dialect, notes, sequences = self._dialect, result.notes, result.sequences
+        dialect, notes = self._dialect.given(conversation.options), result.notes
         messages, tools = adapt(conversation.messages, conversation.tools, dialect, notes, as_text)
-        for index in learnable(messages, notes):
-            turn = render_turn(messages[:index], messages[index], tools, dialect, notes)
-            seam = turn.prompt[-_SEAM:]
-            prompt, before, after = yield [turn.prompt, seam, seam + turn.answer]
-            if len(prompt) >= max_length:
+        if dialect.spells_a_special_token(conversation.messages):
+            notes.add(Reason.MARKER)
+        for run in runs(messages, learnable(messages, notes), tools, dialect):
+            if not (yield from self._encode_run(run, max_length, result)):
                 notes.add(Reason.TOO_LONG)
                 return
-            if after[: len(before)] == before:
-                tokens = prompt + after[len(before) :]
-            else:
+
+    def _encode_run(
+        self, run: Run, max_length: int, result: Encoded
+    ) -> Generator[list[str], list[list[int]], bool]:
+        """Add a run's answers to the sequences. False once a prompt fills `max_length`."""
+        texts, end = [run.text, run.text[: run.answers[0].start]], run.answers[0].start
+        for answer in run.answers:
+            for start, text in ((end, run.text[end : answer.start]), (answer.start, answer.text)):
+                seam = run.text[max(start - _SEAM, 0) : start]
+                texts += [seam, seam + text]
+            end = answer.start + len(answer.text)
+        served, first, *seams = yield texts
+        pieces = map(_behind, seams[::2], seams[1::2])
+        sequences, in_step = result.sequences, False  # whether the last sequence begins `served`
+        for answer, gap, tokens in zip(run.answers, pieces, pieces, strict=True):
+            result.notes |= answer.notes
+            end = sequences[-1].spans[-1][1] if sequences else 0
+            goes_on = in_step and gap is not None and served[end : end + len(gap)] == gap
+            if not goes_on:
+                if answer is run.answers[0]:
+                    prompt = first
+                else:
+                    (prompt,) = yield [run.text[: answer.start]]
+                in_step = served[: len(prompt)] == prompt
+                goes_on = bool(sequences) and prompt[:end] == sequences[-1].tokens[:end]
+                gap, end = (prompt[end:], end) if goes_on else (prompt, 0)
+            assert gap is not None
+            if (start := end + len(gap)) >= max_length:
+                return False
+            if tokens is None:
                 # A token spans the seam, but the model was given the prompt's own last token.
-                tokens = prompt + self._continuation(turn.answer, max_length)
-            spans = [(len(prompt), len(tokens))]
-            if sequences:
-                end = sequences[-1].spans[-1][1]
-                if prompt[:end] == sequences[-1].tokens[:end]:
-                    spans = sequences.pop().spans + spans
-            sequences.append(Spanned(tokens + self._trailer if turn.closed else tokens, spans))
+                tokens = self._continuation(answer.text, max_length)
+            if not goes_on:
+                sequences.append(Spanned([], []))
+            sequences[-1].tokens[end:] = gap + tokens + (self._trailer if answer.closed else [])
+            sequences[-1].spans.append((start, start + len(tokens)))
+            in_step = in_step and served[start : start + len(tokens)] == tokens
+        return True
 
     def _tokenise(self, texts: list[str], max_length: int = sys.maxsize) -> list[list[int]]:
         """Right up to `max_length` tokens, and longer than that only if the whole text is."""
@@ -202,3 +251,21 @@ class ChatTemplate:
         """What a completions endpoint puts before plain text."""
         bos = self.tokenizer.bos_token_id
         return [bos] if self.tokenizer("a")["input_ids"][:1] == [bos] else []
+
+
+def _behind(seam: list[int], both: list[int]) -> list[int] | None:
+    """The tokens of a text that was tokenised behind a seam, unless one token spans the two."""
+    return both[len(seam) :] if both[: len(seam)] == seam else None
+
+
+def _end_to_end(each: list[list[int]], pieces: Pieces) -> Spanned:
+    """One sequence from each piece's tokens. Its first token has no context, so is not learned."""
+    sequence = Spanned([], [])
+    for learned, run in itertools.groupby(
+        zip(pieces.supervised, each, strict=True), lambda p: p[0]
+    ):
+        start = max(len(sequence.tokens), 1)
+        sequence.tokens += [token for _, tokens in run for token in tokens]
+        if learned and start < len(sequence.tokens):
+            sequence.spans.append((start, len(sequence.tokens)))
+    return sequence

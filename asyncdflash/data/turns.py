@@ -6,11 +6,15 @@ the history, which is not always how it was generated.
 
 from typing import NamedTuple
 
-from asyncdflash.data.adapt import CLOSE, OPEN, without_reasoning
+from asyncdflash.data.adapt import without_reasoning
 from asyncdflash.data.conversation import Message
 from asyncdflash.data.counts import Reason
 from asyncdflash.data.dialect import MARK, Dialect, Tools, shared_length
 from asyncdflash.data.row import Malformed
+from asyncdflash.data.thoughts import CLOSE, OPEN, reasoning_end
+
+# Stand-ins for tags that an answer only mentions, which a template would take for its reasoning.
+_DISGUISES = {OPEN: f"({MARK}(", CLOSE: f"){MARK})"}
 
 
 class Turn(NamedTuple):
@@ -25,15 +29,42 @@ def learnable(messages: list[Message], notes: set[Reason]) -> list[int]:
     chosen = [i for i in answers if i and messages[i].get("weight") != 0 and _says(messages[i])]
     if len(chosen) < len(answers):
         notes.add(Reason.UNLEARNED_TURN)
+    if answers and all(messages[i].get("weight") == 0 for i in answers):
+        notes.add(Reason.UNWANTED)
     if answers and answers[-1] < len(messages) - 1:
         notes.add(Reason.LAST_TURNS)
     return chosen
 
 
 def render_turn(
-    history: list[Message], message: Message, tools: Tools, dialect: Dialect, notes: set[Reason]
+    history: list[Message],
+    message: Message,
+    tools: Tools,
+    dialect: Dialect,
+    notes: set[Reason],
+    prompt: str | None = None,
 ) -> Turn:
-    prompt = dialect.render(history, tools, prompt=True)
+    """`prompt` is that of `history`, where the caller has rendered it already."""
+    prompt = dialect.render(history, tools, prompt=True) if prompt is None else prompt
+    end = reasoning_end(message)
+    thought, text = message["content"][:end], message["content"][end:]
+    for tag, disguise in _DISGUISES.items():
+        text = text.replace(tag, disguise)
+    turn = _turn(prompt, history, message | {"content": thought + text}, tools, dialect, notes)
+    answer = turn.answer
+    for tag, disguise in _DISGUISES.items():
+        answer = answer.replace(disguise, tag)
+    return Turn(prompt, answer, turn.closed)
+
+
+def _turn(
+    prompt: str,
+    history: list[Message],
+    message: Message,
+    tools: Tools,
+    dialect: Dialect,
+    notes: set[Reason],
+) -> Turn:
     whole = dialect.render([*history, message], tools)
     tail = prompt[-32:].rstrip()
     thinking = tail.endswith(OPEN)

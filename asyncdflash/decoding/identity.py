@@ -9,6 +9,7 @@ import orjson
 
 from asyncdflash.config import Config, DataConfig
 from asyncdflash.data.counts import Counts
+from asyncdflash.data.first_release import with_first_defaults
 from asyncdflash.data.read import read_conversations
 from asyncdflash.data.sources import find_sources
 from asyncdflash.data.store import content_key
@@ -22,7 +23,7 @@ _SAMPLES, _SAMPLE_BYTES = 64, 1 << 16
 def settings_of(config: Config) -> dict[str, Any]:
     """Paths, devices, batch size, concurrency and the server's address are free to change."""
     data, options = config.data, config.generate
-    learned = data.model_dump(exclude={"paths", "holdout"})
+    learned = data.model_dump(exclude={"paths", "holdout", "weights"})
     sampled = options.model_dump(include={"max_new_tokens", "temperature", "top_p", "top_k"})
     served = (options.endpoint_model or config.target.model) if options.endpoint else None
     return {
@@ -60,8 +61,9 @@ def _data_key(data: DataConfig) -> str:
         return f"sha256:{key}"
     digest = hashlib.sha256()  # A hub data set has no files to hash.
     with phase("reading the data set"):
-        for row in read_conversations(data, Counts()):
-            digest.update(orjson.dumps([row.messages, row.tools, row.text]))
+        for row in read_conversations(with_first_defaults(data), Counts()):
+            extras = [row.as_row()] if row.pieces or row.options else []
+            digest.update(orjson.dumps([row.messages, row.tools, row.text, *extras]))
     return f"sha256:{digest.hexdigest()}"
 
 

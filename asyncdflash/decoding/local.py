@@ -140,5 +140,6 @@ class LocalWriter:
         )
         if cut:
             text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # half a character
-        fields = self._prompter.markers.split(text, cut) if request.messages else {"content": text}
+        markers = self._prompter.markers_for(request)
+        fields = markers.split(text, cut) if request.messages else {"content": text}
         return {"role": "assistant", **fields, **({"finish_reason": "length"} if cut else {})}

@@ -23,7 +23,7 @@ from asyncdflash.errors import InputError, RunError
 from asyncdflash.files import write_json
 
 FORMAT = 1
-_ROW_STARTS = (b'{"messages":', b'{"text":')
+_ROW_STARTS = (b'{"messages":', b'{"text":', b'{"input_ids":', b'{"segments":')
 _CURE = "choose another --out, or delete the file to start again"
 
 
@@ -56,6 +56,11 @@ class Output:
             self._resume()
         else:
             self.commit()  # With nothing written yet, any settings may take the file over.
+
+    @property
+    def has_first_rules(self) -> bool:
+        """Whether the file was begun before a chat's last question was answered."""
+        return "data.answer_last" not in self.state.settings
 
     def require_weights(self, weights: str) -> None:
         """Refuse answers that other weights began, and note these for the next time."""
@@ -111,7 +116,8 @@ class Output:
         if changes := [
             _change(key, self.state.settings.get(key), value)
             for key, value in wanted.items()
-            if self.state.settings.get(key) != value
+            if self.state.settings.get(key, value)
+            != value  # A newer key says nothing of this file.
         ]:
             raise InputError(f"{self.path} was written with {', '.join(changes)}; {_CURE}")
         checksum = 0

@@ -27,11 +27,16 @@ class Prompter:
         # Training would cut off all of the answer to a prompt that fills data.max_length.
         self.longest = min(room, (config.data.max_length or default_max_length(model_config)) - 1)
         self.tokenizer = load_tokenizer(config.target)
-        self._template = ChatTemplate(self.tokenizer, config.data.thinking)
+        self.template = ChatTemplate(self.tokenizer, config.data.thinking)
+        self._dialect = Dialect(self.tokenizer, config.data.thinking)
 
     @cached_property
     def markers(self) -> Markers:
-        return Markers.of(Dialect(self.tokenizer, self.config.data.thinking))
+        return Markers.of(self._dialect)
+
+    def markers_for(self, request: Request) -> Markers:
+        """The markers under a row's own template options, such as its thinking switch."""
+        return Markers.of(self._dialect.given(request.options)) if request.options else self.markers
 
     def tokens(self, request: Request) -> list[int] | None:
         """`None` if the prompt is too long, or if the template refuses it and may be skipped."""
@@ -46,7 +51,7 @@ class Prompter:
             tokens = self.tokenizer.encode(opening.rstrip(" "), add_special_tokens=False)
         else:
             try:
-                tokens = self._template.prompt(request.messages, request.tools)
+                tokens = self.template.prompt(request.messages, request.tools, request.options)
             except InputError as error:
                 if self.config.data.skip_malformed:
                     return None

@@ -3,7 +3,7 @@
 import hashlib
 from collections import deque
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from asyncdflash.data.conversation import Conversation, Message
@@ -21,6 +21,7 @@ class Request:
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     last: bool = False  # whether the answer ends its conversation
+    options: dict[str, Any] = field(default_factory=dict)  # the row's own, for the chat template
 
     @property
     def conversation(self) -> str:
@@ -53,11 +54,17 @@ class Script:
         self.events: list[str] = []  # keys of `generate.NOTES`, or "answers"
         self._left: deque[Message | None] = deque()  # `None` is a turn for the target to write
         given = conversation.messages
-        if conversation.text is not None or not (regenerate or conversation.unanswered):
+        if conversation.verbatim or not (regenerate or conversation.unanswered):
             self._left += given
             self.events.append("copied")
+            if regenerate and conversation.pieces:
+                self.events.append("kept_tokens")
+        elif regenerate or not conversation.answer_last:
+            self._plan(given, conversation.unanswered and not conversation.answer_last)
         else:
-            self._plan(given, conversation.unanswered)
+            self._left += given
+        if conversation.answer_last:
+            self._left.append(None)
         self._advance()
 
     @property
@@ -66,8 +73,8 @@ class Script:
 
     def request(self) -> Request:
         key = f"{self.name}.{len(self.messages)}"
-        source, tools = self.conversation.source, self.conversation.tools
-        return Request(key, source, [*self.messages], tools, last=len(self._left) == 1)
+        asking, last = self.conversation, len(self._left) == 1
+        return Request(key, asking.source, [*self.messages], asking.tools, last, asking.options)
 
     def accept(self, reply: Message | None) -> None:
         self._left.popleft()
@@ -90,12 +97,9 @@ class Script:
         self._advance()
 
     def row(self) -> dict[str, Any] | None:
-        if self.conversation.text is not None:
-            return {"text": self.conversation.text}
-        if not self.messages:
+        if not (self.messages or self.conversation.verbatim):
             return None
-        tools = {"tools": self.conversation.tools} if self.conversation.tools else {}
-        return {"messages": self.messages, **tools}
+        return replace(self.conversation, messages=self.messages).as_row()
 
     def _plan(self, given: list[Message], unanswered: bool) -> None:
         for index, message in enumerate(given):
@@ -108,8 +112,8 @@ class Script:
                 # The recorded result fits this call, not one that the target might make instead.
                 self._left.append(message)
                 self.events.append("kept_calls")
-            elif following == "assistant":
-                continue  # One turn saved in several parts gets one answer.
+            elif self.conversation.logged and following and message.get("weight") == 0:
+                self._left.append(message)  # Another row of the log asks for this answer.
             elif any(step is not None and step["role"] != "system" for step in self._left):
                 self._left.append(None)
             else:

@@ -63,6 +63,8 @@ def body(request: Request, config: Config) -> dict[str, Any]:
         # Reasoning would use up a made-up prompt's few tokens.
         thinking = config.data.thinking and bool(request.messages)
         fields["chat_template_kwargs"] = {"enable_thinking": thinking}
+    if request.options:
+        fields["chat_template_kwargs"] = fields.get("chat_template_kwargs", {}) | request.options
     return fields
 
 

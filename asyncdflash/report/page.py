@@ -82,6 +82,7 @@ def _values(facts: Facts) -> dict[str, Any]:
         "holdout": course.holdout,
         "comparisons": figures.comparisons(),
         "findings": facts.ending.findings or figures.findings,
+        "sources": figures.by_source,
         "charts": _charts(course),
         "devices": course.devices,
         "events": course.events,

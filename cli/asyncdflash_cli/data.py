@@ -41,6 +41,7 @@ def command(
 
     import numpy as np
 
+    from asyncdflash.data.shares import by_source, source_lines
     from asyncdflash.data.store import default_max_length, open_data
     from asyncdflash.data.template import ChatTemplate
     from asyncdflash.model.pretrained import load_model_config, load_tokenizer
@@ -53,7 +54,8 @@ def command(
         data, ChatTemplate(tokenizer, data.thinking), Cache(config.cache.folder).tokens
     )
 
-    lines, lengths = store.counts.lines(), {}
+    sources = by_source(data, store)
+    lines, lengths = store.counts.lines() + source_lines(sources), {}
     if duplicates := store.duplicates:
         lines.append(
             f"{duplicates:,} duplicates: they repeat an earlier prompt, so "
@@ -76,6 +78,7 @@ def command(
         "max_length": max_length,
         "lengths": lengths,
         "samples": samples,
+        "by_source": sources,
     }
     print_result(store.counts.to_json() | details, "\n".join(lines), as_json, styled=True)
 

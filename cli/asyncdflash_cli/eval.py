@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from asyncdflash.errors import printable
 from asyncdflash_cli.options import Data, Json, Settings, print_result
 
 if TYPE_CHECKING:
@@ -87,7 +88,14 @@ def describe(result: "Evaluation") -> str:
         f"tok/s; plain decoding {result.plain_tokens_per_second:,.1f})",
         "Output": output,
     }
-    lines = [f"{name:<19}{value}" for name, value in rows.items()] + result.findings
+    lines = [f"{name:<19}{value}" for name, value in rows.items()]
+    for name, source in result.by_source.items() if len(result.by_source) > 1 else ():
+        error, count = source["acceptance_error"], source["prompts"]
+        figure = f"{length(source['acceptance_length'])} on {count:,} prompts"
+        figure += "" if error is None else f" (standard error {error:.2f})"
+        unused = "no prompt of it was decoded; --limit takes the first ones"
+        lines.append(f"{printable(name)}: {figure if count else unused}")
+    lines += result.findings
     if result.speedup < 1:
         lines.append("Here the drafter makes decoding slower, not faster.")
         if result.device == "cpu":

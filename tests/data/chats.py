@@ -52,6 +52,8 @@ TEMPLATES = {
     "content_parts": turns("{% for part in m.content %}{{ part.text }}{% endfor %}<|end|>"),
     "tools": "{% for t in tools or [] %}TOOL {{ t.function.name }}{% endfor %}"
     + turns("{{ m.content }}" + CALLS + "<|end|>"),
+    "complete": "{{ tools | tojson }}"
+    + turns("({{ m.reasoning_content }}){{ m.content }}" + CALLS + "<|end|>"),
     "calls_alone": turns(
         "{% if m.tool_calls %}" + CALLS + "{% else %}{{ m.content }}{% endif %}<|end|>"
     ),

@@ -83,7 +83,7 @@ def test_data_counts_duplicates_among_answered_and_unanswered_rows(cli, tiny_tar
     assert "2 duplicates" in cli(*words).out
 
 
-def test_a_store_with_no_keys_is_made_again_if_it_skipped_rows(
+def test_a_store_whose_keys_have_another_format_is_made_again(
     cli, tiny_target, tmp_path, monkeypatch
 ):
     rows = [chat("a", "Yes."), chat("b", ""), chat("A", "No.")]
