@@ -100,8 +100,9 @@ def _read_prompts(config: Config, prompter: Prompter, limit: int | None) -> list
     skipped: Counter[str] = Counter()
     first: dict[str, str] = {}
     counts = Counts()
+    data = config.data.model_copy(update={"answer_last": False})  # Only the openings are decoded.
     with phase("reading the prompts", limit, "prompts") as progress:
-        for conversation in read_conversations(config.data, counts):
+        for conversation in read_conversations(data, counts):
             source = conversation.source
             if (prompt := _prompt(conversation, prompter)) is None:
                 reason = "rows have no user's turn"

@@ -19,7 +19,7 @@ class Reason(Enum):
     REFUSED = "skipped", "the chat template refuses it"
     EMPTY_ROW = "skipped", "the row is empty"
     FAILED = "skipped", "the request failed"
-    NO_HISTORY = "skipped", "the request has a previous_response_id in place of its earlier turns"
+    NO_HISTORY = "skipped", "its previous_response_id is not among the rows shortly before it"
     RELOGGED = "skipped", "another row of the log goes on with this chat (see data.learn_once)"
     UNWANTED = "skipped", "every answer is marked as not to be learned"
     EMPTY_ANSWER = "skipped", "no answer has any text to learn"

@@ -40,6 +40,7 @@ def with_halves_joined(
 def _whole(request: Reading, result: Reading) -> Reading:
     request.fields = result.fields | request.fields
     request.reply, request.failed = result.reply, result.failed
+    request.response_id = result.response_id
     request.notes |= result.notes
     return request
 

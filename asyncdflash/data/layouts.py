@@ -89,7 +89,7 @@ def read_layout(reading: Reading) -> Conversation | None:
     tools = read_tools(reading.take(filled["tools"]), reading) if "tools" in filled else None
     asked, is_request = _asked(parts, filled, reading)
     answer = _answer(asked, parts, filled, reading)
-    messages = joined(asked + answer, reading)
+    messages = joined(reading.history + asked + answer, reading)
     if answer and answer[0]["role"] == "assistant" and not asked:
         raise Malformed(_no_prompt(parts, filled, reading))
     if all(m["role"] == "system" or (m["role"] == "user" and not m["content"]) for m in messages):
@@ -99,7 +99,7 @@ def read_layout(reading: Reading) -> Conversation | None:
         return Conversation([], place, text=messages[0]["content"])
     messages = _system(messages, filled, reading) + messages
     _mark(messages, reading)
-    logged = logged or bool(is_request and answer)
+    logged = logged or bool(is_request and answer) or bool(reading.history or reading.response_id)
     return Conversation(messages, place, tools, options=options, logged=logged)
 
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from asyncdflash.config import DataConfig
+from asyncdflash.data.continued import Responses
 from asyncdflash.data.conversation import ENTRY, Conversation
 from asyncdflash.data.counts import Counts, Reason
 from asyncdflash.data.fields import plain_name
@@ -65,7 +66,7 @@ class _Pass:
         self._data, self._sources, self._counts = data, sources, counts
         self._generated, self._quiet = generated, quiet
         self._columns = checked_columns(data.columns)
-        self._unseen = dict(self._columns)
+        self._unseen, self._responses = dict(self._columns), Responses()
         self._readers = [
             file_rows(source, self._columns) if isinstance(source, Path) else source.open()
             for source in sources.found
@@ -118,13 +119,14 @@ class _Pass:
                 yield reading
 
     def _conversation(self, reading: Reading) -> Conversation | None:
-        if reading.failed or reading.fields.get("previous_response_id"):
+        if reading.failed or not self._responses.recall(reading):
             reading.notes = {Reason.FAILED if reading.failed else Reason.NO_HISTORY}
             return None
         entry = reading.fields.pop(ENTRY, 0)
         if (conversation := read_layout(reading)) is None:
             reading.notes = {Reason.EMPTY_ROW}
             return None
+        self._responses.remember(reading, conversation)
         for name in unread_columns(reading, conversation.unanswered):
             self._counts.note_unread(name, reading.source)
         entry = entry if self._generated else reading.entry

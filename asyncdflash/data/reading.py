@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from asyncdflash.data.conversation import Message
 from asyncdflash.data.counts import Reason
 from asyncdflash.data.fields import Fields, nested
 
@@ -19,6 +20,8 @@ class Reading:
     fields: Fields = field(default_factory=dict)
     set_aside: Fields = field(default_factory=dict)  # a log's own columns, named like a request's
     reply: Any = None  # a log's reply, out of its envelope
+    response_id: str | None = None  # by which a later request may go on from this one
+    history: list[Message] = field(default_factory=list)  # the turns that this one goes on from
     wrapped: bool = False  # the request or the reply was in an envelope
     failed: bool = False  # the log says that the request got no reply
     padded: bool = False  # the row has been in a table that filled its gaps with nulls

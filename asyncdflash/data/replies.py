@@ -40,6 +40,8 @@ def unwrap_reply(reading: Reading) -> None:
         reading.reply, reading.wrapped = _assistant(nested(reading.take("content"))), True
     else:
         _open_column(reading, asked, levels)
+    if "output" in levels[-1] and str(levels[-1].get("id")).startswith("resp"):
+        reading.response_id = levels[-1]["id"]
     answered = "answer" in filled or (asked and _ends_answered(asked[0]))
     # Among the columns of other data, `error` and `status` may be about anything.
     logged = reading.wrapped or not answered or ("answer" in filled and "messages" in filled)

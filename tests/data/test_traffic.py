@@ -214,7 +214,18 @@ def test_branches_and_dropped_reasoning_are_learned_once_too(rows):
     assert written == 4
 
 
-def test_a_request_whose_history_is_on_the_server_is_skipped(rows):
+@pytest.mark.parametrize("wrapper", ["side by side", "flat", "a batch"])
+def test_a_request_goes_on_from_the_response_that_it_names(rows, wrapper):
+    log = []
+    for n in range(3):
+        system = {"role": "system", "content": f"s{n}"}
+        request, reply = writers.responses([system, *TURNS[2 * n : 2 * n + 2]], [])
+        request["previous_response_id"] = f"resp_{n - 1}" if n else None
+        log += writers.WRAPPERS[wrapper](request, reply | {"id": f"resp_{n}"})
+    assert [one.messages for one in rows(*log)[0]] == [[system, *TURNS]]
+
+
+def test_a_request_whose_history_is_not_in_the_log_is_skipped(rows):
     found, counts = rows({"input": "q", "output": PAIR[1:], "previous_response_id": "resp_1"})
     assert (found, reasons(counts)) == ([], {"NO_HISTORY": 1})
 
