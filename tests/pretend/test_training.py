@@ -1,5 +1,6 @@
 """The real commands on two pretend H100s, with the hub switched off."""
 
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -43,7 +44,9 @@ def assert_sound(run, log):
     assert run.events("holdout") and (run.out / "drafter/model.safetensors").is_file()
     assert events[0, "module loaded"] and events[1, "module loaded"]
     assert not [event for _, event in events if "ERROR" in event or "default stream" in event]
-    assert not [event for _, event in events if "_tem_" in event and "spills" in event]
+    # Flex attention spills 8 bytes with Triton 3.6, and hundreds with Inductor's own tile sizes.
+    spills = [re.fullmatch(r"triton_tem_\w+ spills (\d+) bytes", event) for _, event in events]
+    assert max([int(spill[1]) for spill in spills if spill], default=0) <= 32
 
 
 def test_one_process_trains_on_both_cards_with_few_launches_and_waits(run, tmp_path):
