@@ -29,7 +29,7 @@ test-slow: setup
 # With the Python on PATH and its own torch: it installs and downloads nothing.
 test-gpu:
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
-	PYTHONPATH=.:cache:cli:$$PYTHONPATH $(PYTHON) -m pytest -m gpu tests/test_gpu.py tests/decoding/test_eval.py
+	PYTHONPATH=.:cache:cli:$$PYTHONPATH $(PYTHON) -m pytest -m gpu tests/test_gpu.py tests/test_evaluate.py
 
 # Likewise: doctor, the GPU tests and the benchmark, within nine minutes.
 OUT ?= runs/card

@@ -9,25 +9,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from asyncdflash.base.errors import InputError, RunError
+from asyncdflash.base.progress import phase
 from asyncdflash.config import Config
-from asyncdflash.data.conversation import Conversation, Message
-from asyncdflash.data.counts import Counts
-from asyncdflash.data.fit import require_fit
-from asyncdflash.data.prompts import KEY, prompt_key, text_key
-from asyncdflash.data.read import read_conversations
-from asyncdflash.data.template import Spanned
+from asyncdflash.data.chat.fit import require_fit
+from asyncdflash.data.chat.template import Spanned
+from asyncdflash.data.read.conversation import Conversation, Message
+from asyncdflash.data.read.counts import Counts
+from asyncdflash.data.read.reader import read_conversations
+from asyncdflash.data.store.prompts import KEY, prompt_key, text_key
 from asyncdflash.decoding.batched import complete
 from asyncdflash.decoding.lookup import replay
-from asyncdflash.decoding.prompts import Prompter
-from asyncdflash.decoding.script import Request
 from asyncdflash.decoding.speculative import speculate
-from asyncdflash.errors import InputError, RunError
-from asyncdflash.figures import Answer, apart, judge
-from asyncdflash.model.draft import Draft
-from asyncdflash.model.folder import Saved, check_fits, load_drafter
-from asyncdflash.model.pretrained import load_model, stop_tokens
-from asyncdflash.progress import phase
-from asyncdflash.run_folder import learned_prompts
+from asyncdflash.generate.dialogue import Request
+from asyncdflash.generate.prompts import Prompter
+from asyncdflash.model.drafter.draft import Draft
+from asyncdflash.model.drafter.folder import Saved, check_fits, load_drafter
+from asyncdflash.model.target.pretrained import load_model, stop_tokens
+from asyncdflash.run.figures import Answer, apart, judge
+from asyncdflash.run.folder import learned_prompts
 from asyncdflash.runtime.devices import check_devices, default_devices, is_out_of_memory
 
 log = logging.getLogger(__name__)

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from asyncdflash import ownership
-from asyncdflash.card import model_card, serving_commands
-from asyncdflash.checkpoint import FEATURE_SCALE
-from asyncdflash.divergence import CURE, Divergence, blown_up
-from asyncdflash.errors import InputError, RunError
-from asyncdflash.figures import Figures
-from asyncdflash.files import expanded, write_atomically
-from asyncdflash.model.description import from_json
-from asyncdflash.model.folder import save_drafter, weights_file
-from asyncdflash.run_folder import RunFolder
+from asyncdflash.base import ownership
+from asyncdflash.base.errors import InputError, RunError
+from asyncdflash.base.files import expanded, write_atomically
+from asyncdflash.model.drafter.description import from_json
+from asyncdflash.model.drafter.folder import save_drafter, weights_file
+from asyncdflash.run.card import model_card, serving_commands
+from asyncdflash.run.checkpoint import FEATURE_SCALE
+from asyncdflash.run.divergence import CURE, Divergence, blown_up
+from asyncdflash.run.figures import Figures
+from asyncdflash.run.folder import RunFolder
 
 
 @dataclass(frozen=True, kw_only=True)

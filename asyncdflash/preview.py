@@ -5,13 +5,13 @@ from typing import Any
 
 from asyncdflash.compile.compiler import remote_of
 from asyncdflash.config import Config
-from asyncdflash.data.store import open_data
-from asyncdflash.data.template import ChatTemplate
-from asyncdflash.dataset import split
-from asyncdflash.model.pretrained import load_tokenizer
-from asyncdflash.plan import Plan, plan_machine
+from asyncdflash.data.chat.template import ChatTemplate
+from asyncdflash.data.store.tokenise import open_data
+from asyncdflash.model.target.pretrained import load_tokenizer
+from asyncdflash.plan.memory import OUTSIDE_TORCH
+from asyncdflash.plan.planner import Plan, plan_machine
 from asyncdflash.runtime.cluster import processes_started_here
-from asyncdflash.runtime.memory import OUTSIDE_TORCH
+from asyncdflash.training.dataset import split
 from asyncdflash_cache import Cache, key_of
 
 

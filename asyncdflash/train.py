@@ -10,31 +10,36 @@ from pathlib import Path
 import anyio
 from torch import Tensor
 
-from asyncdflash import holdout
-from asyncdflash.advice import advise, doubts
-from asyncdflash.assembly import Assembly, compiler_for
-from asyncdflash.card import serving_commands
-from asyncdflash.checkpoint import FEATURE_SCALE, Damaged
+from asyncdflash.base.errors import Interrupted, RunError
 from asyncdflash.compile.compiler import Compiler
 from asyncdflash.config import Config, dump_config
-from asyncdflash.data.prompts import save_prompts
 from asyncdflash.data.steps import seen_tokens
-from asyncdflash.errors import Interrupted, RunError
+from asyncdflash.data.store.prompts import save_prompts
 from asyncdflash.export import Diverged, export
-from asyncdflash.figures import Figures, against_lookup
-from asyncdflash.loop import Loop
-from asyncdflash.metrics import Metrics, open_metrics
-from asyncdflash.model.description import from_json
-from asyncdflash.model.initial import feature_scale, first_usable_row, initial_weights, look_nearby
-from asyncdflash.model.pretrained import load_model
-from asyncdflash.model.spec import DrafterSpec
-from asyncdflash.model.target import Target
-from asyncdflash.recipe import mask_token_candidates
-from asyncdflash.run_folder import Summary
+from asyncdflash.model.drafter.description import from_json
+from asyncdflash.model.drafter.initial import (
+    feature_scale,
+    first_usable_row,
+    initial_weights,
+    look_nearby,
+)
+from asyncdflash.model.drafter.spec import DrafterSpec
+from asyncdflash.model.target.features import Target
+from asyncdflash.model.target.pretrained import load_model
+from asyncdflash.plan.recipe import mask_token_candidates
+from asyncdflash.run.card import serving_commands
+from asyncdflash.run.checkpoint import FEATURE_SCALE, Damaged
+from asyncdflash.run.figures import Figures, against_lookup
+from asyncdflash.run.folder import Summary
+from asyncdflash.run.metrics import Metrics, open_metrics
 from asyncdflash.runtime.cluster import Cluster, joined
 from asyncdflash.runtime.orchestrator import Orchestrator
 from asyncdflash.runtime.signals import Interrupt, Signals
-from asyncdflash.start import Start, starting, target_name
+from asyncdflash.training import holdout
+from asyncdflash.training.advice import advise, doubts
+from asyncdflash.training.assembly import Assembly, compiler_for
+from asyncdflash.training.loop import Loop
+from asyncdflash.training.start import Start, starting, target_name
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from typing import Any
 import anyio
 import torch
 
-from asyncdflash.assembly import Assembly, compiler_for
+from asyncdflash.base.errors import InputError
 from asyncdflash.config import Config
-from asyncdflash.errors import InputError
-from asyncdflash.model.pretrained import empty_model
-from asyncdflash.model.target import Target
-from asyncdflash.plan import Plan, plan_machine
+from asyncdflash.model.target.features import Target
+from asyncdflash.model.target.pretrained import empty_model
+from asyncdflash.plan.planner import Plan, plan_machine
 from asyncdflash.runtime.cluster import Cluster
+from asyncdflash.training.assembly import Assembly, compiler_for
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,9 @@ from dflash.model import (
 
 from asyncdflash.config import load_config
 from asyncdflash.evaluate import evaluate
-from asyncdflash.model.draft import Draft
-from asyncdflash.model.folder import load_drafter
-from asyncdflash.model.pretrained import load_model, load_tokenizer, stop_tokens
+from asyncdflash.model.drafter.draft import Draft
+from asyncdflash.model.drafter.folder import load_drafter
+from asyncdflash.model.target.pretrained import load_model, load_tokenizer, stop_tokens
 
 
 @torch.no_grad()

@@ -18,7 +18,7 @@ from typing import Any
 
 import orjson
 
-TESTS = ["-m", "pytest", "-m", "gpu", "tests/test_gpu.py", "tests/decoding/test_eval.py"]
+TESTS = ["-m", "pytest", "-m", "gpu", "tests/test_gpu.py", "tests/test_evaluate.py"]
 _SECONDS = 530
 _CORES_FOR_A_GROUP = 3
 

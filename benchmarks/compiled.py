@@ -6,7 +6,7 @@ python -m benchmarks.compiled train.jsonl
 import statistics
 import sys
 
-from asyncdflash.model.layers import Kernels
+from asyncdflash.model.drafter.layers import Kernels
 from benchmarks.ours import Ours, warmed_up
 from benchmarks.step import ONE_LANE, PARTS
 from benchmarks.workloads import Workload

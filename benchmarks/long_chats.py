@@ -15,8 +15,8 @@ import orjson
 import transformers
 
 from asyncdflash.config import DataConfig
-from asyncdflash.data.store import open_data
-from asyncdflash.data.template import ChatTemplate
+from asyncdflash.data.chat.template import ChatTemplate
+from asyncdflash.data.store.tokenise import open_data
 
 WORDS = ["the", "river", "counts", "seven", "small", "boats", "while", "we", "wait", "for", "rain"]
 

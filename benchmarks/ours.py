@@ -10,13 +10,13 @@ from unittest import mock
 import anyio
 import torch
 
-from asyncdflash import step as step_module
-from asyncdflash.assembly import Assembly, compiler_for
-from asyncdflash.checkpoint import FEATURE_SCALE
-from asyncdflash.loop import read_step
-from asyncdflash.model.initial import initial_weights
-from asyncdflash.model.target import Target
+from asyncdflash.model.drafter.initial import initial_weights
+from asyncdflash.model.target.features import Target
+from asyncdflash.run.checkpoint import FEATURE_SCALE
 from asyncdflash.runtime.cluster import Cluster
+from asyncdflash.training import replica as step_module
+from asyncdflash.training.assembly import Assembly, compiler_for
+from asyncdflash.training.loop import read_step
 from benchmarks.clock import Clock
 from benchmarks.workloads import Workload
 

@@ -17,12 +17,12 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from asyncdflash.data.batch import Batch
-from asyncdflash.model.attention import GroupedAttention, Visibility
-from asyncdflash.model.description import to_json
-from asyncdflash.model.drafter import Blocks, Drafter
-from asyncdflash.model.initial import initial_weights
-from asyncdflash.model.layers import Kernels
-from asyncdflash.model.sparse_attention import SparseAttention
+from asyncdflash.model.drafter.attention import GroupedAttention, Visibility
+from asyncdflash.model.drafter.backbone import Blocks, Drafter
+from asyncdflash.model.drafter.description import to_json
+from asyncdflash.model.drafter.initial import initial_weights
+from asyncdflash.model.drafter.layers import Kernels
+from asyncdflash.model.drafter.sparse_attention import SparseAttention
 from benchmarks.clock import Clock
 from benchmarks.workloads import Workload
 

@@ -20,21 +20,26 @@ from pathlib import Path
 import orjson
 import torch
 
-from asyncdflash.checkpoint import FEATURE_SCALE
 from asyncdflash.config import load_config
 from asyncdflash.data.steps import Sample, possible_anchors, seen_tokens
-from asyncdflash.dataset import prepare_dataset
-from asyncdflash.holdout import acceptance_length
-from asyncdflash.loop import read_step
-from asyncdflash.model.initial import feature_scale, first_usable_row, initial_weights, look_nearby
-from asyncdflash.model.layers import Kernels
-from asyncdflash.model.pretrained import load_model, load_tokenizer
-from asyncdflash.model.target import Target
-from asyncdflash.optimiser import Shard, deal, learning_rate
-from asyncdflash.plan import make_plan
-from asyncdflash.recipe import mask_token_candidates
+from asyncdflash.model.drafter.initial import (
+    feature_scale,
+    first_usable_row,
+    initial_weights,
+    look_nearby,
+)
+from asyncdflash.model.drafter.layers import Kernels
+from asyncdflash.model.target.features import Target
+from asyncdflash.model.target.pretrained import load_model, load_tokenizer
+from asyncdflash.plan.planner import make_plan
+from asyncdflash.plan.recipe import mask_token_candidates
+from asyncdflash.run.checkpoint import FEATURE_SCALE
 from asyncdflash.runtime.cluster import Cluster
-from asyncdflash.step import Replica
+from asyncdflash.training.dataset import prepare_dataset
+from asyncdflash.training.holdout import acceptance_length
+from asyncdflash.training.loop import read_step
+from asyncdflash.training.optimiser import Shard, deal, learning_rate
+from asyncdflash.training.replica import Replica
 from benchmarks.workloads import SMOLLM2
 
 LAYERS = [8, 15, 22, 28]

@@ -15,9 +15,9 @@ import orjson
 import torch
 
 from asyncdflash.config import TargetConfig, load_config
-from asyncdflash.generate import generate
-from asyncdflash.model.folder import find_drafter
-from asyncdflash.model.pretrained import load_model, load_tokenizer
+from asyncdflash.generate.job import generate
+from asyncdflash.model.drafter.folder import find_drafter
+from asyncdflash.model.target.pretrained import load_model, load_tokenizer
 from asyncdflash.train import train
 from benchmarks.workloads import PLAIN, SMOLLM2
 

@@ -13,12 +13,12 @@ import transformers
 
 from asyncdflash.config import load_config
 from asyncdflash.data.steps import Sample, Steps
-from asyncdflash.dataset import prepare_dataset
-from asyncdflash.model.packing import Row
-from asyncdflash.model.pretrained import load_model, load_tokenizer
-from asyncdflash.plan import make_plan
+from asyncdflash.model.target.packing import Row
+from asyncdflash.model.target.pretrained import load_model, load_tokenizer
+from asyncdflash.plan.planner import make_plan
 from asyncdflash.runtime import devices
 from asyncdflash.runtime.cluster import Cluster
+from asyncdflash.training.dataset import prepare_dataset
 from asyncdflash.warmup import stand_in
 from benchmarks.shapes import qwen3_8b
 

@@ -12,19 +12,19 @@ import time
 STAGES = {
     "load": "asyncdflash.train:_Training._load",
     "build": "torch._inductor.cpp_builder:CppBuilder.build",
-    "warmup": "asyncdflash.assembly:Assembly._warm_drafter",
+    "warmup": "asyncdflash.training.assembly:Assembly._warm_drafter",
     "read": "asyncdflash.data.steps:Steps.samples",
-    "target": "asyncdflash.assembly:Assembly._extract",
-    "drafter": "asyncdflash.optimiser:Shard.learn",
-    "sum": "asyncdflash.optimiser:Shard.reduce",
-    "update": "asyncdflash.optimiser:Shard.update",
-    "copy": "asyncdflash.optimiser:Shard.refresh",
-    "log": "asyncdflash.metrics:Metrics.flush",
-    "holdout": "asyncdflash.step:Replica.guess",
-    "snapshot": "asyncdflash.optimiser:Shard.snapshot",
-    "checkpoint": "asyncdflash.checkpoint:write_json",  # between its two files
-    "prune": "asyncdflash.checkpoint:Checkpoints.prune",
-    "export": "asyncdflash.model.folder:write_json",
+    "target": "asyncdflash.training.assembly:Assembly._extract",
+    "drafter": "asyncdflash.training.optimiser:Shard.learn",
+    "sum": "asyncdflash.training.optimiser:Shard.reduce",
+    "update": "asyncdflash.training.optimiser:Shard.update",
+    "copy": "asyncdflash.training.optimiser:Shard.refresh",
+    "log": "asyncdflash.run.metrics:Metrics.flush",
+    "holdout": "asyncdflash.training.replica:Replica.guess",
+    "snapshot": "asyncdflash.training.optimiser:Shard.snapshot",
+    "checkpoint": "asyncdflash.run.checkpoint:write_json",  # between its two files
+    "prune": "asyncdflash.run.checkpoint:Checkpoints.prune",
+    "export": "asyncdflash.model.drafter.folder:write_json",
 }
 
 

@@ -14,13 +14,13 @@ import torch.nn.functional as F
 import transformers
 from dflash.model import DFlash2DraftModel, DFlashDraftModel
 
-from asyncdflash.dataset import prepare_dataset
-from asyncdflash.model.description import to_json
-from asyncdflash.model.folder import find_drafter
-from asyncdflash.model.initial import feature_scale, initial_weights, look_nearby
-from asyncdflash.model.pretrained import load_model, load_tokenizer
-from asyncdflash.plan import make_plan
+from asyncdflash.model.drafter.description import to_json
+from asyncdflash.model.drafter.folder import find_drafter
+from asyncdflash.model.drafter.initial import feature_scale, initial_weights, look_nearby
+from asyncdflash.model.target.pretrained import load_model, load_tokenizer
+from asyncdflash.plan.planner import make_plan
 from asyncdflash.runtime.cluster import Cluster
+from asyncdflash.training.dataset import prepare_dataset
 
 
 def authors_model(spec, weights):

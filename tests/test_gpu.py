@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from asyncdflash.plan import make_plan
+from asyncdflash.plan.planner import make_plan
 from asyncdflash.runtime import devices
 from tests.faults import inject
 from tests.runs import Run, chat, write_chats, write_rows

@@ -11,10 +11,10 @@ from pathlib import Path
 from asyncdflash import make_compile_flags_thread_local
 from asyncdflash.api.call import Call, awaitable, blocking
 from asyncdflash.api.results import EvalResult, TrainResult, WarmupResult
+from asyncdflash.base.errors import Error, InputError, Interrupted, RunError
 from asyncdflash.config import load_config
 from asyncdflash.config.load import load_eval_config
-from asyncdflash.errors import Error, InputError, Interrupted, RunError
-from asyncdflash.trackers import check_installed
+from asyncdflash.run.trackers import check_installed
 
 __all__ = [
     "Error",

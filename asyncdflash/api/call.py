@@ -16,8 +16,8 @@ from typing import Any, Generic, ParamSpec, TypeVar, get_args
 import anyio
 import anyio.to_thread
 
-from asyncdflash.errors import RunError
-from asyncdflash.process import start_module
+from asyncdflash.base.errors import RunError
+from asyncdflash.base.process import start_module
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
-from asyncdflash import process
 from asyncdflash.api.results import EvalResult, TrainResult, WarmupResult
-from asyncdflash.errors import Error
+from asyncdflash.base import process
+from asyncdflash.base.errors import Error
 from asyncdflash.launch.messages import portable
 
 

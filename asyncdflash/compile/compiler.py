@@ -7,12 +7,12 @@ from pathlib import Path
 
 import orjson
 
+from asyncdflash.base.errors import InputError, RunError
 from asyncdflash.compile import flags, internals, toolchain
 from asyncdflash.compile.kernels import Regions
 from asyncdflash.compile.seal import Seal
 from asyncdflash.compile.shapes import Shapes
 from asyncdflash.config import CacheConfig
-from asyncdflash.errors import InputError, RunError
 from asyncdflash_cache import Cache, Entry, Remote
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from asyncdflash.compile.region import Axes, Region, Sizes
 from asyncdflash.compile.shapes import Shapes
-from asyncdflash.model.hub_kernels import remove_switches
-from asyncdflash.model.layers import Kernels, whole_layer
-from asyncdflash.model.sparse_attention import TILE
+from asyncdflash.model.drafter.layers import Kernels, whole_layer
+from asyncdflash.model.drafter.sparse_attention import TILE
+from asyncdflash.model.target.hub_kernels import remove_switches
 
 _ROWS, _TOKENS = {0: "rows"}, {0: "tokens"}
 # Of a `tile_mask`: four bounds, then the counts and indices of two kinds of tile, both ways.

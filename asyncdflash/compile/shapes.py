@@ -6,7 +6,7 @@ rung against the compiled graphs.
 
 from dataclasses import dataclass
 
-from asyncdflash.model.sparse_attention import TILE
+from asyncdflash.model.drafter.sparse_attention import TILE
 
 _RUNGS_PER_DOUBLING = 64
 

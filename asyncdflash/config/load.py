@@ -11,9 +11,9 @@ from typing import Any
 import tomli_w
 from pydantic import BaseModel, ValidationError
 
+from asyncdflash.base.errors import InputError
+from asyncdflash.base.files import expanded
 from asyncdflash.config.schema import Config
-from asyncdflash.errors import InputError
-from asyncdflash.files import expanded
 from asyncdflash_cache import redact
 
 _EITHER = {"train.steps": "epochs", "train.epochs": "steps"}

@@ -14,8 +14,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from asyncdflash.base.progress import phase
 from asyncdflash.data.mix import Mix
-from asyncdflash.progress import phase
 
 _ALWAYS_SEEN = 64
 # An epoch's steps are known only from its shuffle, so at most this many are counted in advance.

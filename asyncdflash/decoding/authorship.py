@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from asyncdflash.decoding.batched import PREFILL_TOKENS
-from asyncdflash.decoding.past import Past
+from asyncdflash.decoding.kv_cache import Past
 
 _MOST_ANSWERS, _MOST_TOKENS = 16, 128
 _LEAST_EXCESS = 0.1  # in nats a token; rounding and tokenising again add less

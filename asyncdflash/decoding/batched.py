@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 
+from asyncdflash.base.errors import RunError
 from asyncdflash.config import GenerateConfig
-from asyncdflash.decoding.past import Past
+from asyncdflash.decoding.kv_cache import Past
 from asyncdflash.decoding.sampling import choose
-from asyncdflash.errors import RunError
-from asyncdflash.model.target import Tap
+from asyncdflash.model.target.features import Tap
 from asyncdflash.runtime.devices import is_out_of_memory
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from asyncdflash.config import GenerateConfig
 from asyncdflash.decoding.lookup import agreement
 from asyncdflash.decoding.sampling import choose, draw, probabilities
 from asyncdflash.decoding.verifier import Verifier
-from asyncdflash.model.draft import Draft
-from asyncdflash.model.target import tapped
+from asyncdflash.model.drafter.draft import Draft
+from asyncdflash.model.target.features import tapped
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
-from asyncdflash.decoding.past import Past
+from asyncdflash.decoding.kv_cache import Past
 
 MOST_OWED = 32
 

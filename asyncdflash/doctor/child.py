@@ -12,8 +12,8 @@ import sys
 import threading
 from pathlib import Path
 
-from asyncdflash import process
-from asyncdflash.errors import Error, first_line
+from asyncdflash.base import process
+from asyncdflash.base.errors import Error, first_line
 
 
 def _end_with_the_doctor() -> None:

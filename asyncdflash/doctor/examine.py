@@ -7,18 +7,18 @@ from typing import Any
 
 import transformers
 
+from asyncdflash.base.errors import Error, InputError, first_line
+from asyncdflash.base.files import expanded
+from asyncdflash.base.progress import silence
 from asyncdflash.config import Config, load_config
 from asyncdflash.doctor import machine
 from asyncdflash.doctor.check import Check
 from asyncdflash.doctor.made_up import save_target
 from asyncdflash.doctor.steps import check_steps
 from asyncdflash.doctor.trial import Trial, on_device, take_steps
-from asyncdflash.errors import Error, InputError, first_line
-from asyncdflash.files import expanded
-from asyncdflash.model.pretrained import load_model_config
-from asyncdflash.model.spec import TargetSpec
-from asyncdflash.plan import plan_machine
-from asyncdflash.progress import silence
+from asyncdflash.model.drafter.spec import TargetSpec
+from asyncdflash.model.target.pretrained import load_model_config
+from asyncdflash.plan.planner import plan_machine
 
 
 def examine(target: str | None) -> Iterator[Check]:

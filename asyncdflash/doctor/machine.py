@@ -12,13 +12,13 @@ import psutil
 import pynvml
 import torch
 
+from asyncdflash.base.errors import first_line
 from asyncdflash.compile import toolchain
 from asyncdflash.config import Config
 from asyncdflash.doctor.check import Check, judged
-from asyncdflash.errors import first_line
-from asyncdflash.plan import Plan
-from asyncdflash.runtime.gpus import Card, visible_cards
-from asyncdflash.runtime.placement import gb
+from asyncdflash.plan.gpus import Card, visible_cards
+from asyncdflash.plan.placement import gb
+from asyncdflash.plan.planner import Plan
 
 _LEAST_BYTES = 2 * 2**30  # of any memory or disk, whatever the target
 _NO_DRIVER = pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED

@@ -9,11 +9,11 @@ import torch
 import transformers
 from torch import Tensor
 
-from asyncdflash.checkpoint import FEATURE_SCALE
 from asyncdflash.config import Config, load_config
 from asyncdflash.data.steps import Sample
-from asyncdflash.model.initial import initial_weights
-from asyncdflash.model.spec import DrafterSpec, TargetSpec
+from asyncdflash.model.drafter.initial import initial_weights
+from asyncdflash.model.drafter.spec import DrafterSpec, TargetSpec
+from asyncdflash.run.checkpoint import FEATURE_SCALE
 
 _WIDTH, _TOKENS, _ANCHORS = 256, 256, 24
 _VOCABULARY = 20_000  # more than one tile of logits, on a GPU too

@@ -14,12 +14,12 @@ from pathlib import Path
 
 import torch
 
+from asyncdflash.base.process import start_module
+from asyncdflash.base.progress import phase
 from asyncdflash.config import Config
 from asyncdflash.doctor.check import Check
 from asyncdflash.doctor.trial import STEPS, Trial, on_device
-from asyncdflash.process import start_module
-from asyncdflash.progress import phase
-from asyncdflash.runtime.gpus import visible_names
+from asyncdflash.plan.gpus import visible_names
 
 # The largest relative errors that pass, by dtype. docs/doctor.md has what rounding alone gives.
 _LIMITS = {

@@ -6,15 +6,15 @@ from functools import partial
 import anyio
 from torch import Tensor
 
-from asyncdflash.assembly import Assembly, compiler_for
 from asyncdflash.config import Config
 from asyncdflash.doctor import made_up
-from asyncdflash.model.pretrained import load_model
-from asyncdflash.model.target import Target
-from asyncdflash.optimiser import Shard
-from asyncdflash.plan import Plan, make_plan
+from asyncdflash.model.target.features import Target
+from asyncdflash.model.target.pretrained import load_model
+from asyncdflash.plan.planner import Plan, make_plan
 from asyncdflash.runtime.cluster import Cluster
 from asyncdflash.runtime.orchestrator import Outcome, Step
+from asyncdflash.training.assembly import Assembly, compiler_for
+from asyncdflash.training.optimiser import Shard
 
 STEPS = 3
 

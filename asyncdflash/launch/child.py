@@ -13,7 +13,7 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any, NoReturn, TextIO, cast
 
-from asyncdflash import process
+from asyncdflash.base import process
 from asyncdflash.config import Config
 from asyncdflash.launch.messages import SOCKET, Ended, Logged, Printed, Warned, portable
 
@@ -79,8 +79,8 @@ def _vanish(folder: Path) -> NoReturn:
 def _work(job: str, config: Config, out: Path) -> Ended:
     from asyncdflash.runtime.cluster import Cluster, Echo
     from asyncdflash.runtime.signals import Interrupt, Signals
-    from asyncdflash.start import starting
     from asyncdflash.train import train
+    from asyncdflash.training.start import starting
 
     try:
         if job == "train":

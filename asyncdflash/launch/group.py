@@ -20,9 +20,9 @@ from typing import Any, cast
 
 from torch.distributed.elastic import multiprocessing as elastic
 
-from asyncdflash.errors import RunError
+from asyncdflash.base.errors import RunError
+from asyncdflash.base.process import import_path
 from asyncdflash.launch.messages import SOCKET, Ended
-from asyncdflash.process import import_path
 from asyncdflash.runtime.cluster import MEETING_PLACE
 from asyncdflash.runtime.signals import Signals
 

@@ -8,7 +8,7 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
-from asyncdflash.errors import Error, InputError, Interrupted, RunError, first_line
+from asyncdflash.base.errors import Error, InputError, Interrupted, RunError, first_line
 from asyncdflash_cache import CacheError
 
 SOCKET = "socket"  # its name in the folder

@@ -5,10 +5,10 @@ import sys
 import warnings
 from typing import Any
 
-from asyncdflash.history import Entry
+from asyncdflash.base.progress import Phase
 from asyncdflash.launch.messages import Logged, Printed, Warned
-from asyncdflash.plan import moved
-from asyncdflash.progress import Phase
+from asyncdflash.plan.planner import moved
+from asyncdflash.run.history import Entry
 from asyncdflash.runtime.signals import NOTICE
 
 

@@ -10,17 +10,17 @@ import orjson
 import torch
 
 from asyncdflash import train as one_process
+from asyncdflash.base.errors import Interrupted
+from asyncdflash.base.files import write_json
+from asyncdflash.base.ownership import is_foreign, is_summary, is_traceback
+from asyncdflash.base.progress import silence
 from asyncdflash.config import Config
-from asyncdflash.errors import Interrupted
-from asyncdflash.files import write_json
 from asyncdflash.launch.group import run_group
 from asyncdflash.launch.messages import Ended
 from asyncdflash.launch.relay import Relay
-from asyncdflash.ownership import is_foreign, is_summary, is_traceback
-from asyncdflash.plan import Plan, plan_machine, under_torchrun
-from asyncdflash.progress import silence
-from asyncdflash.run_folder import RunFolder
-from asyncdflash.runtime.gpus import visible_names
+from asyncdflash.plan.gpus import visible_names
+from asyncdflash.plan.planner import Plan, plan_machine, under_torchrun
+from asyncdflash.run.folder import RunFolder
 from asyncdflash.runtime.signals import Interrupt, Signals
 from asyncdflash.train import Trained
 

@@ -5,8 +5,8 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from asyncdflash.history import Entry, device_use, step_of
 from asyncdflash.report.charts import Series
+from asyncdflash.run.history import Entry, device_use, step_of
 
 _RECENT_STEPS = 20
 _MOST_EVENTS = 100

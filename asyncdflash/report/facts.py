@@ -10,10 +10,10 @@ from typing import Any
 import orjson
 from pydantic import BaseModel, ValidationError
 
-from asyncdflash.errors import InputError, first_line
-from asyncdflash.history import read_entries
+from asyncdflash.base.errors import InputError, first_line
 from asyncdflash.report.course import Course
-from asyncdflash.run_folder import RunFolder
+from asyncdflash.run.folder import RunFolder
+from asyncdflash.run.history import read_entries
 from asyncdflash_cache.locks import is_held
 
 FORMAT = 1  # the newest of summary.json and sample.json that is understood

@@ -10,15 +10,15 @@ from typing import Any
 
 import jinja2
 
-from asyncdflash import ownership
-from asyncdflash.card import serving_commands
-from asyncdflash.errors import InputError, RunError, first_line, printable
-from asyncdflash.figures import Figures
-from asyncdflash.files import write_atomically
+from asyncdflash.base import ownership
+from asyncdflash.base.errors import InputError, RunError, first_line, printable
+from asyncdflash.base.files import write_atomically
 from asyncdflash.report import charts
 from asyncdflash.report.course import Course
 from asyncdflash.report.facts import Facts, read_facts
-from asyncdflash.run_folder import RunFolder
+from asyncdflash.run.card import serving_commands
+from asyncdflash.run.figures import Figures
+from asyncdflash.run.folder import RunFolder
 
 _OPENING = 0.03  # the share of a run whose loss would flatten the rest of the chart
 

@@ -20,8 +20,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from asyncdflash.errors import InputError, RunError, first_line
-from asyncdflash.runtime.gpus import visible_names
+from asyncdflash.base.errors import InputError, RunError, first_line
+from asyncdflash.plan.gpus import visible_names
 
 # Where the processes meet, as a URL of torch.distributed, if not where torchrun says.
 MEETING_PLACE = "ASYNCDFLASH_MEETING_PLACE"

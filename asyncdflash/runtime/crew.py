@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import anyio
 import torch
 
+from asyncdflash.base.errors import Error, RunError, first_line
 from asyncdflash.compile import internals
 from asyncdflash.compile.seal import Seal, was_refused
-from asyncdflash.errors import Error, RunError, first_line
 from asyncdflash.runtime import devices, watchdog
 from asyncdflash.runtime.worker import Job, JobFailed, Worker
 

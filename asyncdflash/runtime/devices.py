@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import torch
 
-from asyncdflash.errors import InputError
-from asyncdflash.model.spanning import devices_of
+from asyncdflash.base.errors import InputError
+from asyncdflash.model.target.spanning import devices_of
 
 
 def default_devices() -> list[str]:

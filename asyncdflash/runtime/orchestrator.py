@@ -14,7 +14,7 @@ from typing import Any, Protocol, TypeVar
 import anyio
 from anyio.abc import ObjectReceiveStream, ObjectSendStream, TaskGroup
 
-from asyncdflash.errors import RunError
+from asyncdflash.base.errors import RunError
 from asyncdflash.runtime import devices
 from asyncdflash.runtime.crew import Crew, OutOfMemory
 from asyncdflash.runtime.worker import Worker

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from asyncdflash.errors import Interrupted
+from asyncdflash.base.errors import Interrupted
 
 log = logging.getLogger(__name__)
 

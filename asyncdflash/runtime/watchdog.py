@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from asyncdflash.errors import RunError
+from asyncdflash.base.errors import RunError
 from asyncdflash.runtime.worker import Worker
 
 # A hang that holds the GIL stops this code too. faulthandler's timer needs no GIL, and ends the

@@ -9,11 +9,11 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from asyncdflash.card import serving_commands
 from asyncdflash.config import load_config
-from asyncdflash.decoding.prompts import Prompter
-from asyncdflash.decoding.script import Request
-from asyncdflash.model.folder import find_drafter
+from asyncdflash.generate.dialogue import Request
+from asyncdflash.generate.prompts import Prompter
+from asyncdflash.model.drafter.folder import find_drafter
+from asyncdflash.run.card import serving_commands
 
 NEW_TOKENS = 128
 

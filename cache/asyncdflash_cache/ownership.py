@@ -1,8 +1,9 @@
 """The rule for every write and delete: replace or remove only what we can tell that we wrote.
 
 Each kind of file has a sign by which it is known. In a cache the sign is the name, which holds a
-hash that nobody types. `asyncdflash.ownership` has the signs of the trainer's files, whose names
-are ordinary ones. Whatever lacks its sign is left alone, and a command that needs its place stops.
+hash that nobody types. `asyncdflash.base.ownership` has the signs of the trainer's files, whose
+names are ordinary ones. Whatever lacks its sign is left alone, and a command that needs its place
+stops.
 """
 
 import os

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from asyncdflash.errors import printable
+from asyncdflash.base.errors import printable
 from asyncdflash_cli.options import Json, Settings, Target, print_result
 
 if TYPE_CHECKING:
-    from asyncdflash.data.store import TokenStore
+    from asyncdflash.data.store.tokenise import TokenStore
 
 _PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
 
@@ -34,17 +34,17 @@ def command(
       asyncdflash data chats.jsonl --target Qwen/Qwen3-8B --show 3
     """
     from asyncdflash.config import load_config
-    from asyncdflash.data.sources import find_sources
+    from asyncdflash.data.read.sources import find_sources
 
     config = load_config(None, settings or (), {"data.paths": paths, "target.model": target})
     find_sources(config.data.paths)  # a mistyped path should not wait for torch to load
 
     import numpy as np
 
-    from asyncdflash.data.shares import by_source, source_lines
-    from asyncdflash.data.store import default_max_length, open_data
-    from asyncdflash.data.template import ChatTemplate
-    from asyncdflash.model.pretrained import load_model_config, load_tokenizer
+    from asyncdflash.data.chat.template import ChatTemplate
+    from asyncdflash.data.store.shares import by_source, source_lines
+    from asyncdflash.data.store.tokenise import default_max_length, open_data
+    from asyncdflash.model.target.pretrained import load_model_config, load_tokenizer
     from asyncdflash_cache import Cache
 
     tokenizer = load_tokenizer(config.target)

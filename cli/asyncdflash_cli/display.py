@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from typing import Any, TextIO, cast
 
-from asyncdflash.errors import printable
-from asyncdflash.process import quieten_libraries
+from asyncdflash.base.errors import printable
+from asyncdflash.base.process import quieten_libraries
 
 log = logging.getLogger("asyncdflash.libraries")
 

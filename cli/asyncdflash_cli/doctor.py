@@ -2,7 +2,7 @@
 
 import typer
 
-from asyncdflash.errors import first_line
+from asyncdflash.base.errors import first_line
 from asyncdflash_cli.options import Json, Target, print_result
 
 

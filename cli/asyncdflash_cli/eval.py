@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from asyncdflash.errors import printable
+from asyncdflash.base.errors import printable
 from asyncdflash_cli.options import Data, Json, Settings, print_result
 
 if TYPE_CHECKING:

@@ -23,7 +23,7 @@ def command(
       asyncdflash export runs/mine --out drafters/mine --step 2000
     """
     from asyncdflash.export import export
-    from asyncdflash.run_folder import RunFolder
+    from asyncdflash.run.folder import RunFolder
 
     done = export(RunFolder(run), out, step, anyway=step is not None)
     text = f"step: {done.step}\n" + serving(done.drafter, done, done.serve)

@@ -29,15 +29,15 @@ def command(
     Example:
       asyncdflash generate --target Qwen/Qwen3-8B --data chats.jsonl --out answers.jsonl
     """
+    from asyncdflash.base.errors import InputError
     from asyncdflash.config import load_config
-    from asyncdflash.errors import InputError
 
     flags = {"target.model": target, "data.paths": data, "generate.endpoint": endpoint}
     config = load_config(None, ["data.regenerate=true", *(settings or [])], flags)
     if not config.data.regenerate:
         raise InputError("generate always rewrites the answers; drop data.regenerate=false")
 
-    from asyncdflash.generate import generate
+    from asyncdflash.generate.job import generate
 
     result = generate(config, out)
     invented = f", {result.invented:,} of them made up by the target" if result.invented else ""

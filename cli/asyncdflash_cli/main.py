@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from asyncdflash import process
-from asyncdflash.errors import Error, printable
+from asyncdflash.base import process
+from asyncdflash.base.errors import Error, printable
 from asyncdflash_cache.errors import CacheError
 from asyncdflash_cli import cache, data, doctor, eval, export, generate, plan, report, train, warmup
 from asyncdflash_cli.display import showing_logs

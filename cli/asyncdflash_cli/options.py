@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import orjson
 import typer
 
-from asyncdflash.errors import printable
-from asyncdflash.figures import Figures
+from asyncdflash.base.errors import printable
+from asyncdflash.run.figures import Figures
 
 ConfigFile = Annotated[
     Path | None,

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from asyncdflash.figures import Figures
+from asyncdflash.run.figures import Figures
 from asyncdflash_cli.options import ConfigFile, Data, Json, Settings, Target, print_result, serving
 
 
@@ -31,7 +31,7 @@ def command(
       asyncdflash train --target Qwen/Qwen3-8B --data chats.jsonl --out runs/mine
     """
     from asyncdflash.config import load_config
-    from asyncdflash.trackers import check_installed
+    from asyncdflash.run.trackers import check_installed
 
     config = load_config(config_file, settings or [], {"target.model": target, "data.paths": data})
     check_installed(config.track)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import asyncdflash
-from asyncdflash.compile import fingerprint
-from asyncdflash.plan import make_plan
+from asyncdflash.compile import key as fingerprint
+from asyncdflash.plan.planner import make_plan
 from asyncdflash_cache import key_of
 from tests.runs import Run
 from tests.targets import save_tiny_target, tiny_config
@@ -102,7 +102,7 @@ def test_the_source_of_compiled_code_changes_the_key_and_its_path_does_not(
 ):
     before = key(run)
     copy = shutil.copytree(Path(asyncdflash.__file__).parent, tmp_path / "package")
-    monkeypatch.setattr(fingerprint, "__file__", str(copy / "compile" / "fingerprint.py"))
+    monkeypatch.setattr(fingerprint, "__file__", str(copy / "compile" / "key.py"))
     (copy / "train.py").write_text("")
     assert key(run) == before
     (copy / "model" / "layers.py").write_text("")

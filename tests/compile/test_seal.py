@@ -156,7 +156,7 @@ def test_a_run_counts_a_compile_after_warmup_and_its_losses_stand(tiny_run, unbr
             surprise(torch.ones(2))
         self.replica.learn(samples, features)
 
-    monkeypatch.setattr("asyncdflash.optimiser.Shard.learn", with_surprise)
+    monkeypatch.setattr("asyncdflash.training.optimiser.Shard.learn", with_surprise)
     inject("sum", 6, lambda *_: started.append(True), monkeypatch.setattr)
     run = tiny_run.but({"compile.enabled": True}).train()
     assert run.summary["compiles_after_warmup"] == 1

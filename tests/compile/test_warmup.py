@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from asyncdflash.compile import internals, toolchain
-from asyncdflash.plan import make_plan
+from asyncdflash.plan.planner import make_plan
 from asyncdflash.warmup import warmup
 from asyncdflash_cache import Cache
 from tests.runs import Run, contents

@@ -5,10 +5,10 @@ import sys
 from functools import cache
 
 from asyncdflash.config import DataConfig
-from asyncdflash.data.conversation import Conversation
-from asyncdflash.data.counts import Counts
-from asyncdflash.data.read import read_conversations
-from asyncdflash.data.template import ChatTemplate
+from asyncdflash.data.chat.template import ChatTemplate
+from asyncdflash.data.read.conversation import Conversation
+from asyncdflash.data.read.counts import Counts
+from asyncdflash.data.read.reader import read_conversations
 from tests.targets import CHAT_TEMPLATE, tiny_tokenizer
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import transformers
 
-from asyncdflash.data.counts import Counts
-from asyncdflash.data.store import prepare
-from asyncdflash.data.template import ChatTemplate
-from asyncdflash.decoding.script import Script
-from asyncdflash.errors import InputError
+from asyncdflash.base.errors import InputError
+from asyncdflash.data.chat.template import ChatTemplate
+from asyncdflash.data.read.counts import Counts
+from asyncdflash.data.store.tokenise import prepare
+from asyncdflash.generate.dialogue import Script
 from tests.data.chats import answers, assistant, read, reasons, sequences, template, user
 from tests.targets import SMOLLM2
 

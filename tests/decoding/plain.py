@@ -5,7 +5,7 @@ import functools
 import torch
 import transformers
 
-from asyncdflash.model.pretrained import auto_class
+from asyncdflash.model.target.pretrained import auto_class
 from tests.targets import tiny_config
 
 

@@ -4,11 +4,12 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from asyncdflash.base.errors import RunError
 from asyncdflash.config import GenerateConfig
-from asyncdflash.decoding import batched, past
+from asyncdflash.decoding import batched
+from asyncdflash.decoding import kv_cache as past
 from asyncdflash.decoding.batched import complete, plan_batches
 from asyncdflash.decoding.sampling import probabilities
-from asyncdflash.errors import RunError
 from tests.decoding.plain import assert_greedy, tiny_model
 from tests.targets import FAMILIES
 

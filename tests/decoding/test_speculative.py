@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from asyncdflash.config import GenerateConfig
-from asyncdflash.decoding import past, verifier
+from asyncdflash.decoding import kv_cache as past
+from asyncdflash.decoding import verifier
 from asyncdflash.decoding.batched import complete
 from asyncdflash.decoding.lookup import propose, replay
 from asyncdflash.decoding.sampling import choose, probabilities
 from asyncdflash.decoding.speculative import settle, speculate
-from asyncdflash.model.target import tapped
+from asyncdflash.model.target.features import tapped
 from tests.decoding.plain import assert_greedy, logits_of, tiny_model
 from tests.targets import FAMILIES
 

@@ -25,10 +25,10 @@ from asyncdflash.compile import internals
 from asyncdflash.compile.kernels import Regions
 from asyncdflash.compile.shapes import Shapes
 from asyncdflash.data.batch import Batch
-from asyncdflash.model.attention import GroupedAttention, Visibility
-from asyncdflash.model.sparse_attention import SparseAttention
-from asyncdflash.model.target import Target
-from tests.model.parts import random_sample, replica_for, spec_for
+from asyncdflash.model.drafter.attention import GroupedAttention, Visibility
+from asyncdflash.model.drafter.sparse_attention import SparseAttention
+from asyncdflash.model.target.features import Target
+from tests.model.drafter.parts import random_sample, replica_for, spec_for
 from tests.targets import tiny_config
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")

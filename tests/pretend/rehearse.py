@@ -15,7 +15,7 @@ import time
 
 import orjson
 
-from asyncdflash import process
+from asyncdflash.base import process
 from asyncdflash_cli.main import main
 
 
@@ -63,7 +63,7 @@ def skip_first_weights():
     process.set_up()
     import torch
 
-    from asyncdflash.model import initial
+    from asyncdflash.model.drafter import initial
 
     zero = torch.zeros(())
     initial.initial_weights = lambda spec, *_: {n: zero.expand(s) for n, s in spec.shapes().items()}

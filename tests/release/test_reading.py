@@ -7,9 +7,9 @@ import orjson
 import pytest
 
 from asyncdflash.config import DataConfig, TargetConfig
-from asyncdflash.data import store
-from asyncdflash.data.template import ChatTemplate
-from asyncdflash.model.pretrained import load_tokenizer
+from asyncdflash.data.chat.template import ChatTemplate
+from asyncdflash.data.store import tokenise as store
+from asyncdflash.model.target.pretrained import load_tokenizer
 from tests.release import surface
 from tests.runs import contents, write_rows
 

@@ -8,10 +8,10 @@ import psutil
 import pytest
 from blockbuster import blockbuster_ctx
 
-from asyncdflash.model.target import Target
-from asyncdflash.optimiser import Shard
+from asyncdflash.model.target.features import Target
 from asyncdflash.runtime.crew import Crew
 from asyncdflash.runtime.orchestrator import Orchestrator, Step
+from asyncdflash.training.optimiser import Shard
 from tests.faults import inject
 
 
@@ -115,7 +115,7 @@ def test_cpu_workers_never_outnumber_the_cores(tiny_run, monkeypatch):
 
     monkeypatch.setattr(Shard, "learn", counted(Shard.learn))
     monkeypatch.setattr(Target, "features", counted(Target.features))
-    monkeypatch.setattr("asyncdflash.plan.torch.get_num_threads", lambda: 2)
+    monkeypatch.setattr("asyncdflash.plan.planner.torch.get_num_threads", lambda: 2)
     tiny_run.but({"workers.targets": ["cpu"] * 4, "workers.drafters": ["cpu"] * 4}).train()
     assert max(counts) == 2
 

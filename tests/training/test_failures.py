@@ -8,11 +8,11 @@ import pytest
 import safetensors.torch
 import torch
 
-from asyncdflash import checkpoint
-from asyncdflash.errors import RunError
-from asyncdflash.model.attention import GroupedAttention
-from asyncdflash.model.target import Target
-from asyncdflash.optimiser import Shard
+from asyncdflash.base.errors import RunError
+from asyncdflash.model.drafter.attention import GroupedAttention
+from asyncdflash.model.target.features import Target
+from asyncdflash.run import checkpoint
+from asyncdflash.training.optimiser import Shard
 from tests.faults import fail, inject
 
 EVERY_2 = {"train.checkpoint_every": 2}
@@ -164,7 +164,7 @@ def test_several_in_a_row_end_the_run(tiny_run, monkeypatch):
 
 
 def test_weights_that_overflow_never_reach_a_checkpoint(tiny_run, monkeypatch):
-    monkeypatch.setattr("asyncdflash.loop.learning_rate", lambda *_: 1e300)
+    monkeypatch.setattr("asyncdflash.training.loop.learning_rate", lambda *_: 1e300)
     with pytest.raises(RunError, match="not finite after step 1"):
         tiny_run.but({"train.steps": 1}).train()
     assert tiny_run.checkpoints == []

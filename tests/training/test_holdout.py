@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncdflash.config import load_config
-from asyncdflash.data.conversation import Conversation
-from asyncdflash.data.counts import Counts
-from asyncdflash.data.prompts import prompt_key
-from asyncdflash.data.store import prepare
-from asyncdflash.data.template import ChatTemplate
-from asyncdflash.dataset import split
-from asyncdflash.figures import Answer, judge, loops
+from asyncdflash.data.chat.template import ChatTemplate
+from asyncdflash.data.read.conversation import Conversation
+from asyncdflash.data.read.counts import Counts
+from asyncdflash.data.store.prompts import prompt_key
+from asyncdflash.data.store.tokenise import prepare
+from asyncdflash.run.figures import Answer, judge, loops
+from asyncdflash.training.dataset import split
 from tests.release import surface
 from tests.runs import Run, broken_at, chat, write_rows
 from tests.targets import SMOLLM2, save_letter_target, tiny_tokenizer
@@ -89,7 +89,7 @@ def test_a_store_whose_keys_have_another_format_is_made_again(
     rows = [chat("a", "Yes."), chat("b", ""), chat("A", "No.")]
     words = "data", write_rows(tmp_path / "data.jsonl", rows), "--target", tiny_target, "--json"
     with monkeypatch.context() as patch:
-        patch.setattr("asyncdflash.data.prompts.FORMAT", 0)
+        patch.setattr("asyncdflash.data.store.prompts.FORMAT", 0)
         cli(*words)
     done = cli(*words)
     assert (done.json["duplicates"], "tokenising" in done.err) == (1, True)
@@ -244,7 +244,7 @@ def test_a_real_target_tells_its_own_answers_from_peoples(shared_data):
     from asyncdflash.config import GenerateConfig, TargetConfig
     from asyncdflash.decoding.authorship import are_foreign
     from asyncdflash.decoding.batched import complete
-    from asyncdflash.model.pretrained import load_model, load_tokenizer, stop_tokens
+    from asyncdflash.model.target.pretrained import load_model, load_tokenizer, stop_tokens
 
     target = TargetConfig(model=SMOLLM2)
     model, tokenizer = load_model(target, "cpu"), load_tokenizer(target)

@@ -17,20 +17,20 @@ import pytest
 import safetensors.torch
 import torch
 
-from asyncdflash import checkpoint
+from asyncdflash.base.errors import InputError, Interrupted, RunError
 from asyncdflash.config import Config, load_config
 from asyncdflash.config.load import known_keys
 from asyncdflash.data.steps import Steps
-from asyncdflash.decoding.output import Output
-from asyncdflash.errors import InputError, Interrupted, RunError
-from asyncdflash.features import KeptFeatures
-from asyncdflash.metrics import Metrics
-from asyncdflash.model import checksum
+from asyncdflash.generate.journal import Output
+from asyncdflash.model.target import checksum
 from asyncdflash.report import write_report
+from asyncdflash.run import checkpoint
+from asyncdflash.run.metrics import Metrics
+from asyncdflash.training.features import KeptFeatures
+from tests.data.test_steps import Numbered
 from tests.faults import inject
 from tests.runs import ROOT, Run, broken_at, chat, write_rows
 from tests.targets import save_letter_target, save_tiny_target
-from tests.training.test_steps import Numbered
 
 ONE = {"workers.targets": ["cpu"], "workers.drafters": ["cpu"]}
 ANSWERING = ONE | {"data.regenerate": True, "generate.max_new_tokens": 12, "train.steps": 4}
@@ -86,7 +86,7 @@ def test_a_run_that_saved_nothing_keeps_nothing_of_another_target(tiny_run, tmp_
 
 def test_answers_by_other_weights_are_not_taken_up(tiny_run, tmp_path, monkeypatch):
     # As in a real model, whose files are far larger than the sample that is taken of them.
-    monkeypatch.setattr("asyncdflash.decoding.identity._SAMPLE_BYTES", 1)
+    monkeypatch.setattr("asyncdflash.generate.settings._SAMPLE_BYTES", 1)
     target = shutil.copytree(tiny_run.target, tmp_path / "target")
     run = broken_at(Run(target, tiny_run.data, tiny_run.out, ANSWERING | {"data.limit": 3}), 1)
     nudge(target)
@@ -292,7 +292,9 @@ def test_weights_that_blow_up_in_the_last_step_are_not_exported(tiny_run, monkey
 
 def test_a_sound_best_step_is_exported_with_word_of_the_divergence(tiny_run, monkeypatch):
     scores = iter([1.0, 1.5])
-    monkeypatch.setattr("asyncdflash.holdout.acceptance_length", lambda _: next(scores, 1.0))
+    monkeypatch.setattr(
+        "asyncdflash.training.holdout.acceptance_length", lambda _: next(scores, 1.0)
+    )
     inject("update", 5, scale_weights(1000), monkeypatch.setattr)
     changes = {"data.holdout": 1, "train.holdout_every": 4, "data.max_length": 64}
     summary = tiny_run.but(ONE | changes).train().summary
@@ -301,7 +303,7 @@ def test_a_sound_best_step_is_exported_with_word_of_the_divergence(tiny_run, mon
 
 
 def test_a_loss_that_stays_at_zero_is_not_divergence(tiny_run, monkeypatch):
-    monkeypatch.setattr("asyncdflash.optimiser.Shard.learn", lambda *_: None)
+    monkeypatch.setattr("asyncdflash.training.optimiser.Shard.learn", lambda *_: None)
     run = tiny_run.but(ONE | {"data.holdout": 2, "data.max_length": 64}).train()
     assert set(run.losses) == {0}
     assert not any("diverged" in one for one in run.summary["findings"])

@@ -3,10 +3,10 @@
 import orjson
 import pytest
 
-from asyncdflash.advice import advise
-from asyncdflash.checkpoint import Record
-from asyncdflash.holdout import acceptance_length, by_slot, rounds
-from asyncdflash.model.pretrained import load_tokenizer
+from asyncdflash.model.target.pretrained import load_tokenizer
+from asyncdflash.run.checkpoint import Record
+from asyncdflash.training.advice import advise
+from asyncdflash.training.holdout import acceptance_length, by_slot, rounds
 from tests.runs import Run, broken_at, chat, write_rows
 from tests.targets import save_letter_target
 

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from asyncdflash.base.errors import InputError
 from asyncdflash.config import dump_config, load_config
 from asyncdflash.data.mix import Mix
-from asyncdflash.data.store import open_data
-from asyncdflash.dataset import split
-from asyncdflash.errors import InputError
+from asyncdflash.data.store.tokenise import open_data
+from asyncdflash.training.dataset import split
 from tests.data.chats import template
 from tests.runs import broken_at, chat, write_rows
 

@@ -7,8 +7,8 @@ import pytest
 import safetensors.torch
 import torch
 
+from asyncdflash.base.errors import InputError
 from asyncdflash.config import load_config
-from asyncdflash.errors import InputError
 from asyncdflash.train import train
 from tests.runs import Run, broken_at, contents, write_chats
 from tests.targets import CHAT_TEMPLATE, save_tiny_target, tiny_tokenizer
@@ -157,7 +157,9 @@ def test_a_finished_run_is_left_alone_and_can_be_trained_further(tiny_run, cli, 
 
 def test_keeps_the_last_few_and_the_best_and_exports_any(tiny_run, cli, tmp_path, monkeypatch):
     scores = iter([1.0, 1.1, 1.9, 1.2, 1.3, 1.2, 1.1, 1.4, 1.5])
-    monkeypatch.setattr("asyncdflash.holdout.acceptance_length", lambda _: next(scores, 1.0))
+    monkeypatch.setattr(
+        "asyncdflash.training.holdout.acceptance_length", lambda _: next(scores, 1.0)
+    )
     changes = {"train.checkpoint_every": 1, "train.keep_checkpoints": 2, "data.holdout": 1}
     run = tiny_run.but(changes).train()
     assert run.checkpoints == [2, 7, 8]
@@ -210,7 +212,7 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(tiny_run, tmp_pa
     dated = shutil.copytree(tiny_run.target, tmp_path / "dated")
     tiny_tokenizer('{{ strftime_now("%d %b") }}' + CHAT_TEMPLATE).save_pretrained(dated)
     run = broken_at(Run(dated, tiny_run.data, tiny_run.out, EVERY_2), 6)
-    monkeypatch.setattr("asyncdflash.start.date", Tomorrow)
+    monkeypatch.setattr("asyncdflash.training.start.date", Tomorrow)
     run = run.but({"cache.dir": str(tmp_path / "another machine")}).train()
     assert run.events("resume")[0]["after_step"] == 4
     assert run.but(out=tmp_path / "new").train().losses != run.losses

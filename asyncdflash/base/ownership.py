@@ -1,0 +1,202 @@
+"""The signs by which the trainer's files are told from other people's files of the same names.
+
+`asyncdflash_cache.ownership` has the rule that these serve. A sign is in a file's own content, so
+it survives a move or a copy, and it holds for what every release has written.
+"""
+
+import re
+import struct
+import tomllib
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from asyncdflash.base.errors import InputError
+from asyncdflash.base.files import PARTIAL
+from asyncdflash_cache import ownership
+from asyncdflash_cache.ownership import Sign, is_foreign, is_lock, named
+
+__all__ = ["Sign", "is_foreign", "is_lock"]
+
+LOG_HEADING = b"asyncdflash tracker log\n"
+PROMPTS_HEADING = b"asyncdflash-prompts "
+_HEAD_BYTES = 2**20
+_MOST_JSON_BYTES = 2**28
+# A model card from before cards were sealed, as a whole, so that an edited one does not match.
+_UNSEALED_CARD = re.compile(
+    r"---\n(base_model: .*\n)?tags: \[dflash, speculative-decoding\]\n---\n\n"
+    r"# A DFlash (2 )?drafter for `.*`\n\nTrained with asyncdflash for .* beside its target\.\n\n"
+    r"## Acceptance length\n\n(.* pooled\)|Not measured: .* eval`)\.\n\n## Serving\n\n"
+    r"(\S+:\n\n    .*\n\n){3}`target\.gguf` .* script\.\n\n"
+    r"## Recipe\n\n\| Key \| Value \|\n\|---\|---\|\n(\| `.*` \| .* \|\n)+"
+)
+
+
+def require_ours(signs: Mapping[Path, Sign], cure: str) -> None:
+    """Raise `InputError`, naming the paths, unless each is free or bears its sign."""
+    ownership.require_ours(signs, cure, InputError)
+
+
+def never(_: Path) -> bool:
+    """The sign of a place at which nothing of ours can be."""
+    return False
+
+
+def _head(path: Path, size: int = _HEAD_BYTES) -> bytes:
+    if not path.is_file():
+        raise ValueError("it is not a file")
+    with path.open("rb") as file:
+        return file.read(size)
+
+
+def _begins(path: Path, *starts: bytes) -> bool:
+    """Whether a file begins in one of these ways. A crash may have cut it short or padded it."""
+    return any(start.startswith(_head(path, len(start)).rstrip(b"\0")) for start in starts)
+
+
+def _json(path: Path) -> Any:
+    return orjson.loads(_head(path, min(path.stat().st_size, _MOST_JSON_BYTES)))
+
+
+def _with_fields(*names: str) -> Sign:
+    """The sign of a versioned JSON object that has these fields."""
+    return lambda path: type((values := _json(path))["format"]) is int and {*names} <= {*values}
+
+
+def _holding_only(*names: str) -> Sign:
+    """The sign of a folder with no files but these and our unfinished writes."""
+    return lambda path: all(
+        one.name in names or one.name.endswith(PARTIAL) for one in path.iterdir()
+    )
+
+
+is_record = _with_fields("target", "began", "identity")
+is_summary = _with_fields("status", "compiles_after_warmup", "seconds_to_first_step")
+is_holdout = _with_fields("prompts", "answers")
+is_sample = _with_fields("prompt", "first", "blocks")
+is_wandb_record = _with_fields("project", "id")
+_is_generate_state = _with_fields("settings", "checksum", "tries")
+is_feature_file = named(r"(partial-)?[0-9a-f]{32}\.features")
+holds_only_a_checkpoint = _holding_only(
+    "checkpoint.json", "state.safetensors", ".checkpoint.json.partial"
+)
+
+
+def is_config(path: Path) -> bool:
+    """A resolved config states its format and has every section."""
+    sections = {"format", "seed", "target", "drafter", "data", "train", "workers", "compile"}
+    return sections <= tomllib.loads(_head(path, path.stat().st_size).decode()).keys()
+
+
+def is_metrics(path: Path) -> bool:
+    """The log's first line is an event or a step of ours, unless a crash tore it."""
+    line, whole, _ = _head(path).partition(b"\n")
+    if not whole and _begins(path, b'{"event":"start","after_step":'):
+        return True
+    names = orjson.loads(line).keys()
+    return names >= {"event", "after_step"} or names >= {"step", "conversations", "slots"}
+
+
+def is_traceback(path: Path) -> bool:
+    """Ours pass through our own source. A full disk may have left one empty."""
+    return not (text := _head(path)) or bool(re.search(rb'File ".*asyncdflash/\w+\.py"', text))
+
+
+def is_reserve(path: Path) -> bool:
+    """The room that is kept for a summary holds only zeros."""
+    return not _head(path).strip(b"\0")
+
+
+def is_timeline(path: Path) -> bool:
+    """A timeline begins by naming our first worker."""
+    return _begins(path, b'[{"ph":"M","name":"thread_name","pid":0,"tid":0,"args":{"name":"target-')
+
+
+def is_tracker_log(path: Path) -> bool:
+    """A log has our heading or, from before logs had one, only what our tracker's process said."""
+    text = _head(path)
+    return not text or bool(re.search(rb"asyncdflash[ /]tracker|^wandb: |tensorflow/", text, re.M))
+
+
+def is_prompt_list(path: Path) -> bool:
+    """The list of the prompts that a run trained on begins with our name."""
+    return _head(path, len(PROMPTS_HEADING)) == PROMPTS_HEADING
+
+
+def is_report(path: Path) -> bool:
+    """Our page has our name in its title."""
+    return " · asyncdflash</title>".encode() in _head(path)
+
+
+def is_checkpoint(path: Path) -> bool:
+    """A checkpoint is known by either of its files, since the other may be damaged."""
+    marks = {"checkpoint.json": b'"record_sha256"', "state.safetensors": b'{"feature_scale":'}
+    return not any(path.iterdir()) or any(
+        (path / name).is_file() and mark in _head(path / name) for name, mark in marks.items()
+    )
+
+
+def is_generate_folder(path: Path) -> bool:
+    """`generate` keeps a state, a journal and a lock. It writes the state before any reply."""
+    journal = _is_journal if (path / "state.json").exists() else is_lock
+    signs = {"state.json": _is_generate_state, "journal": journal, "lock": is_lock}
+    return _holding_only(*signs, ".state.json.partial")(path) and not any(
+        is_foreign(path / name, sign) for name, sign in signs.items()
+    )
+
+
+def _is_journal(path: Path) -> bool:
+    """A line is keyed by the number of a row or a made-up prompt, unless a crash tore it."""
+    line, whole, _ = _head(path).partition(b"\n")
+    return bool(re.match(rb'\{"(prompt )?\d', line)) if whole else _begins(path, b'{"')
+
+
+def sealed(card: str) -> str:
+    """A model card with a last line by which any later edit shows."""
+    return f"{card}\n<!-- asyncdflash card, format 1, {zlib.crc32(card.encode()):08x} -->\n"
+
+
+def is_card(path: Path) -> bool:
+    """A model card is ours only for as long as nobody has edited it."""
+    text = _head(path).decode()
+    return text == sealed(text.rpartition("\n<!--")[0]) or bool(_UNSEALED_CARD.fullmatch(text))
+
+
+def is_drafter_config(path: Path) -> bool:
+    """Ours has our section. transformers keeps that when it saves a drafter, and adds its own."""
+    values = _json(path)
+    return "format" in values["asyncdflash"] and "transformers_version" not in values
+
+
+def has_drafter_tensors(path: Path) -> bool:
+    """Whether a safetensors file is laid out as our drafters are, as another trainer's may be."""
+    head = _head(path).ljust(8)
+    tensors = orjson.loads(head[8 : 8 + struct.unpack_from("<Q", head)[0]])
+    tensors.pop("__metadata__")
+    return "hidden_norm.weight" in tensors and all(t["dtype"] == "BF16" for t in tensors.values())
+
+
+def drafter_signs(folder: Path, lone_weights: Sign) -> dict[Path, Sign]:
+    """The signs for all that an export to `folder` would replace, or would be loaded in its place.
+
+    Weights are known by the config beside them. An export that was killed may have left them with
+    none, and then `lone_weights` decides.
+    """
+    config = folder / "config.json"
+
+    def is_weights(path: Path) -> bool:
+        if not config.exists():
+            return lone_weights(path)
+        return is_drafter_config(config) and has_drafter_tensors(path)
+
+    others = ("*.safetensors", "*.safetensors.index.json", "pytorch_model*.bin")
+    return {
+        folder: Path.is_dir,
+        **{path: never for pattern in others for path in sorted(folder.glob(pattern))},
+        config: is_drafter_config,
+        folder / "model.safetensors": is_weights,
+        folder / "README.md": is_card,
+    }

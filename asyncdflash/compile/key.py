@@ -1,0 +1,116 @@
+"""The fields of a bundle's key: all that changes the compiled code, and nothing that does not."""
+
+import hashlib
+import importlib.metadata
+import os
+import platform
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from asyncdflash.compile.shapes import Shapes
+from asyncdflash.model.drafter.spec import DrafterSpec
+
+# The files whose code is traced, or that decide how it is.
+SOURCES = (
+    "compile/internals.py",
+    "compile/kernels.py",
+    "compile/region.py",
+    "compile/shapes.py",
+    "model/drafter/backbone.py",
+    "model/target/hub_kernels.py",
+    "model/drafter/layers.py",
+    "model/drafter/loss.py",
+    "model/target/packing.py",
+    "model/drafter/sparse_attention.py",
+    "model/target/features.py",
+)
+_DRAFTER = (
+    *("layers", "block_size", "hidden_size", "vocab_size", "heads", "kv_heads", "head_dim"),
+    *("mlp_size", "norm_eps", "logit_multiplier", "logit_cap", "kind"),
+)
+# What fine-tunes of one model differ in, and what reaches a layer only as tensors.
+_NOT_CODE = re.compile(
+    r"_.*|.*_token_id|.*version|.*dropout|(torch_)?dtype|architectures|use_cache|vocab_size"
+    r"|initializer_range|max_position_embeddings|tie_word_embeddings|id2label|label2id|output_.*"
+    r"|return_dict|problem_type|rope_theta"
+)
+_SETTING = re.compile(r"(TORCHINDUCTOR|TORCHDYNAMO|TRITON)_.*|ATEN_CPU_CAPABILITY")
+_NOT_SETTING = re.compile(r".*_(DIR|PATH|HOME|COMPILE_THREADS|VERBOSE|REDIS_.*)")
+# Kernels are built for the native CPU, so any extension that a compiler can emit counts.
+_EXTENSION = re.compile(
+    r"(avx|amx|sse|ssse|fma|bmi|f16c|popcnt|movbe|abm|adx|gfni|apx|asimd|sve|sme|bf16|i8mm|fphp"
+    r"|atomics|lrcpc|vsx|vx).*"
+)
+
+
+def machine_fields(devices: Sequence[str], threads: int) -> dict[str, str]:
+    package = Path(__file__).parents[1]
+    source = hashlib.sha256(b"".join((package / name).read_bytes() for name in SOURCES))
+    fields = {
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "transformers": _version("transformers"),
+        "libc": " ".join(platform.libc_ver()),
+        "system": f"{platform.system()} {platform.machine()}",
+        "source": source.hexdigest()[:16],
+        "matmul precision": torch.get_float32_matmul_precision(),
+        "deterministic": str(torch.are_deterministic_algorithms_enabled()),
+    }
+    for name, value in os.environ.items():
+        if _SETTING.fullmatch(name) and not _NOT_SETTING.fullmatch(name):
+            fields[name] = value
+    for device in sorted(set(devices)):
+        if device == "cpu":
+            fields |= {"instruction set": instruction_set(), "threads": str(threads)}
+        else:
+            card = torch.cuda.get_device_properties(device)
+            fields[device] = f"{card.name}, sm_{card.major}{card.minor}"
+            fields |= {"cuda": str(torch.version.cuda), "triton": _version("triton")}
+    return fields
+
+
+def drafter_fields(
+    spec: DrafterSpec, shapes: Shapes, dtype: torch.dtype, devices: Sequence[str]
+) -> dict[str, str]:
+    # The selector runs eagerly, so its sizes are not here.
+    added = vars(spec.dflash2) if spec.dflash2 else {}
+    convolution = {f"drafter.{k}": str(v) for k, v in added.items() if k.startswith("conv")}
+    return {
+        **{f"drafter.{name}": str(getattr(spec, name)) for name in _DRAFTER},
+        **convolution,
+        **{f"shapes.{name}": str(value) for name, value in vars(shapes).items()},
+        "drafter.devices": " ".join(sorted(set(devices))),
+        "dtype": str(dtype).removeprefix("torch."),
+    }
+
+
+def target_fields(model_config: Any, depth: int, devices: Sequence[str]) -> dict[str, str]:
+    """For a target whose first `depth` layers are compiled."""
+    text = model_config.get_text_config()
+    # Keys that the model's class does not know are notes left by training tools.
+    known = {"model_type", *getattr(text, "__dataclass_fields__", text.to_dict())}
+    values = {k: v for k, v in text.to_dict().items() if k in known and not _NOT_CODE.fullmatch(k)}
+    values |= {"compiled_layers": depth, "devices": " ".join(sorted(set(devices)))}
+    return {f"target.{key}": str(value) for key, value in values.items()}
+
+
+def instruction_set() -> str:
+    listed: list[str] = []
+    with suppress(OSError):
+        line = re.search(
+            r"^(flags|features)\s*:(.*)$", Path("/proc/cpuinfo").read_text(), re.I | re.M
+        )
+        listed = sorted(filter(_EXTENSION.fullmatch, line[2].split())) if line else []
+    return " ".join([torch.backends.cpu.get_cpu_capability(), *(listed or [platform.processor()])])
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "none"

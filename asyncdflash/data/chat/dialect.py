@@ -1,0 +1,243 @@
+"""What a chat template can express and how it ends a turn, found by trying it.
+
+No table of families: each question is answered by rendering a marked conversation.
+"""
+
+import inspect
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import date
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from asyncdflash.base.errors import InputError, first_line
+from asyncdflash.data.read.conversation import Message
+from asyncdflash.data.read.row import Malformed
+from asyncdflash.data.read.thoughts import CLOSE, OPEN
+
+Tools = list[dict[str, Any]] | None
+MARK = "Zq7markZq7"
+
+_MOST_VARIANTS = 64
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_USER = {"role": "user", "content": "question"}
+_ANSWER = {"role": "assistant", "content": MARK}
+
+
+class Ending(NamedTuple):
+    """What follows an answer's text."""
+
+    generated: str  # by the model, up to and including its end-of-turn token
+    trailer: str  # by the template, after that
+    missing: bool  # the template writes `generated` only once another turn follows
+
+
+class Dialect:
+    def __init__(self, tokenizer: Any, thinking: bool | None, today: date | None = None) -> None:
+        self.tokenizer, self.today = tokenizer, today or date.today()
+        # Templates know the switch by one name or the other.
+        switches = ("enable_thinking", "thinking") if thinking is not None else ()
+        self.options: dict[str, Any] = dict.fromkeys(switches, thinking)
+        self._variants: dict[str, Dialect] = {}
+
+    def given(self, options: Mapping[str, Any]) -> "Dialect":
+        """The dialect of a request that has its own template variables, which win over ours."""
+        template = str(self.tokenizer.chat_template) if options else ""
+        used = {k: v for k, v in options.items() if k in template and k not in self._reserved}
+        if not used:
+            return self
+        key = repr(sorted(used.items()))
+        if key not in self._variants:
+            if len(self._variants) == _MOST_VARIANTS:
+                self._variants.clear()
+            variant = self._variants[key] = Dialect(self.tokenizer, None, self.today)
+            variant.options = self.options | used
+        return self._variants[key]
+
+    @cached_property
+    def _reserved(self) -> set[str]:
+        """The names that steer transformers or hold the chat, which data must not set."""
+        steering = inspect.signature(self.tokenizer.apply_chat_template).parameters
+        return {*steering, *self.tokenizer.special_tokens_map, "messages", "conversations", "self"}
+
+    def first_question(self, text: str) -> str | None:
+        """The first user's turn of a chat that this template has rendered, if it can be found."""
+        header, end = self._around_question
+        _, found, rest = text.partition(header) if header else ("", "", "")
+        return rest.partition(end)[0] if found and end else None
+
+    @cached_property
+    def _around_question(self) -> tuple[str, str]:
+        if not self.tokenizer.chat_template:
+            return "", ""
+        try:
+            chat = self.render([_USER, _ANSWER, _USER | {"content": MARK}], prompt=True)
+            *_, header, after = chat.split(MARK)
+        except (Malformed, ValueError):
+            return "", ""
+        if not self.ending.missing:
+            header = header.removeprefix(self.ending.generated).lstrip()
+        token = self._added.search(after)
+        return header, token[0] if token else after
+
+    def spells_a_special_token(self, messages: list[Message]) -> bool:
+        """Whether any text holds a marker that the tokenizer takes for its own."""
+        return any(self._special.search(message["content"]) for message in messages)
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        added = self.tokenizer.added_tokens_decoder.values()
+        special = {token.content for token in added if token.special} - {OPEN, CLOSE}
+        return re.compile("|".join(map(re.escape, special)) or "(?!)")
+
+    def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
+        if not self.tokenizer.chat_template:
+            raise InputError(
+                f"the target {self.tokenizer.name_or_path} has no chat template, which "
+                "conversations need; use its instruct version, put the template that you serve "
+                'it with in its folder as chat_template.jinja, or give rows of {"text": ...}'
+            )
+        if self._wants_parts:
+            messages = list(map(_in_parts, messages))
+        return self._apply(messages, tools, prompt)
+
+    def _apply(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages,
+                tools=tools,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                chat_template=self._dated(self.tokenizer.get_chat_template(tools=tools)),
+                **self.options,
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise Malformed(
+                f"the target's chat template refuses it ({first_line(error)})"
+            ) from None
+
+    def _dated(self, template: str) -> str:
+        """The template with `today` written in; transformers lets no caller replace its clock."""
+        return _CLOCK.sub(lambda call: repr(self.today.strftime(call[2])), template)
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some vision-language templates see text only in a list of content parts."""
+        question = _USER | {"content": MARK}
+        for message in (question, _in_parts(question)):
+            with suppress(Malformed):
+                if MARK in self._apply([message], prompt=True):
+                    return message is not question
+        return False
+
+    @cached_property
+    def has_thinking_switch(self) -> bool:
+        try:
+            on, off = (
+                Dialect(self.tokenizer, on).render([_USER], prompt=True) for on in (True, False)
+            )
+        except Malformed:
+            return False
+        return on != off
+
+    @cached_property
+    def has_system(self) -> bool:
+        return self._shows([{"role": "system", "content": MARK}, _USER], prompt=True)
+
+    @cached_property
+    def has_reasoning(self) -> bool:
+        thought = {"content": "answer", "reasoning_content": MARK, "thinking": MARK}
+        return self._shows([_USER, _ANSWER | thought])
+
+    @cached_property
+    def has_tool_list(self) -> bool:
+        parameters = {"type": "object", "properties": {}, "required": []}
+        function = {"name": MARK, "description": "a tool", "parameters": parameters}
+        return self._shows([_USER], [{"type": "function", "function": function}], prompt=True)
+
+    @cached_property
+    def has_tool_calls(self) -> bool:
+        return self._shows([_USER, _calling(MARK)]) and self._shows(
+            [_USER, _calling("f"), {"role": "tool", "content": MARK, "tool_call_id": "call00000"}]
+        )
+
+    @cached_property
+    def has_parallel_calls(self) -> bool:
+        return self._shows([_USER, _calling("f", MARK)])
+
+    @cached_property
+    def refuses_text_with_reasoned_call(self) -> bool:
+        """gpt-oss has one place for both the reasoning and the text before a call."""
+        call = _calling(MARK) | {"content": "text", "reasoning_content": "why", "thinking": "why"}
+        return self.has_tool_calls and not self._shows([_USER, call])
+
+    @cached_property
+    def lead(self) -> str:
+        """What the model writes before the text of an answer, such as gpt-oss's channel."""
+        prompt = self.render([_USER], prompt=True)
+        before = self.render([_USER, _ANSWER]).rpartition(MARK)[0]
+        return before[len(prompt) :] if before.startswith(prompt) else ""
+
+    @cached_property
+    def ending(self) -> Ending:
+        try:
+            _, found, last = self.render([_USER, _ANSWER]).rpartition(MARK)
+        except Malformed as problem:
+            raise InputError(f"cannot render one question and its answer: {problem}") from None
+        if not found:
+            raise InputError(
+                f"the chat template of {self.tokenizer.name_or_path} leaves the assistant's "
+                "answer out; give the target the template that it is served with"
+            )
+        try:
+            between = self.render([_USER, _ANSWER, _USER], prompt=True).rpartition(MARK)[2]
+        except Malformed:
+            between = last
+        # What only closes the whole text is not the model's: Phi adds an end of text there.
+        if end := self._end_of_turn(last[: shared_length(last, between)]) or self._end_of_turn(
+            last
+        ):
+            return Ending(last[:end], last[end:], missing=False)
+        # GLM ends its turn by writing the user's header.
+        if header := re.match(rf"\s*(?:{self._added.pattern})", between):
+            return Ending(header[0], last, missing=True)
+        return Ending("", last, missing=False)
+
+    @cached_property
+    def _added(self) -> re.Pattern[str]:
+        tokens = [token for token in self.tokenizer.get_added_vocab() if token.strip()]
+        return re.compile("|".join(map(re.escape, sorted(tokens, key=len)[::-1])) or "(?!)")
+
+    def _end_of_turn(self, text: str) -> int:
+        """After the first added token, or after an end-of-sequence token in a run with it."""
+        first = token = self._added.search(text)
+        while token:
+            if token[0] == self.tokenizer.eos_token:
+                return token.end()
+            token = self._added.match(text, token.end())
+        return first.end() if first else 0
+
+    def _shows(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> bool:
+        try:
+            return MARK in self.render(messages, tools, prompt)
+        except Malformed:
+            return False
+
+
+def shared_length(first: str, second: str) -> int:
+    """How many characters both start with."""
+    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
+
+
+def _in_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+def _calling(*names: str) -> Message:
+    calls = [
+        {"id": f"call{i:05}", "type": "function", "function": {"name": name, "arguments": {"a": 1}}}
+        for i, name in enumerate(names)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": calls}

@@ -1,0 +1,49 @@
+"""Whether token ids that came in a file are those of the target's tokenizer."""
+
+import re
+from itertools import pairwise
+from typing import Any
+
+from asyncdflash.base.errors import InputError, printable
+from asyncdflash.data.read.conversation import Pieces
+
+_MOST_TOKENS = 512
+# A prompt was tokenised, so tokenising its text again gives the same ids but for a seam or two.
+# A model that samples does spell some words in other pieces. Foreign ids differ in 5 to 20%.
+_SEAMS, _ODD_IN_A_PROMPT, _ODD_IN_AN_ANSWER = 4, 0.03, 0.25
+
+
+def require_fit(tokenizer: Any, pieces: Pieces, text: str | None, source: str) -> None:
+    """Refuse ids that the tokenizer lacks, that do not spell the row's `text`, or are nonsense."""
+    if problem := _problem(tokenizer, pieces, text):
+        raise InputError(
+            printable(
+                f"{source}: the token ids do not fit the tokenizer of {tokenizer.name_or_path}: "
+                f"{problem}. Use the target that they were made for, or give the rows as messages"
+            )
+        )
+
+
+def _problem(tokenizer: Any, pieces: Pieces, text: str | None) -> str | None:
+    ids = pieces.values
+    if max(ids) >= len(tokenizer):
+        return f"it has {len(tokenizer):,} tokens, and the row has the id {max(ids):,}"
+    ids = ids[:_MOST_TOKENS]
+    spelled = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    if text and (wanted := _letters(text)):
+        # Either may have been cut short, and the text may lack the special tokens.
+        for found in map(_letters, (spelled, tokenizer.decode(ids, skip_special_tokens=True))):
+            if found and (wanted.startswith(found) or found.startswith(wanted)):
+                return None
+        return f"they spell {spelled[:60]!r}, and the row's text is {text[:60]!r}"
+    own = {*pairwise(tokenizer.encode(spelled, add_special_tokens=False, verbose=False))}
+    odd = [pair not in own for pair in pairwise(ids)]
+    prompt = odd[: [*pieces.supervised, True].index(True)]
+    for some, share in ((prompt, _ODD_IN_A_PROMPT), (odd, _ODD_IN_AN_ANSWER)):
+        if sum(some) > _SEAMS + share * len(some):
+            return f"they spell {spelled[:60]!r}, which it would write with other ids"
+    return None
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"[\W_]+", "", text)

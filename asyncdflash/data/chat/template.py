@@ -1,0 +1,271 @@
+"""Conversations as tokens, with the ones that the model itself would generate marked.
+
+Every supervised turn follows exactly the tokens that a server would feed the model for it. Turns
+share a sequence for as long as that holds; where the template rewrites an earlier turn, as Qwen3
+does when it drops old reasoning, a new sequence starts.
+"""
+
+import hashlib
+import itertools
+import logging
+import sys
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import date
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from asyncdflash.base.errors import InputError, printable
+from asyncdflash.data.chat.adapt import adapt
+from asyncdflash.data.chat.dialect import Dialect, Tools
+from asyncdflash.data.chat.fit import require_fit
+from asyncdflash.data.chat.runs import Run, runs
+from asyncdflash.data.chat.turns import learnable
+from asyncdflash.data.read.conversation import Conversation, Message, Pieces
+from asyncdflash.data.read.counts import Reason
+from asyncdflash.data.read.row import Malformed
+
+log = logging.getLogger(__name__)
+
+Tokens = NDArray[np.int32]
+Mask = NDArray[np.bool_]
+
+_SEAM = 32  # characters of the prompt that an answer is tokenised behind
+_CHARACTERS_PER_TOKEN = 16  # generous: a text is tokenised this far first, and whole only if short
+
+
+@dataclass
+class Spanned:
+    """One sequence, and the [start, end) of each answer in it."""
+
+    tokens: list[int]
+    spans: list[tuple[int, int]]
+
+    def arrays(self) -> tuple[Tokens, Mask]:
+        supervised = np.zeros(len(self.tokens), np.bool_)
+        for start, end in self.spans:
+            supervised[start:end] = True
+        return np.array(self.tokens, np.int32), supervised
+
+
+@dataclass
+class Encoded:
+    sequences: list[Spanned] = field(default_factory=list)
+    notes: set[Reason] = field(default_factory=set)
+    refusal: Malformed | None = None
+
+
+# Yields the texts that it needs as tokens, so that many conversations share a tokenizer's call.
+_Encoder = Generator[list[str], list[list[int]], None]
+
+
+class ChatTemplate:
+    def __init__(
+        self, tokenizer: Any, thinking: bool | None = None, today: date | None = None
+    ) -> None:
+        """`today` is for templates that print the date: a run keeps the one that it began on."""
+        self.tokenizer, self.thinking = tokenizer, thinking
+        self._dialect = Dialect(tokenizer, thinking, today)
+        if (
+            thinking is not None
+            and tokenizer.chat_template
+            and not self._dialect.has_thinking_switch
+        ):
+            log.warning(
+                "data.thinking has no effect: the target's chat template has no such switch"
+            )
+
+    def prompt(
+        self, messages: list[Message], tools: Tools = None, options: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """The tokens that a server feeds the model to get the next assistant turn."""
+        dialect = self._dialect.given(options or {})
+        for as_text in (False, True):
+            try:
+                adapted = adapt(messages, tools, dialect, set(), as_text)
+                return self._tokenise([dialect.render(*adapted, prompt=True)])[0]
+            except Malformed as problem:
+                refusal = problem
+        raise InputError(printable(f"cannot build a prompt: {refusal}"))
+
+    def question_of(self, sequence: Spanned) -> str:
+        """The first user's turn of a sequence, or else all the text before its first answer."""
+        start = sequence.spans[0][0]
+        text = self.tokenizer.decode(sequence.tokens[:start] if start > 1 else sequence.tokens)
+        return self._dialect.first_question(text) or text
+
+    def encode_batch(self, conversations: Sequence[Conversation], max_length: int) -> list[Encoded]:
+        """Sequences are complete up to `max_length`; the caller cuts what lies beyond."""
+        results = [Encoded() for _ in conversations]
+        encoders = [
+            self._encode(conversation, max_length, result)
+            for conversation, result in zip(conversations, results, strict=True)
+        ]
+        waiting = [(encoder, texts) for encoder in encoders if (texts := next(encoder, None))]
+        while waiting:
+            tokens = iter(self._tokenise([t for _, texts in waiting for t in texts], max_length))
+            served, waiting = waiting, []
+            for encoder, texts in served:
+                try:
+                    waiting.append((encoder, encoder.send([next(tokens) for _ in texts])))
+                except StopIteration:
+                    continue
+        return results
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with anything in the tokenizer or the template that can change the tokens."""
+        tokenizer = self.tokenizer
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            # Each call sets these two anew.
+            rules = orjson.loads(backend.to_str()) | {"padding": None, "truncation": None}
+        else:
+            rules = tokenizer.get_vocab()
+        parts = [rules, tokenizer.chat_template, tokenizer.special_tokens_map, self.thinking]
+        parts += [self._text_start, getattr(tokenizer, "split_special_tokens", False)]
+        if "strftime_now" in str(tokenizer.chat_template):
+            parts.append(self._dialect.today)
+        return hashlib.sha256(orjson.dumps(parts, str, orjson.OPT_SORT_KEYS)).hexdigest()
+
+    def _encode(self, conversation: Conversation, max_length: int, result: Encoded) -> _Encoder:
+        if pieces := conversation.pieces:
+            if pieces.are_tokens:
+                require_fit(self.tokenizer, pieces, conversation.text, conversation.source)
+            each = (
+                [[token] for token in pieces.values] if pieces.are_tokens else (yield pieces.values)
+            )
+            if (sequence := _end_to_end(each, pieces)).spans:
+                result.sequences.append(sequence)
+            else:
+                result.notes.add(Reason.UNWANTED)
+            return
+        if conversation.text is not None:
+            (tokens,) = yield [conversation.text]
+            start = self._text_start
+            tokens = tokens if tokens[: len(start)] == start else start + tokens
+            if conversation.text.strip():
+                result.sequences.append(Spanned(tokens, [(1, len(tokens))]))
+            return
+        # A template that knows tools may still fail on these, say on arguments that are not JSON.
+        for as_text in (False, True):
+            result.sequences, result.notes = [], set()
+            try:
+                yield from self._encode_turns(conversation, as_text, max_length, result)
+            except Malformed as problem:
+                result.refusal = result.refusal or problem
+            else:
+                result.refusal = None
+                return
+
+    def _encode_turns(
+        self, conversation: Conversation, as_text: bool, max_length: int, result: Encoded
+    ) -> _Encoder:
+        dialect, notes = self._dialect.given(conversation.options), result.notes
+        messages, tools = adapt(conversation.messages, conversation.tools, dialect, notes, as_text)
+        if dialect.spells_a_special_token(conversation.messages):
+            notes.add(Reason.MARKER)
+        for run in runs(messages, learnable(messages, notes), tools, dialect):
+            if not (yield from self._encode_run(run, max_length, result)):
+                notes.add(Reason.TOO_LONG)
+                return
+
+    def _encode_run(
+        self, run: Run, max_length: int, result: Encoded
+    ) -> Generator[list[str], list[list[int]], bool]:
+        """Add a run's answers to the sequences. False once a prompt fills `max_length`."""
+        texts, end = [run.text, run.text[: run.answers[0].start]], run.answers[0].start
+        for answer in run.answers:
+            for start, text in ((end, run.text[end : answer.start]), (answer.start, answer.text)):
+                seam = run.text[max(start - _SEAM, 0) : start]
+                texts += [seam, seam + text]
+            end = answer.start + len(answer.text)
+        served, first, *seams = yield texts
+        pieces = map(_behind, seams[::2], seams[1::2])
+        sequences, in_step = result.sequences, False  # whether the last sequence begins `served`
+        for answer, gap, tokens in zip(run.answers, pieces, pieces, strict=True):
+            result.notes |= answer.notes
+            end = sequences[-1].spans[-1][1] if sequences else 0
+            goes_on = in_step and gap is not None and served[end : end + len(gap)] == gap
+            if not goes_on:
+                if answer is run.answers[0]:
+                    prompt = first
+                else:
+                    (prompt,) = yield [run.text[: answer.start]]
+                in_step = served[: len(prompt)] == prompt
+                goes_on = bool(sequences) and prompt[:end] == sequences[-1].tokens[:end]
+                gap, end = (prompt[end:], end) if goes_on else (prompt, 0)
+            assert gap is not None
+            if (start := end + len(gap)) >= max_length:
+                return False
+            if tokens is None:
+                # A token spans the seam, but the model was given the prompt's own last token.
+                tokens = self._continuation(answer.text, max_length)
+            if not goes_on:
+                sequences.append(Spanned([], []))
+            sequences[-1].tokens[end:] = gap + tokens + (self._trailer if answer.closed else [])
+            sequences[-1].spans.append((start, start + len(tokens)))
+            in_step = in_step and served[start : start + len(tokens)] == tokens
+        return True
+
+    def _tokenise(self, texts: list[str], max_length: int = sys.maxsize) -> list[list[int]]:
+        """Right up to `max_length` tokens, and longer than that only if the whole text is."""
+        enough = max_length + 64  # the last few tokens of a cut text may be wrong
+        size = enough * _CHARACTERS_PER_TOKEN
+        distinct = list(dict.fromkeys(texts))
+        batch = self.tokenizer(
+            [text[:size] for text in distinct],
+            add_special_tokens=False,
+            return_attention_mask=False,
+            return_token_type_ids=False,
+            verbose=False,
+        )["input_ids"]
+        found = dict(zip(distinct, batch, strict=True))
+        for text, tokens in found.items():
+            if len(text) > size and len(tokens) < enough:
+                (found[text],) = self._tokenise([text], max_length * 4)
+        return [found[text] for text in texts]
+
+    def _continuation(self, text: str, max_length: int) -> list[int]:
+        """Tokens for text in mid-sequence, where SentencePiece would add no leading space."""
+        for lead in ("0", "\n"):
+            before, tokens = self._tokenise([lead, lead + text], max_length)
+            if tokens[: len(before)] == before:
+                return tokens[len(before) :]
+        return self._tokenise([text], max_length)[0]
+
+    @cached_property
+    def _trailer(self) -> list[int]:
+        """The line break that many templates put after the end token."""
+        generated, trailer, _ = self._dialect.ending
+        if not generated or trailer.strip():
+            return []
+        end, both = self._tokenise([generated, generated + trailer])
+        return both[len(end) :]
+
+    @cached_property
+    def _text_start(self) -> list[int]:
+        """What a completions endpoint puts before plain text."""
+        bos = self.tokenizer.bos_token_id
+        return [bos] if self.tokenizer("a")["input_ids"][:1] == [bos] else []
+
+
+def _behind(seam: list[int], both: list[int]) -> list[int] | None:
+    """The tokens of a text that was tokenised behind a seam, unless one token spans the two."""
+    return both[len(seam) :] if both[: len(seam)] == seam else None
+
+
+def _end_to_end(each: list[list[int]], pieces: Pieces) -> Spanned:
+    """One sequence from each piece's tokens. Its first token has no context, so is not learned."""
+    sequence = Spanned([], [])
+    for learned, run in itertools.groupby(
+        zip(pieces.supervised, each, strict=True), lambda p: p[0]
+    ):
+        start = max(len(sequence.tokens), 1)
+        sequence.tokens += [token for _, tokens in run for token in tokens]
+        if learned and start < len(sequence.tokens):
+            sequence.spans.append((start, len(sequence.tokens)))
+    return sequence

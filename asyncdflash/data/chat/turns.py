@@ -1,0 +1,143 @@
+"""Each assistant turn as text: the prompt that a server builds, and what the model then writes.
+
+Generation tags are not used. Few templates have them, and those that do mark how a turn looks in
+the history, which is not always how it was generated.
+"""
+
+from typing import NamedTuple
+
+from asyncdflash.data.chat.adapt import without_reasoning
+from asyncdflash.data.chat.dialect import MARK, Dialect, Tools, shared_length
+from asyncdflash.data.read.conversation import Message
+from asyncdflash.data.read.counts import Reason
+from asyncdflash.data.read.row import Malformed
+from asyncdflash.data.read.thoughts import CLOSE, OPEN, reasoning_end
+
+# Stand-ins for tags that an answer only mentions, which a template would take for its reasoning.
+_DISGUISES = {OPEN: f"({MARK}(", CLOSE: f"){MARK})"}
+
+
+class Turn(NamedTuple):
+    prompt: str
+    answer: str
+    closed: bool  # it ends with the usual end-of-turn token
+
+
+def learnable(messages: list[Message], notes: set[Reason]) -> list[int]:
+    """The indices of the answers to learn."""
+    answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+    chosen = [i for i in answers if i and messages[i].get("weight") != 0 and _says(messages[i])]
+    if len(chosen) < len(answers):
+        notes.add(Reason.UNLEARNED_TURN)
+    if answers and all(messages[i].get("weight") == 0 for i in answers):
+        notes.add(Reason.UNWANTED)
+    if answers and answers[-1] < len(messages) - 1:
+        notes.add(Reason.LAST_TURNS)
+    return chosen
+
+
+def render_turn(
+    history: list[Message],
+    message: Message,
+    tools: Tools,
+    dialect: Dialect,
+    notes: set[Reason],
+    prompt: str | None = None,
+) -> Turn:
+    """`prompt` is that of `history`, where the caller has rendered it already."""
+    prompt = dialect.render(history, tools, prompt=True) if prompt is None else prompt
+    end = reasoning_end(message)
+    thought, text = message["content"][:end], message["content"][end:]
+    for tag, disguise in _DISGUISES.items():
+        text = text.replace(tag, disguise)
+    turn = _turn(prompt, history, message | {"content": thought + text}, tools, dialect, notes)
+    answer = turn.answer
+    for tag, disguise in _DISGUISES.items():
+        answer = answer.replace(disguise, tag)
+    return Turn(prompt, answer, turn.closed)
+
+
+def _turn(
+    prompt: str,
+    history: list[Message],
+    message: Message,
+    tools: Tools,
+    dialect: Dialect,
+    notes: set[Reason],
+) -> Turn:
+    whole = dialect.render([*history, message], tools)
+    tail = prompt[-32:].rstrip()
+    thinking = tail.endswith(OPEN)
+    # A prompt that opens and closes the reasoning itself leaves the model no room for any.
+    if (CLOSE in message["content"] and tail.endswith(CLOSE)) or (
+        message.get("reasoning_content")
+        and not thinking
+        and not whole.startswith(prompt)
+        and whole.startswith(dialect.render(history, tools))
+    ):
+        notes.add(Reason.REASONING_OFF)
+        message = without_reasoning(message)
+        whole = dialect.render([*history, message], tools)
+    if whole.startswith(prompt):
+        answer = whole[len(prompt) :]
+    else:
+        answer = _own_part(whole, history, tools, dialect)
+    unfinished = message.get("finish_reason") == "length"
+    answer = _with_reasoning(answer, message, thinking, unfinished)
+    ending, content = dialect.ending, message["content"]
+    if not (message.get("tool_calls") or CLOSE in content or OPEN in content) and (
+        content.strip() not in answer and not message.get("reasoning_content")
+    ):
+        # The template edits answers, as Gemma's strips its thought channel. The model did not.
+        answer = dialect.lead + content + ("" if ending.missing else ending.generated)
+    if message.get("tool_calls") and content.rpartition(CLOSE)[2].strip() not in answer:
+        notes.add(Reason.TEXT_BESIDE_CALL)
+    if unfinished:
+        notes.add(Reason.UNFINISHED)
+        return Turn(prompt, _cut_off(answer, message, dialect), closed=False)
+    if ending.missing:
+        end = "" if message.get("tool_calls") else ending.generated
+        return Turn(prompt, answer.removesuffix(ending.trailer) + end, closed=False)
+    answer = answer.removesuffix(ending.trailer)
+    return Turn(prompt, answer, closed=answer.endswith(ending.generated))
+
+
+def _says(message: Message) -> bool:
+    return bool(
+        message["content"].strip() or message.get("tool_calls") or message.get("reasoning_content")
+    )
+
+
+def _own_part(whole: str, history: list[Message], tools: Tools, dialect: Dialect) -> str:
+    """The last turn's text, where the template words what comes before it unlike the prompt."""
+    marked = dialect.render([*history, {"role": "assistant", "content": MARK}], tools)
+    before, found, _ = marked.rpartition(MARK)
+    if not found:
+        raise Malformed("the target's chat template leaves this answer out")
+    return whole[shared_length(before.removesuffix(dialect.lead), whole) :]
+
+
+def _with_reasoning(answer: str, message: Message, thinking: bool, unfinished: bool) -> str:
+    """Put back reasoning that the template strips; `thinking` if the prompt has opened it."""
+    content, reasoning = message["content"], message.get("reasoning_content")
+    thought, closed, rest = content.partition(CLOSE)
+    if closed and CLOSE not in answer:
+        answer = thought + CLOSE + rest[: len(rest) - len(rest.lstrip())] + answer.lstrip()
+    elif reasoning and reasoning.strip() not in answer:
+        answer = f"{OPEN}\n{reasoning.strip()}\n{CLOSE}\n\n{answer}"
+    if not thinking:
+        return answer
+    if unfinished and not closed and not reasoning:
+        answer = content  # it was cut off while still reasoning
+    elif CLOSE not in answer:
+        return f"\n{CLOSE}\n\n{answer}"
+    return answer.removeprefix(OPEN).lstrip("\n") if answer.startswith(OPEN) else answer
+
+
+def _cut_off(answer: str, message: Message, dialect: Dialect) -> str:
+    """Up to the last thing that the model wrote, without what the template closes it with."""
+    answer = answer.removesuffix(dialect.ending.trailer).removesuffix(dialect.ending.generated)
+    last = message["content"].strip() or message.get("reasoning_content", "").strip()
+    if message["content"].strip() or message.get("tool_calls") or last not in answer:
+        return answer
+    return answer[: answer.rindex(last) + len(last)]

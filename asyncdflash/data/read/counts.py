@@ -1,0 +1,156 @@
+"""What was kept, and what was skipped, cut or changed on the way, with where it first happened."""
+
+import shlex
+from dataclasses import asdict, dataclass, field
+from enum import Enum
+from typing import Any, Self
+
+from asyncdflash.base.errors import printable
+from asyncdflash.data.read.names import PART
+
+_TOTALS = ("conversations", "sequences", "prompts_only", "tokens", "supervised_tokens")
+_MOST_UNREAD = 20  # columns
+
+
+class Reason(Enum):
+    """Each is what happened to the row, and why."""
+
+    MALFORMED = "skipped", "malformed"
+    REFUSED = "skipped", "the chat template refuses it"
+    EMPTY_ROW = "skipped", "the row is empty"
+    FAILED = "skipped", "the request failed"
+    NO_HISTORY = "skipped", "its previous_response_id is not among the rows shortly before it"
+    RELOGGED = "skipped", "another row of the log goes on with this chat (see data.learn_once)"
+    UNWANTED = "skipped", "every answer is marked as not to be learned"
+    EMPTY_ANSWER = "skipped", "no answer has any text to learn"
+    SHORT_ANSWER = "skipped", "the answer is a single token, which leaves nothing to draft"
+    LONG_PROMPT = "skipped", "the prompt fills data.max_length"
+    TOO_LONG = "cut", "longer than data.max_length"
+    LAST_TURNS = "cut", "the last turns have no answer"
+    UNLEARNED_TURN = "cut", "an answer that is empty, has no prompt or is marked so is not learned"
+    PARTLY_OFF = "cut", "a turn that is marked in part as not to be learned is not learned at all"
+    PARTLY_RELOGGED = "cut", "answers that another row teaches are context (see data.learn_once)"
+    OTHER_CHOICES = "cut", "only the first of a reply's choices is learned"
+    HOSTED = (
+        "cut",
+        "a provider's own tool steps, and its hidden or summarised reasoning, are left out",
+    )
+    MEDIA = "cut", "images, audio and files are left out"
+    REASONING_OFF = "cut", "reasoning is left out, as thinking is off (see data.thinking)"
+    TEXT_BESIDE_CALL = "cut", "the chat template leaves out the text beside a tool call"
+    UNFINISHED = "changed", "an answer was cut off when it was written, so it has no end token"
+    TOOLS_AS_TEXT = "changed", "the chat template cannot express these tools, so they are text"
+    REASONING_AS_TEXT = "changed", "the chat template cannot express reasoning, so it is text"
+    TEXT_AS_REASONING = "changed", "the chat template takes a tool call's text only as reasoning"
+    SYSTEM_AS_TEXT = "changed", "the chat template has no system turn, so it joins the user's"
+    SPLIT = "changed", "the chat template rewrites earlier turns, so each has its own sequence"
+    JOINED = "changed", "the assistant's messages in a row are joined into one turn"
+    NULLS = "changed", "the nulls with which a table padded tools and calls are left out"
+    LAST_QUESTION = "changed", "the target is to answer the last turn (see data.answer_last)"
+    MARKER = "changed", "a special token is spelled out in the text, and becomes that token"
+    LONE_ANSWER = "guessed", "an assistant's message with no other is plain text"
+    JSON_UNPACKED = (
+        "guessed",
+        "JSON in a text is read as the messages that it holds; to keep it as text, "
+        "--set data.unpack_json=false",
+    )
+    JSON_AS_TEXT = (
+        "guessed",
+        "an answer that looks like messages in JSON is learned as text; to unpack it, "
+        "--set data.unpack_json=true",
+    )
+    LONE_TAG = (
+        "guessed",
+        "the text before a lone </think> is reasoning; a tag in quotes or a code block is text",
+    )
+    TAG_AS_TEXT = (
+        "guessed",
+        "a think tag inside an answer is text; reasoning starts the answer with <think>, "
+        "or is in reasoning_content",
+    )
+
+    def __init__(self, effect: str, why: str) -> None:
+        self.effect, self.why = effect, why
+
+
+@dataclass
+class Tally:
+    count: int
+    first: str  # "file, line N"
+
+
+@dataclass
+class Counts:
+    conversations: int = 0  # those with something to learn
+    sequences: int = 0  # more than `conversations` where some were split
+    prompts_only: int = 0
+    tokens: int = 0
+    supervised_tokens: int = 0
+    reasons: dict[Reason, Tally] = field(default_factory=dict)
+    unread: dict[str, Tally] = field(default_factory=dict)  # by column
+    misread: str | None = None  # the first row that release 0.1.0 may have read in another way
+
+    def note_unread(self, column: str, source: str) -> None:
+        """Count a row in which this column has content that is not used."""
+        if column in self.unread or len(self.unread) < _MOST_UNREAD:
+            self.unread.setdefault(column, Tally(0, source)).count += 1
+
+    def note(self, reason: Reason, source: str, count: int = 1) -> None:
+        self.reasons.setdefault(reason, Tally(0, source)).count += count
+
+    def add(self, later: "Counts") -> None:
+        self.conversations += later.conversations
+        self.sequences += later.sequences
+        self.prompts_only += later.prompts_only
+        self.tokens += later.tokens
+        self.supervised_tokens += later.supervised_tokens
+        for reason, tally in later.reasons.items():
+            self.note(reason, tally.first, tally.count)
+
+    @property
+    def skipped(self) -> int:
+        return sum(t.count for reason, t in self.reasons.items() if reason.effect == "skipped")
+
+    def lines(self) -> list[str]:
+        lines = [
+            f"{_many(self.conversations, 'conversation')} to learn from: "
+            f"{_many(self.tokens, 'token')}, {self.supervised_tokens:,} supervised"
+        ]
+        if self.prompts_only:
+            lines.append(f"{_many(self.prompts_only, 'prompt')} for the target to answer")
+        for reason in Reason:
+            if tally := self.reasons.get(reason):
+                lines.append(
+                    f"{tally.count:,} {reason.effect}: {reason.why} (first: {tally.first})"
+                )
+        for column, tally in self.unread.items():
+            setting = shlex.quote(f"data.columns.{PART.get(column, 'PART')}={column}")
+            which = "" if column in PART else ", where PART is answer, input, system or the like"
+            lines.append(
+                f"{tally.count:,} unread: the column {column!r} (first: {tally.first}); "
+                f"to use it, --set {setting}{which}"
+            )
+        return [printable(line) for line in lines]
+
+    def to_json(self) -> dict[str, Any]:
+        reasons = {
+            reason.name.lower(): {"effect": reason.effect, **asdict(self.reasons[reason])}
+            for reason in Reason
+            if reason in self.reasons
+        }
+        unread = {column: asdict(tally) for column, tally in self.unread.items()}
+        totals = {name: getattr(self, name) for name in _TOTALS}
+        return totals | {"skipped": self.skipped, "reasons": reasons, "unread": unread}
+
+    @classmethod
+    def from_json(cls, value: dict[str, Any]) -> Self:
+        reasons = {
+            Reason[name.upper()]: Tally(tally["count"], tally["first"])
+            for name, tally in value["reasons"].items()
+        }
+        unread = {column: Tally(**tally) for column, tally in value.get("unread", {}).items()}
+        return cls(**{name: value[name] for name in _TOTALS}, reasons=reasons, unread=unread)
+
+
+def _many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,49 @@
+"""One row on its way to becoming a conversation, with what has been found out about it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from asyncdflash.data.read.conversation import Message
+from asyncdflash.data.read.counts import Reason
+from asyncdflash.data.read.fields import Fields, nested
+
+
+@dataclass(slots=True)
+class Reading:
+    """Each step of reading takes what it understands out of `fields`; the rest is unread."""
+
+    source: str  # "file, line N"
+    entry: int  # which of `data.paths` it came from
+    columns: Mapping[str, str]
+    unpack_json: bool | None
+    fields: Fields = field(default_factory=dict)
+    set_aside: Fields = field(default_factory=dict)  # a log's own columns, named like a request's
+    reply: Any = None  # a log's reply, out of its envelope
+    response_id: str | None = None  # by which a later request may go on from this one
+    history: list[Message] = field(default_factory=list)  # the turns that this one goes on from
+    wrapped: bool = False  # the request or the reply was in an envelope
+    failed: bool = False  # the log says that the request got no reply
+    padded: bool = False  # the row has been in a table that filled its gaps with nulls
+    notes: set[Reason] = field(default_factory=set)
+    spellings: set[str] = field(default_factory=set)  # the names that it was read by
+
+    def take(self, name: str) -> Any:
+        """A column's value, which from now on counts as read."""
+        self.spellings.add(name)
+        return self.fields.pop(name)
+
+    def unpacked(self, value: Any, fits: Callable[[Any], bool], likely: bool) -> Any:
+        """The structure that a text holds as JSON, if it `fits` and is meant so; else the text.
+
+        A prompt or an answer may itself be JSON. Unless `data.unpack_json` says which it is, it
+        is structure where that is `likely`, and the guess is counted.
+        """
+        if not isinstance(value, str) or (inner := nested(value)) is value or not fits(inner):
+            return value
+        unpack = likely if self.unpack_json is None else self.unpack_json
+        if self.unpack_json is None:
+            self.notes.add(Reason.JSON_UNPACKED if unpack else Reason.JSON_AS_TEXT)
+        if not unpack:
+            self.spellings.add("JSON as text")
+        return inner if unpack else value

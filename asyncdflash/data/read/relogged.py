@@ -1,0 +1,85 @@
+"""A chat that is logged again at every turn: choosing the one row that learns each answer.
+
+An answer is logged again if one row ends with it and another goes on after it. Rows that are
+simply the same are separate requests, and all stay.
+"""
+
+import hashlib
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from asyncdflash.data.read.conversation import Conversation, Message
+from asyncdflash.data.read.counts import Counts, Reason
+from asyncdflash.data.read.fields import nested
+from asyncdflash.data.read.thoughts import reasoning_end
+
+
+def learned_once(
+    conversations: Iterable[Conversation],
+    again: Callable[[], Iterable[Conversation]],
+    counts: Counts,
+) -> Iterator[Conversation]:
+    """`again` reads the same data from its start. It is called only if the data has a log."""
+    repeats: NDArray[np.int64] | None = None
+    for number, conversation in enumerate(conversations):
+        if not conversation.logged:
+            yield conversation
+            continue
+        if repeats is None:
+            repeats = _repeats(again())
+        start, end = repeats[0].searchsorted([number, number + 1])
+        if start == end:
+            yield conversation
+            continue
+        messages = [*conversation.messages]
+        for index in repeats[1, start:end]:
+            messages[index] = messages[index] | {"weight": 0}
+        if conversation.unanswered or any(map(_is_learned, messages)):
+            counts.note(Reason.PARTLY_RELOGGED, conversation.source)
+            yield replace(conversation, messages=messages)
+        else:
+            counts.note(Reason.RELOGGED, conversation.source)
+
+
+def _repeats(conversations: Iterable[Conversation]) -> NDArray[np.int64]:
+    """[2, N]: the number of the conversation, ascending, and the index of each answer to skip."""
+    table = array("q")
+    for number, conversation in enumerate(conversations):
+        if conversation.logged:
+            for key, index, more in _answers(conversation):
+                table.extend((key, number, index, more, len(conversation.messages)))
+    keys, numbers, indices, whole, sizes = np.array(table, np.int64).reshape(-1, 5).T
+    last = indices == sizes - 1
+    (again,) = np.isin(keys, np.intersect1d(keys[last], keys[~last])).nonzero()
+    # The longest row learns it, unless the client sent the answer back with less than it had.
+    ranked = again[np.lexsort((-sizes[again], -whole[again], keys[again]))]
+    skipped = np.sort(ranked[1:][keys[ranked[1:]] == keys[ranked[:-1]]])
+    return np.stack([numbers[skipped], indices[skipped]])
+
+
+def _answers(conversation: Conversation) -> Iterator[tuple[int, int, bool]]:
+    """For each answer, a hash of the chat up to it, its index, and if it has more than its text.
+
+    The hash leaves out what clients drop or reword when they send an answer back, and the system
+    turn and tools, which agents change on the way.
+    """
+    chat = hashlib.blake2b(conversation.entry.to_bytes(4), digest_size=8)
+    for index, message in enumerate(conversation.messages):
+        if message["role"] == "system":
+            continue
+        end = reasoning_end(message) if message["role"] == "assistant" else 0
+        functions = [call["function"] for call in message.get("tool_calls", ())]
+        calls = [[one["name"], repr(nested(one["arguments"]))] for one in functions]
+        chat.update(orjson.dumps([message["role"], message["content"][end:].strip(), calls]))
+        if _is_learned(message):
+            more = end or "reasoning_content" in message or message.get("finish_reason") == "length"
+            yield int.from_bytes(chat.digest(), signed=True), index, bool(more)
+
+
+def _is_learned(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0

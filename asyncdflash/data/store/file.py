@@ -1,0 +1,221 @@
+"""The token store's one file.
+
+    tokens | lengths | prompts | entries | JSON | the JSON's size | SHA-256 of all before it
+
+Tokens and lengths are 32-bit words whose top bit is a flag (see `pack`). Prompts are 64-bit keys:
+one for each conversation, then one for each prompt with no answer. The JSON's `prompts` is their
+format. Entries are words, one for each key, that say which of `data.paths` its row came from.
+A store of format 1 has no entries, and may have no prompts.
+"""
+
+import copy
+import hashlib
+import logging
+import mmap
+import os
+import shutil
+import struct
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, Self
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from asyncdflash.base.errors import RunError
+from asyncdflash.data.chat.template import Mask, Tokens
+from asyncdflash.data.read.counts import Counts
+from asyncdflash.data.store import prompts
+from asyncdflash.data.store.pack import FLAG, WORD, Packed
+
+log = logging.getLogger(__name__)
+
+# Raise it when the file's layout changes, or the same data would give other tokens or counts.
+FORMAT = 2
+_SEQUENCES_AT_ONCE = 512
+_SIZE = struct.Struct("<Q")
+_CHECKSUM = hashlib.sha256().digest_size
+
+
+class TokenStore:
+    """Sequences in the order of the input. Tokens stay on the disk until they are asked for."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        end = len(content) - _CHECKSUM - _SIZE.size
+        (size,) = _SIZE.unpack_from(content, end)
+        about = orjson.loads(content[end - size : end])
+        self.counts = Counts.from_json(about["counts"])
+        self.digest: str = about["digest"]  # of the tokens and masks alone
+        self.files: list[str] = about["files"]  # as they were called when this was written
+        self._words = np.frombuffer(content, WORD, self.counts.tokens)
+        index = np.frombuffer(content, WORD, self.counts.sequences, self._words.nbytes)
+        self.lengths = (index & ~FLAG).astype(np.int64)
+        # Which conversation each sequence is from: hold out all of one's sequences, or none.
+        self.conversation = np.cumsum(index < FLAG, dtype=np.int64) - 1
+        self._ends = np.cumsum(self.lengths)
+        self.keys: prompts.Keys = np.empty(0, prompts.KEY)
+        self.entries: NDArray[np.uint32] = np.zeros(self.rows, WORD)
+        if about.get("format") == FORMAT:
+            start = self._words.nbytes + index.nbytes
+            self.keys = np.frombuffer(content, prompts.KEY, self.rows, start)
+            self.entries = np.frombuffer(content, WORD, self.rows, start + self.keys.nbytes)
+            self.counts.misread = about["misread"]
+
+    @property
+    def rows(self) -> int:
+        """How many conversations there are, with the prompts that have no answer."""
+        return self.counts.conversations + self.counts.prompts_only
+
+    @property
+    def prompts(self) -> NDArray[np.uint64]:
+        """The key of each sequence's prompt."""
+        return self.keys[self.conversation]
+
+    @property
+    def duplicates(self) -> int:
+        """How many of the rows repeat the prompt of an earlier one."""
+        return self.rows - len(np.unique(self.keys))
+
+    def supervised_counts(self) -> NDArray[np.int64]:
+        """How many tokens of each sequence are supervised."""
+        counts = np.zeros(len(self), np.int64)
+        on_disk = np.argsort(self._ends)
+        for first in range(0, len(self), _SEQUENCES_AT_ONCE):
+            some = on_disk[first : first + _SEQUENCES_AT_ONCE]
+            starts = self._ends[some] - self.lengths[some]
+            flags = self._words[starts[0] : self._ends[some[-1]]] >= FLAG
+            counts[some] = np.add.reduceat(flags, starts - starts[0], dtype=np.int64)
+        return counts
+
+    def reordered(self, order: NDArray[np.int64]) -> Self:
+        """The same store, in which sequence `i` is this one's `order[i]`."""
+        other = copy.copy(self)
+        other.lengths, other._ends = self.lengths[order], self._ends[order]
+        other.conversation = self.conversation[order]
+        return other
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> tuple[Tokens, Mask]:
+        """Tokens [T], and which are supervised [T]."""
+        end = self._ends[index]
+        words = self._words[end - self.lengths[index] : end]
+        return (words & ~FLAG).astype(np.int32), words >= FLAG
+
+
+def load(path: Path) -> TokenStore | None:
+    """The store at `path`, if there is one and it is whole."""
+    try:
+        with path.open("rb") as file:
+            left, checksum = os.fstat(file.fileno()).st_size - _CHECKSUM, hashlib.sha256()
+            while left > 0 and (chunk := file.read(min(left, 2**20))):
+                checksum.update(chunk)
+                left -= len(chunk)
+            if file.read() == checksum.digest():
+                with suppress(OSError):
+                    os.utime(path)  # `cache prune` goes by it
+                return TokenStore(file)
+    except OSError:
+        return None
+    log.warning("the token store %s is damaged, and will be rebuilt", path)
+    return None
+
+
+class Writer:
+    """Writes beside `path` and renames. With no `path`, the store lasts only while it is open.
+
+    The caller holds the lock on `path`.
+    """
+
+    def __init__(self, folder: Path, path: Path | None) -> None:
+        self.folder, self.path = folder, path
+        self.partial = path.with_suffix(".partial") if path else None
+        self.lengths, self.checksum = bytearray(), hashlib.sha256()
+        self.prompts, self.unanswered = bytearray(), bytearray()
+        self.entries, self.unanswered_entries = bytearray(), bytearray()
+        self.moved = False
+        self.file: IO[bytes]
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self.file = self.partial.open("w+b", 0) if self.partial else _unnamed(folder)
+        except OSError as error:
+            self.file = self._elsewhere(error)
+
+    def add(self, packed: Packed) -> None:
+        self._write(packed.tokens)
+        self.lengths += packed.lengths
+        self.prompts += packed.prompts
+        self.unanswered += packed.unanswered
+        self.entries += packed.entries
+        self.unanswered_entries += packed.unanswered_entries
+
+    def finish(self, counts: Counts, files: list[str]) -> TokenStore:
+        digest = self.checksum.copy()
+        digest.update((np.frombuffer(self.lengths, WORD) & ~FLAG).tobytes())
+        about: dict[str, Any] = {"counts": counts.to_json(), "digest": digest.hexdigest()}
+        about |= {"format": FORMAT, "prompts": prompts.FORMAT, "misread": counts.misread}
+        text = orjson.dumps(about | {"files": files})
+        self._write(bytes(self.lengths + self.prompts + self.unanswered))
+        self._write(bytes(self.entries + self.unanswered_entries) + text + _SIZE.pack(len(text)))
+        self._write(self.checksum.digest())
+        if self.partial and self.path and not self.moved:
+            try:
+                os.fsync(self.file.fileno())
+                self.partial.replace(self.path)
+            except OSError as error:
+                log.warning(
+                    "cannot keep %s (%s); the next run tokenises again", self.path, error.strerror
+                )
+        return TokenStore(self.file)
+
+    def close(self) -> None:
+        self.file.close()
+        if self.partial:
+            with suppress(OSError):
+                self.partial.unlink()
+
+    def _write(self, content: bytes) -> None:
+        self.checksum.update(content)
+        left = memoryview(content)
+        while left:
+            try:
+                left = left[self.file.write(left) :]
+            except OSError as error:
+                # The conversations are a stream, so what is written so far must come along.
+                spare = self._elsewhere(error)
+                try:
+                    self.file.seek(0)
+                    shutil.copyfileobj(self.file, spare)
+                except OSError as again:
+                    spare.close()
+                    raise self._no_room(again) from None
+                self.close()
+                self.file = spare
+
+    def _elsewhere(self, error: OSError) -> IO[bytes]:
+        if self.moved:
+            raise self._no_room(error) from None
+        self.moved = True
+        log.warning(
+            "cannot write to %s (%s); the tokens go to a temporary file, for this run only",
+            self.folder,
+            error.strerror,
+        )
+        try:
+            return _unnamed(None)
+        except OSError as again:
+            raise self._no_room(again) from None
+
+    def _no_room(self, error: OSError) -> RunError:
+        return RunError(
+            f"cannot write the tokens to {self.folder} or to a temporary folder "
+            f"({error.strerror}); free some space, or set cache.dir or TMPDIR"
+        )
+
+
+def _unnamed(folder: Path | None) -> IO[bytes]:
+    return tempfile.TemporaryFile(buffering=0, dir=folder)

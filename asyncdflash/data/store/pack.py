@@ -1,0 +1,115 @@
+"""A batch of conversations as the bytes that the store keeps, with its counts."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from asyncdflash.data.chat.template import ChatTemplate, Encoded, Spanned
+from asyncdflash.data.read.conversation import Conversation
+from asyncdflash.data.read.counts import Counts, Reason
+from asyncdflash.data.read.row import unusable
+from asyncdflash.data.store.prompts import KEY, prompt_key, text_key
+
+WORD = np.dtype("<u4")
+# On a token: it is supervised. On a length: the sequence is not its conversation's first.
+FLAG = np.uint32(1 << 31)
+
+_BATCH_ROWS = 256
+_BATCH_CHARACTERS = 2**18
+
+
+@dataclass(frozen=True)
+class Packed:
+    """One batch, ready to be written."""
+
+    tokens: bytes
+    lengths: bytes
+    prompts: bytes  # the key of each conversation that was kept
+    unanswered: bytes  # the key of each prompt that has no answer
+    entries: bytes  # the source of each of `prompts`
+    unanswered_entries: bytes
+    counts: Counts
+
+
+@dataclass(frozen=True)
+class Packer:
+    """Tokenises and packs batches, in this process or in a worker."""
+
+    template: ChatTemplate
+    max_length: int
+    skip_malformed: bool
+
+    def __call__(self, conversations: list[Conversation]) -> Packed:
+        answered = [conversation for conversation in conversations if not conversation.unanswered]
+        counts = Counts(prompts_only=len(conversations) - len(answered))
+        tokens: list[int] = []
+        spans: list[tuple[int, int]] = []
+        lengths: list[int] = []
+        prompts: list[int] = []
+        entries: list[int] = []
+        results = self.template.encode_batch(answered, self.max_length)
+        for conversation, encoded in zip(answered, results, strict=True):
+            if kept := self._kept(encoded, conversation.source, counts):
+                question = self.template.question_of(kept[0]) if conversation.pieces else None
+                prompts.append(prompt_key(conversation) if question is None else text_key(question))
+                entries.append(conversation.entry)
+            for number, sequence in enumerate(kept):
+                spans += [(len(tokens) + start, len(tokens) + end) for start, end in sequence.spans]
+                tokens += sequence.tokens
+                lengths.append(len(sequence.tokens) | (int(FLAG) if number else 0))
+        ids, supervised = Spanned(tokens, spans).arrays()
+        words = ids.astype(WORD)
+        words[supervised] |= FLAG
+        counts.sequences, counts.tokens = len(lengths), len(tokens)
+        counts.supervised_tokens = int(supervised.sum())
+        unanswered = [prompt_key(one) for one in conversations if one.unanswered]
+        return Packed(
+            words.tobytes(),
+            np.array(lengths, WORD).tobytes(),
+            np.array(prompts, KEY).tobytes(),
+            np.array(unanswered, KEY).tobytes(),
+            np.array(entries, WORD).tobytes(),
+            np.array([one.entry for one in conversations if one.unanswered], WORD).tobytes(),
+            counts,
+        )
+
+    def _kept(self, encoded: Encoded, source: str, counts: Counts) -> list[Spanned]:
+        """The sequences that still have an anchor once they are cut to length."""
+        if encoded.refusal:
+            if not self.skip_malformed:
+                raise unusable(source, encoded.refusal)
+            counts.note(Reason.REFUSED, source)
+            return []
+        kept, notes, limit = [], encoded.notes, self.max_length
+        for sequence in encoded.sequences:
+            if sequence.spans[-1][1] > limit:
+                notes.add(Reason.TOO_LONG)
+            spans = [(start, min(end, limit)) for start, end in sequence.spans]
+            if any(end - max(start, 1) >= 2 for start, end in spans):
+                kept.append(Spanned(sequence.tokens[:limit], spans))
+        if not kept:
+            short = Reason.SHORT_ANSWER if encoded.sequences else Reason.EMPTY_ANSWER
+            short = Reason.UNWANTED if Reason.UNWANTED in notes else short
+            counts.note(Reason.LONG_PROMPT if Reason.TOO_LONG in notes else short, source)
+            return []
+        counts.conversations += 1
+        for reason in notes | {Reason.SPLIT} if len(kept) > 1 else notes:
+            counts.note(reason, source)
+        return kept
+
+
+def batches(conversations: Iterable[Conversation]) -> Iterator[list[Conversation]]:
+    """Bounded in text as well as in rows, so that long conversations take no more memory."""
+    batch: list[Conversation] = []
+    size = 0
+    for conversation in conversations:
+        batch.append(conversation)
+        size += len(conversation.text or "") + len(str(conversation.tools))
+        size += len(str(conversation.pieces.values)) if conversation.pieces else 0
+        size += sum(len(str(value)) for m in conversation.messages for value in m.values())
+        if len(batch) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

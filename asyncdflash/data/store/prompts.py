@@ -1,0 +1,81 @@
+"""Telling which conversations share a prompt, so that its copies are never both trained and tested.
+
+A conversation's prompt is its first user turn. Later turns of a logged chat repeat that turn, so
+they count as copies, and a shared system prompt counts for nothing.
+"""
+
+import hashlib
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asyncdflash.base.errors import InputError
+from asyncdflash.base.files import write_atomically
+from asyncdflash.base.ownership import PROMPTS_HEADING
+from asyncdflash.data.read.conversation import Conversation
+
+FORMAT = 1  # of a list's file, and of how a key is made
+KEY = np.dtype("<u8")
+Keys = NDArray[np.uint64]
+
+
+def prompt_key(conversation: Conversation) -> int:
+    """A 64-bit hash of the prompt's letters and digits, whatever their case."""
+    text, messages = conversation.text, conversation.messages
+    if text is None:
+        asked = next((one for one in messages if one["role"] == "user"), None)
+        text = asked["content"] if asked else "".join(one["content"] for one in messages)
+    return text_key(text)
+
+
+def text_key(text: str) -> int:
+    """The key of a prompt that is this text."""
+    letters = re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text).casefold())
+    return int.from_bytes(hashlib.blake2b(letters.encode(), digest_size=8).digest())
+
+
+def choose_held_out(keys: Keys, count: int) -> Keys:
+    """The `count` distinct prompts to hold out: a fair draw, the same in any order of the rows.
+
+    The draw is by hash. A prompt that makes up much of the data comes last, since all its copies
+    would be lost to training.
+    """
+    distinct, copies = np.unique(keys, return_counts=True)
+    bulky = (10 * copies > len(keys)) & (copies > 2 * np.median(copies))
+    return distinct[np.argsort(bulky, kind="stable")[:count]]
+
+
+def choose_from_each(
+    keys: Keys, entries: NDArray[np.uint32], shares: Sequence[float], count: int
+) -> Keys:
+    """As `choose_held_out`, from each source by its share, and never over half of one's prompts."""
+    ranked = []
+    for entry, share in enumerate(shares):
+        own = keys[entries == entry]
+        own = choose_held_out(own, len(own)) if share and len(own) else own[:0]
+        most = min(len(own) // 2, count)
+        ranked += [(rank / share, int(key)) for rank, key in enumerate(own[:most])]
+    return np.array([*dict.fromkeys(key for _, key in sorted(ranked))][:count], KEY)
+
+
+def save_prompts(path: Path, keys: Keys) -> None:
+    """Write the list of the prompts that a drafter has learned from."""
+    heading = b"%b%d\n" % (PROMPTS_HEADING, FORMAT)
+    write_atomically(path, [heading, np.unique(keys).astype(KEY).tobytes()])
+
+
+def load_prompts(path: Path) -> Keys | None:
+    """The list at `path`, or None if there is none of ours."""
+    try:
+        heading, _, keys = path.read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    if not heading.startswith(PROMPTS_HEADING):
+        return None
+    if heading != b"%b%d" % (PROMPTS_HEADING, FORMAT) or len(keys) % KEY.itemsize:
+        raise InputError(f"{path} is damaged, or has a later format; upgrade asyncdflash")
+    return np.frombuffer(keys, KEY)

@@ -1,0 +1,190 @@
+"""Tokenise once: the same data, tokenizer and template find the store that they left before."""
+
+import hashlib
+import logging
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+import orjson
+
+from asyncdflash.base.errors import InputError
+from asyncdflash.base.progress import phase
+from asyncdflash.config import DataConfig
+from asyncdflash.data.chat.template import ChatTemplate
+from asyncdflash.data.read.conversation import Conversation
+from asyncdflash.data.read.counts import Counts, Reason
+from asyncdflash.data.read.reader import read_conversations
+from asyncdflash.data.read.sources import find_sources, kind_of
+from asyncdflash.data.store import prompts
+from asyncdflash.data.store.file import FORMAT, TokenStore, Writer, load
+from asyncdflash.data.store.pack import WORD, Packer, batches
+from asyncdflash.data.store.parallel import pack_all
+from asyncdflash.data.store.prompts import KEY, prompt_key
+
+__all__ = [
+    "TokenStore",
+    "content_key",
+    "default_max_length",
+    "first_release_store",
+    "open_data",
+    "prepare",
+]
+
+log = logging.getLogger(__name__)
+
+DEFAULT_MAX_LENGTH = 3072
+
+
+def default_max_length(model_config: Any) -> int:
+    positions = getattr(model_config.get_text_config(), "max_position_embeddings", None)
+    return min(DEFAULT_MAX_LENGTH, positions or DEFAULT_MAX_LENGTH)
+
+
+def open_data(
+    data: DataConfig, template: ChatTemplate, folder: Path, generated: bool = False
+) -> TokenStore:
+    """The data's token store, found in `folder` or else made. See `read_conversations`."""
+    assert data.max_length is not None, "fill it in with default_max_length"
+    counts, sources, key = Counts(), find_sources(data.paths), None
+    if content := content_key(data):
+        rules = [data.answer_last, data.learn_once, data.unpack_json, generated]
+        key = _digest([content, sources.entries, rules, prompts.FORMAT])
+        if not _path(folder, FORMAT, key, template, data.max_length, data.skip_malformed).exists():
+            older = first_release_store(data, template, folder, content)
+            if older is not None and _brought_up_to_date(older, data, generated):
+                return older
+
+    def conversations() -> Iterator[Conversation]:
+        yield from read_conversations(data, counts, generated)
+
+    return prepare(
+        conversations(),
+        template,
+        data.max_length,
+        folder,
+        counts,
+        key,
+        skip_malformed=data.skip_malformed,
+        files=[str(source) for source in sources.found],
+    )
+
+
+def first_release_store(
+    data: DataConfig, template: ChatTemplate, folder: Path, content: str | None
+) -> TokenStore | None:
+    """What release 0.1.0 made of the data whose `content_key` this is, if `folder` still has it."""
+    assert data.max_length is not None
+    path = content and _path(folder, 1, content, template, data.max_length, data.skip_malformed)
+    if (store := load(path) if path else None) is not None:
+        _point_to([str(source) for source in find_sources(data.paths).found], store)
+    return store
+
+
+def content_key(data: DataConfig) -> str | None:
+    """A digest of the files' bytes and how they are read; None with a hub data set among them."""
+    parts: list[Any] = [data.limit, data.columns, data.skip_malformed]
+    for source in find_sources(data.paths).found:
+        if not isinstance(source, Path):
+            return None
+        try:
+            with source.open("rb") as file:
+                parts.append([kind_of(source), hashlib.file_digest(file, "sha256").hexdigest()])
+        except OSError as error:
+            raise InputError(f"cannot read {source}: {error.strerror}") from None
+    return _digest(parts)
+
+
+def prepare(
+    conversations: Iterable[Conversation],
+    template: ChatTemplate,
+    max_length: int,
+    folder: Path,
+    counts: Counts,
+    key: str | None = None,
+    *,
+    skip_malformed: bool = False,
+    files: Sequence[str] = (),
+) -> TokenStore:
+    """The store of those conversations that have an anchor; `counts` becomes the store's.
+
+    With a `key`, the store is kept, and one that was kept before is returned without touching
+    `conversations`. `skip_malformed` skips those that the chat template refuses. `files` names
+    the data, so that a kept store's counts point to where it is now.
+    """
+    path = None
+    with ExitStack() as stack:
+        if key is not None:
+            path = _path(folder, FORMAT, key, template, max_length, skip_malformed)
+            locked = _lock(path, stack)
+            if (store := load(path)) is not None:
+                _point_to(files, store)
+                vars(counts).update(vars(store.counts))
+                return store
+            path = path if locked else None
+        writer = stack.enter_context(closing(Writer(folder, path)))
+        packer = Packer(template, max_length, skip_malformed)
+        progress = stack.enter_context(phase("tokenising", unit="conversations"))
+        for packed in stack.enter_context(closing(pack_all(batches(conversations), packer))):
+            writer.add(packed)
+            counts.add(packed.counts)
+            progress.advance(packed.counts.conversations)
+        return writer.finish(counts, list(files))
+
+
+def _path(
+    folder: Path, version: int, key: str, template: ChatTemplate, max_length: int, skip: bool
+) -> Path:
+    return folder / f"{_digest([version, key, template.fingerprint, max_length, skip])[:32]}.tokens"
+
+
+def _brought_up_to_date(store: TokenStore, data: DataConfig, generated: bool) -> bool:
+    """Give a store of format 1 its keys and entries. False if the data now gives other rows."""
+    keys, entries, counts = (array("Q"), array("Q")), (array("I"), array("I")), Counts()
+    with phase("reading the prompts"):
+        for one in read_conversations(data, counts, generated):
+            if counts.misread or one.answer_last or Reason.PARTLY_RELOGGED in counts.reasons:
+                return False
+            keys[one.unanswered].append(prompt_key(one))
+            entries[one.unanswered].append(one.entry)
+    # A store that skipped rows cannot say which.
+    kept = [store.counts.conversations, store.counts.prompts_only]
+    if counts.misread or Reason.RELOGGED in counts.reasons or [*map(len, keys)] != kept:
+        return False
+    store.keys = np.array(keys[0] + keys[1], KEY)
+    store.entries = np.array(entries[0] + entries[1], WORD)
+    store.counts.reasons |= counts.reasons
+    store.counts.unread = counts.unread
+    return True
+
+
+def _lock(path: Path, stack: ExitStack) -> bool:
+    """Wait for any process that is writing this store. False where nothing can be written."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(path.with_suffix(".lock"))
+        try:
+            stack.enter_context(lock.acquire(timeout=1))
+        except filelock.Timeout:
+            log.info("waiting for another process that is tokenising the same data")
+            stack.enter_context(lock.acquire())
+    except OSError:
+        return False
+    return True
+
+
+def _point_to(files: Sequence[str], store: TokenStore) -> None:
+    renamed = dict(zip(store.files, files, strict=False))
+    for tally in (*store.counts.reasons.values(), *store.counts.unread.values()):
+        for old, new in renamed.items():
+            if tally.first.startswith(f"{old}, "):
+                tally.first = new + tally.first.removeprefix(old)
+                break
+
+
+def _digest(parts: list[Any]) -> str:
+    return hashlib.sha256(orjson.dumps(parts, option=orjson.OPT_SORT_KEYS)).hexdigest()

@@ -1,0 +1,145 @@
+"""The target in this process: a copy of the model on each device, and a thread on each lane."""
+
+import threading
+from collections.abc import Generator
+from concurrent.futures import FIRST_COMPLETED, CancelledError, ThreadPoolExecutor, wait
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+
+from asyncdflash.base.errors import RunError
+from asyncdflash.base.progress import phase
+from asyncdflash.config import Config, GenerateConfig
+from asyncdflash.data.read.conversation import Message
+from asyncdflash.decoding.batched import Capture, complete, plan_batches
+from asyncdflash.generate.dialogue import Replies, Request
+from asyncdflash.generate.invention import inventing
+from asyncdflash.generate.prompts import Prompter
+from asyncdflash.model.target.features import Tap
+from asyncdflash.model.target.pretrained import load_model, stop_tokens
+from asyncdflash.runtime.devices import (
+    check_devices,
+    cpu_lanes,
+    default_devices,
+    is_out_of_memory,
+    limit_threads,
+    release_memory,
+)
+
+
+class LocalWriter:
+    def __init__(self, config: Config, capture: Capture | None = None) -> None:
+        self.config, self._capture = config, capture
+        self.tokens = 0
+        self._devices = list(dict.fromkeys(config.workers.targets or default_devices()))
+        check_devices(self._devices)
+        self._prompter = Prompter(config)
+        self._cores = torch.get_num_threads()
+        # Threads that share a model would also share a RoPE that changes as it runs.
+        shareable = self._devices == ["cpu"] and not self._prompter.target.rope_follows_length
+        self._lanes = cpu_lanes(self._cores) if shareable else self._devices
+        self._stop: list[int] = []  # known once the model is loaded
+        self._idle: SimpleQueue[Any] = SimpleQueue()
+        self._counting = threading.Lock()
+        self._ending = threading.Event()
+
+    def check(self, request: Request) -> None:
+        self._prompter.tokens(request)
+
+    def write(self, requests: list[Request], known: Replies) -> Generator[Replies, None, None]:
+        options = self.config.generate if requests[0].messages else inventing(self.config.generate)
+        fitting: list[tuple[Request, list[int]]] = []
+        for request in requests:
+            if prompt := self._prompter.tokens(request):
+                fitting.append((request, prompt))
+            elif request.key not in known:
+                yield {request.key: None}
+        # Planned over all the requests, so that a resumed run meets the same batches.
+        plan = plan_batches([len(prompt) for _, prompt in fitting], options)
+        batches = [[fitting[i] for i in batch if fitting[i][0].key not in known] for batch in plan]
+        if not any(batches):
+            return
+        self._load()
+        # Planned batches again, since the number of threads can change the rounding.
+        lanes = min(len(self._lanes), len(plan))
+        share = max(1, self._cores // lanes)
+        with ThreadPoolExecutor(lanes, "target", limit_threads, (share,)) as threads:
+            # Longest first: the devices end together, and a lack of memory shows early.
+            jobs = {threads.submit(self._run, b, options): b for b in reversed(batches) if b}
+            try:
+                while jobs:
+                    done = wait(jobs, timeout=1, return_when=FIRST_COMPLETED).done
+                    # Failures last, so that the finished batches are saved first.
+                    for job in sorted(done, key=lambda job: job.exception() is not None):
+                        pairs = zip(jobs.pop(job), job.result(), strict=True)
+                        yield {ask.key: self._message(ask, answer) for (ask, _), answer in pairs}
+                    yield {}
+            except BaseException:
+                self._ending.set()
+                threads.shutdown(cancel_futures=True)
+                raise
+            finally:
+                limit_threads(self._cores)  # for threads that start later
+
+    def close(self) -> None:
+        if self._stop:
+            self._idle = SimpleQueue()
+            release_memory()
+
+    def _load(self) -> None:
+        if self._stop:
+            return
+        # One at a time, since transformers changes global state while it loads.
+        with phase("loading the target", len(self._devices), "devices") as loading:
+            for device in self._devices:
+                try:
+                    model = load_model(self.config.target, device)
+                except (RuntimeError, MemoryError) as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    raise RunError(
+                        f"{self.config.target.model} does not fit on {device}; "
+                        "serve it, and pass --endpoint URL"
+                    ) from None
+                self._stop = stop_tokens(model, self._prompter.tokenizer)
+                tap = Tap(model, self._capture.layers) if self._capture else None
+                for _ in range(self._lanes.count(device)):
+                    self._idle.put((model, tap))
+                loading.advance()
+
+    def _run(
+        self, batch: list[tuple[Request, list[int]]], options: GenerateConfig
+    ) -> list[list[int]]:
+        prompts = [prompt for _, prompt in batch]
+        seeds = [request.seed(self.config.seed) for request, _ in batch]
+
+        def keep(index: int, tokens: list[int], features: torch.Tensor) -> None:
+            if self._capture and batch[index][0].last:
+                self._capture.keep(batch[index][0].conversation, tokens, features)
+
+        model, tap = self._idle.get()
+        try:
+            # Some kernels launch on the thread's current GPU. The CPU has no index: -1 is a no-op.
+            with torch.cuda.device(-1 if model.device.index is None else model.device):
+                return complete(model, prompts, self._stop, options, seeds, self._count, tap, keep)
+        finally:
+            self._idle.put((model, tap))
+
+    def _count(self, tokens: int) -> None:
+        if self._ending.is_set():
+            raise CancelledError
+        with self._counting:
+            self.tokens += tokens
+
+    def _message(self, request: Request, answer: list[int]) -> Message:
+        cut = answer[-1] not in self._stop
+        # Special tokens stay: they mark reasoning and tool calls, which the drafter must learn.
+        text = self._prompter.tokenizer.decode(
+            answer if cut else answer[:-1], clean_up_tokenization_spaces=False
+        )
+        if cut:
+            text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # half a character
+        markers = self._prompter.markers_for(request)
+        fields = markers.split(text, cut) if request.messages else {"content": text}
+        return {"role": "assistant", **fields, **({"finish_reason": "length"} if cut else {})}

@@ -1,0 +1,63 @@
+"""Prompts that the target makes up, for a user with no data."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from random import Random
+
+from asyncdflash.config import GenerateConfig
+from asyncdflash.data.read.conversation import Message
+
+MAX_PROMPT_TOKENS = 256
+TRIES_PER_PROMPT = 20
+
+# An endpoint cannot be given half a user turn to continue, so it is asked for one. Asked the same
+# way each time, a model repeats itself.
+_SUBJECTS = (
+    "arithmetic, art, biology, business, chemistry, cooking, databases, economics, geography, "
+    "geometry, health, history, languages, law, literature, music, personal finance, philosophy, "
+    "physics, programming, sport, statistics, travel, work"
+)
+_KINDS = (
+    "a short factual question",
+    "a problem that takes several steps to solve",
+    "a request for advice on a specific situation",
+    "a request to explain an idea",
+    "a request to write or rewrite a text",
+    "a request to compare two things",
+)
+
+
+def inventing(options: GenerateConfig) -> GenerateConfig:
+    """Prompts are always sampled, since greedy decoding would give only one."""
+    changes = {"temperature": 1.0, "top_p": 0.95, "top_k": 0, "max_new_tokens": MAX_PROMPT_TOKENS}
+    return options.model_copy(update=changes)
+
+
+def invitation(seed: int) -> list[Message]:
+    source = Random(seed)
+    text = (
+        f"Make up one message that a person might send to an assistant: {source.choice(_KINDS)}, "
+        f"on {source.choice(_SUBJECTS.split(', '))}. It must stand alone. "
+        "Reply with that message only, and do not answer it."
+    )
+    return [{"role": "user", "content": text}]
+
+
+class Seen:
+    """Prompts met so far, as hashes that ignore case, spacing and punctuation."""
+
+    def __init__(self, prompts: Iterable[str]) -> None:
+        self._hashes = {_hash(prompt) for prompt in prompts} | {_hash("")}
+
+    def admit(self, reply: Message | None) -> str | None:
+        """The reply's text, if it is a whole prompt and a new one."""
+        if reply is None or "finish_reason" in reply or _hash(reply["content"]) in self._hashes:
+            return None
+        self._hashes.add(_hash(reply["content"]))
+        return reply["content"].strip()
+
+
+def _hash(prompt: str) -> int:
+    words = " ".join(re.findall(r"\w+", prompt.casefold()))
+    return int.from_bytes(hashlib.sha256(words.encode()).digest()[:8])

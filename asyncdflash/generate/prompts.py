@@ -1,0 +1,62 @@
+"""Conversations as the tokens that the target continues, and how many of those it has room for."""
+
+from functools import cached_property
+
+from asyncdflash.base.errors import InputError
+from asyncdflash.config import Config
+from asyncdflash.data.chat.dialect import Dialect
+from asyncdflash.data.chat.template import ChatTemplate
+from asyncdflash.data.store.tokenise import default_max_length
+from asyncdflash.generate.dialogue import Request
+from asyncdflash.generate.markers import Markers
+from asyncdflash.model.drafter.spec import TargetSpec
+from asyncdflash.model.target.pretrained import load_model_config, load_tokenizer
+
+
+class Prompter:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        model_config = load_model_config(config.target)
+        self.target = TargetSpec.of(model_config)
+        room = self.target.max_positions - config.generate.max_new_tokens
+        if room < 1:
+            raise InputError(
+                f"generate.max_new_tokens = {config.generate.max_new_tokens}: it should be less "
+                f"than the {self.target.max_positions:,} positions of {config.target.model}"
+            )
+        # Training would cut off all of the answer to a prompt that fills data.max_length.
+        self.longest = min(room, (config.data.max_length or default_max_length(model_config)) - 1)
+        self.tokenizer = load_tokenizer(config.target)
+        self.template = ChatTemplate(self.tokenizer, config.data.thinking)
+        self._dialect = Dialect(self.tokenizer, config.data.thinking)
+
+    @cached_property
+    def markers(self) -> Markers:
+        return Markers.of(self._dialect)
+
+    def markers_for(self, request: Request) -> Markers:
+        """The markers under a row's own template options, such as its thinking switch."""
+        return Markers.of(self._dialect.given(request.options)) if request.options else self.markers
+
+    def tokens(self, request: Request) -> list[int] | None:
+        """`None` if the prompt is too long, or if the template refuses it and may be skipped."""
+        opening = self.markers.before_prompt  # This fails first if no row could be rendered.
+        if not request.messages:
+            if not opening.strip(" "):
+                raise InputError(
+                    f"data.invent: the chat template of {self.config.target.model} writes nothing "
+                    "before a user's turn for the target to continue; pass --data instead"
+                )
+            # A space at the end belongs to the first word's token.
+            tokens = self.tokenizer.encode(opening.rstrip(" "), add_special_tokens=False)
+        else:
+            try:
+                tokens = self.template.prompt(request.messages, request.tools, request.options)
+            except InputError as error:
+                if self.config.data.skip_malformed:
+                    return None
+                raise InputError(
+                    f"{request.source}: {error}; correct the row, or pass "
+                    "--set data.skip_malformed=true"
+                ) from None
+        return tokens if 0 < len(tokens) <= self.longest else None

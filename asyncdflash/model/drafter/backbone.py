@@ -1,0 +1,108 @@
+"""The drafter, as functions of a dictionary of weights under the names that servers load."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from asyncdflash.model.drafter.layers import Attention, Context, Kernels, Keys, Layer, Places
+from asyncdflash.model.drafter.rope import Rope
+from asyncdflash.model.drafter.sparse_attention import SparseAttention
+from asyncdflash.model.drafter.spec import DrafterSpec
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Blocks laid end to end, a row per slot, then rows of padding."""
+
+    size: int
+    anchors: Tensor  # [blocks] tokens
+    positions: Tensor  # [rows]
+    wanted: Tensor  # the rows whose output is needed
+    attention: Mapping[int | None, Attention]  # by sliding window
+
+
+class Drafter:
+    """The stack of layers, from the target's features and embedding to what its head reads."""
+
+    def __init__(
+        self,
+        spec: DrafterSpec,
+        weights: Mapping[str, Tensor],
+        embedding: Tensor,
+        kernels: Kernels,
+        checkpoint_activations: bool = False,
+    ) -> None:
+        self.spec, self.weights, self.embedding, self.kernels = spec, weights, embedding, kernels
+        self.checkpoint_activations = checkpoint_activations
+        self.rope = Rope(spec, embedding.device)
+        self.layers = [
+            Layer(spec, _under(f"layers.{index}.", weights), kernels)
+            for index in range(spec.layers)
+        ]
+
+    def __call__(self, features: Tensor, positions: Tensor, blocks: Blocks) -> Tensor:
+        """features [tokens, K * H] at positions [tokens] -> what the head reads, [wanted, H]."""
+        context = self.context(features, positions)
+        keys = [functools.partial(layer.keys, context) for layer in self.layers]
+        return self.decode(blocks, keys, context)
+
+    def context(self, features: Tensor, positions: Tensor) -> Context:
+        """What every layer makes its keys and values from."""
+        mixed = F.linear(features, self.weights["fc.weight"])
+        return Context(self._norm("hidden_norm", mixed), *self.rope(positions))
+
+    def decode(
+        self, blocks: Blocks, keys: Sequence[Keys], context: Context | None = None
+    ) -> Tensor:
+        """Run the layers. `keys` are calls, so that checkpointing can recompute them too.
+
+        A layer that is compiled whole makes its own keys, from the `context`.
+        """
+        spec, whole = self.spec, self.kernels.whole_layer
+        x = F.embedding(blocks.anchors, self.embedding)
+        x = torch.cat((x, self.embedding[spec.mask_token_id][None]))
+        # This gradient is never used, but the first layer then shares the others' compiled graphs.
+        x.requires_grad_(torch.is_grad_enabled())
+        slots = torch.arange(len(blocks.positions), device=x.device) % blocks.size
+        places = Places(slots, *self.rope(blocks.positions))
+        spread = functools.partial(_spread, blocks)
+        # A DFlash 2's slot takes from the one before it, so no row can be shared or dropped.
+        savings: list[dict[str, Any]] = [{} for _ in self.layers]
+        if spec.dflash2:
+            x = spread(x)
+        else:
+            savings[0]["spread"], savings[-1]["wanted"] = spread, blocks.wanted
+
+        def run(index: int, x: Tensor) -> Tensor:
+            layer, attention = self.layers[index], blocks.attention[spec.windows[index]]
+            if whole and isinstance(attention, SparseAttention) and not savings[index]:
+                return whole(x, places, context, attention.mask, layer.weights, spec)
+            return layer(x, places, attention, keys[index], **savings[index])
+
+        for index in range(spec.layers):
+            if self.checkpoint_activations:
+                x = checkpoint(run, index, x, use_reentrant=False, preserve_rng_state=False)
+            else:
+                x = run(index, x)
+        return self._norm("norm", x.index_select(0, blocks.wanted) if spec.dflash2 else x)
+
+    def _norm(self, name: str, x: Tensor) -> Tensor:
+        return self.kernels.rms_norm(x, self.weights[f"{name}.weight"], self.spec.norm_eps)
+
+
+def _under(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)}
+
+
+def _spread(blocks: Blocks, distinct: Tensor) -> Tensor:
+    """[blocks + 1, ...], the mask's row last -> [rows, ...]."""
+    anchors, mask = distinct[:-1], distinct[-1]
+    masks = mask.expand(len(anchors), blocks.size - 1, *mask.shape)
+    slots = torch.cat((anchors[:, None], masks), 1).flatten(0, 1)
+    return torch.cat((slots, mask.expand(len(blocks.positions) - len(slots), *mask.shape)))

@@ -1,0 +1,131 @@
+"""A drafter's `config.json`: ours, which is the authors' format, and speculators'."""
+
+from dataclasses import asdict, fields
+from typing import Any
+
+from asyncdflash.model.drafter.spec import DFlash2, DrafterSpec, drafter_rope, read_rope
+
+ARCHITECTURES = {"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel"}
+
+# Our name for a size, and Qwen3's.
+_SIZES = {
+    "layers": "num_hidden_layers",
+    "target_depth": "num_target_layers",
+    "hidden_size": "hidden_size",
+    "vocab_size": "vocab_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "mlp_size": "intermediate_size",
+    "norm_eps": "rms_norm_eps",
+    "max_positions": "max_position_embeddings",
+}
+
+
+def to_json(spec: DrafterSpec) -> dict[str, Any]:
+    window = max(window or 0 for window in spec.windows) or None
+    # Loaders differ on whether they look at the top level or in dflash_config.
+    both = {
+        "block_size": spec.block_size,
+        "mask_token_id": spec.mask_token_id,
+        "target_layer_ids": list(spec.target_layers),
+        "input_embedding_scale": 1.0,
+        "output_multiplier": spec.logit_multiplier,
+    }
+    if spec.logit_cap:
+        both["final_logit_softcapping"] = spec.logit_cap
+    return {
+        "architectures": [ARCHITECTURES[spec.kind]],
+        "model_type": "qwen3",
+        "dtype": "bfloat16",
+        **{key: getattr(spec, field) for field, key in _SIZES.items()},
+        "hidden_act": "silu",
+        "attention_bias": False,
+        "tie_word_embeddings": False,
+        "is_causal": False,
+        "layer_types": ["sliding_attention" if w else "full_attention" for w in spec.windows],
+        "use_sliding_window": window is not None,
+        "sliding_window": window,
+        "rope_theta": spec.rope["rope_theta"],
+        "rope_parameters": spec.rope,
+        **both,
+        "dflash_config": both | (asdict(spec.dflash2) if spec.dflash2 else {}),
+    }
+
+
+def from_json(values: dict[str, Any]) -> DrafterSpec:
+    """The drafter as we would train it; see `departures`. An unknown `target_depth` is 0."""
+    values = _flat(values)
+    if values["architectures"] not in ([name] for name in ARCHITECTURES.values()):
+        raise ValueError(
+            f"its architectures are {values['architectures']}, "
+            f"not {' or '.join(ARCHITECTURES.values())}"
+        )
+    for key, only in (
+        ("hidden_act", "silu"),
+        ("attention_bias", False),
+        ("sample_from_anchor", False),
+    ):
+        if values.get(key, only) != only:
+            raise ValueError(f"its {key} is {values[key]}, and only {only} is supported")
+    kinds = values.get("layer_types") or ["full_attention"] * values["num_hidden_layers"]
+    values.setdefault("head_dim", values["hidden_size"] // values["num_attention_heads"])
+    values.setdefault("num_target_layers", 0)
+    dflash2 = None
+    if values["architectures"] == [ARCHITECTURES["dflash2"]]:
+        dflash2 = DFlash2(*(values[field.name] for field in fields(DFlash2)))
+    if values["mask_token_id"] is None:
+        raise KeyError("mask_token_id")
+    return DrafterSpec(
+        **{field: values[key] for field, key in _SIZES.items()},
+        block_size=values["block_size"],
+        target_layers=tuple(values["target_layer_ids"]),
+        rope=drafter_rope(read_rope(values)),
+        logit_multiplier=values.get("output_multiplier", 1.0),
+        logit_cap=values.get("final_logit_softcapping") or None,
+        windows=tuple(
+            values["sliding_window"] if k == "sliding_attention" else None for k in kinds
+        ),
+        mask_token_id=values["mask_token_id"],
+        dflash2=dflash2,
+    )
+
+
+def departures(values: dict[str, Any]) -> list[str]:
+    """How this drafter computes otherwise than ours do, with the same tensors."""
+    values = _flat(values)
+    causal, rope = values.get("is_causal"), read_rope(values)
+    kept = drafter_rope(rope) | {"partial_rotary_factor": 1}
+    unused = [f"{k} = {v}" for k, v in rope.items() if v is not None and v != kept.get(k)]
+    found = {
+        "it has layers that are causal inside the block (is_causal)": causal
+        or (causal is None and "sliding_attention" in (values.get("layer_types") or ())),
+        "its input_embedding_scale is not 1": values.get("input_embedding_scale", 1.0) != 1.0,
+        f"its RoPE has {', '.join(unused)}": unused,
+        "it has a reduced draft_vocab_size": (
+            values.get("draft_vocab_size") or values["vocab_size"]
+        )
+        != values["vocab_size"],
+    }
+    return [text for text, holds in found.items() if holds]
+
+
+def _flat(values: dict[str, Any]) -> dict[str, Any]:
+    """Every key at the top level, under the authors' name for it."""
+    if (kind := values.get("speculators_model_type")) is None:
+        return values | values.get("dflash_config", {})
+    if kind not in ARCHITECTURES:
+        raise ValueError(f"its speculators_model_type is {kind}, not {' or '.join(ARCHITECTURES)}")
+    layer = values["transformer_layer_config"]
+    if (values.get("target_hidden_size") or layer["hidden_size"]) != layer["hidden_size"]:
+        raise ValueError(
+            "its target_hidden_size is not its own hidden_size, which is not supported"
+        )
+    return {
+        **values,
+        **layer,
+        "architectures": [ARCHITECTURES[kind]],
+        # speculators counts the embeddings as layer 0.
+        "target_layer_ids": [index - 1 for index in values["aux_hidden_state_layer_ids"]],
+        "is_causal": False if values.get("sliding_window_non_causal") else None,
+    }

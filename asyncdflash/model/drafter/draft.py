@@ -1,0 +1,77 @@
+"""The drafter at inference: one sequence, with the context's keys and values cached."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asyncdflash.model.drafter.attention import GroupedAttention, Visibility
+from asyncdflash.model.drafter.backbone import Blocks, Drafter
+from asyncdflash.model.drafter.dflash2 import reranked
+from asyncdflash.model.drafter.layers import Kernels
+from asyncdflash.model.drafter.loss import Head
+from asyncdflash.model.drafter.spec import DrafterSpec
+
+
+class Draft:
+    def __init__(
+        self, spec: DrafterSpec, weights: Mapping[str, Tensor], embedding: Tensor, head: Tensor
+    ) -> None:
+        """`embedding` and `head` are the target's raw tables, [V, H]."""
+        self.spec, self.device = spec, embedding.device
+        weights = {name: weight.to(embedding) for name, weight in weights.items()}
+        self.drafter = Drafter(spec, weights, embedding, Kernels())
+        self.head = Head(head, spec.logit_multiplier, spec.logit_cap)
+        empty = embedding.new_empty(0, spec.kv_heads, spec.head_dim)
+        self.cache = [(empty, empty)] * spec.layers
+        self.length = 0
+
+    @torch.no_grad()
+    def extend(self, features: Tensor) -> None:
+        """Append the features [tokens, K * H] of tokens that the target has accepted."""
+        positions = torch.arange(self.length, self.length + len(features), device=self.device)
+        context = self.drafter.context(features, positions)
+        for index, (keys, values) in enumerate(self.cache):
+            new_keys, new_values = self.drafter.layers[index].keys(context)
+            self.cache[index] = torch.cat((keys, new_keys)), torch.cat((values, new_values))
+        self.length += len(features)
+
+    @torch.no_grad()
+    def propose(
+        self, anchor_token: int, size: int, choose: Callable[[Tensor], list[int]]
+    ) -> tuple[list[int], Tensor]:
+        """The `size` - 1 tokens after the anchor, and the logits that they were chosen from."""
+        hidden = self._hidden(anchor_token, size)
+        logits = self.head.logits(hidden)
+        if not self.spec.dflash2:
+            return choose(logits), logits
+        path, top_k = [anchor_token], self.spec.dflash2.selector_top_k
+        for own, row in zip(hidden[:, None], logits[:, None], strict=True):
+            previous = torch.tensor(path[-1:], device=self.device)
+            path += choose(row.copy_(reranked(self.drafter.weights, top_k, own, previous, row)))
+        return path[1:], logits
+
+    @torch.no_grad()
+    def logits(self, anchor_token: int) -> Tensor:
+        """The head's, [B - 1, V], before any selector."""
+        return self.head.logits(self._hidden(anchor_token, self.spec.block_size))
+
+    def _hidden(self, anchor_token: int, size: int) -> Tensor:
+        """The anchor follows the context. At the end of an answer, `size` is under the block's."""
+        positions = np.arange(self.length, self.length + size)
+        attention = {}
+        for window in set(self.spec.windows):
+            first = np.maximum(positions - window + 1, 0) if window else np.zeros_like(positions)
+            seen = Visibility(first, np.full(size, self.length), size, size, self.length)
+            attention[window] = GroupedAttention(seen, self.device)
+        blocks = Blocks(
+            size=size,
+            anchors=torch.tensor([anchor_token], device=self.device),
+            positions=torch.from_numpy(positions).to(self.device),
+            wanted=torch.arange(1, size, device=self.device),
+            attention=attention,
+        )
+        keys = [functools.partial(self.cache.__getitem__, i) for i in range(self.spec.layers)]
+        return self.drafter.decode(blocks, keys)

@@ -1,0 +1,139 @@
+"""The folder that servers load: `config.json` and a bf16 `model.safetensors`."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import orjson
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from asyncdflash.base.errors import InputError, first_line
+from asyncdflash.base.files import expanded, write_atomically, write_json
+from asyncdflash.model.drafter.description import departures, from_json, to_json
+from asyncdflash.model.drafter.spec import DrafterSpec, TargetSpec
+
+FORMAT = 1
+# speculators stores copies of these beside a drafter.
+_THE_TARGETS = ("embed_tokens", "lm_head", "verifier_lm_head", "verifier_norm", "t2d", "d2t")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A drafter as read from its folder."""
+
+    spec: DrafterSpec
+    weights: dict[str, Tensor]
+    target: str | None
+    folder: Path
+
+
+def weights_file(spec: DrafterSpec, weights: Mapping[str, Tensor]) -> bytes:
+    """The content of `model.safetensors`."""
+    tensors = {name: weights[name].to("cpu", torch.bfloat16) for name in spec.shapes()}
+    return safetensors.torch.save(tensors, {"format": "pt"})
+
+
+def save_drafter(
+    folder: Path, spec: DrafterSpec, weights: Mapping[str, Tensor], target: str
+) -> None:
+    """Write the weights, and then the config that shows them to be ours."""
+    folder.mkdir(parents=True, exist_ok=True)
+    write_atomically(folder / "model.safetensors", weights_file(spec, weights))
+    ours = {"asyncdflash": {"format": FORMAT, "target": target}}
+    write_json(folder / "config.json", to_json(spec) | ours)
+
+
+def load_drafter(name: str, adapt: bool = False) -> Saved:
+    """A drafter in the authors' or speculators' format, from a folder or the hub."""
+    folder, spec, target = find_drafter(name, adapt)
+    weights: dict[str, Tensor] = {}
+    whole, shards = folder / "model.safetensors", sorted(folder.glob("model-*.safetensors"))
+    # As in transformers, one whole file wins over any shards beside it.
+    for path in shards if shards and not whole.exists() else [whole]:
+        try:
+            weights |= safetensors.torch.load_file(path)
+        except (OSError, safetensors.SafetensorError) as error:
+            raise InputError(
+                f"cannot read {path} ({first_line(error)}); export it again"
+            ) from error
+    weights = {
+        tensor.replace("_codebook.weight", "_codebook"): weight
+        for tensor, weight in weights.items()
+        if tensor.split(".")[0] not in _THE_TARGETS
+    }
+    for departure in departures(orjson.loads((folder / "config.json").read_bytes())):
+        log.warning(
+            "%s: %s. Training does without that, so it starts a little worse", name, departure
+        )
+    shapes = spec.shapes()
+    for tensor in sorted(shapes.keys() | weights.keys()):
+        found = tuple(weights[tensor].shape) if tensor in weights else None
+        if found != shapes.get(tensor):
+            raise InputError(
+                f"{path}: {tensor} is {found or 'missing'}, but config.json calls for "
+                f"{shapes.get(tensor, 'no such tensor')}"
+            )
+    return Saved(spec, weights, target, folder)
+
+
+def find_drafter(name: str, adapt: bool = False) -> tuple[Path, DrafterSpec, str | None]:
+    """A drafter's folder, its spec and its recorded target, without reading its weights.
+
+    Only one that training will `adapt` may compute otherwise than ours do.
+    """
+    folder = expanded(name)
+    if (folder / "drafter" / "config.json").is_file():
+        folder /= "drafter"
+    elif not folder.exists():
+        folder = _download(name)
+    path = folder / "config.json"
+    try:
+        values = orjson.loads(path.read_bytes())
+        ours = values.get("asyncdflash", {})
+        if ours.get("format", FORMAT) > FORMAT:
+            raise ValueError(f"it has format {ours['format']}; upgrade asyncdflash")
+        spec = from_json(values)
+        if not adapt and (found := departures(values)):
+            raise ValueError(f"{found[0]}, which is supported only in drafter.init")
+        return folder, spec, ours.get("target")
+    except KeyError as error:
+        raise InputError(f"{path} has no {error}, so it is not a DFlash drafter's") from None
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"cannot use {path} as a drafter's config: {error}") from None
+
+
+def check_fits(spec: DrafterSpec, target: TargetSpec) -> None:
+    pairs = {
+        "hidden_size": (spec.hidden_size, target.hidden_size),
+        "vocab_size": (spec.vocab_size, target.vocab_size),
+        "num_target_layers": (spec.target_depth or target.layers, target.layers),
+    }
+    wrong = [
+        f"{k} is {a} in the drafter, {b} in the target" for k, (a, b) in pairs.items() if a != b
+    ]
+    if not wrong and not all(0 <= index < target.layers - 1 for index in spec.target_layers):
+        wrong = [
+            f"target_layer_ids are {list(spec.target_layers)}, not within 0 to {target.layers - 2}"
+        ]
+    if wrong:
+        raise InputError(
+            f"this drafter was made for another target: {'; '.join(wrong)}. "
+            "Name its own target, or a fine-tune of it"
+        )
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    missing = f"there is no drafter at {name}"
+    if name.count("/") != 1 or name.startswith((".", "/")) or Path(name).parent.is_dir():
+        raise InputError(f"{missing}; name the folder that holds its config.json")
+    try:
+        return Path(snapshot_download(name, allow_patterns=["config.json", "model*.safetensors"]))
+    except Exception as error:
+        raise InputError(f"{missing}, as a folder or on the hub ({first_line(error)})") from error

@@ -1,0 +1,144 @@
+"""The frozen target as a source of features: the outputs of a few of its layers."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from asyncdflash.base.errors import InputError, first_line
+from asyncdflash.model.drafter.spec import TargetSpec
+from asyncdflash.model.target import packing
+from asyncdflash.model.transfer import upload
+
+Tokens = NDArray[np.int32]
+
+
+class Tap:
+    """Forward hooks that keep layers' outputs per thread.
+
+    transformers' own `output_hidden_states` is not safe across threads, and its meaning differs
+    between versions.
+    """
+
+    def __init__(self, model: Any, layer_ids: Sequence[int]) -> None:
+        layers = decoder_layers(model)
+        self._layers = [layers[index] for index in layer_ids]
+        self._local = threading.local()
+        self._device = model.get_input_embeddings().weight.device
+        self.hooks = [layer.register_forward_hook(self._keep) for layer in self._layers]
+
+    def _keep(self, layer: nn.Module, inputs: Any, output: Any) -> None:
+        vars(self._local)[str(id(layer))] = output[0] if isinstance(output, tuple) else output
+
+    def take(self) -> Tensor:
+        """The features of this thread's last pass, [batch, tokens, K * H]."""
+        outputs = (vars(self._local).pop(str(id(layer))) for layer in self._layers)
+        return torch.cat([output.to(self._device) for output in outputs], -1)
+
+
+@contextmanager
+def tapped(model: Any, layer_ids: Sequence[int]) -> Iterator[Tap]:
+    tap = Tap(model, layer_ids)
+    try:
+        yield tap
+    finally:
+        for hook in tap.hooks:
+            hook.remove()
+
+
+def decoder_layers(model: Any) -> nn.ModuleList:
+    depth = model.config.get_text_config().num_hidden_layers
+    for child in model.get_decoder().children():
+        if isinstance(child, nn.ModuleList) and len(child) == depth:
+            return child
+    raise InputError(
+        f"target.model: found no list of {depth} decoder layers in {type(model).__name__}, "
+        "so its features cannot be taken"
+    )
+
+
+class Target:
+    """Takes a model over, and drops what training does not need. Threads may share one."""
+
+    def __init__(self, model: Any, layer_ids: Sequence[int]) -> None:
+        self.spec = TargetSpec.of(model.config)
+        self.embedding: Tensor = model.get_input_embeddings().weight.detach()
+        self.head: Tensor = model.get_output_embeddings().weight.detach()
+        self.device = self.embedding.device
+        self._decoder = model.get_decoder()
+        self._tap = Tap(model, layer_ids)
+        self.layers = decoder_layers(model)
+        del self.layers[max(layer_ids) + 1 :]
+        self._turn: AbstractContextManager[Any] = nullcontext()
+        if self.spec.rope_follows_length:
+            self._turn = threading.Lock()
+        self.sparse = False  # whether its layers are compiled with flex attention
+        self._windows: set[int | None] = set()  # those that its layers ask attention for
+        self.why_unpacked = why_never_packed(self.spec) or self._probe_packing()
+
+    @torch.no_grad()
+    def features(self, conversations: Sequence[Tokens], pad: Callable[[int], int]) -> list[Tensor]:
+        """For each conversation, [tokens, K * H]. `pad` rounds a packed row's length up."""
+        if self.why_unpacked:
+            return [self._alone(tokens) for tokens in conversations]
+        return self._packed(conversations, pad)
+
+    def _alone(self, tokens: Tokens) -> Tensor:
+        with self._turn:
+            self._decoder(upload(tokens[None].astype(np.int64), self.device), use_cache=False)
+        return self._tap.take()[0]
+
+    def _packed(
+        self, conversations: Sequence[Tokens], pad: Callable[[int], int], **options: Any
+    ) -> list[Tensor]:
+        row = packing.Row(conversations)
+        tokens, positions = row.padded(pad(len(row.tokens)))
+        if self.sparse:
+            options["row_masks"] = {
+                window: [upload(x, self.device) for x in packing.row_mask(positions[0], window)]
+                for window in sorted(self._windows, key=str)
+            }
+        else:
+            options["host_positions"] = torch.from_numpy(positions)
+        self._decoder(
+            upload(tokens, self.device),
+            position_ids=upload(positions, self.device),
+            use_cache=False,
+            **options,
+        )
+        return row.split(self._tap.take()[0])
+
+    @torch.no_grad()
+    def _probe_packing(self) -> str | None:
+        """Switch to packed attention if a conversation then gets the features it gets alone."""
+        first = np.arange(10, 22, dtype=np.int32)
+        second = np.array([10, 31, 32, 33], dtype=np.int32)
+        alone = self._alone(second).float()
+        config = self._decoder.config
+        stock = config._attn_implementation
+        packing.register()
+        config._attn_implementation = packing.ATTENTION
+        try:
+            packed = self._packed([first, second], int, windows_seen=self._windows)[1].float()
+            error = float(((packed - alone).norm(dim=1) / alone.norm(dim=1))[1:].mean())
+            tolerance = 1e-3 if self.embedding.dtype == torch.float32 else 0.05
+            reason = None if error < tolerance else "conversations in one row affect each other"
+        except (NotImplementedError, KeyError, TypeError, ValueError, RuntimeError) as failure:
+            reason = f"it does not take packed attention ({first_line(failure)})"
+        if reason:
+            config._attn_implementation = stock
+        return reason
+
+
+def why_never_packed(spec: TargetSpec) -> str | None:
+    """What a short probe would not show."""
+    if others := set(spec.layer_types) - {"full_attention", "sliding_attention"}:
+        return f"it has {min(others)} layers"
+    if spec.rope_follows_length:
+        return f"its {spec.rope['rope_type']} RoPE depends on the row's length"
+    return None

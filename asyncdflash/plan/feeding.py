@@ -1,0 +1,89 @@
+"""How many GPUs one process can keep busy, since its threads take turns in one interpreter.
+
+Every figure follows from the config and the card's name, never from a timing, so that `plan`,
+`warmup` and `train` choose alike on every machine of a kind.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from asyncdflash.config import Config
+from asyncdflash.plan.memory import Sizes
+from asyncdflash.plan.placement import Layout
+
+# The host's time under the GIL for one micro-batch, in milliseconds: roughly what
+# benchmarks/host.py and a profile of it give on a 2.6 GHz Xeon.
+COMPILED_TARGET_LAYER_MS = 0.7
+EAGER_TARGET_LAYER_MS = 2.0
+DRAFTER_LAYER_MS = 2.0
+FIXED_MS = 10.0
+
+# Threads queue for the GIL, and so leave GPUs idle, well before it is held all the time.
+_MOST_GIL_SHARE = 0.8
+_USUAL_SHARE_OF_RATE = 0.55
+# Rough rates of a large bf16 matmul in TFLOP/s. The first name that a card's name holds counts.
+_RATES = {
+    600: ("H100 PCIe",),
+    1800: ("B200", "B300"),
+    800: ("H100", "H200", "H800"),
+    400: ("RTX PRO 6000",),
+    280: ("A100", "A800", "L40S"),
+    180: ("4090", "5090"),
+    130: ("H20", "L40", "A40", "A6000"),
+    80: ("A10", "L4", "3090"),
+}
+_UNKNOWN_RATE = 280
+_FLOAT32_SLOWDOWN = 15
+
+
+@dataclass(frozen=True)
+class Pace:
+    """What a micro-batch costs one process of a run."""
+
+    tokens: float
+    gpu_ms: float  # on the busiest role's GPUs, which each take one micro-batch at a time
+    gpus: int  # how many those are
+    host_ms: float
+
+    @property
+    def tokens_per_second(self) -> float:
+        """What the process can do, whether its GPUs or its interpreter set the limit."""
+        return 1000 * self.tokens / max(self.gpu_ms / self.gpus, self.host_ms / _MOST_GIL_SHARE)
+
+    @property
+    def starved(self) -> bool:
+        """Whether its GPUs wait for the interpreter, and fewer to a process would wait less."""
+        return self.gpus > max(1, _MOST_GIL_SHARE * self.gpu_ms / self.host_ms)
+
+    def __str__(self) -> str:
+        fed = _MOST_GIL_SHARE * self.gpu_ms / self.host_ms
+        return (
+            f"a micro-batch should take {self.gpu_ms:,.0f} ms of a GPU and {self.host_ms:,.0f} ms "
+            f"of the interpreter, so one process can keep {fed:.1f} GPUs busy"
+        )
+
+
+def pace_of(
+    config: Config, sizes: Sizes, layout: Layout, processes: int, card: str, dtype: torch.dtype
+) -> Pace:
+    """For one of `processes` that each have this layout. `config` is resolved."""
+    spec, train = sizes.drafter, config.train
+    assert config.data.max_length and train.anchors and train.step_tokens
+    slots = min(train.anchors / config.data.max_length, 1) * spec.block_size  # for each token
+    share = train.step_tokens / (processes * len(layout.drafters))
+    tokens = min(layout.budget.tokens, layout.shapes.rows / slots, share)
+    rates = (rate for rate, names in _RATES.items() if any(name in card for name in names))
+    flops_a_ms = 1e9 * next(rates, _UNKNOWN_RATE) * _USUAL_SHARE_OF_RATE
+    flops_a_ms /= _FLOAT32_SLOWDOWN if dtype == torch.float32 else 1
+    per_token, per_slot = sizes.drafter_flops()
+    again = 4 / 3 if layout.checkpointing else 1  # a second forward pass
+    target_ms = tokens * sizes.target_flops() / flops_a_ms
+    drafter_ms = tokens * (per_token + slots * per_slot) * again / flops_a_ms
+    roles = [(target_ms, len(layout.targets)), (drafter_ms, len(layout.drafters))]
+    if layout.targets == layout.drafters:
+        roles = [(target_ms + drafter_ms, len(layout.drafters))]
+    gpu_ms, gpus = max(roles, key=lambda role: role[0] / role[1])
+    layer_ms = COMPILED_TARGET_LAYER_MS if config.compile.target else EAGER_TARGET_LAYER_MS
+    host_ms = (max(spec.target_layers) + 1) * layer_ms + spec.layers * DRAFTER_LAYER_MS * again
+    return Pace(tokens, gpu_ms, gpus, host_ms + FIXED_MS)

@@ -1,0 +1,158 @@
+"""How much memory and arithmetic each role needs, from configs alone."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from asyncdflash.compile.shapes import Shapes
+from asyncdflash.model.drafter.spec import DrafterSpec, TargetSpec
+from asyncdflash.model.target.features import decoder_layers
+from asyncdflash.model.target.pretrained import empty_model
+from asyncdflash.model.target.spanning import devices_of
+from asyncdflash.runtime.orchestrator import lookahead
+
+# What torch's allocator does not see: the CUDA context, cuBLAS, NCCL, and Triton's kernels.
+OUTSIDE_TORCH = 2 * 2**30
+_FRAGMENTATION = 0.1  # of the activations; what is allocated once leaves no gaps
+
+
+class _Copies(NamedTuple):
+    """How many values of each width a slot holds, as counted on the allocator."""
+
+    hidden: int  # for each layer's backward pass, as are the next three
+    convolved: int  # of the hidden size too, in a DFlash 2
+    attended: int
+    mlp: int
+    logits: int  # of one tile, in the loss
+
+
+_COMPILED, _UNCOMPILED = _Copies(4, 8, 3, 3, 2), _Copies(10, 18, 6, 4, 7)
+
+
+@dataclass(frozen=True)
+class Need:
+    """Bytes on one device."""
+
+    target: int
+    drafter: int
+    activations: int
+    loading: int  # the whole target, before its unused layers go and the drafter comes
+
+    @property
+    def tensors(self) -> int:
+        return max(self.loading, self.target + self.drafter + self.activations)
+
+    @property
+    def total(self) -> int:
+        return self.tensors + int(self.activations * _FRAGMENTATION) + OUTSIDE_TORCH
+
+
+class Sizes:
+    def __init__(
+        self, model_config: Any, drafter: DrafterSpec, dtype: torch.dtype, trusted: bool
+    ) -> None:
+        self._config, self._dtype, self._trusted = model_config, dtype, trusted
+        self.target, self.drafter, self._bytes = (
+            TargetSpec.of(model_config),
+            drafter,
+            dtype.itemsize,
+        )
+        self._depth = max(drafter.target_layers) + 1
+        self._parameters = sum(map(math.prod, drafter.shapes().values()))
+
+    @property
+    def anchor_cost(self) -> float:
+        """A drafter's work for one anchor, in units of its work for one context token."""
+        per_token, per_slot = self.drafter_flops()
+        return self.drafter.block_size * per_slot / per_token
+
+    def drafter_flops(self) -> tuple[int, int]:
+        """Matmul work, forward and backward, per context token and per slot; attention aside."""
+        spec = self.drafter
+        mix = math.prod(spec.shapes()["fc.weight"])
+        keys = 2 * spec.layers * spec.hidden_size * spec.kv_heads * spec.head_dim
+        tables = 2 * spec.vocab_size * spec.dflash2.selector_rank if spec.dflash2 else 0
+        head = 4 * spec.vocab_size * spec.hidden_size
+        return 4 * mix + 6 * keys, 6 * (self._parameters - mix - tables) + head
+
+    def target_flops(self) -> int:
+        """Matmul work per token, attention aside."""
+        return 2 * self._counts["active"]
+
+    def need(
+        self,
+        device: str,
+        targets: Sequence[str],
+        drafters: Sequence[str],
+        shapes: Shapes,
+        checkpointing: bool,
+    ) -> Need:
+        spec, size = self.drafter, self._bytes
+        spans = [span for span in map(devices_of, targets) if device in span]
+        here_targets, here_drafters = len(spans), drafters.count(device)
+        share = sum(1 / len(span) for span in set(map(tuple, spans)))
+        has_tables = any(span[0] == device for span in spans) or not here_drafters
+        features = shapes.tokens * len(spec.target_layers) * spec.hidden_size * size
+        waiting = lookahead(len(targets), len(drafters)) * len(drafters) / len(targets)
+        target_pass = shapes.tokens * (6 * spec.hidden_size + 3 * self.target.mlp_size) * size
+        # Compute weights and float32 gradients, then a share of the two moments, of the masters,
+        # and of the copy from which other replicas take the new weights.
+        owned = 8 + (4 if size < 4 else 0) + (size if len(drafters) > 1 else 0)
+        state = size + 4 + owned / len(drafters)
+        tables = 2 * spec.vocab_size * spec.hidden_size * size
+        return Need(
+            target=int(share * self._weight_bytes("kept")) + (0 if has_tables else tables),
+            drafter=int(here_drafters * self._parameters * state),
+            activations=int(
+                here_targets * (target_pass + (waiting + 1) * features)
+                + here_drafters * (features + self._drafter_pass(shapes, checkpointing))
+            ),
+            loading=int(share * self._weight_bytes("all")),
+        )
+
+    def _drafter_pass(self, shapes: Shapes, checkpointing: bool) -> int:
+        spec, size, rows = self.drafter, self._bytes, shapes.rows
+        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        hidden, convolved, attended, mlp, logits = _COMPILED if shapes.sparse else _UNCOMPILED
+        per_slot = (hidden + (convolved if spec.dflash2 else 0)) * spec.hidden_size
+        per_slot += attended * (queries + keys) + mlp * spec.mlp_size
+        layer = (rows * per_slot + shapes.tokens * attended * keys) * size
+        kept = spec.layers * (rows * spec.hidden_size * size if checkpointing else layer)
+        tile = min(shapes.vocabulary_tile, spec.vocab_size)
+        loss = rows * (logits * tile * size + 8 * spec.hidden_size)
+        # Going backward, each layer's activations give way to its gradients.
+        gradients, scratch = self._parameters * size, rows * 4 * spec.mlp_size * size
+        return max(kept + loss, kept + scratch, gradients + layer + scratch)
+
+    def _weight_bytes(self, which: str) -> int:
+        counts = self._counts
+        quantisation = str(getattr(self._config, "quantization_config", "")).lower()
+        four_bit = any(sign in quantisation for sign in ("bits': 4", "4bit': true", "fp4"))
+        # Scales take some room beside the values, and only the layers are quantised.
+        stays_small = self.target.quantised and "dequantize': true" not in quantisation
+        each = (0.55 if four_bit else 1.05) if stays_small else self._bytes
+        return int(counts[f"{which} layers"] * each + counts[f"{which} rest"] * self._bytes)
+
+    @functools.cached_property
+    def _counts(self) -> dict[str, int]:
+        model = empty_model(self._config, torch.device("meta"), self._dtype, self._trusted)
+        layers = decoder_layers(model)
+        kept = layers[: self._depth]
+        text = torch.nn.ModuleList([model.get_decoder(), model.get_output_embeddings()])
+        experts = sum(p.numel() for name, p in kept.named_parameters() if ".experts." in name)
+        chosen = getattr(self._config.get_text_config(), "num_experts_per_tok", None) or 1
+        return {
+            "all layers": _count(layers),
+            "all rest": _count(model) - _count(layers),
+            "kept layers": _count(kept),
+            "kept rest": _count(text) - _count(layers),
+            "active": _count(kept) - experts + experts * chosen // max(1, self.target.experts),
+        }
+
+
+def _count(module: torch.nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

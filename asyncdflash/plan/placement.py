@@ -1,0 +1,161 @@
+"""Which workers go where, how large a micro-batch is, and whether activations are recomputed.
+
+The choice follows from the config and each card's total memory, never from what is free or from
+a timing, so that it and the compiled code are the same on every machine of a kind.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from asyncdflash.base.errors import InputError
+from asyncdflash.compile.shapes import Shapes
+from asyncdflash.config import Config
+from asyncdflash.data.steps import Budget
+from asyncdflash.model.target.spanning import devices_of
+from asyncdflash.plan.gpus import Card
+from asyncdflash.plan.memory import Need, Sizes
+from asyncdflash.runtime.devices import cpu_lanes
+
+_SLOTS_PER_TOKEN = 4  # so that many short conversations cannot outgrow one long one
+# Tokens and slots. Slots take the memory, and long conversations have few for their tokens, so the
+# first size halves their passes, and the host's work, at little cost.
+_GPU_MICRO_SIZES = [(8192, 16384), (4096, 16384), (2048, 8192), (1024, 4096)]
+_NEVER_FREE = 3 * 2**28  # the driver keeps some of even an idle card
+
+
+@dataclass(frozen=True)
+class Layout:
+    targets: list[str]
+    drafters: list[str]
+    checkpointing: bool
+    budget: Budget
+    shapes: Shapes
+
+    @property
+    def devices(self) -> list[str]:
+        names = {*itertools.chain(*map(devices_of, self.targets)), *self.drafters}
+        return sorted(names, key=lambda name: (len(name), name))
+
+    @property
+    def spans(self) -> bool:
+        return any(len(devices_of(place)) > 1 for place in self.targets)
+
+    def needs(self, sizes: Sizes) -> dict[str, Need]:
+        return {
+            device: sizes.need(device, self.targets, self.drafters, self.shapes, self.checkpointing)
+            for device in self.devices
+        }
+
+
+def place(config: Config, sizes: Sizes, cards: Mapping[str, Card], cores: int) -> Layout:
+    """The first layout that fits, in order of speed."""
+    closest: tuple[bool, float, str, Need] | None = None
+    for layout in _candidates(config, sizes, list(cards), cores):
+        if layout.devices == ["cpu"]:
+            return layout
+        needs = {name: need for name, need in layout.needs(sizes).items() if name != "cpu"}
+        loads = {
+            name: (need.total + _NEVER_FREE) / cards[name].total for name, need in needs.items()
+        }
+        load, fullest = max((load, name) for name, load in loads.items())
+        if load <= 1:
+            return layout
+        # Where even the target does not fit, a smaller drafter is no cure.
+        hopeless = any(
+            Need(0, 0, 0, need.loading).total + _NEVER_FREE > cards[name].total
+            for name, need in needs.items()
+        )
+        if closest is None or (hopeless, load) < closest[:2]:
+            closest = hopeless, load, fullest, needs[fullest]
+    assert closest
+    hopeless, _, device, need = closest
+    card = cards[device]
+    if hopeless:
+        cure = "Add GPUs for the target to span, or use a quantised checkpoint of it"
+    else:
+        cure = (
+            "Lower drafter.layers, drafter.mlp_size, train.anchors or data.max_length; leave "
+            "workers.*, train.micro_tokens and train.checkpoint_activations unset; or add GPUs"
+        )
+    raise InputError(
+        f"this run does not fit: at best it needs {gb(need.total)} on {device} ({card.name}), "
+        f"which has {gb(card.total - _NEVER_FREE)} to give. "
+        f"Target {gb(max(need.target, need.loading))}, drafter "
+        f"{gb(need.drafter)}, activations {gb(need.activations)}. {cure}"
+    )
+
+
+def check_free(layout: Layout, sizes: Sizes, cards: Mapping[str, Card]) -> None:
+    if layout.devices == ["cpu"]:
+        return
+    for device, need in layout.needs(sizes).items():
+        if device != "cpu" and need.total > cards[device].free:
+            raise InputError(
+                f"this run needs {gb(need.total)} on {device}, and only {gb(cards[device].free)} "
+                f"of its {gb(cards[device].total)} is free. Stop what else uses it, leave it out "
+                "with CUDA_VISIBLE_DEVICES, or lower train.micro_tokens and set "
+                "train.checkpoint_activations = true"
+            )
+
+
+def best_splits(devices: int, target_work: float, drafter_work: float, span: int = 1) -> list[int]:
+    """How many targets to have, each on `span` devices, the fastest choice first."""
+    return sorted(
+        range(1, (devices - 1) // span + 1),
+        key=lambda n: max(target_work / n, drafter_work / (devices - n * span)),
+    )
+
+
+def gb(size: float) -> str:
+    return f"{size / 2**30:.1f} GB"
+
+
+def _candidates(config: Config, sizes: Sizes, gpus: list[str], cores: int) -> Iterator[Layout]:
+    train, block_size = config.train, sizes.drafter.block_size
+    assert config.data.max_length and train.anchors
+    anchors = min(train.anchors, config.data.max_length)
+    recompute = train.checkpoint_activations
+    for targets, drafters in _workers(config, sizes, gpus, cores):
+        on_gpus = "cpu" not in drafters
+        micro_sizes = _GPU_MICRO_SIZES if on_gpus else [(1024, 4096)]
+        if train.micro_tokens:
+            micro_sizes = [(train.micro_tokens, _SLOTS_PER_TOKEN * train.micro_tokens)]
+        for checkpointing, (micro, slots) in itertools.product(
+            (False, True) if recompute is None else (recompute,), micro_sizes
+        ):
+            budget = Budget(micro, max(anchors, slots // block_size))
+            shapes = Shapes(
+                tokens=max(micro, config.data.max_length),
+                rows=budget.anchors * block_size,
+                sparse=on_gpus and config.compile.enabled,
+                # A CPU's tile of logits should stay in cache; a GPU's should outweigh a launch.
+                vocabulary_tile=16384 if on_gpus else 1024,
+            )
+            yield Layout(targets, drafters, checkpointing, budget, shapes)
+
+
+def _workers(
+    config: Config, sizes: Sizes, gpus: list[str], cores: int
+) -> Iterator[tuple[list[str], list[str]]]:
+    targets, drafters = config.workers.targets, config.workers.drafters
+    named = targets or drafters
+    if named:
+        same = list(dict.fromkeys(itertools.chain(*map(devices_of, named))))
+        yield targets or same, drafters or same
+        if others := [gpu for gpu in gpus if gpu not in same]:
+            yield targets or others, drafters or others
+    elif not gpus:
+        yield cpu_lanes(cores), cpu_lanes(cores)
+    else:
+        yield gpus, gpus
+        assert config.data.max_length and config.train.anchors
+        per_token, per_slot = sizes.drafter_flops()
+        slots = min(config.train.anchors / config.data.max_length, 1) * sizes.drafter.block_size
+        # A span's GPUs take turns, so it is no faster than one: the shortest that fits is the best.
+        for span in range(1, len(gpus)):
+            for count in best_splits(
+                len(gpus), sizes.target_flops(), per_token + slots * per_slot, span
+            ):
+                spans = ["+".join(gpus[i * span : (i + 1) * span]) for i in range(count)]
+                yield spans, gpus[count * span :]

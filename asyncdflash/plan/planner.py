@@ -1,0 +1,259 @@
+"""All that is decided before any weights are loaded: the recipe, the layout and the bundle."""
+
+import logging
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from asyncdflash.base.errors import InputError
+from asyncdflash.compile import key as fingerprint
+from asyncdflash.compile.compiler import remote_of
+from asyncdflash.config import Config
+from asyncdflash.model.drafter.objective import Objective
+from asyncdflash.model.drafter.spec import DrafterSpec, TargetSpec
+from asyncdflash.model.target.features import why_never_packed
+from asyncdflash.model.target.pretrained import dtype_for, load_model_config
+from asyncdflash.model.target.spanning import devices_of
+from asyncdflash.plan import recipe
+from asyncdflash.plan.feeding import Pace, pace_of
+from asyncdflash.plan.gpus import Card, visible_cards
+from asyncdflash.plan.memory import Sizes
+from asyncdflash.plan.placement import Layout, check_free, place
+from asyncdflash.runtime import devices
+from asyncdflash.runtime.cluster import claim_gpus, processes_started_here
+
+log = logging.getLogger(__name__)
+
+# Model types for which vLLM, SGLang or llama.cpp hand features to a DFlash drafter.
+_SERVED = ("llama", "qwen2", "qwen3", "gemma4", "gpt_oss")
+_WORTH_MORE_PROCESSES = 1.05
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one process of a run does, and how many like it `train` starts on this machine."""
+
+    config: Config  # resolved
+    model_config: Any
+    drafter: DrafterSpec
+    dtype: torch.dtype
+    sizes: Sizes
+    layout: Layout
+    cards: dict[str, Card]
+    cores: int
+    processes: int
+    machine_cards: dict[str, Card]  # of all those processes, under the machine's names
+    why: str = ""  # there are that many
+
+    @property
+    def machine_layouts(self) -> list[Layout]:
+        """The layout of each process, under the names that the machine gives its GPUs."""
+        each = len(self.machine_cards) // self.processes
+        return [_moved(self.layout, rank * each) for rank in range(self.processes)]
+
+    @property
+    def threads(self) -> int:
+        """Per worker. CPU workers share the cores out; one that drives a GPU needs only one."""
+        lanes = max(role.count("cpu") for role in (self.layout.targets, self.layout.drafters))
+        return max(1, self.cores // lanes) if lanes else 1
+
+    @property
+    def objective(self) -> Objective:
+        train = self.config.train
+        assert train.loss and train.gamma
+        return Objective(train.loss, train.gamma, self.drafter.block_size)
+
+    @property
+    def backend(self) -> str:
+        """For the gradients between processes. NCCL can deadlock with two groups on one GPU."""
+        drafters = self.layout.drafters
+        return "nccl" if "cpu" not in drafters and len(set(drafters)) == len(drafters) else "gloo"
+
+    @property
+    def runnable(self) -> bool:
+        return self.layout.devices == ["cpu"] or torch.cuda.is_available()
+
+    def check_runnable(self) -> None:
+        if not self.runnable:
+            raise InputError(
+                f"this machine has a GPU, but torch {torch.__version__} cannot use it. Install a "
+                "CUDA build that suits the driver, or train on the CPU with CUDA_VISIBLE_DEVICES="
+            )
+
+    def key_fields(self) -> dict[str, str]:
+        layout, compile_target = self.layout, self.config.compile.target
+        compiled_on = layout.devices if compile_target else layout.drafters
+        fields = fingerprint.machine_fields(compiled_on, self.threads)
+        fields |= fingerprint.drafter_fields(
+            self.drafter, layout.shapes, self.dtype, layout.drafters
+        )
+        if compile_target:
+            depth = max(self.drafter.target_layers) + 1
+            fields |= fingerprint.target_fields(self.model_config, depth, layout.targets)
+        return fields
+
+
+def make_plan(config: Config) -> Plan:
+    """The plan of one process that has all the devices that this one sees."""
+    return _Planner(config).announced(1, "")
+
+
+def plan_machine(config: Config) -> Plan:
+    """The plan of each process that `train` starts here, and how many it starts."""
+    if under_torchrun(config):
+        claim_gpus()
+        return replace(make_plan(config), why="torchrun has started the processes")
+    planner, asked = _Planner(config), config.workers.processes
+    return planner.announced(*((asked, "workers.processes is set") if asked else planner.choose()))
+
+
+def under_torchrun(config: Config) -> bool:
+    """Whether the processes have been started already. Then the config must agree on how many."""
+    asked, started = config.workers.processes, processes_started_here()
+    if started and asked not in (None, started):
+        raise InputError(
+            f"workers.processes = {asked}, but torchrun started {started} on this machine; "
+            "drop the key, or make --nproc-per-node the same"
+        )
+    return bool(started)
+
+
+class _Planner:
+    """What every way of dividing the machine among processes has in common."""
+
+    def __init__(self, config: Config) -> None:
+        remote_of(config.cache)
+        if config.cache.require and not config.compile.enabled:
+            raise InputError("cache.require needs compile.enabled = true; drop one of the two")
+        self.model_config = load_model_config(config.target)
+        self.config, self.drafter = recipe.resolve(config, self.model_config)
+        self.target = TargetSpec.of(self.model_config)
+        if not self.target.model_type.startswith(_SERVED):
+            log.warning(
+                "no server is known to run a DFlash drafter for a %s target; check yours before a "
+                "long run",
+                self.target.model_type,
+            )
+        self.named = [*(config.workers.targets or []), *(config.workers.drafters or [])]
+        self.cards = {} if self.named and "cuda" not in "".join(self.named) else visible_cards()
+        devices.check_devices(self.named, len(self.cards))
+        self.dtype = dtype_for(config.target, torch.device("cuda" if self.cards else "cpu"))
+        trusted = config.target.trust_remote_code
+        self.sizes = Sizes(self.model_config, self.drafter, self.dtype, trusted)
+
+    def choose(self) -> tuple[int, str]:
+        """The fewest processes that run about as fast as any number that fits, and the reason."""
+        cards = list(self.cards.values())
+        if self.named:
+            return 1, "the config names the workers' devices"
+        if len(cards) < 2:
+            return 1, "there is one GPU" if cards else "threads share the CPU's cores"
+        if len({(card.name, card.total) for card in cards}) > 1:
+            return 1, "the GPUs differ, so they cannot be shared evenly"
+
+        def pace(count: int) -> Pace:
+            plan = self._plan(count)
+            return pace_of(plan.config, self.sizes, plan.layout, count, cards[0].name, self.dtype)
+
+        best, paces = 1, {1: pace(1)}
+        for count in (n for n in range(2, len(cards) + 1) if len(cards) % n == 0):
+            try:
+                paces[count] = pace(count)
+            except InputError:
+                continue  # Its share of the GPUs cannot hold the run.
+            speed, so_far = (n * paces[n].tokens_per_second for n in (count, best))
+            best = count if speed > _WORTH_MORE_PROCESSES * so_far else best
+        short = "; more processes would lack memory or gain nothing" * paces[best].starved
+        return best, f"{paces[best]}{short}"
+
+    def announced(self, processes: int, why: str) -> Plan:
+        """The plan for this many processes, held against the free memory, and logged."""
+        plan = self._plan(processes)
+        for rank in range(processes):
+            layout = (self._plan(processes, rank) if rank else plan).layout
+            check_free(_moved(layout, rank * len(self.cards) // processes), self.sizes, self.cards)
+        layout = plan.layout
+        if layout.spans and not self.config.workers.targets:
+            spans = " and ".join(layout.targets)
+            log.info("the target does not fit on one GPU, so it spans %s", spans)
+        if self.cards and not layout.shapes.sparse:
+            log.info("flex attention needs compiled drafters, all on GPUs; using slower attention")
+        if reason := self._why_eager(layout):
+            log.info("the target runs eagerly: %s", reason)
+        if self.config.workers.reduce == "nccl" and plan.backend != "nccl":
+            raise InputError(
+                'workers.reduce = "nccl" needs each drafter on a GPU of its own; drop the key'
+            )
+        return replace(plan, why=why)
+
+    def _plan(self, processes: int, rank: int = 0) -> Plan:
+        config, cards = self.config, self._share(processes, rank)
+        cores = max(1, torch.get_num_threads() // processes)
+        try:
+            layout = place(config, self.sizes, cards, cores)
+        except InputError as error:
+            if processes == 1:
+                raise
+            raise InputError(
+                f"with workers.processes = {processes}, {error}. Fewer processes need less, since "
+                "the optimiser's state is divided only among the GPUs of one"
+            ) from None
+        config = config.with_defaults(
+            workers={"targets": layout.targets, "drafters": layout.drafters},
+            train={
+                "micro_tokens": layout.budget.tokens,
+                "checkpoint_activations": layout.checkpointing,
+            },
+        )
+        dtype = str(self.dtype).removeprefix("torch.")
+        compiled = self._why_eager(layout) is None
+        config = config.model_copy(
+            update={
+                "target": config.target.model_copy(update={"dtype": dtype}),
+                "compile": config.compile.model_copy(update={"target": compiled}),
+            }
+        )
+        used = {device: card for device, card in cards.items() if device in layout.devices}
+        parts = config, self.model_config, self.drafter, self.dtype, self.sizes, layout
+        return Plan(*parts, used, cores, processes, self.cards)
+
+    def _share(self, processes: int, rank: int) -> dict[str, Card]:
+        """The GPUs of one process, under the names that it gives them."""
+        each, left_over = divmod(len(self.cards), processes)
+        if left_over:
+            raise InputError(
+                f"workers.processes = {processes} cannot share {len(self.cards)} GPUs evenly; "
+                "change it, or CUDA_VISIBLE_DEVICES"
+            )
+        share = {f"cuda:{i}": self.cards[f"cuda:{rank * each + i}"] for i in range(each)}
+        if beyond := {d for name in self.named for d in devices_of(name)} - {"cpu", *share}:
+            raise InputError(
+                f"with workers.processes = {processes}, each process has {', '.join(share)} and no "
+                f"{min(beyond)}. In workers.targets and workers.drafters, name the devices of one "
+                "process, or leave those keys unset"
+            )
+        return share
+
+    def _why_eager(self, layout: Layout) -> str | None:
+        """None if the target is compiled, and empty if the config asks for it not to be."""
+        asked, target = self.config.compile, self.target
+        if not asked.enabled or asked.target is False:
+            return ""
+        reason = "it is quantised" if target.quantised else why_never_packed(target)
+        if layout.spans:
+            reason = "it spans several devices"
+        if target.experts and asked.target is None:
+            reason = reason or "it routes tokens to experts (compile.target = true tries anyway)"
+        return reason or None
+
+
+def moved(place: str, first: int) -> str:
+    """A process's device or span under the machine's names, given the index of its first GPU."""
+    return re.sub(r"\d+", lambda index: str(first + int(index[0])), place)
+
+
+def _moved(layout: Layout, first: int) -> Layout:
+    targets = [moved(place, first) for place in layout.targets]
+    return replace(layout, targets=targets, drafters=[moved(d, first) for d in layout.drafters])

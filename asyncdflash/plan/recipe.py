@@ -1,0 +1,170 @@
+"""The defaults that follow from the target: the paper's sizes, scaled down for small models.
+
+docs/recipes.md has the measurements behind them.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+from asyncdflash.base.errors import InputError
+from asyncdflash.config import Config
+from asyncdflash.data.store.tokenise import default_max_length
+from asyncdflash.model.drafter.folder import check_fits, find_drafter
+from asyncdflash.model.drafter.spec import DFlash2, DrafterSpec, TargetSpec, drafter_rope
+
+_SMALL_HIDDEN_SIZE = 1024
+_SMALL_RATES = {"adamw": 5e-4, "muon": 5e-3}
+
+
+def resolve(config: Config, model_config: Any) -> tuple[Config, DrafterSpec]:
+    """The config with the recipe filled in, and the drafter that it describes.
+
+    The mask token is still 0 unless the config names one: choosing it takes the target's weights.
+    """
+    target = TargetSpec.of(model_config)
+    small = target.hidden_size < _SMALL_HIDDEN_SIZE
+    spec = (_warm_start if config.drafter.init else _fresh)(config, target, small)
+    optimizer = config.train.optimizer or ("muon" if small else "adamw")
+    rate = _SMALL_RATES[optimizer] if small else 6e-4
+    max_length = config.data.max_length or default_max_length(model_config)
+    config = config.with_defaults(
+        drafter=_as_keys(spec) | ({} if config.drafter.init else {"mask_token_id": None}),
+        data={"max_length": max_length},
+        train={
+            "epochs": None if config.train.steps else 3 if small else 6,
+            "step_tokens": 1536 if small else 32768,
+            "anchors": 32 if small else 512,
+            "lr": rate / 4 if config.drafter.init else rate,
+            "loss": "dpace",
+            "vocabulary": "seen" if small else "full",
+            "optimizer": optimizer,
+            "keep_features_gb": 8.0 if small else 0.0,
+            "gamma": _gamma(spec.block_size),
+        },
+    )
+    return config, spec
+
+
+def _gamma(block_size: int) -> float:
+    """The authors' 7, 5 and 4 for blocks of 16, 10 and 8, and the lines through them."""
+    return block_size / 2 if block_size <= 10 else 5 + (block_size - 10) / 3
+
+
+def _fresh(config: Config, target: TargetSpec, small: bool) -> DrafterSpec:
+    asked = config.drafter
+    layers = asked.layers or (2 if small else 5)
+    block_size = asked.block_size or (8 if small else 16)
+    ids = asked.target_layers or _spread(max(layers, 4), target.layers)
+    if ids != sorted(set(ids)) or ids[-1] > target.layers - 2 or target.layers < 2:
+        raise InputError(
+            f"drafter.target_layers = {ids}: list ascending, distinct layers from 0 to "
+            f"{target.layers - 2}. The target has {target.layers}, and the last cannot be used"
+        )
+    if (asked.mask_token_id or 0) >= target.vocab_size:
+        raise InputError(
+            f"drafter.mask_token_id must be under the vocabulary's {target.vocab_size}"
+        )
+    return DrafterSpec(
+        layers=layers,
+        block_size=block_size,
+        target_layers=tuple(ids),
+        target_depth=target.layers,
+        hidden_size=target.hidden_size,
+        vocab_size=target.vocab_size,
+        heads=target.heads,
+        kv_heads=target.kv_heads,
+        head_dim=target.head_dim,
+        mlp_size=asked.mlp_size or target.mlp_size,
+        norm_eps=target.norm_eps,
+        max_positions=target.max_positions,
+        rope=drafter_rope(target.rope),
+        logit_multiplier=target.logit_multiplier,
+        logit_cap=target.logit_cap,
+        windows=_windows(config, layers, block_size),
+        mask_token_id=asked.mask_token_id or 0,
+        dflash2=_dflash2(config, target, asked.kind or "dflash2", small),
+    )
+
+
+def _dflash2(config: Config, target: TargetSpec, kind: str, small: bool) -> DFlash2 | None:
+    rank = config.drafter.selector_rank
+    if kind == "dflash":
+        if rank:
+            raise InputError('drafter.selector_rank needs drafter.kind = "dflash2"')
+        return None
+    return DFlash2(
+        conv_kernel_size=2,
+        conv_group_size=math.gcd(16, target.hidden_size),
+        selector_rank=rank or (64 if small else 256),
+        selector_top_k=16,
+    )
+
+
+def _spread(count: int, depth: int) -> list[int]:
+    """Evenly from layer 1 to the third from last, as far as a shallow target allows."""
+    low, high = (1, depth - 3) if depth >= 6 else (0, max(0, depth - 2))
+    return sorted({round(low + i * (high - low) / (count - 1)) for i in range(count)})
+
+
+def _windows(config: Config, layers: int, block_size: int) -> tuple[int | None, ...]:
+    window, sliding = config.drafter.sliding_window, config.drafter.sliding_layers
+    if sliding and not window:
+        raise InputError("drafter.sliding_layers needs drafter.sliding_window")
+    if (window or math.inf) <= block_size:
+        raise InputError(f"drafter.sliding_window must be over the block size, {block_size}")
+    if max(sliding or [0]) >= layers:
+        raise InputError(f"drafter.sliding_layers: the drafter's layers are 0 to {layers - 1}")
+    return tuple(window if sliding is None or i in sliding else None for i in range(layers))
+
+
+def _as_keys(spec: DrafterSpec) -> dict[str, Any]:
+    sliding = [index for index, window in enumerate(spec.windows) if window]
+    return {
+        "kind": spec.kind,
+        "layers": spec.layers,
+        "block_size": spec.block_size,
+        "target_layers": list(spec.target_layers),
+        "mlp_size": spec.mlp_size,
+        "selector_rank": spec.dflash2 and spec.dflash2.selector_rank,
+        "mask_token_id": spec.mask_token_id,
+        "sliding_window": spec.windows[sliding[0]] if sliding else None,
+        "sliding_layers": sliding or None,
+    }
+
+
+def _warm_start(config: Config, target: TargetSpec, small: bool) -> DrafterSpec:
+    _, spec, _ = find_drafter(str(config.drafter.init), adapt=True)
+    check_fits(spec, target)
+    # No tensor depends on the block size, and DFlash 2 only adds tensors.
+    spec = dataclasses.replace(
+        spec,
+        block_size=config.drafter.block_size or spec.block_size,
+        target_depth=target.layers,
+        logit_multiplier=target.logit_multiplier,
+        logit_cap=target.logit_cap,
+    )
+    if not spec.dflash2:
+        added = _dflash2(config, target, config.drafter.kind or spec.kind, small)
+        spec = dataclasses.replace(spec, dflash2=added)
+    for key, found in _as_keys(spec).items():
+        if (asked := getattr(config.drafter, key)) not in (None, found):
+            raise InputError(
+                f"drafter.{key} is {asked} here and {found} in drafter.init; leave the key unset"
+            )
+    return spec
+
+
+def mask_token_candidates(tokenizer: Any, vocab_size: int) -> list[int]:
+    """Rows of the embedding that text never uses, the best first, then the rarest ordinary ones."""
+    in_use = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id}
+    template = str(tokenizer.chat_template)
+    special = [
+        index
+        for index, token in sorted(tokenizer.added_tokens_decoder.items(), reverse=True)
+        if token.special and index not in in_use and token.content not in template
+    ]
+    spare = range(len(tokenizer), vocab_size)[:16]
+    rare = range(min(len(tokenizer), vocab_size))[:-1024:-1]
+    ordered = (tokenizer.mask_token_id, *special, *spare, *rare)
+    return [index for index in ordered if index is not None and index < vocab_size]

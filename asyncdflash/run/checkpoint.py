@@ -1,0 +1,190 @@
+"""Checkpoints: a folder per step, written aside and renamed, and checked whole before use."""
+
+import hashlib
+import itertools
+import logging
+import re
+import shutil
+import struct
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import orjson
+import safetensors.torch
+from torch import Tensor
+
+from asyncdflash.base import ownership
+from asyncdflash.base.errors import InputError, RunError
+from asyncdflash.base.files import sync, write_json
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+RECORD, TENSORS = "checkpoint.json", "state.safetensors"
+FEATURE_SCALE = "feature_scale"
+
+
+@dataclass(frozen=True)
+class Record:
+    """All that a checkpoint holds beside its tensors."""
+
+    step: int
+    updates: int  # the steps that were not skipped
+    drafter: dict[str, Any]  # its config.json
+    acceptance_length: float | None
+    memorised: float | None = None  # in the last one; see `Measurer.memorised`
+    # The figures that go with `acceptance_length`; see `figures.Figures`.
+    acceptance_error: float | None = None
+    lookup_acceptance_length: float | None = None
+    initial_acceptance_length: float | None = None
+    findings: list[str] = field(default_factory=list)
+    by_source: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # The step's epoch, and the steps before that epoch, so that a resume need not count them.
+    place: list[int] | None = None
+
+
+class Damaged(InputError):
+    """A checkpoint is not whole."""
+
+
+class Checkpoints:
+    """The checkpoints of one run."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    def steps(self) -> list[int]:
+        names = (
+            re.fullmatch(r"step-(\d{8}|[1-9]\d{8,})", path.name)
+            for path in self.folder.glob("step-*")
+        )
+        return sorted(int(name[1]) for name in names if name)
+
+    def signs(self) -> dict[Path, ownership.Sign]:
+        """How each path that saving and pruning may touch is known to be ours."""
+        signs: dict[Path, ownership.Sign] = {self.folder: Path.is_dir}
+        signs[self.folder / ".partial"] = ownership.holds_only_a_checkpoint
+        return signs | dict.fromkeys(map(self.path, self.steps()), ownership.is_checkpoint)
+
+    def save(self, record: Record, tensors: Mapping[str, Tensor], keep: int) -> None:
+        """Then only the last `keep` and the best remain."""
+        # Gradients that are not finite never get this far, but an absurd rate can overflow.
+        if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+            raise RunError(
+                f"{broken[0]} is not finite after step {record.step}, so it was not saved; "
+                "start again with a lower train.lr"
+            )
+        partial = self.folder / ".partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        try:
+            partial.mkdir(parents=True)
+            body = asdict(record) | {"format": FORMAT, "sha256": _write(partial / TENSORS, tensors)}
+            write_json(partial / RECORD, body | {"record_sha256": _digest(body)})
+            partial.rename(self.path(record.step))
+            sync(self.folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        self.prune(keep)
+
+    def prune(self, keep: int) -> None:
+        best, doomed = self.best(), self.folder / ".partial"
+        shutil.rmtree(doomed, ignore_errors=True)
+        for step in self.steps()[:-keep]:
+            if best and step == best.step:
+                continue
+            if ownership.is_foreign(self.path(step), ownership.holds_only_a_checkpoint):
+                log.info("%s is kept, as it holds files that are not ours", self.path(step))
+            else:
+                # Renamed first, so that a kill cannot leave half a checkpoint under its name.
+                shutil.rmtree(self.path(step).rename(doomed))
+
+    def records(self) -> list[Record]:
+        """Those that are whole, the oldest first."""
+        records = []
+        for step in self.steps():
+            with suppress(Damaged):
+                records.append(self._record(step)[0])
+        return records
+
+    def best(self) -> Record | None:
+        """The one with the highest held-out acceptance length; the later one of a tie."""
+        scored = [record for record in self.records() if record.acceptance_length is not None]
+        return max(scored, key=lambda one: (one.acceptance_length, one.step), default=None)
+
+    def load(self, step: int) -> tuple[Record, dict[str, Tensor]]:
+        record, expected = self._record(step)
+        path = self.path(step) / TENSORS
+        try:
+            with path.open("rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != expected:
+                    raise Damaged(f"{path} is damaged: its checksum is wrong")
+        except FileNotFoundError:
+            raise Damaged(f"{path} is missing") from None
+        return record, safetensors.torch.load_file(path)
+
+    def newest(self) -> tuple[Record, dict[str, Tensor]] | None:
+        """The newest one that is whole."""
+        steps = self.steps()
+        while steps:
+            try:
+                return self.load(steps.pop())
+            except Damaged as error:
+                log.warning("%s; falling back to step %d", error, steps[-1] if steps else 0)
+        return None
+
+    def set_aside_after(self, step: int) -> None:
+        """Free the names of damaged checkpoints, without deleting what may yet be rescued."""
+        for later in self.steps():
+            if later > step:
+                name = f"damaged-{self.path(later).name}"
+                names = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
+                free = next(one for one in names if not (self.folder / one).exists())
+                self.path(later).rename(self.folder / free)
+
+    def _record(self, step: int) -> tuple[Record, str]:
+        path = self.path(step) / RECORD
+        try:
+            body = orjson.loads(path.read_bytes())
+            if body.pop("record_sha256") != _digest(body):
+                raise ValueError("its checksum is wrong")
+            if body["format"] > FORMAT:
+                raise InputError(f"{path} has format {body['format']}; upgrade asyncdflash")
+            record = Record(**{k: v for k, v in body.items() if k in Record.__dataclass_fields__})
+            if record.step != step:
+                raise ValueError(f"it holds step {record.step}")
+            return record, body["sha256"]
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise Damaged(f"{path} is damaged: {error}") from None
+
+
+def _digest(body: Mapping[str, Any]) -> str:
+    return hashlib.sha256(orjson.dumps(body, option=orjson.OPT_SORT_KEYS)).hexdigest()
+
+
+def _write(path: Path, tensors: Mapping[str, Tensor]) -> str:
+    """Write float32 tensors as safetensors, and return the file's SHA-256.
+
+    The library's writer would hold the GIL, and so every worker, and would need a second pass
+    for the checksum.
+    """
+    arrays = {name: tensors[name].float().contiguous().numpy() for name in sorted(tensors)}
+    index, offset = {}, 0
+    for name, array in arrays.items():
+        span = [offset, offset := offset + array.nbytes]
+        index[name] = {"dtype": "F32", "shape": array.shape, "data_offsets": span}
+    header = orjson.dumps(index)
+    header += b" " * (-len(header) % 8)
+    header = struct.pack("<Q", len(header)) + header
+    digest = hashlib.sha256()
+    with path.open("wb") as file:
+        for piece in (memoryview(header), *(array.data for array in arrays.values())):
+            file.write(piece)
+            digest.update(piece)
+    sync(path)
+    return digest.hexdigest()

@@ -1,0 +1,96 @@
+"""Writing `metrics.jsonl`: a line per step, and lines with no `loss` for other events.
+
+What is written is also logged, as `record.entries` at DEBUG level, for the live view.
+"""
+
+import logging
+import os
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import orjson
+
+from asyncdflash.base.files import write_atomically
+from asyncdflash.config import Config
+from asyncdflash.run.history import Entry, entries, read_entries, step_of
+from asyncdflash.run.trackers import Tracker, wanted
+
+log = logging.getLogger(__name__)
+
+_RECENT_ENTRIES = 200
+
+
+class Metrics:
+    """The writer of a run's `metrics.jsonl`."""
+
+    def __init__(self, path: Path, resumed_after: int) -> None:
+        """Lines about steps after the checkpoint go, since those steps will be taken again."""
+        self.trackers: list[Tracker] = []
+        self._path = path
+        self._waiting: deque[bytes] = deque()
+        self._warned = False
+        recent: deque[Entry] = deque(maxlen=_RECENT_ENTRIES)
+        measured: deque[Entry] = deque(maxlen=1)
+
+        def kept() -> Iterator[bytes]:
+            for entry in read_entries(path) if resumed_after else ():
+                if step_of(entry) <= resumed_after:
+                    (measured if entry.get("event") == "holdout" else recent).append(entry)
+                    yield _line(entry)
+
+        write_atomically(path, kept())
+        _announce([*measured, *recent])
+
+    def add(self, entry: Entry) -> None:
+        """From any thread; it touches no file."""
+        self._waiting.append(_line(entry))
+
+    def flush(self) -> bool:
+        """Returns whether every line is in the file. On a full disk they wait for the next try."""
+        for tracker in self.trackers:
+            tracker.check()
+        lines = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        size = None
+        try:
+            size = self._path.stat().st_size
+            with self._path.open("ab") as file:
+                file.write(b"".join(lines))
+        except OSError as error:
+            if size is not None:
+                with suppress(OSError):
+                    os.truncate(self._path, size)
+            self._waiting.extendleft(reversed(lines))
+            if not self._warned:
+                self._warned = True
+                log.warning(
+                    "cannot write %s (%s); its lines wait in memory", self._path, error.strerror
+                )
+            return False
+        _announce(list(entries(lines)))
+        return True
+
+
+@contextmanager
+def open_metrics(path: Path, resumed_after: int, config: Config, leads: bool) -> Iterator[Metrics]:
+    metrics, finished = Metrics(path, resumed_after), False
+
+    def close(tracker: Tracker) -> None:
+        tracker.close(finished)
+
+    with ExitStack() as stack:
+        for name in wanted(config.track) if leads else []:
+            metrics.trackers.append(Tracker(name, path, resumed_after))
+            stack.callback(close, metrics.trackers[-1])
+        stack.callback(metrics.flush)
+        yield metrics
+        finished = True
+
+
+def _line(entry: Entry) -> bytes:
+    return orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE)
+
+
+def _announce(written: list[Entry]) -> None:
+    log.debug("%d more lines in metrics.jsonl", len(written), extra={"entries": written})

@@ -1,0 +1,70 @@
+"""A tracker's process: pass `metrics.jsonl` on as it grows, until the trainer ends or dies."""
+
+import faulthandler
+import os
+import select
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+from asyncdflash.base.errors import first_line
+from asyncdflash.run.history import Entry, device_use, entries, step_of, tokens_per_second
+from asyncdflash.run.trackers.tracker import FINISHED
+from asyncdflash.run.trackers.writers import TensorBoard, WeightsAndBiases
+
+_POLL_SECONDS = 1.0
+_BATCH_BYTES = 2**18
+
+
+def scalars(entry: Entry) -> dict[str, float]:
+    values: dict[str, float | None] = {}
+    if "loss" in entry:
+        values = {f"train/{name}": entry.get(name) for name in ("loss", "grad_norm", "lr", "epoch")}
+        values["train/tokens_per_second"] = tokens_per_second([entry])
+    elif entry.get("event") == "holdout":
+        values = {f"holdout/slot_{k}": x for k, x in enumerate(entry.get("by_slot", []), 1)}
+        values["holdout/acceptance_length"] = entry["acceptance_length"]
+        for name in ("acceptance_error", "lookup_acceptance_length"):
+            values[f"holdout/{name}"] = entry.get(name)
+    elif entry.get("event") == "monitor":
+        for device, use in device_use(entry).items():
+            for name in ("busy", "memory_gb", "utilisation"):
+                values[f"{device.replace(':', '')}/{name}"] = getattr(use, name)
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _batches(metrics: Path) -> Iterator[list[bytes]]:
+    """Whole lines, and none while the file stands still."""
+    rest, ended = b"", False
+    with metrics.open("rb", buffering=0) as file:
+        while (chunk := file.read(_BATCH_BYTES)) or not ended:
+            *lines, rest = (rest + chunk).split(b"\n")
+            yield lines
+            if not chunk:
+                ended = bool(select.select([sys.stdin], [], [], _POLL_SECONDS)[0])
+
+
+def follow(name: str, metrics: Path, resumed_after: int, hung_seconds: int) -> None:
+    # An alarm that is not put off in time dumps the stacks, and ends this process.
+    faulthandler.register(signal.SIGALRM, chain=True)
+    signal.alarm(hung_seconds)
+    kind = TensorBoard if name == "tensorboard" else WeightsAndBiases
+    writer = kind(metrics.parent, resumed_after)
+    for lines in _batches(metrics):
+        signal.alarm(hung_seconds)
+        for entry in entries(lines):
+            if step_of(entry) >= writer.first_step and (values := scalars(entry)):
+                writer.write(step_of(entry), entry["time"], values)
+        writer.flush()
+    writer.close(finished=sys.stdin.buffer.read() == FINISHED)
+
+
+if __name__ == "__main__":
+    try:
+        follow(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))
+    except Exception as error:
+        traceback.print_exc()
+        print(first_line(error), file=sys.stderr, flush=True)
+        os._exit(1)  # the trainer quotes the last line, so no exit handler may add another

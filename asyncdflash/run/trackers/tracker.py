@@ -1,0 +1,86 @@
+"""The trainer's side of a tracker: start its process, notice its end, and say so once."""
+
+import importlib.metadata
+import logging
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from asyncdflash.base.errors import InputError
+from asyncdflash.base.ownership import LOG_HEADING
+from asyncdflash.base.process import start_module
+from asyncdflash.config.schema import TrackConfig
+
+log = logging.getLogger(__name__)
+
+HUNG_SECONDS = 120  # over W&B's own 90 for connecting, so that its reason comes first
+CLOSING_SECONDS = 20.0  # under the 30 that torchrun allows after a signal
+FINISHED = b"finished"
+
+
+def wanted(track: TrackConfig) -> list[str]:
+    """Each name is a config key, an extra, a package and a folder in the run."""
+    return [name for name, value in track if value]
+
+
+def check_installed(track: TrackConfig) -> None:
+    for name in wanted(track):
+        try:
+            # Not by import, which would take a stray `wandb/` folder for the package.
+            importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            raise InputError(
+                f"track.{name} is set, but {name} is not installed; run `pip install {name}`, "
+                "or drop the key"
+            ) from None
+
+
+class Tracker:
+    def __init__(self, name: str, metrics: Path, resumed_after: int) -> None:
+        self._name, self._log = name, metrics.with_name(f"{name}.log")
+        self._process: subprocess.Popen[bytes] | None = None
+        self._warned = False
+        arguments = name, str(metrics), str(resumed_after), str(HUNG_SECONDS)
+        try:
+            with self._log.open("wb", buffering=0) as output:
+                output.write(LOG_HEADING)
+                self._process = start_module(
+                    "asyncdflash.run.trackers.follow", *arguments, stdout=output, stderr=output
+                )
+        except OSError as error:
+            self._warn(f"it cannot start: {error.strerror}")
+
+    def check(self) -> None:
+        """It never waits."""
+        if self._warned or not (self._process and (status := self._process.poll())):
+            return
+        reason = f"its process ended with status {status}"
+        if status == -signal.SIGALRM:
+            reason = f"it hung for {HUNG_SECONDS} seconds"
+        elif status > 0:
+            with suppress(OSError, IndexError):
+                reason = self._log.read_text(errors="replace").splitlines()[1:][-1]
+        self._warn(reason)
+
+    def close(self, finished: bool) -> None:
+        """Let it catch up with the file, within limits."""
+        if not self._process:
+            return
+        try:
+            self._process.communicate(FINISHED if finished else b"", CLOSING_SECONDS)
+            self.check()
+        except subprocess.TimeoutExpired:
+            self._warn(f"it had not caught up {CLOSING_SECONDS:g} seconds after the last step")
+        finally:
+            self._process.kill()
+            self._process.wait()
+
+    def _warn(self, reason: str) -> None:
+        self._warned = True
+        log.warning(
+            "track.%s stopped (%s). Training does not depend on it; see %s",
+            self._name,
+            reason,
+            self._log,
+        )

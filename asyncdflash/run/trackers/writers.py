@@ -1,0 +1,89 @@
+"""What each tracker's library is told. `first_step` is the first that it does not hold yet."""
+
+import secrets
+import time
+import tomllib
+from pathlib import Path
+
+import orjson
+
+from asyncdflash.base.errors import InputError
+from asyncdflash.base.files import write_json
+
+FORMAT = 1
+
+
+class TensorBoard:
+    def __init__(self, run: Path, resumed_after: int) -> None:
+        from tensorboard.compat.proto import event_pb2
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        folder = run / "tensorboard"
+        known = resumed_after and any(folder.glob("events.*"))
+        self.first_step = resumed_after + 1 if known else 0
+        self._event, self._writer = event_pb2.Event, EventFileWriter(str(folder))
+        # Readers then drop what an earlier process wrote about the steps that are taken again.
+        restart = self._event(step=self.first_step, wall_time=time.time())
+        restart.session_log.status = event_pb2.SessionLog.START
+        self._writer.add_event(restart)
+
+    def write(self, step: int, moment: float, values: dict[str, float]) -> None:
+        event = self._event(step=step, wall_time=moment)
+        for name, value in values.items():
+            event.summary.value.add(tag=name, simple_value=value)
+        self._writer.add_event(event)
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def close(self, finished: bool) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases:
+    def __init__(self, run: Path, resumed_after: int) -> None:
+        import wandb
+
+        config, record = tomllib.loads((run / "config.toml").read_text()), run / "wandb.json"
+        project = config["track"]["wandb"]
+        known = _earlier_id(record, project) if resumed_after else None
+        self._run = wandb.init(
+            project=project,
+            id=known or secrets.token_hex(8),
+            resume="allow",
+            name=None if wandb.setup().settings.run_name else run.absolute().name,
+            dir=run,
+            config=config,
+            # Its own probes would describe this small process, not the trainer.
+            settings=wandb.Settings(
+                console="off",
+                x_disable_stats=True,
+                x_disable_meta=True,
+                x_disable_machine_info=True,
+            ),
+        )
+        write_json(record, {"format": FORMAT, "project": project, "id": self._run.id})
+        # Its steps only go up. Online it knows how far it got; offline it does not.
+        offline = self._run.settings.mode == "offline"
+        self.first_step = resumed_after + 1 if known and offline else self._run.step
+
+    def write(self, step: int, moment: float, values: dict[str, float]) -> None:
+        self._run.log(values, step=step)
+
+    def flush(self) -> None:
+        """It sends in the background."""
+
+    def close(self, finished: bool) -> None:
+        self._run.finish(exit_code=0 if finished else 1)
+
+
+def _earlier_id(record: Path, project: str) -> str | None:
+    if not record.exists():
+        return None
+    try:
+        earlier = orjson.loads(record.read_bytes())
+        if earlier["format"] > FORMAT:
+            raise InputError(f"{record} has format {earlier['format']}; upgrade asyncdflash")
+        return earlier["id"] if earlier["project"] == project else None
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{record} is damaged; delete it to begin another W&B run") from None

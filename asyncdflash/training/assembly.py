@@ -1,0 +1,211 @@
+"""Putting the models on the workers and warming them up: all that `warmup` and `train` share."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asyncdflash.base.errors import RunError
+from asyncdflash.base.progress import phase
+from asyncdflash.compile import internals
+from asyncdflash.compile.compiler import Compiler, open_compiler
+from asyncdflash.data.steps import Sample
+from asyncdflash.model.drafter.layers import Kernels
+from asyncdflash.model.drafter.spec import DrafterSpec
+from asyncdflash.model.target.features import Target
+from asyncdflash.model.target.spanning import devices_of
+from asyncdflash.plan.planner import Plan
+from asyncdflash.runtime import devices
+from asyncdflash.runtime.cluster import Cluster
+from asyncdflash.runtime.crew import Crew, OutOfMemory
+from asyncdflash.runtime.handover import hand_over
+from asyncdflash.runtime.orchestrator import Extract, Orchestrator
+from asyncdflash.runtime.reduce import reduce_with_nccl
+from asyncdflash.runtime.worker import Worker
+from asyncdflash.training.features import KeptFeatures
+from asyncdflash.training.optimiser import Shard, deal
+from asyncdflash.training.replica import Replica
+from asyncdflash_cache import Cache
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+Tables = tuple[Tensor, Tensor]  # the target's embedding and head
+
+
+@contextmanager
+def compiler_for(plan: Plan, cluster: Cluster) -> Iterator[Compiler | None]:
+    try:
+        if plan.config.compile.enabled:
+            cache, fields = plan.config.cache, plan.key_fields()
+            serve = hand_over(cluster, Cache(cache.folder), fields)
+            with open_compiler(cache, fields, plan.layout.shapes, serve) as compiler:
+                yield compiler
+        else:
+            yield None
+    finally:
+        # Threads that start later inherit the count that the workers set.
+        torch.set_num_threads(plan.cores)
+
+
+class Assembly:
+    def __init__(
+        self,
+        plan: Plan,
+        compiler: Compiler | None,
+        cluster: Cluster,
+        kept: KeptFeatures | None = None,
+    ) -> None:
+        self.plan, self.compiler, self.cluster, self._kept = plan, compiler, cluster, kept
+        self.crew = Crew(
+            [devices_of(place)[0] for place in plan.layout.targets],
+            plan.layout.drafters,
+            threads=plan.threads,
+            cores=plan.cores,
+            timeout_seconds=plan.config.workers.timeout_seconds,
+            seal=compiler.seal if compiler else None,
+        )
+        self.targets: dict[Worker, Target] = {}  # workers in one place share the weights
+        self.shards: list[Shard] = []
+        self._compile_target = plan.config.compile.target
+
+    async def add_targets(self, load: Callable[[str], Target]) -> None:
+        """One at a time: transformers changes process-wide state while it loads."""
+        loaded: dict[str, Target] = {}
+        with phase("loading the target"):
+            for worker, place in zip(self.crew.targets, self.plan.layout.targets, strict=True):
+                if place not in loaded:
+                    loaded[place] = await self.crew.alone(worker, "loading", partial(load, place))
+                    if place != "cpu":
+                        await self.crew.alone(worker, "freeing memory", devices.release_memory)
+                self.targets[worker] = loaded[place]
+        reasons = [target.why_unpacked for target in self.targets.values() if target.why_unpacked]
+        if reasons:
+            eagerly = " and eagerly" if self._compile_target else ""
+            log.info("the target runs one conversation at a time%s: %s", eagerly, reasons[0])
+            self._compile_target = False
+
+    async def add_drafters(self, spec: DrafterSpec, tables: Tables) -> None:
+        """Their weights are zero until `Shard.restore`."""
+        train = self.plan.config.train
+        kernels = self.compiler.regions.kernels if self.compiler else Kernels()
+        placed = {w.device: (target.embedding, target.head) for w, target in self.targets.items()}
+        hands, layout = deal(spec.shapes(), len(self.crew.drafters)), self.plan.layout
+
+        def build(device: str, index: int) -> Shard:
+            if device not in placed:
+                embedding, head = tables
+                placed[device] = embedding.to(device), head.to(device)
+            replica = Replica(
+                spec,
+                *placed[device],
+                layout.shapes,
+                kernels,
+                self.plan.objective,
+                layout.checkpointing,
+            )
+            across = partial(self.cluster.sum_gradients, index)
+            return Shard(replica, hands, index, train, across)
+
+        for index, worker in enumerate(self.crew.drafters):
+            job = partial(build, str(worker.device), index)
+            self.shards.append(await self.crew.alone(worker, "building the drafter", job))
+
+    def extractors(self) -> list[Extract]:
+        return [partial(self._extract, self.targets[worker]) for worker in self.crew.targets]
+
+    def orchestrator(self, updates: int, on_event: Callable[..., None]) -> Orchestrator:
+        config, hands = self.plan.config, [shard.hands for shard in self.shards]
+
+        async def total(loss: float, step: int) -> float:
+            return await self.exchange(partial(self.cluster.total, loss), step)
+
+        nccl = partial(reduce_with_nccl, hands) if config.workers.reduce == "nccl" else None
+        parts = self.crew, self.extractors(), self.shards
+        return Orchestrator(*parts, config.train.clip, updates, on_event, total, nccl)
+
+    async def exchange(self, job: Callable[[], T], step: int, slow: bool = False) -> T:
+        """A small exchange with the other processes, if there are any."""
+        if self.cluster.size == 1:
+            return job()
+        label = "waiting for the other processes"
+        return await self.crew.call(self.crew.network, label, job, step, slow=slow)
+
+    async def warm_up(self) -> str:
+        """Run the real passes on each worker's thread in turn. Returns the cache's outcome."""
+        crew = self.crew
+        jobs = [(w, partial(self._warm_target, target)) for w, target in self.targets.items()]
+        jobs += [
+            (w, partial(self._warm_drafter, s.replica))
+            for w, s in zip(crew.drafters, self.shards, strict=True)
+        ]
+        with phase("warming up", len(jobs), "workers") as progress:
+            for worker, job in jobs:
+                try:
+                    await crew.alone(worker, "warmup", job)
+                except OutOfMemory as error:
+                    raise RunError(
+                        f"{error}\nThe largest micro-batch does not fit. Lower train.micro_tokens, "
+                        "data.max_length or train.anchors, or set "
+                        "train.checkpoint_activations = true"
+                    ) from error.__cause__
+                progress.advance(
+                    note=f"({self.compiler.regions.graphs} graphs)" if self.compiler else ""
+                )
+        if self.compiler is None:
+            return "off"
+        hit = await crew.call(
+            crew.writer, "storing the bundle", self.compiler.end_warmup, slow=True
+        )
+        return "hit" if hit else "miss"
+
+    def _extract(self, target: Target, samples: Sequence[Sample]) -> list[Tensor]:
+        # Uncompiled layers take any length as it is.
+        pad = self.plan.layout.shapes.pad if self._compile_target else int
+        compute = partial(target.features, pad=pad)
+        if self._kept:
+            return self._kept.features(samples, compute)
+        return compute([sample.context for sample in samples])
+
+    def _warm_target(self, target: Target) -> None:
+        job = partial(self._extract, target, [self._example(target.device)])
+        if self.compiler and self._compile_target:
+            regions = self.compiler.regions
+            regions.compile_layers(target.layers)
+            target.sparse = self.plan.layout.shapes.sparse and target.device.type == "cuda"
+            try:
+                job()
+                self.compiler.cover()
+                return
+            except Exception as error:
+                if devices.is_out_of_memory(error) or not internals.is_compiler_failure(error):
+                    raise
+                why = internals.why_not_compiled(error)
+                log.warning("the target runs eagerly: it does not compile (%s)", why)
+                self._compile_target = False
+                for each in self.targets.values():
+                    regions.restore_layers(each.layers)
+                    each.sparse = False
+        job()
+
+    def _warm_drafter(self, replica: Replica) -> None:
+        sample = self._example(replica.device)
+        replica.learn([sample], [replica.feature_scale.expand(len(sample.context), -1)])
+        replica.clear()
+        if self.compiler:
+            self.compiler.cover()
+
+    def _example(self, device: torch.device) -> Sample:
+        """On a GPU the largest micro-batch, so that a run that would not fit fails now."""
+        shapes, block_size = self.plan.layout.shapes, self.plan.drafter.block_size
+        tokens, rows = shapes.tokens, shapes.rows
+        if device.type == "cpu":
+            tokens, rows = min(tokens, 32), min(rows, max(32, block_size))
+        length = tokens + block_size
+        anchors = np.linspace(tokens, 1, rows // block_size).astype(np.int64)[::-1]
+        return Sample(np.zeros(length, np.int32), np.ones(length, np.bool_), anchors)

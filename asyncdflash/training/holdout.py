@@ -1,0 +1,131 @@
+"""Held-out acceptance length: the figure that greedy serving will show, without decoding.
+
+Greedy speculative decoding always writes the target's own answer. So that answer is written once,
+the drafter drafts from every position of it in one pass, and the rounds are replayed.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+
+from asyncdflash.base.files import write_atomically
+from asyncdflash.base.progress import phase
+from asyncdflash.config import GenerateConfig
+from asyncdflash.data.steps import Sample, possible_anchors
+from asyncdflash.decoding import lookup
+from asyncdflash.decoding.authorship import are_foreign
+from asyncdflash.decoding.batched import complete
+from asyncdflash.model.target.pretrained import stop_tokens
+from asyncdflash.run.figures import Answer
+from asyncdflash.training.dataset import Dataset
+
+FORMAT = 1
+NEW_TOKENS = 128
+_TEXT_PROMPT = 32  # plain text has no prompt, so its opening serves as one
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The held-out prompts with the target's greedy answers."""
+
+    samples: list[Sample] = field(default_factory=list)
+    foreign: bool = False  # whether the data's own answers are unlike any that the target writes
+    entries: list[int] = field(default_factory=list)  # the source of each sample
+
+
+def answered(
+    dataset: Dataset, model: Any, tokenizer: Any, max_length: int, path: Path, ours: bool
+) -> HeldOut:
+    """Have the target answer, unless `path` has kept that. `ours` if it wrote the data too."""
+    prompts, given = [], []
+    for index in dataset.held_out:
+        tokens, supervised = dataset.store[index]
+        start = int(supervised.argmax())
+        start = start if start > 1 else min(_TEXT_PROMPT, len(tokens) // 2)
+        prompts.append(tokens[:start].tolist())
+        given.append(tokens[start:][np.logical_and.accumulate(supervised[start:])].tolist())
+    if not prompts:
+        return HeldOut()
+    kept = _kept(path, prompts)
+    if "foreign" not in kept:
+        with phase(f"answering {len(prompts)} held-out prompts"):
+            if "answers" not in kept:
+                options = GenerateConfig(max_new_tokens=min(NEW_TOKENS, max_length), batch_size=16)
+                stop, seeds = stop_tokens(model, tokenizer), [0] * len(prompts)
+                kept["answers"] = complete(model, prompts, stop, options, seeds)
+            kept["foreign"] = not ours and are_foreign(model, prompts, given)
+        write_atomically(path, orjson.dumps({"format": FORMAT, "prompts": prompts} | kept))
+    samples, entries = [], []
+    for index, prompt, answer in zip(dataset.held_out, prompts, kept["answers"], strict=True):
+        tokens = np.array(prompt + answer, np.int32)[:max_length]
+        supervised = np.arange(len(tokens)) >= len(prompt)
+        if len(anchors := possible_anchors(supervised)):
+            samples.append(Sample(tokens, supervised, anchors))
+            entries.append(dataset.entry(index))
+    return HeldOut(samples, kept["foreign"], entries)
+
+
+def replayed(sample: Sample, right: Sequence[int], block_size: int) -> Answer:
+    """An answer's rounds with the drafter and with prompt lookup."""
+    prompt, answer = (part.tolist() for part in np.split(sample.tokens, sample.anchors[:1]))
+    return Answer(answer, rounds(right), lookup.replay(prompt, answer, block_size))
+
+
+def openings(dataset: Dataset, indices: Iterable[int]) -> list[Sample]:
+    """These sequences with the data's own answers, and an anchor at each of their first tokens."""
+    sequences = (dataset.store[index] for index in indices)
+    return [Sample(*one, possible_anchors(one[1])[:NEW_TOKENS]) for one in sequences]
+
+
+def rounds(right: Sequence[int]) -> list[int]:
+    """The tokens that each verification commits, from the count of right ones at every anchor."""
+    committed, position = [], 0
+    while position < len(right):
+        committed.append(min(right[position] + 1, len(right) - position))
+        position += committed[-1]
+    return committed
+
+
+def acceptance_length(guesses: Sequence[Sequence[int]]) -> float:
+    """Pooled over the answers."""
+    return sum(map(len, guesses)) / sum(len(rounds(right)) for right in guesses)
+
+
+def by_slot(guesses: Sequence[Sequence[int]], block_size: int) -> list[float]:
+    """From slot 1, the share of verifications that went on past it, as `eval` counts."""
+    committed = np.concatenate([rounds(right) for right in guesses])
+    return [round(float((committed > slot).mean()), 4) for slot in range(1, block_size)]
+
+
+def in_rounds(sample: Sample, right: Sequence[int], tokenizer: Any) -> dict[str, Any]:
+    """An answer's text, cut into what each verification took from the drafter and the target."""
+    start = int(sample.anchors[0])
+    ends = [start + 1]
+    for count in rounds(right):
+        ends += [ends[-1] + count - 1, ends[-1] + count]
+    # A character may span tokens, so each piece is what the text gains by it.
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    texts = [decode(sample.tokens[start:end]).rstrip("\N{REPLACEMENT CHARACTER}") for end in ends]
+    pieces = [after[len(before) :] for before, after in pairwise(texts)]
+    pairs = zip(pieces[::2], pieces[1::2], strict=True)
+    return {
+        "format": FORMAT,
+        "prompt": decode(sample.tokens[:start]),
+        "first": texts[0],
+        "blocks": [{"drafted": drafted, "target": own} for drafted, own in pairs],
+    }
+
+
+def _kept(path: Path, prompts: list[list[int]]) -> dict[str, Any]:
+    with suppress(OSError, ValueError, KeyError):
+        kept = orjson.loads(path.read_bytes())
+        if kept["format"] == FORMAT and kept["prompts"] == prompts:
+            return kept
+    return {}

@@ -1,0 +1,136 @@
+"""What makes a run the run that it is. A resume must agree on all of it, and on nothing else."""
+
+import hashlib
+import importlib.metadata
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from asyncdflash.base.errors import InputError
+from asyncdflash.config import TargetConfig
+from asyncdflash.model.target.checksum import tensor_spans
+from asyncdflash.model.target.pretrained import weight_files
+from asyncdflash.plan.planner import Plan
+from asyncdflash.training.dataset import Dataset
+
+_TRAIN = (
+    *("steps", "epochs", "step_tokens", "anchors", "loss", "gamma", "vocabulary", "optimizer"),
+    *("lr", "lr_warmup", "weight_decay", "clip"),
+)
+_SAMPLE_BYTES = 4096
+
+
+def of_settings(plan: Plan) -> dict[str, Any]:
+    """The part that is known before the data is read."""
+    config = plan.config
+    target = asdict(plan.sizes.target)
+    drafter = config.drafter.model_dump(exclude={"init", "mask_token_id"})
+    values = {
+        "seed": config.seed,
+        "target.model": {key: value for key, value in target.items() if key != "max_positions"},
+        **{f"drafter.{key}": value for key, value in drafter.items()},
+        "drafter.init": bool(config.drafter.init),
+        "data.max_length": config.data.max_length,
+        "data.regenerate": config.data.regenerate,
+        "data.invent": config.data.invent,
+        "data.weights": config.data.shares and [round(share, 9) for share in config.data.shares],
+        **{f"train.{key}": getattr(config.train, key) for key in _TRAIN},
+    }
+    return orjson.loads(orjson.dumps(values))
+
+
+def of_inputs(sampled: str, checksum: str, dataset: Dataset) -> dict[str, Any]:
+    """The rest, given `weights_digest` and `weights_checksum`."""
+    store = dataset.store
+    return {
+        "target.model: weights": sampled,
+        "target.model: all weights": checksum,
+        "data.holdout": len(dataset.held_out),
+        "data.paths": {"content": store.digest[:16], "size": len(store)},
+    }
+
+
+def of_process(plan: Plan, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What the processes of a run must agree on. Paths, caches and cards may differ."""
+    package = Path(__file__).parents[1]
+    source = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py"))))
+    local = {
+        "target": {"model"},
+        "data": {"paths", "weights"},
+        "drafter": {"init"},
+        "compile": {"target"},
+    }
+    local |= {"train": {"micro_tokens", "checkpoint_activations", "timeline", "features_dir"}}
+    shared = plan.config.model_dump(
+        exclude={"cache": True, "workers": True, "track": True, **local}
+    )
+    return {
+        "asyncdflash's source": source.hexdigest()[:16],
+        **{name: importlib.metadata.version(name) for name in ("torch", "transformers")},
+        "the number of workers.drafters": len(plan.layout.drafters),
+        "the gradients' backend": plan.backend,
+        **{
+            f"{name}.{key}": value
+            for name in shared.keys() - {"seed", "format"}
+            for key, value in shared[name].items()
+        },
+        **flatten(settings),
+    }
+
+
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        inner = flatten(value) if isinstance(value, dict) else None
+        flat |= {key: value} if inner is None else {f"{key}: {k}": v for k, v in inner.items()}
+    return flat
+
+
+def differences(now: Mapping[str, Any], before: Mapping[str, Any]) -> list[str]:
+    """A line for each key whose value has changed."""
+    now, before = flatten(now), flatten(before)
+    # Keys that only one side has came with another release, and say nothing about this run.
+    return [
+        f"{key} is {_shown(now[key])} now, and was {_shown(before[key])}"
+        for key in now
+        if key in before and now[key] != before[key]
+    ]
+
+
+def check_same(now: Mapping[str, Any], before: Mapping[str, Any], run: Path) -> None:
+    """Refuse to go on with the run in a folder as if it were this one."""
+    if changes := differences(now, before):
+        raise InputError(
+            f"{run} holds a run that differs from this one:\n  " + "\n  ".join(changes) + "\n"
+            "Undo the change to resume it, or pass another --out. To train further from its "
+            f"drafter, add --set drafter.init={run / 'drafter'} (see `asyncdflash export`)"
+        )
+
+
+def _shown(value: Any) -> Any:
+    return "unset" if value is None else value
+
+
+def weights_digest(target: TargetConfig) -> str:
+    """From the start of every tensor. It is all that a run of format 1 knows of its target."""
+    samples: dict[str, str] = {}
+    for path in weight_files(target):
+        samples |= _samples(path)
+    return hashlib.sha256(orjson.dumps(samples, option=orjson.OPT_SORT_KEYS)).hexdigest()[:16]
+
+
+def _samples(path: Path) -> dict[str, str]:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        if path.suffix == ".safetensors":
+            spans = tensor_spans(path, file)
+        else:
+            spans = {f"{path.name}:{i}": (size * i // 1024, size) for i in range(1024)}
+        samples = {}
+        for name, (start, stop) in spans.items():
+            file.seek(start)
+            samples[name] = hashlib.sha256(file.read(min(_SAMPLE_BYTES, stop - start))).hexdigest()
+    return samples

@@ -1,0 +1,231 @@
+"""What happens around each step: reading it, logging it, measuring, and checkpointing."""
+
+import itertools
+import logging
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import anyio
+import numpy as np
+from anyio.abc import TaskGroup
+from torch import Tensor
+
+from asyncdflash.base.errors import Interrupted, RunError
+from asyncdflash.base.progress import Phase, phase
+from asyncdflash.data.steps import Steps, share_out
+from asyncdflash.model.drafter.description import to_json
+from asyncdflash.plan.planner import Plan
+from asyncdflash.run.checkpoint import FEATURE_SCALE, Record
+from asyncdflash.run.divergence import Divergence
+from asyncdflash.run.figures import Figures
+from asyncdflash.run.folder import Summary
+from asyncdflash.run.metrics import Metrics
+from asyncdflash.runtime.cluster import Cluster
+from asyncdflash.runtime.orchestrator import Outcome, Step
+from asyncdflash.runtime.signals import Signals
+from asyncdflash.runtime.timeline import Timeline
+from asyncdflash.training.assembly import Assembly
+from asyncdflash.training.holdout import HeldOut
+from asyncdflash.training.measure import Measurer
+from asyncdflash.training.monitor import Monitor
+from asyncdflash.training.optimiser import Shard, learning_rate
+from asyncdflash.training.saver import Saver
+from asyncdflash.training.start import Start
+
+log = logging.getLogger(__name__)
+
+MOST_SKIPS_IN_A_ROW = 5
+_MEASUREMENTS, _LEAST_STEPS_BETWEEN = 5, 25
+
+
+def read_step(plan: Plan, steps: Steps, cluster: Cluster, number: int) -> Step:
+    """Every process works the whole step out, and keeps its own shares."""
+    train, layout, block_size = plan.config.train, plan.layout, plan.drafter.block_size
+    assert train.lr
+    samples, size = steps.samples(number), cluster.size
+    shares = share_out(samples, size * len(layout.drafters), layout.budget, plan.sizes.anchor_cost)
+    slots = np.zeros((size, block_size - 1), np.int64)
+    for replica, share in enumerate(shares):
+        for sample in itertools.chain(*share):
+            slots[replica % size] += sample.trained(block_size).sum(0)
+    facts: dict[str, Any] = {
+        "epoch": steps.epoch(number),
+        "conversations": len(samples),
+        "tokens": sum(len(sample.tokens) for sample in samples),
+        "slots": int(slots.sum()),
+    }
+    return Step(
+        number,
+        shares[cluster.rank :: size],
+        weight=float(slots.sum(0) @ plan.objective.shares()),
+        rate=learning_rate(number, steps.total, train.lr, train.lr_warmup),
+        facts=facts | ({"slots_by_rank": slots.sum(1).tolist()} if size > 1 else {}),
+    )
+
+
+class Loop:
+    """Takes a run's steps, and does all that comes between them."""
+
+    def __init__(
+        self,
+        assembly: Assembly,
+        start: Start,
+        held_out: HeldOut,
+        metrics: Metrics,
+        summary: Summary,
+        signals: Signals,
+    ) -> None:
+        """It keeps `summary` current, and goes on from the step that `summary` names."""
+        self._assembly, self._steps, run = assembly, start.dataset.steps, start.run
+        self._metrics, self._summary = metrics, summary
+        self._signals, self._cluster = signals, assembly.cluster
+        self._crew, self._train = assembly.crew, assembly.plan.config.train
+        crew = self._crew
+        self.orchestrator = assembly.orchestrator(summary.steps - summary.skipped_steps, self.event)
+        self._monitor = Monitor(crew.targets, crew.drafters, assembly.plan.cards)
+        self._timeline = Timeline(run.timeline, crew.workers) if self._train.timeline else None
+        self._saver = Saver(crew, run, self._train, self.event)
+        replicas = [shard.replica for shard in assembly.shards]
+        self._measurer = Measurer(crew, self.orchestrator, replicas, start, held_out)
+        self._divergence: Divergence | None = Divergence(replicas[0].spec, start.identity)
+        every = self._train.holdout_every
+        if every is None:
+            every = max(math.ceil(self._steps.total / _MEASUREMENTS), _LEAST_STEPS_BETWEEN)
+        self._periods = [self._train.checkpoint_every, every if start.dataset.held_out else 0]
+        self._skips = 0
+
+    def event(self, name: str, **facts: Any) -> None:
+        self._summary.out_of_memory_replays += name == "out_of_memory"
+        entry = {"event": name, "after_step": self._summary.steps, "time": time.time()}
+        self._metrics.add(entry | facts)
+
+    async def measure_first_weights(self) -> None:
+        """Call it in every process, before step 1."""
+        if self._cluster.leads and (initial := await self._measurer.before_training()):
+            self._summary.initial_acceptance_length = initial
+            self.event("initial", acceptance_length=initial)
+        await self._assembly.exchange(self._cluster.barrier, 0, slow=True)
+
+    async def run(self, feature_scale: Tensor, started: float) -> None:
+        self._feature_scale, self._started = feature_scale, started
+        self._crew.on_job = self._timeline.add if self._timeline else None
+        done, total = self._summary.steps, self._steps.total
+        self._last_step = time.monotonic()
+        with phase("training", total, "steps", done) as progress:
+            async with anyio.create_task_group() as writes:
+                read = partial(read_step, self._assembly.plan, self._steps, self._cluster)
+                after = partial(self._after, writes, progress)
+                await self.orchestrator.run(range(done + 1, total + 1), read, after)
+
+    async def _after(
+        self, writes: TaskGroup, progress: Phase, step: Step, outcome: Outcome
+    ) -> None:
+        announce = self._note(step, outcome, progress)
+        number = step.number
+        last = number == self._steps.total
+        logged = await self._record(announce, sample=last or self._monitor.due)
+        if self._skips >= MOST_SKIPS_IN_A_ROW or (last and not self.orchestrator.updates):
+            raise RunError(
+                f"the loss or its gradients were not finite in {self._skips} steps in a row, up to "
+                f"step {number}; none reached the weights. Start again with a lower train.lr, or "
+                'with target.dtype = "float32"'
+            )
+        cluster, exchange = self._cluster, self._assembly.exchange
+        wishes = [self._signals.received or 0, int(cluster.leads and self._saver.overdue)]
+        signal, overdue = await exchange(partial(cluster.highest, wishes), number)
+        planned = last or any(every and number % every == 0 for every in self._periods)
+        if not (planned or signal or overdue):
+            return
+        if cluster.leads:
+            # Only planned ones are measured, so that the best is the same however the run went.
+            record = await self._describe(step, measure=planned)
+            await self._checkpoint(writes, record, logged, final=last or bool(signal))
+        # Or the others would take the leader's pause for a hang, or end it by ending first.
+        await exchange(cluster.barrier, number, slow=True)
+        if signal and not last:
+            raise Interrupted(signal, f"step {number} is saved; run the same command to go on")
+
+    async def _describe(self, step: Step, measure: bool) -> Record:
+        number, memorised = step.number, None
+        figures = Figures(initial_acceptance_length=self._measurer.initial)
+        if measure:
+            figures, by_slot = await self._measurer.held_out(number)
+        if figures.acceptance_length is not None:
+            vars(self._summary).update(vars(figures))
+            self.event("holdout", **vars(figures), by_slot=by_slot)
+            await self._record(lambda: None, sample=False)
+            if number == self._steps.total:
+                memorised = await self._measurer.memorised(number)
+        return Record(
+            number,
+            self.orchestrator.updates,
+            to_json(self._assembly.shards[0].replica.spec),
+            memorised=memorised,
+            place=list(self._steps.place(number)),
+            **vars(figures),
+        )
+
+    async def _checkpoint(
+        self, writes: TaskGroup, record: Record, logged: bool, final: bool
+    ) -> None:
+        await self._saver.take_turn(final)
+        tensors = {FEATURE_SCALE: self._feature_scale}
+        for part in await self.orchestrator.on_drafters(
+            "the checkpoint copy", Shard.snapshot, record.step
+        ):
+            tensors |= part
+        if final:
+            await self._saver.save(record, tensors, logged, final)
+            await self._record(lambda: None, sample=False)
+        else:
+            writes.start_soon(self._saver.save, record, tensors, logged, final)
+
+    def _note(self, step: Step, outcome: Outcome, progress: Phase) -> Callable[[], None]:
+        """Count the step. Returns the job that tells the user, since a terminal can block."""
+        summary, now = self._summary, time.monotonic()
+        seconds, self._last_step = now - self._last_step, now
+        summary.steps = step.number
+        if summary.seconds_to_first_step is None:
+            summary.seconds_to_first_step = round(now - self._started, 2)
+        entry = {"step": step.number, **step.facts, "time": time.time(), "seconds": seconds}
+        if outcome.finite:
+            self._skips = 0
+            entry |= {"loss": outcome.loss, "grad_norm": outcome.gradient_norm, "lr": step.rate}
+            level = logging.INFO
+            text = f"loss={outcome.loss:.4f} tok/s={entry['tokens'] / seconds:.0f}"
+        else:
+            self._skips += 1
+            summary.skipped_steps += 1
+            entry["event"] = "skipped"
+            level, text = logging.WARNING, "skipped: the loss or its gradients are not finite"
+        self._metrics.add(entry)
+        diverged = None
+        if self._divergence and outcome.finite:
+            self._divergence.add(entry)
+            if (trouble := self._divergence.trouble) and trouble.diverged:
+                diverged, self._divergence = trouble.reason, None  # so that it is said once
+
+        def announce() -> None:
+            extra = {"step": step.number} if outcome.finite else {}
+            log.log(level, "step=%d/%d %s", step.number, self._steps.total, text, extra=extra)
+            if diverged:
+                log.warning(
+                    "the run is diverging: %s. Unless it recovers, lower train.lr", diverged
+                )
+            progress.advance(note=text, quietly=True)
+
+        return announce
+
+    async def _record(self, announce: Callable[[], None], sample: bool) -> bool:
+        def job() -> bool:
+            announce()
+            if sample:
+                self.event("monitor", **self._monitor.sample())
+            if self._timeline:
+                self._timeline.flush()
+            return self._metrics.flush()
+
+        return await self._crew.call(self._crew.recorder, "logging", job, self._summary.steps)

@@ -1,0 +1,114 @@
+"""Measuring the drafter between steps, on the workers that train it."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+
+import anyio
+
+from asyncdflash.base.files import write_json
+from asyncdflash.data.steps import Sample
+from asyncdflash.run.figures import Figures, apart, judge
+from asyncdflash.runtime.crew import Crew
+from asyncdflash.runtime.orchestrator import Orchestrator
+from asyncdflash.training import holdout
+from asyncdflash.training.advice import doubts
+from asyncdflash.training.replica import Replica
+from asyncdflash.training.start import Start
+
+log = logging.getLogger(__name__)
+
+_MOST_COMPARED = 32
+
+
+class Measurer:
+    """Measures the weights that the drafter workers hold."""
+
+    def __init__(
+        self,
+        crew: Crew,
+        orchestrator: Orchestrator,
+        replicas: Sequence[Replica],
+        start: Start,
+        held_out: holdout.HeldOut,
+    ) -> None:
+        self._crew, self._orchestrator, self._replicas = crew, orchestrator, replicas
+        self._dataset, self._answered = start.dataset, held_out.samples
+        self._tokenizer, self._sample = start.tokenizer, start.run.sample
+        self._entries = held_out.entries
+        self._warm = bool(start.plan.config.drafter.init)
+        self.initial = start.record.initial_acceptance_length if start.record else None
+        self._doubts = doubts(start.dataset, start.trained_prompts, held_out, start.plan.config)
+
+    async def before_training(self) -> float | None:
+        """Measure the first weights, so that later figures can be set against them."""
+        if self._answered:
+            self.initial = round(
+                holdout.acceptance_length(await self._guesses(self._answered, 0)), 4
+            )
+            tell = partial(log.info, "held-out acceptance length %.2f before the first step")
+            await self._crew.call(self._crew.recorder, "logging", partial(tell, self.initial))
+        return self.initial
+
+    async def held_out(self, step: int) -> tuple[Figures, list[float]]:
+        """The figures of the weights as they are now, and the acceptance by slot."""
+        if not self._answered:
+            return Figures(findings=self._doubts), []
+        guesses, size = await self._guesses(self._answered, step), self._replicas[0].spec.block_size
+        length = round(holdout.acceptance_length(guesses), 4)
+
+        def compare() -> Figures:
+            pairs = zip(self._answered, guesses, strict=True)
+            answers = [holdout.replayed(*pair, size) for pair in pairs]
+            found = judge(answers, self.initial, self._warm)
+            error, lookup = (
+                value and round(value, 4)
+                for value in (found.acceptance_error, found.lookup_acceptance_length)
+            )
+            sources = apart(answers, self._entries, [*self._dataset.sources])
+            for name, one in self._dataset.sources.items():
+                share = one["share"] if one["weight"] is None else one["weight"]
+                sources[name]["share"] = round(share, 4)
+            findings = self._doubts + found.findings
+            return Figures(length, error, lookup, self.initial, findings, sources)
+
+        def tell() -> None:
+            log.info("held-out acceptance length %.2f after step %d", length, step)
+            shown = holdout.in_rounds(self._answered[0], guesses[0], self._tokenizer)
+            try:
+                write_json(self._sample, shown | {"step": step})
+            except OSError as error:
+                log.warning("cannot write %s: %s", self._sample, error.strerror)
+
+        await self._crew.call(self._crew.recorder, "logging", tell, step)
+        figures = await self._crew.call(self._crew.recorder, "logging", compare, step)
+        return figures, holdout.by_slot(guesses, size)
+
+    async def memorised(self, step: int) -> float:
+        """The acceptance length on trained conversations over that on held-out ones.
+
+        Both are on the data's own answers, which need not be the target's.
+        """
+        dataset, crew, lengths = self._dataset, self._crew, []
+        trained = range(0, dataset.trained, -(-dataset.trained // _MOST_COMPARED))
+        for indices in (trained, dataset.held_out[:_MOST_COMPARED]):
+            read = partial(holdout.openings, dataset, indices)
+            samples = await crew.call(crew.reader, "reading", read, step)
+            lengths.append(holdout.acceptance_length(await self._guesses(samples, step)))
+        return round(lengths[0] / lengths[1], 4)
+
+    async def _guesses(self, samples: Sequence[Sample], step: int) -> list[list[int]]:
+        drafters = self._crew.drafters
+        guesses: list[list[int]] = [[] for _ in samples]
+
+        async def share(first: int) -> None:
+            worker = drafters[first]
+            for index in range(first, len(samples), len(drafters)):
+                (features,) = await self._orchestrator.features([samples[index]], worker, step)
+                job = partial(self._replicas[first].guess, samples[index], features)
+                guesses[index] = await self._crew.call(worker, "the held-out pass", job, step)
+
+        async with anyio.create_task_group() as tasks:
+            for first in range(len(drafters)):
+                tasks.start_soon(share, first)
+        return guesses

@@ -1,0 +1,101 @@
+"""How full and busy the devices and the workers are, and whether another layout would be faster."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import orjson
+import psutil
+
+from asyncdflash.plan.gpus import Card
+from asyncdflash.plan.placement import best_splits
+from asyncdflash.runtime.worker import Worker
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_SAMPLES = 10.0
+_LASTING_SAMPLES = 12
+_WORTH_SAYING = 1.15
+
+
+class Monitor:
+    def __init__(
+        self, targets: Sequence[Worker], drafters: Sequence[Worker], cards: Mapping[str, Card]
+    ) -> None:
+        self._targets, self._drafters = targets, drafters
+        self._busy = {worker: worker.busy_seconds for worker in (*targets, *drafters)}
+        self._cards = cards
+        self._since = time.monotonic()
+        self._work: deque[tuple[float, float]] = deque(maxlen=_LASTING_SAMPLES)
+        # Workers name only the first GPU of a span, so there is no sound advice for those.
+        self._warned = len(cards) > len(self._busy)
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() - self._since >= SECONDS_BETWEEN_SAMPLES
+
+    def sample(self) -> dict[str, Any]:
+        """The seconds that each worker spent busy and waiting since the last sample."""
+        now = time.monotonic()
+        totals = {worker: worker.busy_seconds for worker in self._busy}
+        busy = {worker: total - self._busy[worker] for worker, total in totals.items()}
+        elapsed, self._since, self._busy = now - self._since, now, totals
+        self._work.append(
+            (sum(map(busy.__getitem__, self._targets)), sum(map(busy.__getitem__, self._drafters)))
+        )
+        if not self._warned and len(self._work) == _LASTING_SAMPLES:
+            self._consider()
+        workers = {
+            worker.name: {
+                "device": worker.device,
+                "busy": round(seconds, 3),
+                "waiting": round(max(0.0, elapsed - seconds), 3),
+            }
+            for worker, seconds in busy.items()
+        }
+        return {
+            "workers": workers,
+            "gpus": {name: card.reading() for name, card in self._cards.items()},
+            "host": {"memory_gb": round(psutil.Process().memory_info().rss / 2**30, 3)},
+        }
+
+    def _consider(self) -> None:
+        targets, drafters = (
+            [str(w.device) for w in role] for role in (self._targets, self._drafters)
+        )
+        target_work, drafter_work = map(sum, zip(*self._work, strict=True))
+        if advice := better_layout(targets, drafters, target_work, drafter_work):
+            self._warned = True
+            log.warning("%s", advice)
+
+
+def better_layout(
+    targets: list[str], drafters: list[str], target_work: float, drafter_work: float
+) -> str | None:
+    """Advice, where devices have one role each and that role's share of the work is far off."""
+    devices = [*targets, *drafters]
+    if len(set(devices)) < len(devices) or "cpu" in devices or not (target_work and drafter_work):
+        return None
+
+    def seconds(count: int) -> float:
+        return max(target_work / count, drafter_work / (len(devices) - count))
+
+    def keys(new_targets: list[str], new_drafters: list[str]) -> str:
+        lists = [orjson.dumps(names).decode() for names in (new_targets, new_drafters)]
+        return f"workers.targets = {lists[0]} and workers.drafters = {lists[1]}"
+
+    now, best = seconds(len(targets)), best_splits(len(devices), target_work, drafter_work)[0]
+    shared = (target_work + drafter_work) / len(devices)
+    idle = "targets" if target_work / len(targets) < now else "drafters"
+    if now / seconds(best) >= _WORTH_SAYING:
+        better, gain = keys(devices[:best], devices[best:]), now / seconds(best)
+    elif now / shared >= _WORTH_SAYING:
+        better, gain = f"{keys(devices, devices)}, if both roles fit on a GPU,", now / shared
+    else:
+        return None
+    return (
+        f"the {idle} keep waiting. {better} should be {gain:.1f} times as fast; "
+        "stop the run and resume it with that"
+    )

@@ -1,0 +1,159 @@
+"""AdamW or Muon on float32 master weights, shared out between the replicas by whole tensors.
+
+Each replica owns some tensors: it sums their gradients from all replicas in a fixed order, updates
+them, and the others copy the result. So the optimiser's memory is divided, not repeated.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from asyncdflash.config import TrainConfig
+from asyncdflash.data.steps import Sample
+from asyncdflash.model.drafter.spec import PREDECESSORS, SUCCESSORS
+from asyncdflash.run.checkpoint import FEATURE_SCALE
+from asyncdflash.training.muon import muon
+from asyncdflash.training.replica import Replica
+
+PARTS = ("weights", "first_moments", "second_moments")
+
+
+def learning_rate(step: int, total: int, peak: float, warmup_share: float) -> float:
+    """A linear rise, then a cosine that would reach zero one step after the last."""
+    rising = math.ceil(total * warmup_share)
+    if step <= rising:
+        return peak * step / rising
+    return peak * (1 + math.cos(math.pi * (step - rising) / (total - rising + 1))) / 2
+
+
+def is_matrix(name: str, shape: Sequence[int]) -> bool:
+    """Whether it is a linear map, which Muon and weight decay are for. A codebook is a table."""
+    return len(shape) == 2 and name not in (PREDECESSORS, SUCCESSORS)
+
+
+def deal(shapes: Mapping[str, tuple[int, ...]], owners: int) -> list[list[str]]:
+    """The names that each owner gets, balanced by size."""
+    hands: list[list[str]] = [[] for _ in range(owners)]
+    for name in sorted(shapes, key=lambda name: -math.prod(shapes[name])):
+        min(hands, key=lambda hand: sum(math.prod(shapes[held]) for held in hand)).append(name)
+    return hands
+
+
+class Shard:
+    def __init__(
+        self,
+        replica: Replica,
+        hands: Sequence[Sequence[str]],
+        index: int,
+        train: TrainConfig,
+        sum_across_processes: Callable[[Tensor], None],
+    ) -> None:
+        """The shard of replica `index`, which owns the tensors named in `hands[index]`."""
+        self.replica, self._index, self._weight_decay = replica, index, train.weight_decay
+        self.names = names = hands[index]
+        self._sum_across_processes = sum_across_processes
+        self.hands = [replica.join_gradients(hand) for hand in hands]
+        # The owned weights again, end to end, so that each other replica takes them in one copy.
+        owned = [replica.weights[name] for name in names] if len(hands) > 1 else []
+        self._sizes = [weight.numel() for weight in owned]
+        self._outbox = replica.feature_scale.new_empty(sum(self._sizes))
+        # In float32 the masters are the replica's own weights, not a copy.
+        self._masters = {name: replica.weights[name].detach().float() for name in names}
+        matrices = [name for name in names if is_matrix(name, self._masters[name].shape)]
+        self._by_muon = matrices if train.optimizer == "muon" else []
+        self._by_adamw = {
+            train.weight_decay: [name for name in matrices if name not in self._by_muon]
+        }
+        self._by_adamw.setdefault(0.0, []).extend(name for name in names if name not in matrices)
+        first = {name: torch.zeros_like(master) for name, master in self._masters.items()}
+        second = {
+            name: torch.zeros_like(first[name]) for name in names if name not in self._by_muon
+        }
+        self._parts = dict(zip(PARTS, (self._masters, first, second), strict=True))
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """From tensors named `part/name`. Moments that are absent stay zero."""
+        self.replica.assign({name: state[f"weights/{name}"] for name in self.replica.weights})
+        self.replica.feature_scale.copy_(state[FEATURE_SCALE])
+        for key, tensor in self._named().items():
+            if key in state:
+                tensor.copy_(state[key])
+        self._fill_outbox()
+
+    def snapshot(self) -> dict[str, Tensor]:
+        return {key: tensor.to("cpu", copy=True) for key, tensor in self._named().items()}
+
+    def learn(self, samples: Sequence[Sample], features: Sequence[Tensor]) -> None:
+        self.replica.learn(samples, features)
+
+    def reduce(self, shards: Sequence["Shard"]) -> tuple[float, float]:
+        """Add the owned gradients of these shards, and of the other processes, to this one's.
+
+        Returns this replica's loss, and the squared norm of the sum.
+        """
+        replica, total = self.replica, self.hands[self._index]
+        for other in self._others(shards):
+            total += other.hands[self._index].to(replica.device)
+        self._sum_across_processes(total)
+        norm = torch.nn.utils.get_total_norm([replica.gradients[name] for name in self.names])
+        loss, norm = torch.stack((replica.loss, norm.to(replica.loss))).tolist()
+        return loss, norm * norm
+
+    def update(self, number: int, rate: float, gradient_scale: float) -> None:
+        """Apply the `number`-th update, counting from 1."""
+        device = self.replica.device
+        for name in self._by_muon:
+            master = self._masters[name].mul_(1 - rate * self._weight_decay)
+            gradient = self.replica.gradients[name].mul_(gradient_scale)
+            momentum = self._parts[PARTS[1]][name]
+            muon(master, gradient, momentum, rate, self.replica.weights[name].dtype)
+        for weight_decay, names in self._by_adamw.items():
+            masters, first, second = ([self._parts[part][name] for name in names] for part in PARTS)
+            adamw(
+                masters,
+                [self.replica.gradients[name] for name in names],
+                first,
+                second,
+                [],
+                list(torch.full((len(names),), number - 1.0, device=device).unbind()),
+                fused=True,
+                # The fused kernel divides by this on its way through the gradients.
+                grad_scale=torch.full((), 1 / gradient_scale, device=device),
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.95,
+                lr=rate,
+                weight_decay=weight_decay,
+                eps=1e-8,
+                maximize=False,
+            )
+        self.replica.assign(self._masters)
+        self._fill_outbox()
+
+    def refresh(self, shards: Sequence["Shard"]) -> None:
+        """Take the other owners' new weights, and start the next step's sums."""
+        weights = self.replica.weights
+        for other in self._others(shards):
+            parts = other._outbox.to(self.replica.device).split(other._sizes)
+            pairs = zip(other.names, parts, strict=True)
+            self.replica.assign({name: part.view_as(weights[name]) for name, part in pairs})
+        self.replica.clear()
+
+    def _fill_outbox(self) -> None:
+        if self._sizes:
+            owned = [self.replica.weights[name].detach().view(-1) for name in self.names]
+            torch.cat(owned, out=self._outbox)
+
+    def _others(self, shards: Sequence["Shard"]) -> list["Shard"]:
+        """From the next one round, so that the GPUs do not all read from one at the same time."""
+        return [*shards[self._index + 1 :], *shards[: self._index]]
+
+    def _named(self) -> dict[str, Tensor]:
+        return {
+            f"{part}/{name}": tensor
+            for part, tensors in self._parts.items()
+            for name, tensor in tensors.items()
+        }

@@ -1,0 +1,301 @@
+import gc
+import shutil
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from filelock import FileLock
+
+from asyncdflash.base.errors import InputError, RunError
+from asyncdflash.config import TargetConfig, load_config
+from asyncdflash.data.chat.dialect import Dialect
+from asyncdflash.generate import invention
+from asyncdflash.generate import job as module
+from asyncdflash.generate.engines import transformers as local
+from asyncdflash.generate.invention import Seen
+from asyncdflash.generate.job import generate
+from asyncdflash.generate.markers import Markers
+from asyncdflash.model.target.pretrained import load_model
+from tests.decoding.plain import logits_of
+from tests.generate.rows import CALL, TOOLS, chat, read_rows, write_rows
+from tests.targets import CHAT_TEMPLATE, save_tiny_target, tiny_tokenizer
+
+PROMPTS = [{"prompt": f"Question {n}" + "?" * (n * 7 % 5)} for n in range(7)]
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch):
+    monkeypatch.setattr(local, "default_devices", lambda: ["cpu"])
+
+
+@pytest.fixture
+def run(tiny_target, tmp_path):
+    data = write_rows(tmp_path / "data.jsonl", PROMPTS)
+
+    def call(*settings, out="out.jsonl"):
+        base = [f"target.model={tiny_target}", f"data.paths={data}", "generate.max_new_tokens=4"]
+        return generate(load_config(None, [*base, *settings]), tmp_path / out)
+
+    return call
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    return lambda: monkeypatch.setattr(local, "load_model", lambda *_: pytest.fail("loaded"))
+
+
+def test_the_command_rewrites_each_turn_after_its_own_earlier_ones(cli, tiny_target, tmp_path):
+    rows = [
+        chat("system: Be brief.", "user: One", "assistant: OLD", "user: Two", "assistant: OLD"),
+        {"text": "Plain text."},
+        chat("user: First", "user: Second"),
+    ]
+    data, out = write_rows(tmp_path / "data.jsonl", rows), tmp_path / "new" / "out.jsonl"
+    flags = "--set", "generate.max_new_tokens=3", "--json"
+    result = cli("generate", "--target", tiny_target, "--data", data, "--out", out, *flags).json
+    assert [result[key] for key in ("conversations", "answers", "copied")] == [3, 4, 1]
+    assert result["notes"] == {"cut": 4}
+    first, text, second = read_rows(out)
+    assert text == rows[1]
+    model = load_model(TargetConfig(model=str(tiny_target)), torch.device("cpu"))
+    tokenizer = tiny_tokenizer()
+    for messages in first["messages"], second["messages"]:
+        assert [message["role"] for message in messages[-4:]] == ["user", "assistant"] * 2
+        for turn in -3, -1:
+            tokens = tokenizer.apply_chat_template(messages[:turn], add_generation_prompt=True)
+            tokens = tokens["input_ids"]
+            for _ in range(3):
+                tokens.append(logits_of(model, tokens)[-1].argmax().item())
+            expected = tokenizer.decode(tokens[-3:]).rstrip("\ufffd")
+            assert messages[turn] == {
+                "role": "assistant",
+                "content": expected,
+                "finish_reason": "length",
+            }
+
+
+def test_answered_conversations_are_copied_with_no_weights(run, tmp_path, no_weights):
+    no_weights()
+    rows = [chat("user: Add", CALL, "tool: 2", "assistant: Two") | {"tools": TOOLS}] * 2
+    write_rows(tmp_path / "data.jsonl", rows)
+    assert run().copied == 2
+    assert read_rows(tmp_path / "out.jsonl") == rows
+
+
+def test_calls_with_results_and_greetings_are_kept(run, tmp_path):
+    row = chat("assistant: Hi", "user: Add", CALL, "tool: 2", "assistant: OLD", "user: Again", CALL)
+    write_rows(tmp_path / "data.jsonl", [row | {"tools": TOOLS}])
+    result = run("data.regenerate=true")
+    [written] = read_rows(tmp_path / "out.jsonl")
+    kept = [old == new for old, new in zip(row["messages"], written["messages"], strict=True)]
+    assert kept == [True, True, True, True, False, True, False]
+    assert (written["tools"], result.notes["kept_calls"]) == (TOOLS, 1)
+
+
+def test_long_prompts_are_counted(run, tmp_path, caplog):
+    rows = [PROMPTS[0], {"prompt": "x" * 99}, chat("user: Short", "user: " + "x" * 99)]
+    write_rows(tmp_path / "data.jsonl", rows)
+    notes = run("data.max_length=80").notes
+    assert (notes["skipped"], notes["shortened"]) == (1, 1)
+    assert [len(row["messages"]) for row in read_rows(tmp_path / "out.jsonl")] == [2, 2]
+    assert "line 2" in caplog.text and "line 3" in caplog.text
+    with pytest.raises(InputError, match="every prompt is too long"):
+        run("data.max_length=8", out="none.jsonl")
+    assert not list(tmp_path.glob("*none*"))
+
+
+@pytest.mark.parametrize("crash_at", [1, 2, 5])
+def test_a_resumed_run_meets_the_same_batches(run, tmp_path, monkeypatch, crash_at):
+    monkeypatch.setattr(module, "WINDOW", 4)
+    monkeypatch.setattr(invention, "MAX_PROMPT_TOKENS", 6)
+    monkeypatch.setattr(local, "stop_tokens", lambda *_: list(range(2, 50)))
+    monkeypatch.setattr(local, "cpu_lanes", lambda _: ["cpu"])  # so that batches have an order
+    settings = "generate.batch_size=3", "generate.temperature=1.0", "data.invent=2"
+    real, batches, crashes = local.complete, [], []
+
+    def complete(model, prompts, stop, options, seeds, *rest):
+        if len(batches) in crashes:
+            raise KeyboardInterrupt
+        batches.append(seeds)
+        return real(model, prompts, stop, options, seeds, *rest)
+
+    monkeypatch.setattr(local, "complete", complete)
+    whole = run(*settings, out="whole.jsonl")
+    unbroken, batches, crashes = batches, [], [crash_at]
+    with pytest.raises(KeyboardInterrupt):
+        run(*settings)
+    for torn in "out.jsonl", ".out.jsonl.generate/journal":
+        with (tmp_path / torn).open("ab") as file:
+            file.write(b'{"mess')
+    crashes.clear()
+    resumed = run(*settings)
+    assert (tmp_path / "out.jsonl").read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
+    assert batches == unbroken
+    assert (resumed.conversations, resumed.invented, resumed.notes) == (9, 2, whole.notes)
+
+
+def test_a_finished_file_returns_at_once_wherever_the_inputs_moved(
+    run, tiny_target, tmp_path, no_weights
+):
+    first = run()
+    no_weights()
+    target = shutil.copytree(tiny_target, tmp_path / "moved")
+    data = (tmp_path / "data.jsonl").rename(tmp_path / "moved.jsonl")
+    again = run(f"target.model={target}", f"data.paths={data}", "generate.concurrency=1")
+    assert (again.answers, again.tokens, first.tokens) == (7, 0, 28)
+
+
+def test_changed_settings_and_inputs_are_refused_by_name(run, tmp_path):
+    run()
+    before = (tmp_path / "out.jsonl").read_bytes()
+    changes = {
+        "seed=1": r"seed = 0 \(now 1\)",
+        "generate.temperature=0.5": "generate.temperature",
+        "data.limit=2": "with data.limit",
+        f"target.model={save_tiny_target(tmp_path / 'tuned', seed=1)}": "content in target.model",
+        f"data.paths={write_rows(tmp_path / 'b.jsonl', PROMPTS[::-1])}": "content in data.paths",
+    }
+    for setting, cause in changes.items():
+        with pytest.raises(InputError, match=cause):
+            run(setting)
+    assert (tmp_path / "out.jsonl").read_bytes() == before
+    (tmp_path / "out.jsonl").unlink()
+    assert run("data.limit=2").conversations == 2
+
+
+def test_other_files_are_never_overwritten(run, tmp_path):
+    mine = write_rows(tmp_path / "mine.jsonl", [{"text": "precious"}])
+    (tmp_path / "link.jsonl").hardlink_to(tmp_path / "data.jsonl")
+    with pytest.raises(InputError, match="no record of it"):
+        run(out=mine.name)
+    for paths, out in [
+        ("data.jsonl", "data.jsonl"),
+        ("data.jsonl", "link.jsonl"),
+        ("", "new.jsonl"),
+        ("*.jsonl", "new.jsonl"),
+        ("**/*.jsonl", "a/b/new.jsonl"),
+    ]:
+        with pytest.raises(InputError, match="among the files"):
+            run(f"data.paths={tmp_path / paths}", out=out)
+    assert read_rows(mine) == [{"text": "precious"}]
+    assert read_rows(tmp_path / "data.jsonl") == PROMPTS
+
+
+def test_an_edited_busy_or_newer_output_is_refused(run, tmp_path):
+    run()
+    out, folder = tmp_path / "out.jsonl", tmp_path / ".out.jsonl.generate"
+    with FileLock(folder / "lock"), pytest.raises(InputError, match="another process"):
+        run()
+    written = out.read_bytes()
+    for edited in written.replace(b"Question", b"Guestion"), written + b"{}\n", written[:-9]:
+        out.write_bytes(edited)
+        with pytest.raises(InputError, match="has changed since"):
+            run()
+        assert out.read_bytes() == edited
+    state = folder / "state.json"
+    state.write_text(state.read_text().replace('"format": 1', '"format": 2'))
+    with pytest.raises(InputError, match="another version"):
+        run()
+
+
+def test_a_bad_last_row_fails_before_the_weights_load(run, tiny_target, tmp_path, no_weights):
+    strict = shutil.copytree(tiny_target, tmp_path / "strict")
+    refusal = "{% if messages | length > 2 %}{{ raise_exception('one turn only') }}{% endif %}"
+    tiny_tokenizer(refusal + CHAT_TEMPLATE).save_pretrained(strict)
+    data = write_rows(tmp_path / "data.jsonl", [*PROMPTS, chat("user: a", "user: b")])
+    lenient = run(f"target.model={strict}", "data.skip_malformed=true", out="lenient.jsonl")
+    assert lenient.notes["shortened"] == 1
+    no_weights()
+    with pytest.raises(InputError, match=r"line 8.*one turn only"):
+        run(f"target.model={strict}")
+    data.write_bytes(data.read_bytes() + b"{broken\n")
+    with pytest.raises(InputError, match="line 9"):
+        run()
+    with pytest.raises(InputError, match="no prompts"):
+        run("data.paths=[]")
+    assert not (tmp_path / "out.jsonl").exists()
+
+
+def test_devices_work_together_and_are_freed(run, tmp_path, monkeypatch):
+    run("generate.batch_size=4", out="one.jsonl")
+    models, real, both = [], local.complete, threading.Barrier(2, timeout=60)
+
+    def load(*arguments):
+        model = load_model(*arguments)
+        models.append(weakref.ref(model))
+        return model
+
+    def complete(*arguments):
+        both.wait()
+        return real(*arguments)
+
+    monkeypatch.setattr(local, "default_devices", lambda: ["cpu", "cpu:0"])
+    monkeypatch.setattr(local, "check_devices", lambda names: None)
+    monkeypatch.setattr(local, "load_model", load)
+    monkeypatch.setattr(local, "complete", complete)
+    gc.disable()
+    try:
+        run("generate.batch_size=4")
+    finally:
+        gc.enable()
+    assert [model() for model in models] == [None, None]
+    assert (tmp_path / "out.jsonl").read_bytes() == (tmp_path / "one.jsonl").read_bytes()
+
+
+def test_two_lanes_on_one_model_write_what_one_does(run, tmp_path, monkeypatch):
+    cores, written = torch.get_num_threads(), []
+    for lanes in (1, 2):
+        monkeypatch.setattr(local, "cpu_lanes", lambda _, lanes=lanes: ["cpu"] * lanes)
+        run("generate.batch_size=2", out=f"{lanes}.jsonl")
+        written.append((tmp_path / f"{lanes}.jsonl").read_bytes())
+    assert written[0] == written[1]
+    with ThreadPoolExecutor() as later:
+        assert later.submit(torch.get_num_threads).result() == cores
+
+
+def test_invention_continues_a_users_turn_and_gives_up_on_repeats(run, monkeypatch):
+    asked = []
+
+    def complete(model, prompts, *_):
+        asked.extend(prompts)
+        return [[70, 2]] * len(prompts)
+
+    monkeypatch.setattr(local, "complete", complete)
+    with pytest.raises(RunError, match="gave only 1 whole, distinct prompts of 3"):
+        run("data.paths=[]", "data.invent=3")
+    assert tiny_tokenizer().decode(asked[0]) == "<|start|>user\n"
+
+
+def test_made_up_prompts_must_be_whole_and_new():
+    seen = Seen(["What is 2 + 2?"])
+    texts = ["what is  2+2", " ", " Why? ", "why"]
+    assert [seen.admit({"content": text}) for text in texts] == [None, None, "Why?", None]
+    assert seen.admit({"content": "How", "finish_reason": "length"}) is None
+
+
+THINKS = "<think>\n{{ m.reasoning_content }}\n</think>\n\n"
+CHANNELS = "{% if m.thinking %}<|a|>{{ m.thinking }}<|end|><|start|>assistant{% endif %}<|f|>"
+
+
+@pytest.mark.parametrize(
+    ("lead", "opened", "text", "cut", "reasoning", "content"),
+    [
+        ("", "", "<think>R</think>C", False, None, "<think>R</think>C"),
+        (THINKS, "", "<think>\nR\n</think>\n\nC", False, "R", "C"),
+        (THINKS, "", "<think>\nR", True, "R", ""),
+        (THINKS, "", "C", True, None, "C"),
+        (THINKS, "<think>\n", "R\n</think>\n\nC", False, "R", "C"),
+        (THINKS, "<think>\n", "R", True, "R", ""),
+        (THINKS, "<think>\n\n</think>\n\n", "C", True, None, "C"),
+        (CHANNELS, "", "<|a|>R<|end|><|start|>assistant<|f|>C", False, "R", "C"),
+        (CHANNELS, "", "<|f|>C", False, None, "C"),
+    ],
+)
+def test_reasoning_is_split_as_the_template_marks_it(lead, opened, text, cut, reasoning, content):
+    template = CHAT_TEMPLATE.replace(
+        "{{ m['content'] }}", "{% if m.role == 'assistant' %}" + lead + "{% endif %}{{ m.content }}"
+    ).replace("assistant\n{% endif %}", "assistant\n" + opened + "{% endif %}")
+    fields = Markers.of(Dialect(tiny_tokenizer(template), None)).split(text, cut)
+    assert (fields.get("reasoning_content"), fields["content"]) == (reasoning, content)
