@@ -18,21 +18,21 @@ from asyncdflash_cache import Cache, key_of
 def preview(config: Config) -> dict[str, Any]:
     """The plan as `plan --json` prints it. Workers and devices are those of all the processes."""
     plan = plan_machine(config)
-    config, layout, layouts = plan.config, plan.layout, plan.machine_layouts
+    config, placement, placements = plan.config, plan.placement, plan.machine_placements
     return {
         "processes": processes_started_here() or plan.processes,
         "why_processes": plan.why,
         "workers": {
-            "targets": [place for one in layouts for place in one.targets],
-            "drafters": [place for one in layouts for place in one.drafters],
+            "targets": [place for one in placements for place in one.targets],
+            "drafters": [place for one in placements for place in one.drafters],
         },
         "devices": _memory(plan),
         "dtype": config.target.dtype,
         "drafter": config.drafter.model_dump(exclude_none=True),
-        "micro_tokens": layout.budget.tokens,
-        "checkpoint_activations": layout.checkpointing,
+        "micro_tokens": placement.budget.tokens,
+        "checkpoint_activations": placement.checkpointing,
         "compile_target": config.compile.target,
-        "shapes": {"tokens": layout.shapes.tokens, "slots": layout.shapes.rows},
+        "shapes": {"tokens": placement.shapes.tokens, "slots": placement.shapes.rows},
         "steps": _steps(config),
         **_cache(plan),
     }
@@ -40,17 +40,17 @@ def preview(config: Config) -> dict[str, Any]:
 
 def _memory(plan: Plan) -> dict[str, dict[str, Any]]:
     devices = {}
-    needs = [layout.needs(plan.sizes) for layout in plan.machine_layouts]
+    needs = [placement.needs(plan.costs) for placement in plan.machine_placements]
     for device, need in ChainMap(*reversed(needs)).items():
         sizes = {"target": need.target, "drafter": need.drafter, "activations": need.activations}
-        if card := plan.machine_cards.get(device):
+        if gpu := plan.machine_gpus.get(device):
             sizes |= {"outside_torch": OUTSIDE_TORCH, "needed": need.total}
-            sizes |= {"free": card.free, "total": card.total}
+            sizes |= {"free": gpu.free, "total": gpu.total}
         else:
             sizes["needed"] = need.tensors
-        copies = 1 if card else plan.processes  # The processes share the host's memory.
+        copies = 1 if gpu else plan.processes  # The processes share the host's memory.
         in_gb = {f"{name}_gb": round(copies * size / 2**30, 2) for name, size in sizes.items()}
-        devices[device] = {"name": card.name if card else "CPU", **in_gb}
+        devices[device] = {"name": gpu.name if gpu else "CPU", **in_gb}
     return devices
 
 

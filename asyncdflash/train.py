@@ -142,7 +142,7 @@ class _Training:
     def _take_steps(self, metrics: Metrics) -> None:
         summary = self.summary
         summary.cache = "miss" if self.plan.config.compile.enabled else "off"
-        self.cluster.open_gradient_groups(len(self.plan.layout.drafters), self.plan.backend)
+        self.cluster.open_gradient_groups(len(self.plan.placement.drafters), self.plan.backend)
         with compiler_for(self.plan, self.cluster) as compiler, self.signals.deferred():
             try:
                 anyio.run(self._supervised, compiler, metrics)

@@ -53,8 +53,8 @@ def warmup(config: Config) -> Warmed:
 async def _warm(assembly: Assembly) -> tuple[str, float]:
     plan, spec = assembly.plan, assembly.plan.drafter
     # An eager target is still run on a GPU, to see that it fits, where it can be made up.
-    simple = not (plan.sizes.target.quantised or plan.layout.spans)
-    if plan.config.compile.target or (plan.cards and simple):
+    simple = not (plan.costs.target.quantised or plan.placement.spans)
+    if plan.config.compile.target or (plan.gpus and simple):
         layers = spec.target_layers
         await assembly.add_targets(
             lambda place: Target(stand_in(plan, torch.device(place)), layers)

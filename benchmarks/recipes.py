@@ -88,7 +88,7 @@ class Bench:
         mask = first_usable_row(target.embedding, candidates)
         spec = dataclasses.replace(plan.drafter, mask_token_id=mask)
         tables = target.embedding, target.head
-        replica = Replica(spec, *tables, plan.layout.shapes, Kernels(), plan.objective, False)
+        replica = Replica(spec, *tables, plan.placement.shapes, Kernels(), plan.objective, False)
         if train.vocabulary == "seen":
             replica.restrict(seen_tokens(dataset.store, dataset.trained, spec.vocab_size))
         shard = Shard(replica, deal(spec.shapes(), 1), 0, train, lambda _: None)

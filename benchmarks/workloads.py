@@ -93,7 +93,7 @@ class Workload:
             self.values = {"target.model": self._folder.name} | (PAPER if name == "gpu" else TINY)
         self.values |= PLAIN | {"train.steps": total} | (changes or {})
         self.plan = make_plan(load_config(flags=self.values))
-        self.device = torch.device(self.plan.layout.drafters[0])
+        self.device = torch.device(self.plan.placement.drafters[0])
         config = self.plan.config
         if name == "cpu":
             tokenizer = load_tokenizer(config.target)
@@ -119,7 +119,7 @@ class Workload:
 
     def _useful_flops(self, samples: list[Sample]) -> float:
         """Only matmul work that no exact method could avoid: no padding, nothing recomputed."""
-        sizes, spec = self.plan.sizes, self.plan.drafter
+        sizes, spec = self.plan.costs, self.plan.drafter
         hidden, queries = spec.hidden_size, spec.heads * spec.head_dim
         keys = 2 * spec.kv_heads * spec.head_dim
         whole_layer = hidden * (2 * queries + keys + 3 * spec.mlp_size)

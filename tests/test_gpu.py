@@ -99,7 +99,7 @@ def test_the_plans_estimate_is_within_15_percent_of_the_real_peak(large, tmp_pat
     torch.cuda.reset_peak_memory_stats()
     large.but(out=tmp_path).train()
     plan = make_plan(large.config)
-    estimate = plan.layout.needs(plan.sizes)["cuda:0"].tensors
+    estimate = plan.placement.needs(plan.costs)["cuda:0"].tensors
     assert estimate == pytest.approx(torch.cuda.max_memory_allocated() - before, rel=0.15)
 
 

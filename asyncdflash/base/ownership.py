@@ -26,7 +26,7 @@ PROMPTS_HEADING = b"asyncdflash-prompts "
 _HEAD_BYTES = 2**20
 _MOST_JSON_BYTES = 2**28
 # A model card from before cards were sealed, as a whole, so that an edited one does not match.
-_UNSEALED_CARD = re.compile(
+_CARD_WITHOUT_CHECKSUM = re.compile(
     r"---\n(base_model: .*\n)?tags: \[dflash, speculative-decoding\]\n---\n\n"
     r"# A DFlash (2 )?drafter for `.*`\n\nTrained with asyncdflash for .* beside its target\.\n\n"
     r"## Acceptance length\n\n(.* pooled\)|Not measured: .* eval`)\.\n\n## Serving\n\n"
@@ -102,7 +102,7 @@ def is_metrics(path: Path) -> bool:
 
 def is_traceback(path: Path) -> bool:
     """Ours pass through our own source. A full disk may have left one empty."""
-    return not (text := _head(path)) or bool(re.search(rb'File ".*asyncdflash/\w+\.py"', text))
+    return not (text := _head(path)) or bool(re.search(rb'File ".*asyncdflash/[\w/]+\.py"', text))
 
 
 def is_reserve(path: Path) -> bool:
@@ -154,7 +154,7 @@ def _is_journal(path: Path) -> bool:
     return bool(re.match(rb'\{"(prompt )?\d', line)) if whole else _begins(path, b'{"')
 
 
-def sealed(card: str) -> str:
+def with_checksum(card: str) -> str:
     """A model card with a last line by which any later edit shows."""
     return f"{card}\n<!-- asyncdflash card, format 1, {zlib.crc32(card.encode()):08x} -->\n"
 
@@ -162,7 +162,9 @@ def sealed(card: str) -> str:
 def is_card(path: Path) -> bool:
     """A model card is ours only for as long as nobody has edited it."""
     text = _head(path).decode()
-    return text == sealed(text.rpartition("\n<!--")[0]) or bool(_UNSEALED_CARD.fullmatch(text))
+    return text == with_checksum(text.rpartition("\n<!--")[0]) or bool(
+        _CARD_WITHOUT_CHECKSUM.fullmatch(text)
+    )
 
 
 def is_drafter_config(path: Path) -> bool:

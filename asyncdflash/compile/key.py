@@ -68,8 +68,8 @@ def machine_fields(devices: Sequence[str], threads: int) -> dict[str, str]:
         if device == "cpu":
             fields |= {"instruction set": instruction_set(), "threads": str(threads)}
         else:
-            card = torch.cuda.get_device_properties(device)
-            fields[device] = f"{card.name}, sm_{card.major}{card.minor}"
+            gpu = torch.cuda.get_device_properties(device)
+            fields[device] = f"{gpu.name}, sm_{gpu.major}{gpu.minor}"
             fields |= {"cuda": str(torch.version.cuda), "triton": _version("triton")}
     return fields
 

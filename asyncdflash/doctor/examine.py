@@ -16,8 +16,8 @@ from asyncdflash.doctor.check import Check
 from asyncdflash.doctor.made_up import save_target
 from asyncdflash.doctor.steps import check_steps
 from asyncdflash.doctor.trial import Trial, on_device, take_steps
-from asyncdflash.model.drafter.spec import TargetSpec
 from asyncdflash.model.target.pretrained import load_model_config
+from asyncdflash.model.target.spec import TargetSpec
 from asyncdflash.plan.planner import plan_machine
 
 
@@ -25,23 +25,23 @@ def examine(target: str | None) -> Iterator[Check]:
     """With a target, also whether its default run fits, and the steps use its kinds of layer."""
     config = load_config(flags={"target.model": _folder_of(target)}) if target else Config()
     like = _model_config(config) if target else None
-    driver, cards = machine.find_cards()
-    yield (compiler := machine.check_compiler(bool(cards)))
+    driver, gpus = machine.find_gpus()
+    yield (compiler := machine.check_compiler(bool(gpus)))
     yield driver
-    yield machine.check_cards(cards)
+    yield machine.check_gpus(gpus)
     plan = None
     if target:
         try:
             plan = plan_machine(config)
-            used = ", ".join(device for one in plan.machine_layouts for device in one.devices)
+            used = ", ".join(device for one in plan.machine_placements for device in one.devices)
             yield Check("plan", "passed", f"a default run on {target} would use {used}")
         except InputError as error:
             yield Check("plan", "failed", str(error))
-    yield machine.check_memory(cards, plan)
+    yield machine.check_memory(gpus, plan)
     yield machine.check_disk(config, plan)
-    yield from _steps(like, list(cards) or ["cpu"], can_compile=compiler.status == "passed")
+    yield from _steps(like, list(gpus) or ["cpu"], can_compile=compiler.status == "passed")
     # Last, since it takes the cards for this process, and some allow only one.
-    yield machine.check_peers(cards)
+    yield machine.check_peers(gpus)
 
 
 def _steps(like: Any, devices: list[str], can_compile: bool) -> Iterator[Check]:

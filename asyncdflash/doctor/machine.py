@@ -16,7 +16,7 @@ from asyncdflash.base.errors import first_line
 from asyncdflash.compile import toolchain
 from asyncdflash.config import Config
 from asyncdflash.doctor.check import Check, judged
-from asyncdflash.plan.gpus import Card, visible_cards
+from asyncdflash.plan.gpus import Gpu, visible_gpus
 from asyncdflash.plan.placement import gb
 from asyncdflash.plan.planner import Plan
 
@@ -31,7 +31,7 @@ def check_compiler(cuda: bool) -> Check:
     return judged("compiler", found, toolchain.missing(cuda))
 
 
-def find_cards() -> tuple[Check, dict[str, Card]]:
+def find_gpus() -> tuple[Check, dict[str, Gpu]]:
     """The check of the NVIDIA driver, and the cards that torch can use through it."""
     cure = f"{_INSTALL_TORCH}, or update the driver"
     try:
@@ -48,7 +48,7 @@ def find_cards() -> tuple[Check, dict[str, Card]]:
             return Check("driver", "failed", f"this machine has {driver}. {cure}"), {}
     build = f"torch is built for CUDA {torch.version.cuda}"
     try:
-        if not (cards := visible_cards()):
+        if not (gpus := visible_gpus()):
             hint = "See CUDA_VISIBLE_DEVICES if there should be one"
             return Check("driver", "skipped", f"{driver}, with no visible GPU. {hint}"), {}
         if not torch.backends.cuda.is_built():
@@ -58,18 +58,18 @@ def find_cards() -> tuple[Check, dict[str, Card]]:
     except RuntimeError as error:
         fault = f"{build}, and cannot start on {driver} ({first_line(error)})"
         return Check("driver", "failed", f"{fault}. {cure}"), {}
-    return Check("driver", "passed", f"{driver}; {build}"), cards
+    return Check("driver", "passed", f"{driver}; {build}"), gpus
 
 
-def check_cards(cards: Mapping[str, Card]) -> Check:
+def check_gpus(gpus: Mapping[str, Gpu]) -> Check:
     """Whether each card computes in bf16, and this torch has kernels for it."""
-    if not cards:
+    if not gpus:
         return Check("cards", "skipped", "there is no GPU that torch can use")
     found, faults = [], []
     built = torch.cuda.get_arch_list()
-    for device, card in cards.items():
+    for device, gpu in gpus.items():
         major, minor = torch.cuda.get_device_capability(device)
-        found.append(f"{device} {card.name} (sm_{major}{minor})")
+        found.append(f"{device} {gpu.name} (sm_{major}{minor})")
         if major < 8:
             cure = "Use an Ampere card or a later one, or leave it out with CUDA_VISIBLE_DEVICES"
             faults.append(f"{found[-1]} has no bf16. {cure}")
@@ -78,13 +78,13 @@ def check_cards(cards: Mapping[str, Card]) -> Check:
     return judged("cards", ", ".join(found), faults)
 
 
-def check_memory(cards: Mapping[str, Card], plan: Plan | None) -> Check:
+def check_memory(gpus: Mapping[str, Gpu], plan: Plan | None) -> Check:
     """Whether the host and the cards have room. A plan has been held against the cards already."""
     free = {"the host": psutil.virtual_memory().available}
-    free |= {device: card.free for device, card in cards.items()}
+    free |= {device: gpu.free for device, gpu in gpus.items()}
     needed = dict.fromkeys(free, _LEAST_BYTES)
     if plan:
-        on_host = plan.layout.needs(plan.sizes).get("cpu")
+        on_host = plan.placement.needs(plan.costs).get("cpu")
         each = _checkpoint_bytes(plan) + (on_host.tensors if on_host else 0)
         needed["the host"] = max(_LEAST_BYTES, plan.processes * each)
     faults = [
@@ -97,9 +97,9 @@ def check_memory(cards: Mapping[str, Card], plan: Plan | None) -> Check:
     return judged("memory", found, faults)
 
 
-def check_peers(cards: Mapping[str, Card]) -> Check:
+def check_peers(gpus: Mapping[str, Gpu]) -> Check:
     """Whether a copy between each pair of cards arrives whole. Some boards corrupt direct ones."""
-    pairs = list(itertools.permutations(cards, 2))
+    pairs = list(itertools.permutations(gpus, 2))
     if not pairs:
         return Check("peer access", "skipped", "there are fewer than two GPUs")
     try:

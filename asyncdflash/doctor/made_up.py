@@ -12,7 +12,8 @@ from torch import Tensor
 from asyncdflash.config import Config, load_config
 from asyncdflash.data.steps import Sample
 from asyncdflash.model.drafter.initial import initial_weights
-from asyncdflash.model.drafter.spec import DrafterSpec, TargetSpec
+from asyncdflash.model.drafter.spec import DrafterSpec
+from asyncdflash.model.target.spec import TargetSpec
 from asyncdflash.run.checkpoint import FEATURE_SCALE
 
 _WIDTH, _TOKENS, _ANCHORS = 256, 256, 24

@@ -19,7 +19,7 @@ from asyncdflash.base.progress import phase
 from asyncdflash.config import Config
 from asyncdflash.doctor.check import Check
 from asyncdflash.doctor.trial import STEPS, Trial, on_device
-from asyncdflash.plan.gpus import visible_names
+from asyncdflash.runtime.devices import visible_names
 
 # The largest relative errors that pass, by dtype. docs/doctor.md has what rounding alone gives.
 _LIMITS = {

@@ -9,8 +9,8 @@ from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.store.tokenise import default_max_length
 from asyncdflash.generate.dialogue import Request
 from asyncdflash.generate.markers import Markers
-from asyncdflash.model.drafter.spec import TargetSpec
 from asyncdflash.model.target.pretrained import load_model_config, load_tokenizer
+from asyncdflash.model.target.spec import TargetSpec
 
 
 class Prompter:

@@ -18,9 +18,9 @@ from asyncdflash.config import Config
 from asyncdflash.launch.group import run_group
 from asyncdflash.launch.messages import Ended
 from asyncdflash.launch.relay import Relay
-from asyncdflash.plan.gpus import visible_names
 from asyncdflash.plan.planner import Plan, plan_machine, under_torchrun
 from asyncdflash.run.folder import RunFolder
+from asyncdflash.runtime.devices import visible_names
 from asyncdflash.runtime.signals import Interrupt, Signals
 from asyncdflash.train import Trained
 
@@ -54,7 +54,7 @@ def _may_be_several(config: Config) -> bool:
 
 
 def _launch(config: Config, out: Path, plan: Plan, signals: Signals) -> Trained:
-    count, names = plan.processes, visible_names() if plan.cards else []
+    count, names = plan.processes, visible_names() if plan.gpus else []
     folder, each = RunFolder(out), len(names) // count
     relay = Relay(each)
     log.info("training in %d processes: %s", count, plan.why)
@@ -78,11 +78,11 @@ def _launch(config: Config, out: Path, plan: Plan, signals: Signals) -> Trained:
 
 def _in_one(config: Config, plan: Plan) -> Config:
     """The config of one process that has the devices of them all."""
-    layouts = plan.machine_layouts if plan.cards else [plan.layout]
+    placements = plan.machine_placements if plan.gpus else [plan.placement]
     return _with_workers(
         config,
-        targets=[place for layout in layouts for place in layout.targets],
-        drafters=[place for layout in layouts for place in layout.drafters],
+        targets=[place for placement in placements for place in placement.targets],
+        drafters=[place for placement in placements for place in placement.drafters],
     )
 
 

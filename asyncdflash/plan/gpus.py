@@ -1,10 +1,7 @@
 """The GPUs as NVML sees them, under the numbers that CUDA gives them."""
 
-import itertools
 import logging
 import os
-import subprocess
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,16 +11,9 @@ import torch
 
 log = logging.getLogger(__name__)
 
-_COUNT_DEVICES = """
-import ctypes
-driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-print(count.value)
-"""
-
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     """One GPU, with its memory as it was when the plan was made."""
 
     name: str
@@ -45,25 +35,7 @@ class Card:
         return found
 
 
-def visible_names() -> list[str]:
-    """What CUDA_VISIBLE_DEVICES would call each visible GPU, found without starting CUDA here.
-
-    torch's own count starts CUDA where it cannot use NVML, as with MIG slices. After that, a
-    change to the variable has no effect.
-    """
-    if not torch.backends.cuda.is_built():
-        return []
-    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
-    listed = [name.strip() for name in (setting or "").split(",")]
-    if listed[0].startswith("MIG-"):
-        # Some drivers show a process only one slice, however many are listed.
-        return list(itertools.takewhile(lambda name: name.startswith("MIG-"), listed))
-    asked = subprocess.run([sys.executable, "-IS", "-c", _COUNT_DEVICES], capture_output=True)
-    count = int(asked.stdout or 0)  # With no driver, it prints nothing.
-    return listed[:count] if setting else [str(index) for index in range(count)]
-
-
-def visible_cards() -> dict[str, Card]:
+def visible_gpus() -> dict[str, Gpu]:
     """By device name. If torch cannot use CUDA at all, these are the cards that it would see."""
     try:
         pynvml.nvmlInit()
@@ -75,24 +47,24 @@ def visible_cards() -> dict[str, Card]:
         by_uuid, trouble = {}, str(error)
     if not torch.cuda.is_available():
         return {f"cuda:{i}": by_uuid[uuid] for i, uuid in enumerate(_selected(list(by_uuid)))}
-    cards = {}
+    gpus = {}
     for index in range(torch.cuda.device_count()):
         # CUDA numbers cards by speed and NVML by bus, so only the UUID is sure.
         seen = torch.cuda.get_device_properties(index)
-        blind = Card(seen.name, seen.total_memory, seen.total_memory)
-        cards[f"cuda:{index}"] = by_uuid.get(f"GPU-{seen.uuid}", blind)
-    if unseen := [name for name, card in cards.items() if card.handle is None]:
+        blind = Gpu(seen.name, seen.total_memory, seen.total_memory)
+        gpus[f"cuda:{index}"] = by_uuid.get(f"GPU-{seen.uuid}", blind)
+    if unseen := [name for name, gpu in gpus.items() if gpu.handle is None]:
         log.warning(
             "no NVML for %s (%s): carrying on without free memory, utilisation or power",
             ", ".join(unseen),
             trouble,
         )
-    return cards
+    return gpus
 
 
-def _card(handle: Any) -> Card:
+def _card(handle: Any) -> Gpu:
     memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-    return Card(str(pynvml.nvmlDeviceGetName(handle)), memory.total, memory.free, handle)
+    return Gpu(str(pynvml.nvmlDeviceGetName(handle)), memory.total, memory.free, handle)
 
 
 def _selected(uuids: list[str]) -> list[str]:

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 
 from asyncdflash.compile.shapes import Shapes
-from asyncdflash.model.drafter.spec import DrafterSpec, TargetSpec
+from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.features import decoder_layers
 from asyncdflash.model.target.pretrained import empty_model
 from asyncdflash.model.target.spanning import devices_of
+from asyncdflash.model.target.spec import TargetSpec
 from asyncdflash.runtime.orchestrator import lookahead
 
 # What torch's allocator does not see: the CUDA context, cuBLAS, NCCL, and Triton's kernels.
@@ -51,7 +52,7 @@ class Need:
         return self.tensors + int(self.activations * _FRAGMENTATION) + OUTSIDE_TORCH
 
 
-class Sizes:
+class Costs:
     def __init__(
         self, model_config: Any, drafter: DrafterSpec, dtype: torch.dtype, trusted: bool
     ) -> None:

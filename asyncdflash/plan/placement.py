@@ -13,8 +13,8 @@ from asyncdflash.compile.shapes import Shapes
 from asyncdflash.config import Config
 from asyncdflash.data.steps import Budget
 from asyncdflash.model.target.spanning import devices_of
-from asyncdflash.plan.gpus import Card
-from asyncdflash.plan.memory import Need, Sizes
+from asyncdflash.plan.gpus import Gpu
+from asyncdflash.plan.memory import Costs, Need
 from asyncdflash.runtime.devices import cpu_lanes
 
 _SLOTS_PER_TOKEN = 4  # so that many short conversations cannot outgrow one long one
@@ -25,7 +25,7 @@ _NEVER_FREE = 3 * 2**28  # the driver keeps some of even an idle card
 
 
 @dataclass(frozen=True)
-class Layout:
+class Placement:
     targets: list[str]
     drafters: list[str]
     checkpointing: bool
@@ -41,36 +41,36 @@ class Layout:
     def spans(self) -> bool:
         return any(len(devices_of(place)) > 1 for place in self.targets)
 
-    def needs(self, sizes: Sizes) -> dict[str, Need]:
+    def needs(self, costs: Costs) -> dict[str, Need]:
         return {
-            device: sizes.need(device, self.targets, self.drafters, self.shapes, self.checkpointing)
+            device: costs.need(device, self.targets, self.drafters, self.shapes, self.checkpointing)
             for device in self.devices
         }
 
 
-def place(config: Config, sizes: Sizes, cards: Mapping[str, Card], cores: int) -> Layout:
+def place(config: Config, costs: Costs, gpus: Mapping[str, Gpu], cores: int) -> Placement:
     """The first layout that fits, in order of speed."""
     closest: tuple[bool, float, str, Need] | None = None
-    for layout in _candidates(config, sizes, list(cards), cores):
-        if layout.devices == ["cpu"]:
-            return layout
-        needs = {name: need for name, need in layout.needs(sizes).items() if name != "cpu"}
+    for placement in _candidates(config, costs, list(gpus), cores):
+        if placement.devices == ["cpu"]:
+            return placement
+        needs = {name: need for name, need in placement.needs(costs).items() if name != "cpu"}
         loads = {
-            name: (need.total + _NEVER_FREE) / cards[name].total for name, need in needs.items()
+            name: (need.total + _NEVER_FREE) / gpus[name].total for name, need in needs.items()
         }
         load, fullest = max((load, name) for name, load in loads.items())
         if load <= 1:
-            return layout
+            return placement
         # Where even the target does not fit, a smaller drafter is no cure.
         hopeless = any(
-            Need(0, 0, 0, need.loading).total + _NEVER_FREE > cards[name].total
+            Need(0, 0, 0, need.loading).total + _NEVER_FREE > gpus[name].total
             for name, need in needs.items()
         )
         if closest is None or (hopeless, load) < closest[:2]:
             closest = hopeless, load, fullest, needs[fullest]
     assert closest
     hopeless, _, device, need = closest
-    card = cards[device]
+    gpu = gpus[device]
     if hopeless:
         cure = "Add GPUs for the target to span, or use a quantised checkpoint of it"
     else:
@@ -79,21 +79,21 @@ def place(config: Config, sizes: Sizes, cards: Mapping[str, Card], cores: int) -
             "workers.*, train.micro_tokens and train.checkpoint_activations unset; or add GPUs"
         )
     raise InputError(
-        f"this run does not fit: at best it needs {gb(need.total)} on {device} ({card.name}), "
-        f"which has {gb(card.total - _NEVER_FREE)} to give. "
+        f"this run does not fit: at best it needs {gb(need.total)} on {device} ({gpu.name}), "
+        f"which has {gb(gpu.total - _NEVER_FREE)} to give. "
         f"Target {gb(max(need.target, need.loading))}, drafter "
         f"{gb(need.drafter)}, activations {gb(need.activations)}. {cure}"
     )
 
 
-def check_free(layout: Layout, sizes: Sizes, cards: Mapping[str, Card]) -> None:
-    if layout.devices == ["cpu"]:
+def check_free(placement: Placement, costs: Costs, gpus: Mapping[str, Gpu]) -> None:
+    if placement.devices == ["cpu"]:
         return
-    for device, need in layout.needs(sizes).items():
-        if device != "cpu" and need.total > cards[device].free:
+    for device, need in placement.needs(costs).items():
+        if device != "cpu" and need.total > gpus[device].free:
             raise InputError(
-                f"this run needs {gb(need.total)} on {device}, and only {gb(cards[device].free)} "
-                f"of its {gb(cards[device].total)} is free. Stop what else uses it, leave it out "
+                f"this run needs {gb(need.total)} on {device}, and only {gb(gpus[device].free)} "
+                f"of its {gb(gpus[device].total)} is free. Stop what else uses it, leave it out "
                 "with CUDA_VISIBLE_DEVICES, or lower train.micro_tokens and set "
                 "train.checkpoint_activations = true"
             )
@@ -111,12 +111,12 @@ def gb(size: float) -> str:
     return f"{size / 2**30:.1f} GB"
 
 
-def _candidates(config: Config, sizes: Sizes, gpus: list[str], cores: int) -> Iterator[Layout]:
-    train, block_size = config.train, sizes.drafter.block_size
+def _candidates(config: Config, costs: Costs, gpus: list[str], cores: int) -> Iterator[Placement]:
+    train, block_size = config.train, costs.drafter.block_size
     assert config.data.max_length and train.anchors
     anchors = min(train.anchors, config.data.max_length)
     recompute = train.checkpoint_activations
-    for targets, drafters in _workers(config, sizes, gpus, cores):
+    for targets, drafters in _workers(config, costs, gpus, cores):
         on_gpus = "cpu" not in drafters
         micro_sizes = _GPU_MICRO_SIZES if on_gpus else [(1024, 4096)]
         if train.micro_tokens:
@@ -132,11 +132,11 @@ def _candidates(config: Config, sizes: Sizes, gpus: list[str], cores: int) -> It
                 # A CPU's tile of logits should stay in cache; a GPU's should outweigh a launch.
                 vocabulary_tile=16384 if on_gpus else 1024,
             )
-            yield Layout(targets, drafters, checkpointing, budget, shapes)
+            yield Placement(targets, drafters, checkpointing, budget, shapes)
 
 
 def _workers(
-    config: Config, sizes: Sizes, gpus: list[str], cores: int
+    config: Config, costs: Costs, gpus: list[str], cores: int
 ) -> Iterator[tuple[list[str], list[str]]]:
     targets, drafters = config.workers.targets, config.workers.drafters
     named = targets or drafters
@@ -150,12 +150,12 @@ def _workers(
     else:
         yield gpus, gpus
         assert config.data.max_length and config.train.anchors
-        per_token, per_slot = sizes.drafter_flops()
-        slots = min(config.train.anchors / config.data.max_length, 1) * sizes.drafter.block_size
+        per_token, per_slot = costs.drafter_flops()
+        slots = min(config.train.anchors / config.data.max_length, 1) * costs.drafter.block_size
         # A span's GPUs take turns, so it is no faster than one: the shortest that fits is the best.
         for span in range(1, len(gpus)):
             for count in best_splits(
-                len(gpus), sizes.target_flops(), per_token + slots * per_slot, span
+                len(gpus), costs.target_flops(), per_token + slots * per_slot, span
             ):
                 spans = ["+".join(gpus[i * span : (i + 1) * span]) for i in range(count)]
                 yield spans, gpus[count * span :]

@@ -12,15 +12,16 @@ from asyncdflash.compile import key as fingerprint
 from asyncdflash.compile.compiler import remote_of
 from asyncdflash.config import Config
 from asyncdflash.model.drafter.objective import Objective
-from asyncdflash.model.drafter.spec import DrafterSpec, TargetSpec
+from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.features import why_never_packed
 from asyncdflash.model.target.pretrained import dtype_for, load_model_config
 from asyncdflash.model.target.spanning import devices_of
+from asyncdflash.model.target.spec import TargetSpec
 from asyncdflash.plan import recipe
 from asyncdflash.plan.feeding import Pace, pace_of
-from asyncdflash.plan.gpus import Card, visible_cards
-from asyncdflash.plan.memory import Sizes
-from asyncdflash.plan.placement import Layout, check_free, place
+from asyncdflash.plan.gpus import Gpu, visible_gpus
+from asyncdflash.plan.memory import Costs
+from asyncdflash.plan.placement import Placement, check_free, place
 from asyncdflash.runtime import devices
 from asyncdflash.runtime.cluster import claim_gpus, processes_started_here
 
@@ -39,24 +40,24 @@ class Plan:
     model_config: Any
     drafter: DrafterSpec
     dtype: torch.dtype
-    sizes: Sizes
-    layout: Layout
-    cards: dict[str, Card]
+    costs: Costs
+    placement: Placement
+    gpus: dict[str, Gpu]
     cores: int
     processes: int
-    machine_cards: dict[str, Card]  # of all those processes, under the machine's names
+    machine_gpus: dict[str, Gpu]  # of all those processes, under the machine's names
     why: str = ""  # there are that many
 
     @property
-    def machine_layouts(self) -> list[Layout]:
+    def machine_placements(self) -> list[Placement]:
         """The layout of each process, under the names that the machine gives its GPUs."""
-        each = len(self.machine_cards) // self.processes
-        return [_moved(self.layout, rank * each) for rank in range(self.processes)]
+        each = len(self.machine_gpus) // self.processes
+        return [_moved(self.placement, rank * each) for rank in range(self.processes)]
 
     @property
     def threads(self) -> int:
         """Per worker. CPU workers share the cores out; one that drives a GPU needs only one."""
-        lanes = max(role.count("cpu") for role in (self.layout.targets, self.layout.drafters))
+        lanes = max(role.count("cpu") for role in (self.placement.targets, self.placement.drafters))
         return max(1, self.cores // lanes) if lanes else 1
 
     @property
@@ -68,12 +69,12 @@ class Plan:
     @property
     def backend(self) -> str:
         """For the gradients between processes. NCCL can deadlock with two groups on one GPU."""
-        drafters = self.layout.drafters
+        drafters = self.placement.drafters
         return "nccl" if "cpu" not in drafters and len(set(drafters)) == len(drafters) else "gloo"
 
     @property
     def runnable(self) -> bool:
-        return self.layout.devices == ["cpu"] or torch.cuda.is_available()
+        return self.placement.devices == ["cpu"] or torch.cuda.is_available()
 
     def check_runnable(self) -> None:
         if not self.runnable:
@@ -83,15 +84,15 @@ class Plan:
             )
 
     def key_fields(self) -> dict[str, str]:
-        layout, compile_target = self.layout, self.config.compile.target
-        compiled_on = layout.devices if compile_target else layout.drafters
+        placement, compile_target = self.placement, self.config.compile.target
+        compiled_on = placement.devices if compile_target else placement.drafters
         fields = fingerprint.machine_fields(compiled_on, self.threads)
         fields |= fingerprint.drafter_fields(
-            self.drafter, layout.shapes, self.dtype, layout.drafters
+            self.drafter, placement.shapes, self.dtype, placement.drafters
         )
         if compile_target:
             depth = max(self.drafter.target_layers) + 1
-            fields |= fingerprint.target_fields(self.model_config, depth, layout.targets)
+            fields |= fingerprint.target_fields(self.model_config, depth, placement.targets)
         return fields
 
 
@@ -137,28 +138,28 @@ class _Planner:
                 self.target.model_type,
             )
         self.named = [*(config.workers.targets or []), *(config.workers.drafters or [])]
-        self.cards = {} if self.named and "cuda" not in "".join(self.named) else visible_cards()
-        devices.check_devices(self.named, len(self.cards))
-        self.dtype = dtype_for(config.target, torch.device("cuda" if self.cards else "cpu"))
+        self.gpus = {} if self.named and "cuda" not in "".join(self.named) else visible_gpus()
+        devices.check_devices(self.named, len(self.gpus))
+        self.dtype = dtype_for(config.target, torch.device("cuda" if self.gpus else "cpu"))
         trusted = config.target.trust_remote_code
-        self.sizes = Sizes(self.model_config, self.drafter, self.dtype, trusted)
+        self.costs = Costs(self.model_config, self.drafter, self.dtype, trusted)
 
     def choose(self) -> tuple[int, str]:
         """The fewest processes that run about as fast as any number that fits, and the reason."""
-        cards = list(self.cards.values())
+        gpus = list(self.gpus.values())
         if self.named:
             return 1, "the config names the workers' devices"
-        if len(cards) < 2:
-            return 1, "there is one GPU" if cards else "threads share the CPU's cores"
-        if len({(card.name, card.total) for card in cards}) > 1:
+        if len(gpus) < 2:
+            return 1, "there is one GPU" if gpus else "threads share the CPU's cores"
+        if len({(gpu.name, gpu.total) for gpu in gpus}) > 1:
             return 1, "the GPUs differ, so they cannot be shared evenly"
 
         def pace(count: int) -> Pace:
             plan = self._plan(count)
-            return pace_of(plan.config, self.sizes, plan.layout, count, cards[0].name, self.dtype)
+            return pace_of(plan.config, self.costs, plan.placement, count, gpus[0].name, self.dtype)
 
         best, paces = 1, {1: pace(1)}
-        for count in (n for n in range(2, len(cards) + 1) if len(cards) % n == 0):
+        for count in (n for n in range(2, len(gpus) + 1) if len(gpus) % n == 0):
             try:
                 paces[count] = pace(count)
             except InputError:
@@ -172,15 +173,15 @@ class _Planner:
         """The plan for this many processes, held against the free memory, and logged."""
         plan = self._plan(processes)
         for rank in range(processes):
-            layout = (self._plan(processes, rank) if rank else plan).layout
-            check_free(_moved(layout, rank * len(self.cards) // processes), self.sizes, self.cards)
-        layout = plan.layout
-        if layout.spans and not self.config.workers.targets:
-            spans = " and ".join(layout.targets)
+            placement = (self._plan(processes, rank) if rank else plan).placement
+            check_free(_moved(placement, rank * len(self.gpus) // processes), self.costs, self.gpus)
+        placement = plan.placement
+        if placement.spans and not self.config.workers.targets:
+            spans = " and ".join(placement.targets)
             log.info("the target does not fit on one GPU, so it spans %s", spans)
-        if self.cards and not layout.shapes.sparse:
+        if self.gpus and not placement.shapes.sparse:
             log.info("flex attention needs compiled drafters, all on GPUs; using slower attention")
-        if reason := self._why_eager(layout):
+        if reason := self._why_eager(placement):
             log.info("the target runs eagerly: %s", reason)
         if self.config.workers.reduce == "nccl" and plan.backend != "nccl":
             raise InputError(
@@ -189,10 +190,10 @@ class _Planner:
         return replace(plan, why=why)
 
     def _plan(self, processes: int, rank: int = 0) -> Plan:
-        config, cards = self.config, self._share(processes, rank)
+        config, gpus = self.config, self._share(processes, rank)
         cores = max(1, torch.get_num_threads() // processes)
         try:
-            layout = place(config, self.sizes, cards, cores)
+            placement = place(config, self.costs, gpus, cores)
         except InputError as error:
             if processes == 1:
                 raise
@@ -201,33 +202,33 @@ class _Planner:
                 "the optimiser's state is divided only among the GPUs of one"
             ) from None
         config = config.with_defaults(
-            workers={"targets": layout.targets, "drafters": layout.drafters},
+            workers={"targets": placement.targets, "drafters": placement.drafters},
             train={
-                "micro_tokens": layout.budget.tokens,
-                "checkpoint_activations": layout.checkpointing,
+                "micro_tokens": placement.budget.tokens,
+                "checkpoint_activations": placement.checkpointing,
             },
         )
         dtype = str(self.dtype).removeprefix("torch.")
-        compiled = self._why_eager(layout) is None
+        compiled = self._why_eager(placement) is None
         config = config.model_copy(
             update={
                 "target": config.target.model_copy(update={"dtype": dtype}),
                 "compile": config.compile.model_copy(update={"target": compiled}),
             }
         )
-        used = {device: card for device, card in cards.items() if device in layout.devices}
-        parts = config, self.model_config, self.drafter, self.dtype, self.sizes, layout
-        return Plan(*parts, used, cores, processes, self.cards)
+        used = {device: gpu for device, gpu in gpus.items() if device in placement.devices}
+        parts = config, self.model_config, self.drafter, self.dtype, self.costs, placement
+        return Plan(*parts, used, cores, processes, self.gpus)
 
-    def _share(self, processes: int, rank: int) -> dict[str, Card]:
+    def _share(self, processes: int, rank: int) -> dict[str, Gpu]:
         """The GPUs of one process, under the names that it gives them."""
-        each, left_over = divmod(len(self.cards), processes)
+        each, left_over = divmod(len(self.gpus), processes)
         if left_over:
             raise InputError(
-                f"workers.processes = {processes} cannot share {len(self.cards)} GPUs evenly; "
+                f"workers.processes = {processes} cannot share {len(self.gpus)} GPUs evenly; "
                 "change it, or CUDA_VISIBLE_DEVICES"
             )
-        share = {f"cuda:{i}": self.cards[f"cuda:{rank * each + i}"] for i in range(each)}
+        share = {f"cuda:{i}": self.gpus[f"cuda:{rank * each + i}"] for i in range(each)}
         if beyond := {d for name in self.named for d in devices_of(name)} - {"cpu", *share}:
             raise InputError(
                 f"with workers.processes = {processes}, each process has {', '.join(share)} and no "
@@ -236,13 +237,13 @@ class _Planner:
             )
         return share
 
-    def _why_eager(self, layout: Layout) -> str | None:
+    def _why_eager(self, placement: Placement) -> str | None:
         """None if the target is compiled, and empty if the config asks for it not to be."""
         asked, target = self.config.compile, self.target
         if not asked.enabled or asked.target is False:
             return ""
         reason = "it is quantised" if target.quantised else why_never_packed(target)
-        if layout.spans:
+        if placement.spans:
             reason = "it spans several devices"
         if target.experts and asked.target is None:
             reason = reason or "it routes tokens to experts (compile.target = true tries anyway)"
@@ -254,6 +255,8 @@ def moved(place: str, first: int) -> str:
     return re.sub(r"\d+", lambda index: str(first + int(index[0])), place)
 
 
-def _moved(layout: Layout, first: int) -> Layout:
-    targets = [moved(place, first) for place in layout.targets]
-    return replace(layout, targets=targets, drafters=[moved(d, first) for d in layout.drafters])
+def _moved(placement: Placement, first: int) -> Placement:
+    targets = [moved(place, first) for place in placement.targets]
+    return replace(
+        placement, targets=targets, drafters=[moved(d, first) for d in placement.drafters]
+    )

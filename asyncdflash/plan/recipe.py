@@ -11,7 +11,8 @@ from asyncdflash.base.errors import InputError
 from asyncdflash.config import Config
 from asyncdflash.data.store.tokenise import default_max_length
 from asyncdflash.model.drafter.folder import check_fits, find_drafter
-from asyncdflash.model.drafter.spec import DFlash2, DrafterSpec, TargetSpec, drafter_rope
+from asyncdflash.model.drafter.spec import DFlash2, DrafterSpec, drafter_rope
+from asyncdflash.model.target.spec import TargetSpec
 
 _SMALL_HIDDEN_SIZE = 1024
 _SMALL_RATES = {"adamw": 5e-4, "muon": 5e-3}

@@ -7,10 +7,9 @@ from typing import Any
 
 import orjson
 
-from asyncdflash.base.ownership import sealed
+from asyncdflash.base.ownership import with_checksum
 from asyncdflash.model.drafter.spec import DrafterSpec
-from asyncdflash.run.figures import Figures
-from asyncdflash.training.holdout import NEW_TOKENS
+from asyncdflash.run.figures import NEW_TOKENS, Figures
 
 
 def serving_commands(target: str, drafter: str, block_size: int) -> dict[str, str]:
@@ -70,4 +69,4 @@ def model_card(
             "",
         ]
     )
-    return sealed(card)
+    return with_checksum(card)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+NEW_TOKENS = 128  # the most that a held-out answer has
 FEWEST_PROMPTS = 8  # under this, even the error is too uncertain to go by
 _LOOP_RUN = 8  # tokens
 _LOOP_SHARE = 1 / 3

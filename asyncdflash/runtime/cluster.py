@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from asyncdflash.base.errors import InputError, RunError, first_line
-from asyncdflash.plan.gpus import visible_names
+from asyncdflash.runtime.devices import visible_names
 
 # Where the processes meet, as a URL of torch.distributed, if not where torchrun says.
 MEETING_PLACE = "ASYNCDFLASH_MEETING_PLACE"

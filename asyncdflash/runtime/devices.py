@@ -2,12 +2,40 @@
 
 import gc
 import itertools
+import os
+import subprocess
+import sys
 from collections.abc import Iterable
 
 import torch
 
 from asyncdflash.base.errors import InputError
 from asyncdflash.model.target.spanning import devices_of
+
+_COUNT_DEVICES = """
+import ctypes
+driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+print(count.value)
+"""
+
+
+def visible_names() -> list[str]:
+    """What CUDA_VISIBLE_DEVICES would call each visible GPU, found without starting CUDA here.
+
+    torch's own count starts CUDA where it cannot use NVML, as with MIG slices. After that, a
+    change to the variable has no effect.
+    """
+    if not torch.backends.cuda.is_built():
+        return []
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    listed = [name.strip() for name in (setting or "").split(",")]
+    if listed[0].startswith("MIG-"):
+        # Some drivers show a process only one slice, however many are listed.
+        return list(itertools.takewhile(lambda name: name.startswith("MIG-"), listed))
+    asked = subprocess.run([sys.executable, "-IS", "-c", _COUNT_DEVICES], capture_output=True)
+    count = int(asked.stdout or 0)  # With no driver, it prints nothing.
+    return listed[:count] if setting else [str(index) for index in range(count)]
 
 
 def default_devices() -> list[str]:

@@ -105,7 +105,7 @@ class Orchestrator:
         """Take these steps. `after` is awaited at each boundary, with the drafters at rest."""
         crew = self._crew
         ahead = lookahead(len(crew.targets), len(crew.drafters))
-        slots = [anyio.Semaphore(ahead) for _ in crew.drafters]
+        room = [anyio.Semaphore(ahead) for _ in crew.drafters]
         send_steps, steps = anyio.create_memory_object_stream[Step](ahead)
         wanted = [anyio.create_memory_object_stream[_Order](math.inf) for _ in crew.drafters]
         placed = [anyio.create_memory_object_stream[_Order](math.inf) for _ in crew.drafters]
@@ -123,13 +123,13 @@ class Orchestrator:
                 tasks.start_soon(read_ahead)
                 for i, worker in enumerate(crew.drafters):
                     tasks.start_soon(
-                        self._supply, tasks, worker, slots[i], wanted[i][1], placed[i][0]
+                        self._supply, tasks, worker, room[i], wanted[i][1], placed[i][0]
                     )
                 for _ in numbers:
                     step = await steps.receive()
                     async with anyio.create_task_group() as shares:
                         for i, (_send, orders) in enumerate(placed):
-                            shares.start_soon(self._learn, i, step, slots[i], orders)
+                            shares.start_soon(self._learn, i, step, room[i], orders)
                     await after(step, await self._optimise(step))
                 # Every order has been filled, so no job is abandoned.
                 tasks.cancel_scope.cancel()
@@ -177,7 +177,7 @@ class Orchestrator:
         self,
         tasks: TaskGroup,
         drafter: Worker,
-        slots: anyio.Semaphore,
+        room: anyio.Semaphore,
         wanted: ObjectReceiveStream[_Order],
         placed: ObjectSendStream[_Order],
     ) -> None:
@@ -187,12 +187,12 @@ class Orchestrator:
 
         async for order in wanted:
             # A bounded stream would not bound what producers hold, so the slot comes first.
-            await slots.acquire()
+            await room.acquire()
             tasks.start_soon(fill, order)
             await placed.send(order)
 
     async def _learn(
-        self, index: int, step: Step, slots: anyio.Semaphore, orders: ObjectReceiveStream[_Order]
+        self, index: int, step: Step, room: anyio.Semaphore, orders: ObjectReceiveStream[_Order]
     ) -> None:
         worker, learner = self._crew.drafters[index], self._learners[index]
         share = step.shares[index]
@@ -207,7 +207,7 @@ class Orchestrator:
             size = len(order.micro)
             await self._in_pieces(worker, "the drafter's pass", job, size, step.number, not left)
             order.features = []
-            slots.release()
+            room.release()
 
     async def _optimise(self, step: Step) -> Outcome:
         everyone, crew, label = self._learners, self._crew, "the gradient sum"

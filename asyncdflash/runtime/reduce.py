@@ -7,10 +7,10 @@ import torch.cuda.nccl
 from torch import Tensor
 
 
-def reduce_with_nccl(hands: Sequence[Sequence[Tensor]]) -> None:
+def reduce_with_nccl(shares: Sequence[Sequence[Tensor]]) -> None:
     """hands[r][i] is replica r's gradients of what replica i owns; hands[i][i] gets their sum."""
-    for owner in range(len(hands)):
-        if hands[owner][owner].numel():
-            torch.cuda.nccl.reduce([replica[owner] for replica in hands], root=owner)
-    for replica in hands:
+    for owner in range(len(shares)):
+        if shares[owner][owner].numel():
+            torch.cuda.nccl.reduce([replica[owner] for replica in shares], root=owner)
+    for replica in shares:
         torch.cuda.current_stream(replica[0].device).synchronize()

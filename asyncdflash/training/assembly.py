@@ -28,7 +28,7 @@ from asyncdflash.runtime.orchestrator import Extract, Orchestrator
 from asyncdflash.runtime.reduce import reduce_with_nccl
 from asyncdflash.runtime.worker import Worker
 from asyncdflash.training.features import KeptFeatures
-from asyncdflash.training.optimiser import Shard, deal
+from asyncdflash.training.optimiser import Shard, share_tensors
 from asyncdflash.training.replica import Replica
 from asyncdflash_cache import Cache
 
@@ -44,7 +44,7 @@ def compiler_for(plan: Plan, cluster: Cluster) -> Iterator[Compiler | None]:
         if plan.config.compile.enabled:
             cache, fields = plan.config.cache, plan.key_fields()
             serve = hand_over(cluster, Cache(cache.folder), fields)
-            with open_compiler(cache, fields, plan.layout.shapes, serve) as compiler:
+            with open_compiler(cache, fields, plan.placement.shapes, serve) as compiler:
                 yield compiler
         else:
             yield None
@@ -63,8 +63,8 @@ class Assembly:
     ) -> None:
         self.plan, self.compiler, self.cluster, self._kept = plan, compiler, cluster, kept
         self.crew = Crew(
-            [devices_of(place)[0] for place in plan.layout.targets],
-            plan.layout.drafters,
+            [devices_of(place)[0] for place in plan.placement.targets],
+            plan.placement.drafters,
             threads=plan.threads,
             cores=plan.cores,
             timeout_seconds=plan.config.workers.timeout_seconds,
@@ -78,7 +78,7 @@ class Assembly:
         """One at a time: transformers changes process-wide state while it loads."""
         loaded: dict[str, Target] = {}
         with phase("loading the target"):
-            for worker, place in zip(self.crew.targets, self.plan.layout.targets, strict=True):
+            for worker, place in zip(self.crew.targets, self.plan.placement.targets, strict=True):
                 if place not in loaded:
                     loaded[place] = await self.crew.alone(worker, "loading", partial(load, place))
                     if place != "cpu":
@@ -95,7 +95,10 @@ class Assembly:
         train = self.plan.config.train
         kernels = self.compiler.regions.kernels if self.compiler else Kernels()
         placed = {w.device: (target.embedding, target.head) for w, target in self.targets.items()}
-        hands, layout = deal(spec.shapes(), len(self.crew.drafters)), self.plan.layout
+        shares, placement = (
+            share_tensors(spec.shapes(), len(self.crew.drafters)),
+            self.plan.placement,
+        )
 
         def build(device: str, index: int) -> Shard:
             if device not in placed:
@@ -104,13 +107,13 @@ class Assembly:
             replica = Replica(
                 spec,
                 *placed[device],
-                layout.shapes,
+                placement.shapes,
                 kernels,
                 self.plan.objective,
-                layout.checkpointing,
+                placement.checkpointing,
             )
             across = partial(self.cluster.sum_gradients, index)
-            return Shard(replica, hands, index, train, across)
+            return Shard(replica, shares, index, train, across)
 
         for index, worker in enumerate(self.crew.drafters):
             job = partial(build, str(worker.device), index)
@@ -120,12 +123,12 @@ class Assembly:
         return [partial(self._extract, self.targets[worker]) for worker in self.crew.targets]
 
     def orchestrator(self, updates: int, on_event: Callable[..., None]) -> Orchestrator:
-        config, hands = self.plan.config, [shard.hands for shard in self.shards]
+        config, shares = self.plan.config, [shard.shares for shard in self.shards]
 
         async def total(loss: float, step: int) -> float:
             return await self.exchange(partial(self.cluster.total, loss), step)
 
-        nccl = partial(reduce_with_nccl, hands) if config.workers.reduce == "nccl" else None
+        nccl = partial(reduce_with_nccl, shares) if config.workers.reduce == "nccl" else None
         parts = self.crew, self.extractors(), self.shards
         return Orchestrator(*parts, config.train.clip, updates, on_event, total, nccl)
 
@@ -166,7 +169,7 @@ class Assembly:
 
     def _extract(self, target: Target, samples: Sequence[Sample]) -> list[Tensor]:
         # Uncompiled layers take any length as it is.
-        pad = self.plan.layout.shapes.pad if self._compile_target else int
+        pad = self.plan.placement.shapes.pad if self._compile_target else int
         compute = partial(target.features, pad=pad)
         if self._kept:
             return self._kept.features(samples, compute)
@@ -177,7 +180,7 @@ class Assembly:
         if self.compiler and self._compile_target:
             regions = self.compiler.regions
             regions.compile_layers(target.layers)
-            target.sparse = self.plan.layout.shapes.sparse and target.device.type == "cuda"
+            target.sparse = self.plan.placement.shapes.sparse and target.device.type == "cuda"
             try:
                 job()
                 self.compiler.cover()
@@ -202,7 +205,7 @@ class Assembly:
 
     def _example(self, device: torch.device) -> Sample:
         """On a GPU the largest micro-batch, so that a run that would not fit fails now."""
-        shapes, block_size = self.plan.layout.shapes, self.plan.drafter.block_size
+        shapes, block_size = self.plan.placement.shapes, self.plan.drafter.block_size
         tokens, rows = shapes.tokens, shapes.rows
         if device.type == "cpu":
             tokens, rows = min(tokens, 32), min(rows, max(32, block_size))

@@ -23,11 +23,10 @@ from asyncdflash.decoding import lookup
 from asyncdflash.decoding.authorship import are_foreign
 from asyncdflash.decoding.batched import complete
 from asyncdflash.model.target.pretrained import stop_tokens
-from asyncdflash.run.figures import Answer
+from asyncdflash.run.figures import NEW_TOKENS, Answer
 from asyncdflash.training.dataset import Dataset
 
 FORMAT = 1
-NEW_TOKENS = 128
 _TEXT_PROMPT = 32  # plain text has no prompt, so its opening serves as one
 
 

@@ -10,9 +10,6 @@ from typing import Any
 import orjson
 
 from asyncdflash.base.errors import InputError
-from asyncdflash.config import TargetConfig
-from asyncdflash.model.target.checksum import tensor_spans
-from asyncdflash.model.target.pretrained import weight_files
 from asyncdflash.plan.planner import Plan
 from asyncdflash.training.dataset import Dataset
 
@@ -20,13 +17,12 @@ _TRAIN = (
     *("steps", "epochs", "step_tokens", "anchors", "loss", "gamma", "vocabulary", "optimizer"),
     *("lr", "lr_warmup", "weight_decay", "clip"),
 )
-_SAMPLE_BYTES = 4096
 
 
 def of_settings(plan: Plan) -> dict[str, Any]:
     """The part that is known before the data is read."""
     config = plan.config
-    target = asdict(plan.sizes.target)
+    target = asdict(plan.costs.target)
     drafter = config.drafter.model_dump(exclude={"init", "mask_token_id"})
     values = {
         "seed": config.seed,
@@ -70,7 +66,7 @@ def of_process(plan: Plan, settings: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "asyncdflash's source": source.hexdigest()[:16],
         **{name: importlib.metadata.version(name) for name in ("torch", "transformers")},
-        "the number of workers.drafters": len(plan.layout.drafters),
+        "the number of workers.drafters": len(plan.placement.drafters),
         "the gradients' backend": plan.backend,
         **{
             f"{name}.{key}": value
@@ -112,25 +108,3 @@ def check_same(now: Mapping[str, Any], before: Mapping[str, Any], run: Path) -> 
 
 def _shown(value: Any) -> Any:
     return "unset" if value is None else value
-
-
-def weights_digest(target: TargetConfig) -> str:
-    """From the start of every tensor. It is all that a run of format 1 knows of its target."""
-    samples: dict[str, str] = {}
-    for path in weight_files(target):
-        samples |= _samples(path)
-    return hashlib.sha256(orjson.dumps(samples, option=orjson.OPT_SORT_KEYS)).hexdigest()[:16]
-
-
-def _samples(path: Path) -> dict[str, str]:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        if path.suffix == ".safetensors":
-            spans = tensor_spans(path, file)
-        else:
-            spans = {f"{path.name}:{i}": (size * i // 1024, size) for i in range(1024)}
-        samples = {}
-        for name, (start, stop) in spans.items():
-            file.seek(start)
-            samples[name] = hashlib.sha256(file.read(min(_SAMPLE_BYTES, stop - start))).hexdigest()
-    return samples

@@ -43,10 +43,12 @@ _MEASUREMENTS, _LEAST_STEPS_BETWEEN = 5, 25
 
 def read_step(plan: Plan, steps: Steps, cluster: Cluster, number: int) -> Step:
     """Every process works the whole step out, and keeps its own shares."""
-    train, layout, block_size = plan.config.train, plan.layout, plan.drafter.block_size
+    train, placement, block_size = plan.config.train, plan.placement, plan.drafter.block_size
     assert train.lr
     samples, size = steps.samples(number), cluster.size
-    shares = share_out(samples, size * len(layout.drafters), layout.budget, plan.sizes.anchor_cost)
+    shares = share_out(
+        samples, size * len(placement.drafters), placement.budget, plan.costs.anchor_cost
+    )
     slots = np.zeros((size, block_size - 1), np.int64)
     for replica, share in enumerate(shares):
         for sample in itertools.chain(*share):
@@ -85,7 +87,7 @@ class Loop:
         self._crew, self._train = assembly.crew, assembly.plan.config.train
         crew = self._crew
         self.orchestrator = assembly.orchestrator(summary.steps - summary.skipped_steps, self.event)
-        self._monitor = Monitor(crew.targets, crew.drafters, assembly.plan.cards)
+        self._monitor = Monitor(crew.targets, crew.drafters, assembly.plan.gpus)
         self._timeline = Timeline(run.timeline, crew.workers) if self._train.timeline else None
         self._saver = Saver(crew, run, self._train, self.event)
         replicas = [shard.replica for shard in assembly.shards]

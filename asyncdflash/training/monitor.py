@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 import psutil
 
-from asyncdflash.plan.gpus import Card
+from asyncdflash.plan.gpus import Gpu
 from asyncdflash.plan.placement import best_splits
 from asyncdflash.runtime.worker import Worker
 
@@ -22,15 +22,15 @@ _WORTH_SAYING = 1.15
 
 class Monitor:
     def __init__(
-        self, targets: Sequence[Worker], drafters: Sequence[Worker], cards: Mapping[str, Card]
+        self, targets: Sequence[Worker], drafters: Sequence[Worker], gpus: Mapping[str, Gpu]
     ) -> None:
         self._targets, self._drafters = targets, drafters
         self._busy = {worker: worker.busy_seconds for worker in (*targets, *drafters)}
-        self._cards = cards
+        self._gpus = gpus
         self._since = time.monotonic()
         self._work: deque[tuple[float, float]] = deque(maxlen=_LASTING_SAMPLES)
         # Workers name only the first GPU of a span, so there is no sound advice for those.
-        self._warned = len(cards) > len(self._busy)
+        self._warned = len(gpus) > len(self._busy)
 
     @property
     def due(self) -> bool:
@@ -57,7 +57,7 @@ class Monitor:
         }
         return {
             "workers": workers,
-            "gpus": {name: card.reading() for name, card in self._cards.items()},
+            "gpus": {name: gpu.reading() for name, gpu in self._gpus.items()},
             "host": {"memory_gb": round(psutil.Process().memory_info().rss / 2**30, 3)},
         }
 
@@ -66,12 +66,12 @@ class Monitor:
             [str(w.device) for w in role] for role in (self._targets, self._drafters)
         )
         target_work, drafter_work = map(sum, zip(*self._work, strict=True))
-        if advice := better_layout(targets, drafters, target_work, drafter_work):
+        if advice := better_placement(targets, drafters, target_work, drafter_work):
             self._warned = True
             log.warning("%s", advice)
 
 
-def better_layout(
+def better_placement(
     targets: list[str], drafters: list[str], target_work: float, drafter_work: float
 ) -> str | None:
     """Advice, where devices have one role each and that role's share of the work is far off."""

@@ -34,30 +34,30 @@ def is_matrix(name: str, shape: Sequence[int]) -> bool:
     return len(shape) == 2 and name not in (PREDECESSORS, SUCCESSORS)
 
 
-def deal(shapes: Mapping[str, tuple[int, ...]], owners: int) -> list[list[str]]:
+def share_tensors(shapes: Mapping[str, tuple[int, ...]], owners: int) -> list[list[str]]:
     """The names that each owner gets, balanced by size."""
-    hands: list[list[str]] = [[] for _ in range(owners)]
+    shares: list[list[str]] = [[] for _ in range(owners)]
     for name in sorted(shapes, key=lambda name: -math.prod(shapes[name])):
-        min(hands, key=lambda hand: sum(math.prod(shapes[held]) for held in hand)).append(name)
-    return hands
+        min(shares, key=lambda share: sum(math.prod(shapes[held]) for held in share)).append(name)
+    return shares
 
 
 class Shard:
     def __init__(
         self,
         replica: Replica,
-        hands: Sequence[Sequence[str]],
+        shares: Sequence[Sequence[str]],
         index: int,
         train: TrainConfig,
         sum_across_processes: Callable[[Tensor], None],
     ) -> None:
         """The shard of replica `index`, which owns the tensors named in `hands[index]`."""
         self.replica, self._index, self._weight_decay = replica, index, train.weight_decay
-        self.names = names = hands[index]
+        self.names = names = shares[index]
         self._sum_across_processes = sum_across_processes
-        self.hands = [replica.join_gradients(hand) for hand in hands]
+        self.shares = [replica.join_gradients(share) for share in shares]
         # The owned weights again, end to end, so that each other replica takes them in one copy.
-        owned = [replica.weights[name] for name in names] if len(hands) > 1 else []
+        owned = [replica.weights[name] for name in names] if len(shares) > 1 else []
         self._sizes = [weight.numel() for weight in owned]
         self._outbox = replica.feature_scale.new_empty(sum(self._sizes))
         # In float32 the masters are the replica's own weights, not a copy.
@@ -94,9 +94,9 @@ class Shard:
 
         Returns this replica's loss, and the squared norm of the sum.
         """
-        replica, total = self.replica, self.hands[self._index]
+        replica, total = self.replica, self.shares[self._index]
         for other in self._others(shards):
-            total += other.hands[self._index].to(replica.device)
+            total += other.shares[self._index].to(replica.device)
         self._sum_across_processes(total)
         norm = torch.nn.utils.get_total_norm([replica.gradients[name] for name in self.names])
         loss, norm = torch.stack((replica.loss, norm.to(replica.loss))).tolist()

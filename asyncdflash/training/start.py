@@ -24,7 +24,7 @@ from asyncdflash.data.store.prompts import Keys
 from asyncdflash.decoding.batched import Capture
 from asyncdflash.generate.journal import begun_by_first_release
 from asyncdflash.model.drafter.folder import Saved, load_drafter
-from asyncdflash.model.target.checksum import weights_checksum
+from asyncdflash.model.target.checksum import weights_checksum, weights_digest
 from asyncdflash.model.target.pretrained import load_tokenizer
 from asyncdflash.plan.planner import Plan, make_plan
 from asyncdflash.run.checkpoint import Record
@@ -96,7 +96,7 @@ def starting(config: Config, out: Path, cluster: Cluster) -> Iterator[Start]:
         began = date.fromisoformat(day)
 
         # They may download the weights, so nothing calls them before the data has been checked.
-        sampled = functools.cache(functools.partial(identity.weights_digest, config.target))
+        sampled = functools.cache(functools.partial(weights_digest, config.target))
         checksum = functools.cache(functools.partial(weights_checksum, config))
         # Processes that see the leader's folder share what they compute.
         with cluster.together():

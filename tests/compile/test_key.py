@@ -105,7 +105,7 @@ def test_the_source_of_compiled_code_changes_the_key_and_its_path_does_not(
     monkeypatch.setattr(fingerprint, "__file__", str(copy / "compile" / "key.py"))
     (copy / "train.py").write_text("")
     assert key(run) == before
-    (copy / "model" / "layers.py").write_text("")
+    (copy / "model" / "drafter" / "layers.py").write_text("")
     assert key(run) != before
 
 

@@ -19,7 +19,7 @@ import transformers
 from asyncdflash.doctor import machine, steps
 from asyncdflash.doctor.made_up import save_target
 from asyncdflash.doctor.trial import on_device, take_steps
-from asyncdflash.plan.gpus import Card
+from asyncdflash.plan.gpus import Gpu
 from asyncdflash.training.optimiser import Shard
 from benchmarks.shapes import qwen3_8b
 from tests.runs import ROOT
@@ -154,7 +154,7 @@ def test_a_gpu_that_torch_cannot_use_fails_and_so_does_a_run_too_large(
 def test_a_card_needs_bf16_and_kernels(monkeypatch, capability, told):
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_90"])
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    check = machine.check_cards({"cuda:0": Card("X", 0, 0)})
+    check = machine.check_gpus({"cuda:0": Gpu("X", 0, 0)})
     assert told in check.detail and (check.status == "passed") == (capability == (8, 9))
 
 

@@ -6,8 +6,8 @@ import pynvml
 import pytest
 import torch
 
-from asyncdflash.plan.gpus import visible_cards
-from asyncdflash.training.monitor import Monitor, better_layout
+from asyncdflash.plan.gpus import visible_gpus
+from asyncdflash.training.monitor import Monitor, better_placement
 from benchmarks.shapes import hybrid_27b, qwen3_8b
 from tests.runs import ROOT
 
@@ -135,7 +135,7 @@ def test_a_torch_that_cannot_use_the_gpu_does_not_fall_back_in_silence(gpus, tin
 def test_cuda_visible_devices_renumbers_the_cards(gpus, monkeypatch, setting, names):
     gpus([24, 80, 96])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
-    found = {device: card.name for device, card in visible_cards().items()}
+    found = {device: card.name for device, card in visible_gpus().items()}
     assert found == {f"cuda:{i}": f"card {name}" for i, name in enumerate(names)}
 
 
@@ -145,7 +145,7 @@ def test_cudas_own_order_wins_and_a_card_that_nvml_lacks_is_said_so(gpus, monkey
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setattr(torch.cuda, "get_device_properties", seen.__getitem__)
-    cards = visible_cards()
+    cards = visible_gpus()
     assert [card.total // GB for card in cards.values()] == [80, 24, 1]
     assert "no NVML for cuda:2" in caplog.text
     assert cards["cuda:2"].reading() == {}
@@ -160,7 +160,7 @@ def test_the_monitor_reports_and_warns_once_of_a_lasting_imbalance(gpus, caplog)
     gpus([80] * 4)
     targets = [Busy(f"target-{i}", f"cuda:{i}") for i in range(3)]
     drafter = Busy("drafter-0", "cuda:3")
-    monitor = Monitor(targets, [drafter], visible_cards())
+    monitor = Monitor(targets, [drafter], visible_gpus())
     for count in range(30):
         drafter.busy_seconds += 10
         targets[0].busy_seconds += 3
@@ -175,6 +175,6 @@ def test_the_monitor_reports_and_warns_once_of_a_lasting_imbalance(gpus, caplog)
 
 
 def test_a_balanced_or_shared_layout_gets_no_advice():
-    assert better_layout(["cuda:0"], ["cuda:1"], 10, 11) is None
-    assert better_layout(["cuda:0"], ["cuda:0"], 1, 11) is None
-    assert "both roles" in better_layout(["cuda:0"], ["cuda:1"], 1, 11)
+    assert better_placement(["cuda:0"], ["cuda:1"], 10, 11) is None
+    assert better_placement(["cuda:0"], ["cuda:0"], 1, 11) is None
+    assert "both roles" in better_placement(["cuda:0"], ["cuda:1"], 1, 11)

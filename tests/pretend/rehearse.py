@@ -12,10 +12,11 @@ import logging
 import os
 import sys
 import time
+from importlib import import_module
+from importlib.util import find_spec
 
 import orjson
 
-from asyncdflash.base import process
 from asyncdflash_cli.main import main
 
 
@@ -60,11 +61,12 @@ class Counters(logging.Handler):
 
 def skip_first_weights():
     """They take half a minute of the host at full size, and no pretend kernel reads them."""
-    process.set_up()
+    # Release 0.1.0 has these two modules in other folders.
+    base, drafter = ("base.", "drafter.") if find_spec("asyncdflash.base") else ("", "")
+    import_module(f"asyncdflash.{base}process").set_up()
     import torch
 
-    from asyncdflash.model.drafter import initial
-
+    initial = import_module(f"asyncdflash.model.{drafter}initial")
     zero = torch.zeros(())
     initial.initial_weights = lambda spec, *_: {n: zero.expand(s) for n, s in spec.shapes().items()}
     initial.look_nearby = lambda *_: None

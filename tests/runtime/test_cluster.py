@@ -176,7 +176,7 @@ def test_each_process_of_a_machine_sees_its_own_gpus_from_zero(
         os, "environ", environment | ({"CUDA_VISIBLE_DEVICES": visible} if visible else {})
     )
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
-    monkeypatch.setattr("asyncdflash.plan.gpus._COUNT_DEVICES", "print(4)")
+    monkeypatch.setattr("asyncdflash.runtime.devices._COUNT_DEVICES", "print(4)")
     # Either can start CUDA in this process, which would fix the list before it is narrowed.
     monkeypatch.delattr(torch.cuda, "device_count")
     monkeypatch.delattr(torch.cuda, "is_available")

@@ -67,7 +67,7 @@ def test_remote_code_runs_only_when_asked(tiny_run, refused, tmp_path):
 
 
 def test_bad_data_before_any_weights_are_fetched(tiny_run, refused, tmp_path, monkeypatch):
-    monkeypatch.setattr("asyncdflash.training.identity.weight_files", pytest.fail)
+    monkeypatch.setattr("asyncdflash.model.target.checksum.weight_files", pytest.fail)
     data = tmp_path / "chats.jsonl"
     run = Run(tiny_run.target, data, tiny_run.out)
     refused(run, "chats.jsonl")

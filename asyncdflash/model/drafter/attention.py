@@ -18,7 +18,7 @@ from torch import Tensor
 from asyncdflash.model.transfer import upload
 
 # A small group wastes the least arithmetic, and a large one takes the fewest launches.
-_GROUP_ROWS = {"cpu": 64, "cuda": 512}
+_CPU_GROUP_ROWS, _GPU_GROUP_ROWS = 64, 512
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ class GroupedAttention:
     def __init__(self, seen: Visibility, device: torch.device) -> None:
         self.block_size = seen.block_size
         self.first, self.stop = upload(seen.first, device), upload(seen.stop, device)
-        self.groups = list(_groups(seen, _GROUP_ROWS[device.type]))
+        most = _CPU_GROUP_ROWS if device.type == "cpu" else _GPU_GROUP_ROWS
+        self.groups = list(_groups(seen, most))
 
     def __call__(self, *tensors: Tensor) -> Tensor:
         return _Recomputed.apply(self, *tensors)

@@ -3,7 +3,8 @@
 from dataclasses import asdict, fields
 from typing import Any
 
-from asyncdflash.model.drafter.spec import DFlash2, DrafterSpec, drafter_rope, read_rope
+from asyncdflash.model.drafter.spec import DFlash2, DrafterSpec, drafter_rope
+from asyncdflash.model.target.spec import read_rope
 
 ARCHITECTURES = {"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel"}
 

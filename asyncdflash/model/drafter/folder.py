@@ -13,7 +13,8 @@ from torch import Tensor
 from asyncdflash.base.errors import InputError, first_line
 from asyncdflash.base.files import expanded, write_atomically, write_json
 from asyncdflash.model.drafter.description import departures, from_json, to_json
-from asyncdflash.model.drafter.spec import DrafterSpec, TargetSpec
+from asyncdflash.model.drafter.spec import DrafterSpec
+from asyncdflash.model.target.spec import TargetSpec
 
 FORMAT = 1
 # speculators stores copies of these beside a drafter.

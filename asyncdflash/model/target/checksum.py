@@ -20,13 +20,14 @@ import orjson
 from asyncdflash.base.errors import InputError
 from asyncdflash.base.files import write_json
 from asyncdflash.base.progress import phase
-from asyncdflash.config import Config
+from asyncdflash.config import Config, TargetConfig
 from asyncdflash.model.target.pretrained import weight_files
 from asyncdflash_cache import Cache
 
 FORMAT = 1
 _CHUNK_BYTES = 2**22
 _READERS = 8
+_SAMPLE_BYTES = 4096
 
 
 def weights_checksum(config: Config) -> str:
@@ -93,3 +94,25 @@ def _read(path: Path) -> int:
                 digest.update(zlib.crc32(file.read(min(_CHUNK_BYTES, stop - at))).to_bytes(4))
             total ^= int.from_bytes(digest.digest()[:8])
     return total
+
+
+def weights_digest(target: TargetConfig) -> str:
+    """From the start of every tensor. It is all that a run of format 1 knows of its target."""
+    samples: dict[str, str] = {}
+    for path in weight_files(target):
+        samples |= _samples(path)
+    return hashlib.sha256(orjson.dumps(samples, option=orjson.OPT_SORT_KEYS)).hexdigest()[:16]
+
+
+def _samples(path: Path) -> dict[str, str]:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        if path.suffix == ".safetensors":
+            spans = tensor_spans(path, file)
+        else:
+            spans = {f"{path.name}:{i}": (size * i // 1024, size) for i in range(1024)}
+        samples = {}
+        for name, (start, stop) in spans.items():
+            file.seek(start)
+            samples[name] = hashlib.sha256(file.read(min(_SAMPLE_BYTES, stop - start))).hexdigest()
+    return samples

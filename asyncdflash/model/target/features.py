@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from asyncdflash.base.errors import InputError, first_line
-from asyncdflash.model.drafter.spec import TargetSpec
 from asyncdflash.model.target import packing
+from asyncdflash.model.target.spec import TargetSpec
 from asyncdflash.model.transfer import upload
 
 Tokens = NDArray[np.int32]
@@ -96,7 +96,7 @@ class Target:
     def _packed(
         self, conversations: Sequence[Tokens], pad: Callable[[int], int], **options: Any
     ) -> list[Tensor]:
-        row = packing.Row(conversations)
+        row = packing.PackedRow(conversations)
         tokens, positions = row.padded(pad(len(row.tokens)))
         if self.sparse:
             options["row_masks"] = {

@@ -24,7 +24,7 @@ ATTENTION = "asyncdflash_packed"
 _WINDOW_ROWS = 1024
 
 
-class Row:
+class PackedRow:
     def __init__(self, conversations: Sequence[NDArray[np.int32]]) -> None:
         # Each conversation keeps a token of its own, so that its start shows as a jump.
         shortest = min(map(len, conversations)) - 1

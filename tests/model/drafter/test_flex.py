@@ -115,7 +115,7 @@ def test_loss_and_gradients_equal_the_cpu_path_at_changing_shapes(case, monkeypa
 )
 def test_the_targets_mask_lets_a_token_see_its_own_conversation_alone(lengths, opening, window):
     conversations = [np.repeat([0, 1 + i], [opening, length]) for i, length in enumerate(lengths)]
-    row = packing.Row(conversations)
+    row = packing.PackedRow(conversations)
     _, (positions,) = row.padded(SHAPES.pad(len(row.tokens)))
     first, stop, own_first, own_stop, *lists = packing.row_mask(positions, window)
     key = np.arange(len(positions))[:, None]

@@ -131,7 +131,7 @@ def test_a_rope_that_follows_the_length_is_never_packed(tmp_path):
 
 
 def test_a_shared_opening_is_computed_once():
-    row = packing.Row(conversations())
+    row = packing.PackedRow(conversations())
     assert (row.shared, len(row.tokens)) == (3, 3 + 30 + 1 + 17)
 
 
