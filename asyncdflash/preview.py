@@ -32,7 +32,7 @@ def preview(config: Config) -> dict[str, Any]:
         "micro_tokens": placement.budget.tokens,
         "checkpoint_activations": placement.checkpointing,
         "compile_target": config.compile.target,
-        "shapes": {"tokens": placement.shapes.tokens, "slots": placement.shapes.rows},
+        "shapes": {"tokens": placement.shapes.tokens, "slots": placement.shapes.slots},
         "steps": _steps(config),
         **_cache(plan),
     }

@@ -39,7 +39,7 @@ def check(drafter: DFlashDraftModel, saved, target, output: torch.Tensor, start:
     hidden = drafter(positions, noise_embedding=embedding[block][None], target_hidden=features)
     ours = Draft(saved.spec, saved.weights, embedding, head.weight)
     ours.extend(features[0])
-    if saved.spec.dflash2:
+    if saved.spec.kind.name == "dflash2":
         path = drafter.propose(hidden[:, 1:], output[:, start], head, 0.0)[0]
         chosen, _ = ours.propose(block[0], len(block), lambda rows: rows.argmax(1).tolist())
         assert chosen == path[0].tolist()
@@ -59,7 +59,7 @@ def main() -> None:
     values = {"target.model": saved.target, "generate.max_new_tokens": 128}
     named = load_config(flags=values).target
     target, tokenizer = load_model(named, torch.device("cpu")), load_tokenizer(named)
-    kind = DFlash2DraftModel if saved.spec.dflash2 else DFlashDraftModel
+    kind = DFlash2DraftModel if saved.spec.kind.name == "dflash2" else DFlashDraftModel
     drafter, found = kind.from_pretrained(
         options.drafter, dtype=torch.float32, output_loading_info=True
     )

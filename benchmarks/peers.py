@@ -74,6 +74,7 @@ def plain(workload: Workload, target: Any, clock: Clock) -> Peer:
         for name, weight in initial_weights(spec, head, 0).items()
     }
     pieces = {name: piece for name, piece in vars(Kernels()).items() if piece}
+    del pieces["by_slot"]  # It picks a kind's own function, and the paper's drafter has none.
     kernels = Kernels(**{name: torch.compile(one, dynamic=False) for name, one in pieces.items()})
     drafter = Drafter(spec, weights, embedding, kernels)
     decay = torch.exp(-(torch.arange(spec.block_size, device=device) - 1) / plan.config.train.gamma)

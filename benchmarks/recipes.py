@@ -38,7 +38,7 @@ from asyncdflash.runtime.cluster import Cluster
 from asyncdflash.training.dataset import prepare_dataset
 from asyncdflash.training.holdout import acceptance_length
 from asyncdflash.training.loop import read_step
-from asyncdflash.training.optimiser import Shard, deal, learning_rate
+from asyncdflash.training.optimiser import Shard, learning_rate, share_tensors
 from asyncdflash.training.replica import Replica
 from benchmarks.workloads import SMOLLM2
 
@@ -91,7 +91,7 @@ class Bench:
         replica = Replica(spec, *tables, plan.placement.shapes, Kernels(), plan.objective, False)
         if train.vocabulary == "seen":
             replica.restrict(seen_tokens(dataset.store, dataset.trained, spec.vocab_size))
-        shard = Shard(replica, deal(spec.shapes(), 1), 0, train, lambda _: None)
+        shard = Shard(replica, share_tensors(spec.shapes(), 1), 0, train, lambda _: None)
         weights = initial_weights(spec, target.head, plan.config.seed)
         first = [self.features(sample) for sample in self.whole[:4]]
         scale = feature_scale(first) ** ("scale" not in without)

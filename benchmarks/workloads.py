@@ -13,7 +13,7 @@ import transformers
 
 from asyncdflash.config import load_config
 from asyncdflash.data.steps import Sample, Steps
-from asyncdflash.model.target.packing import Row
+from asyncdflash.model.target.packing import PackedRow
 from asyncdflash.model.target.pretrained import load_model, load_tokenizer
 from asyncdflash.plan.planner import make_plan
 from asyncdflash.runtime import devices
@@ -125,7 +125,7 @@ class Workload:
         whole_layer = hidden * (2 * queries + keys + 3 * spec.mlp_size)
         convolutions = sum(math.prod(s) for n, s in spec.shapes().items() if "kernel_proj" in n)
         depth = max(spec.target_layers) + 1
-        distinct = len(Row([sample.context for sample in samples]).tokens)
+        distinct = len(PackedRow([sample.context for sample in samples]).tokens)
         flops = distinct * (sizes.target_flops() + sizes.drafter_flops()[0])
         for sample in samples:
             blocks, trained = len(sample.anchors), int(sample.trained(spec.block_size).sum())
@@ -133,7 +133,9 @@ class Workload:
             weights = (spec.layers - 1) * rows * whole_layer + trained * whole_layer
             weights += (rows - trained) * hidden * keys  # untrained slots are still attended to
             weights -= (rows - blocks) * hidden * (queries + keys)  # mask slots enter alike
-            if spec.dflash2:  # each slot takes from the one before, so no row can be spared
+            if (
+                spec.kind.layer.mixes_slots
+            ):  # each slot takes from the one before, so no row can be spared
                 weights = rows * (spec.layers * whole_layer + convolutions)
             seen = float(sample.anchors.mean()) + spec.block_size
             flops += 6 * weights + 4 * trained * hidden * spec.vocab_size

@@ -32,7 +32,7 @@ def authors_model(spec, weights):
 
 
 def authors_class(spec):
-    return DFlash2DraftModel if spec.dflash2 else DFlashDraftModel
+    return DFlash2DraftModel if spec.kind.name == "dflash2" else DFlashDraftModel
 
 
 @torch.no_grad()

@@ -30,14 +30,14 @@ class Regions:
         self._shapes = shapes
         self._all: list[Region] = []
         eager = Kernels()
-        either = max(shapes.tokens, shapes.rows)
+        either = max(shapes.tokens, shapes.slots)
         self.kernels = Kernels(
             rms_norm=self._by_rows(eager.rms_norm, 1, either),
             norm_and_rotate=self._by_rows(eager.norm_and_rotate, 3, either),
-            after_attention=self._by_rows(eager.after_attention, 2, shapes.rows),
-            mlp=self._by_rows(eager.mlp, 1, shapes.rows),
-            convolve=self._by_rows(eager.convolve, 3, shapes.rows),
-            fold_tile=self._add(Region(eager.fold_tile, _fold_axes, self._ladder(shapes.rows))),
+            after_attention=self._by_rows(eager.after_attention, 2, shapes.slots),
+            mlp=self._by_rows(eager.mlp, 1, shapes.slots),
+            by_slot=functools.cache(functools.partial(self._by_rows, most=shapes.slots)),
+            fold_tile=self._add(Region(eager.fold_tile, _fold_axes, self._ladder(shapes.slots))),
             flex=self._with_mask(eager.flex, rows=3, tokens=2),
             whole_layer=self._with_mask(whole_layer, rows=4, tokens=3),
         )
@@ -85,7 +85,7 @@ class Regions:
 
     def _both_ladders(self) -> Iterator[Sizes]:
         shapes = self._shapes
-        for rows, tokens in itertools.product(*map(shapes.ladder, (shapes.rows, shapes.tokens))):
+        for rows, tokens in itertools.product(*map(shapes.ladder, (shapes.slots, shapes.tokens))):
             tiles = {"row tiles": rows // TILE, "key tiles": (rows + tokens) // TILE}
             yield {"rows": rows, "tokens": tokens, **tiles}
 

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 
 from asyncdflash.compile.shapes import Shapes
+from asyncdflash.model.drafter.kinds import KINDS
 from asyncdflash.model.drafter.spec import DrafterSpec
 
-# The files whose code is traced, or that decide how it is.
+# The files whose code is traced, or that decide how it is. Each kind's own file counts too.
 SOURCES = (
     "compile/internals.py",
     "compile/kernels.py",
@@ -31,7 +32,7 @@ SOURCES = (
 )
 _DRAFTER = (
     *("layers", "block_size", "hidden_size", "vocab_size", "heads", "kv_heads", "head_dim"),
-    *("mlp_size", "norm_eps", "logit_multiplier", "logit_cap", "kind"),
+    *("mlp_size", "norm_eps", "logit_multiplier", "logit_cap"),
 )
 # What fine-tunes of one model differ in, and what reaches a layer only as tensors.
 _NOT_CODE = re.compile(
@@ -50,7 +51,8 @@ _EXTENSION = re.compile(
 
 def machine_fields(devices: Sequence[str], threads: int) -> dict[str, str]:
     package = Path(__file__).parents[1]
-    source = hashlib.sha256(b"".join((package / name).read_bytes() for name in SOURCES))
+    kinds = (f"model/drafter/{name}.py" for name in KINDS)
+    source = hashlib.sha256(b"".join((package / name).read_bytes() for name in (*SOURCES, *kinds)))
     fields = {
         "torch": str(torch.__version__),
         "python": platform.python_version(),
@@ -77,12 +79,10 @@ def machine_fields(devices: Sequence[str], threads: int) -> dict[str, str]:
 def drafter_fields(
     spec: DrafterSpec, shapes: Shapes, dtype: torch.dtype, devices: Sequence[str]
 ) -> dict[str, str]:
-    # The selector runs eagerly, so its sizes are not here.
-    added = vars(spec.dflash2) if spec.dflash2 else {}
-    convolution = {f"drafter.{k}": str(v) for k, v in added.items() if k.startswith("conv")}
+    sizes = {name: getattr(spec, name) for name in _DRAFTER} | {"kind": spec.kind.name}
+    sizes |= {k: v for k, v in vars(spec.kind).items() if k not in spec.kind.eager_fields}
     return {
-        **{f"drafter.{name}": str(getattr(spec, name)) for name in _DRAFTER},
-        **convolution,
+        **{f"drafter.{name}": str(size) for name, size in sizes.items()},
         **{f"shapes.{name}": str(value) for name, value in vars(shapes).items()},
         "drafter.devices": " ".join(sorted(set(devices))),
         "dtype": str(dtype).removeprefix("torch."),

@@ -14,7 +14,7 @@ _RUNGS_PER_DOUBLING = 64
 @dataclass(frozen=True)
 class Shapes:
     tokens: int  # the most context tokens in a micro-batch
-    rows: int  # the most slots in a micro-batch
+    slots: int  # the most slots in a micro-batch
     sparse: bool  # whether attention is flex attention, which works in whole tiles
     vocabulary_tile: int
 

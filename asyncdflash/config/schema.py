@@ -58,6 +58,8 @@ Devices = Annotated[
 Spans = Annotated[
     list[Annotated[str, AfterValidator(_span)]], Field(min_length=1), BeforeValidator(_listed)
 ]
+KindName = Literal["dflash", "dflash2"]
+DEFAULT_KIND: KindName = "dflash2"
 
 
 class Section(BaseModel):
@@ -71,7 +73,7 @@ class TargetConfig(Section):
 
 
 class DrafterConfig(Section):
-    kind: Literal["dflash", "dflash2"] | None = None
+    kind: KindName | None = None
     layers: Annotated[int, Field(gt=0, le=256)] | None = None
     block_size: Annotated[int, Field(ge=2, le=128)] | None = None
     target_layers: Annotated[list[Count], Field(min_length=1)] | None = None

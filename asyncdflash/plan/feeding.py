@@ -72,7 +72,7 @@ def pace_of(
     assert config.data.max_length and train.anchors and train.step_tokens
     slots = min(train.anchors / config.data.max_length, 1) * spec.block_size  # for each token
     share = train.step_tokens / (processes * len(placement.drafters))
-    tokens = min(placement.budget.tokens, placement.shapes.rows / slots, share)
+    tokens = min(placement.budget.tokens, placement.shapes.slots / slots, share)
     rates = (rate for rate, names in _RATES.items() if any(name in gpu for name in names))
     flops_a_ms = 1e9 * next(rates, _UNKNOWN_RATE) * _USUAL_SHARE_OF_RATE
     flops_a_ms /= _FLOAT32_SLOWDOWN if dtype == torch.float32 else 1

@@ -24,14 +24,13 @@ _FRAGMENTATION = 0.1  # of the activations; what is allocated once leaves no gap
 class _Copies(NamedTuple):
     """How many values of each width a slot holds, as counted on the allocator."""
 
-    hidden: int  # for each layer's backward pass, as are the next three
-    convolved: int  # of the hidden size too, in a DFlash 2
+    hidden: int  # for each layer's backward pass, as are the next two
     attended: int
     mlp: int
     logits: int  # of one tile, in the loss
 
 
-_COMPILED, _UNCOMPILED = _Copies(4, 8, 3, 3, 2), _Copies(10, 18, 6, 4, 7)
+_COMPILED, _UNCOMPILED = _Copies(4, 3, 3, 2), _Copies(10, 6, 4, 7)
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class Costs:
         spec = self.drafter
         mix = math.prod(spec.shapes()["fc.weight"])
         keys = 2 * spec.layers * spec.hidden_size * spec.kv_heads * spec.head_dim
-        tables = 2 * spec.vocab_size * spec.dflash2.selector_rank if spec.dflash2 else 0
+        tables = sum(math.prod(spec.shapes()[name]) for name in spec.kind.tables)
         head = 4 * spec.vocab_size * spec.hidden_size
         return 4 * mix + 6 * keys, 6 * (self._parameters - mix - tables) + head
 
@@ -116,10 +115,12 @@ class Costs:
         )
 
     def _drafter_pass(self, shapes: Shapes, checkpointing: bool) -> int:
-        spec, size, rows = self.drafter, self._bytes, shapes.rows
+        spec, size, rows = self.drafter, self._bytes, shapes.slots
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        hidden, convolved, attended, mlp, logits = _COMPILED if shapes.sparse else _UNCOMPILED
-        per_slot = (hidden + (convolved if spec.dflash2 else 0)) * spec.hidden_size
+        hidden, attended, mlp, logits = _COMPILED if shapes.sparse else _UNCOMPILED
+        per_slot = (
+            hidden + spec.kind.layer.extra_activations[not shapes.sparse]
+        ) * spec.hidden_size
         per_slot += attended * (queries + keys) + mlp * spec.mlp_size
         layer = (rows * per_slot + shapes.tokens * attended * keys) * size
         kept = spec.layers * (rows * spec.hidden_size * size if checkpointing else layer)

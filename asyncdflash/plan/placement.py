@@ -127,7 +127,7 @@ def _candidates(config: Config, costs: Costs, gpus: list[str], cores: int) -> It
             budget = Budget(micro, max(anchors, slots // block_size))
             shapes = Shapes(
                 tokens=max(micro, config.data.max_length),
-                rows=budget.anchors * block_size,
+                slots=budget.anchors * block_size,
                 sparse=on_gpus and config.compile.enabled,
                 # A CPU's tile of logits should stay in cache; a GPU's should outweigh a launch.
                 vocabulary_tile=16384 if on_gpus else 1024,

@@ -9,9 +9,12 @@ from typing import Any
 
 from asyncdflash.base.errors import InputError
 from asyncdflash.config import Config
+from asyncdflash.config.schema import DEFAULT_KIND, DrafterConfig
 from asyncdflash.data.store.tokenise import default_max_length
 from asyncdflash.model.drafter.folder import check_fits, find_drafter
-from asyncdflash.model.drafter.spec import DFlash2, DrafterSpec, drafter_rope
+from asyncdflash.model.drafter.kind import Kind
+from asyncdflash.model.drafter.kinds import KINDS
+from asyncdflash.model.drafter.spec import DrafterSpec, drafter_rope
 from asyncdflash.model.target.spec import TargetSpec
 
 _SMALL_HIDDEN_SIZE = 1024
@@ -84,22 +87,17 @@ def _fresh(config: Config, target: TargetSpec, small: bool) -> DrafterSpec:
         logit_cap=target.logit_cap,
         windows=_windows(config, layers, block_size),
         mask_token_id=asked.mask_token_id or 0,
-        dflash2=_dflash2(config, target, asked.kind or "dflash2", small),
+        kind=_kind(asked, DEFAULT_KIND, target, small),
     )
 
 
-def _dflash2(config: Config, target: TargetSpec, kind: str, small: bool) -> DFlash2 | None:
-    rank = config.drafter.selector_rank
-    if kind == "dflash":
-        if rank:
-            raise InputError('drafter.selector_rank needs drafter.kind = "dflash2"')
-        return None
-    return DFlash2(
-        conv_kernel_size=2,
-        conv_group_size=math.gcd(16, target.hidden_size),
-        selector_rank=rank or (64 if small else 256),
-        selector_top_k=16,
-    )
+def _kind(asked: DrafterConfig, otherwise: str, target: TargetSpec, small: bool) -> Kind:
+    kind = KINDS[asked.kind or otherwise]
+    for other in KINDS.values():
+        for key in other.keys:
+            if getattr(asked, key) and key not in kind.keys:
+                raise InputError(f'drafter.{key} needs drafter.kind = "{other.name}"')
+    return kind.sized(asked, target.hidden_size, small)
 
 
 def _spread(count: int, depth: int) -> list[int]:
@@ -122,12 +120,12 @@ def _windows(config: Config, layers: int, block_size: int) -> tuple[int | None, 
 def _as_keys(spec: DrafterSpec) -> dict[str, Any]:
     sliding = [index for index, window in enumerate(spec.windows) if window]
     return {
-        "kind": spec.kind,
+        "kind": spec.kind.name,
         "layers": spec.layers,
         "block_size": spec.block_size,
         "target_layers": list(spec.target_layers),
         "mlp_size": spec.mlp_size,
-        "selector_rank": spec.dflash2 and spec.dflash2.selector_rank,
+        **{key: getattr(spec.kind, key) for key in spec.kind.keys},
         "mask_token_id": spec.mask_token_id,
         "sliding_window": spec.windows[sliding[0]] if sliding else None,
         "sliding_layers": sliding or None,
@@ -137,7 +135,7 @@ def _as_keys(spec: DrafterSpec) -> dict[str, Any]:
 def _warm_start(config: Config, target: TargetSpec, small: bool) -> DrafterSpec:
     _, spec, _ = find_drafter(str(config.drafter.init), adapt=True)
     check_fits(spec, target)
-    # No tensor depends on the block size, and DFlash 2 only adds tensors.
+    # No tensor depends on the block size.
     spec = dataclasses.replace(
         spec,
         block_size=config.drafter.block_size or spec.block_size,
@@ -145,9 +143,8 @@ def _warm_start(config: Config, target: TargetSpec, small: bool) -> DrafterSpec:
         logit_multiplier=target.logit_multiplier,
         logit_cap=target.logit_cap,
     )
-    if not spec.dflash2:
-        added = _dflash2(config, target, config.drafter.kind or spec.kind, small)
-        spec = dataclasses.replace(spec, dflash2=added)
+    if not spec.kind.shapes(spec):  # The backbone alone can grow into any kind.
+        spec = dataclasses.replace(spec, kind=_kind(config.drafter, spec.kind.name, target, small))
     for key, found in _as_keys(spec).items():
         if (asked := getattr(config.drafter, key)) not in (None, found):
             raise InputError(

@@ -52,12 +52,11 @@ def model_card(
         f"{server}:\n\n    {command}\n"
         for server, command in serving_commands(target, "DRAFTER_FOLDER", spec.block_size).items()
     ]
-    name = "DFlash 2" if spec.dflash2 else "DFlash"
     base = [] if Path(target).is_absolute() else [f"base_model: {target}"]
     card = "\n".join(
         [
             *("---", *base, "tags: [dflash, speculative-decoding]", "---\n"),
-            f"# A {name} drafter for `{target}`\n",
+            f"# A {spec.kind.title} drafter for `{target}`\n",
             f"Trained with asyncdflash for {step:,} steps. It drafts "
             f"{spec.block_size - 1} tokens at a time, and works only beside its target.\n",
             f"## Acceptance length\n\n{measured}\n",

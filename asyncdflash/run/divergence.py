@@ -37,7 +37,7 @@ class Divergence:
     def __init__(self, spec: DrafterSpec, identity: Mapping[str, Any]) -> None:
         size = spec.block_size
         objective = Objective(identity["train.loss"], identity["train.gamma"], size)
-        choices = spec.vocab_size * (spec.dflash2.selector_top_k if spec.dflash2 else 1)
+        choices = spec.vocab_size * spec.kind.candidates
         blind = torch.full((size - 1,), math.log(choices))
         total = float(blind @ objective.weights(blind, torch.arange(1, size), 1))
         self._blind = total / float(objective.shares().sum())

@@ -206,7 +206,7 @@ class Assembly:
     def _example(self, device: torch.device) -> Sample:
         """On a GPU the largest micro-batch, so that a run that would not fit fails now."""
         shapes, block_size = self.plan.placement.shapes, self.plan.drafter.block_size
-        tokens, rows = shapes.tokens, shapes.rows
+        tokens, rows = shapes.tokens, shapes.slots
         if device.type == "cpu":
             tokens, rows = min(tokens, 32), min(rows, max(32, block_size))
         length = tokens + block_size

@@ -13,7 +13,6 @@ from torch.optim.adamw import adamw
 
 from asyncdflash.config import TrainConfig
 from asyncdflash.data.steps import Sample
-from asyncdflash.model.drafter.spec import PREDECESSORS, SUCCESSORS
 from asyncdflash.run.checkpoint import FEATURE_SCALE
 from asyncdflash.training.muon import muon
 from asyncdflash.training.replica import Replica
@@ -27,11 +26,6 @@ def learning_rate(step: int, total: int, peak: float, warmup_share: float) -> fl
     if step <= rising:
         return peak * step / rising
     return peak * (1 + math.cos(math.pi * (step - rising) / (total - rising + 1))) / 2
-
-
-def is_matrix(name: str, shape: Sequence[int]) -> bool:
-    """Whether it is a linear map, which Muon and weight decay are for. A codebook is a table."""
-    return len(shape) == 2 and name not in (PREDECESSORS, SUCCESSORS)
 
 
 def share_tensors(shapes: Mapping[str, tuple[int, ...]], owners: int) -> list[list[str]]:
@@ -62,7 +56,9 @@ class Shard:
         self._outbox = replica.feature_scale.new_empty(sum(self._sizes))
         # In float32 the masters are the replica's own weights, not a copy.
         self._masters = {name: replica.weights[name].detach().float() for name in names}
-        matrices = [name for name in names if is_matrix(name, self._masters[name].shape)]
+        # Muon and weight decay are for linear maps, which a table of tokens is not.
+        tables = replica.spec.kind.tables
+        matrices = [name for name in names if self._masters[name].ndim == 2 and name not in tables]
         self._by_muon = matrices if train.optimizer == "muon" else []
         self._by_adamw = {
             train.weight_decay: [name for name in matrices if name not in self._by_muon]

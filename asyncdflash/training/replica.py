@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -14,12 +13,12 @@ from asyncdflash.data.batch import Batch
 from asyncdflash.data.steps import Sample
 from asyncdflash.model.drafter.attention import GroupedAttention, Visibility
 from asyncdflash.model.drafter.backbone import Blocks, Drafter
-from asyncdflash.model.drafter.dflash2 import bonus, reranked
+from asyncdflash.model.drafter.kind import TrainedSlots
 from asyncdflash.model.drafter.layers import Attention, Kernels
-from asyncdflash.model.drafter.loss import Head, Scored, cross_entropy
+from asyncdflash.model.drafter.loss import Head, cross_entropy
 from asyncdflash.model.drafter.objective import Objective
 from asyncdflash.model.drafter.sparse_attention import SparseAttention
-from asyncdflash.model.drafter.spec import SELECTOR, DrafterSpec
+from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.transfer import receive, upload
 
 
@@ -69,7 +68,7 @@ class Replica:
         Nothing is added until the backward pass has ended, so one that fails can be repeated.
         """
         batch = Batch(samples, self.spec.block_size, self.shapes.pad)
-        kernels = self._drafter.kernels
+        kernels, kind = self._drafter.kernels, self.spec.kind
 
         def attention(seen: Visibility) -> Attention:
             if self.shapes.sparse:
@@ -78,18 +77,20 @@ class Replica:
 
         hidden = self._hidden(self._drafter, batch, features, attention)
         labels = torch.searchsorted(self._vocabulary, upload(batch.labels, self.device))
-        rivals = self.spec.dflash2.selector_top_k - 1 if self.spec.dflash2 else 0
         scored = cross_entropy(
-            hidden, labels, self._softmax_head, self._tile, kernels.fold_tile, rivals
+            hidden, labels, self._softmax_head, self._tile, kernels.fold_tile, kind.candidates - 1
         )
         rows, blocks = upload(batch.trained_rows, self.device), len(batch.anchor_tokens)
+
+        def total(losses: Tensor) -> Tensor:
+            return (losses * self._objective.weights(losses, rows, blocks)).sum(dtype=torch.float64)
+
         weights = self._objective.weights(scored.losses, rows, blocks)
-        loss = (scored.losses * weights).sum(dtype=torch.float64)
         upstream = scored.gradient.mul_(weights[:, None])
-        gradients: dict[str, Tensor] = {}
-        if self.spec.dflash2:
-            chosen, gradients = self._select(batch, hidden, scored, rows, upstream)
-            loss += chosen
+        previous, tokens = upload(batch.previous, self.device), self._vocabulary[scored.candidates]
+        slots = TrainedSlots(hidden, previous, tokens, scored.raw, upstream, total)
+        extra, gradients = kind.extra_loss(self.weights, self._head, slots)
+        loss = (scored.losses * weights).sum(dtype=torch.float64) + extra
         names = [name for name in self.weights if name not in gradients]
         found = torch.autograd.grad(
             hidden, [self.weights[name] for name in names], upstream.to(hidden.dtype)
@@ -97,23 +98,6 @@ class Replica:
         totals = [self.gradients[name] for name in (*gradients, *names)]
         torch._foreach_add_(totals, [*gradients.values(), *found])
         self.loss += loss
-
-    def _select(
-        self, batch: Batch, hidden: Tensor, scored: Scored, rows: Tensor, upstream: Tensor
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The selector's loss and its own gradients. That of `hidden` is added to `upstream`."""
-        hidden, raw = hidden.detach().requires_grad_(), scored.raw.requires_grad_()
-        previous, tokens = upload(batch.previous, self.device), self._vocabulary[scored.candidates]
-        scores = self._head.shaped(raw) + bonus(self.weights, hidden, previous, tokens)
-        losses = -scores.log_softmax(1)[:, 0]
-        weights = self._objective.weights(losses, rows, len(batch.anchor_tokens))
-        loss = (losses * weights).sum(dtype=torch.float64)
-        own = [self.weights[name] for name in SELECTOR]
-        by_hidden, by_raw, *gradients = torch.autograd.grad(loss, [hidden, raw, *own])
-        upstream += by_hidden
-        head = self._head.weight
-        upstream += F.embedding_bag(tokens, head, mode="sum", per_sample_weights=by_raw.to(head))
-        return loss.detach(), dict(zip(SELECTOR, gradients, strict=True))
 
     @torch.no_grad()
     def guess(self, sample: Sample, features: Tensor) -> list[int]:
@@ -130,11 +114,10 @@ class Replica:
             alive = np.flatnonzero((slots == slot) & (counts[blocks] == slot - 1))
             for part in (alive[i : i + 256] for i in range(0, len(alive), 256)):
                 rows = hidden[upload(part, self.device)]
-                logits = self._head.logits(rows)
-                if self.spec.dflash2:
-                    previous = upload(batch.previous[part], self.device)
-                    top_k = self.spec.dflash2.selector_top_k
-                    logits = reranked(self.weights, top_k, rows, previous, logits)
+                previous = upload(batch.previous[part], self.device)
+                logits = self.spec.kind.reranked(
+                    self.weights, rows, previous, self._head.logits(rows)
+                )
                 counts[blocks[part]] += logits.argmax(1).cpu().numpy() == batch.labels[part]
         return counts.tolist()
 
@@ -163,11 +146,8 @@ class Replica:
         features: Sequence[Tensor],
         attention: Callable[[Visibility], Attention],
     ) -> Tensor:
-        size, tokens, rows = (
-            self.spec.block_size,
-            len(batch.token_positions),
-            len(batch.row_positions),
-        )
+        size = self.spec.block_size
+        tokens, rows = len(batch.token_positions), len(batch.row_positions)
         parts = [receive(one, self.device) for one in features]
         padding = parts[0].new_zeros(tokens - sum(map(len, parts)), parts[0].shape[1])
         context = torch.cat((*parts, padding)).to(self.feature_scale.dtype).mul_(self.feature_scale)

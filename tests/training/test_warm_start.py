@@ -34,7 +34,7 @@ def speculators_folder(folder, kind="dflash", **changes):
         "block_size": 8,
         "mask_token_id": 3,
         "target_hidden_size": None,
-        **(vars(spec.dflash2) if spec.dflash2 else {}),
+        **vars(spec.kind),
     }
     folder.mkdir()
     (folder / "config.json").write_bytes(orjson.dumps(config | changes))
@@ -100,7 +100,7 @@ def test_a_dflash_drafter_that_grows_into_a_dflash2_starts_by_drafting_the_same(
     for saved in (load_drafter(str(tmp_path / "first")), load_drafter(str(run.out))):
         draft = Draft(saved.spec, saved.weights, table, table)
         draft.extend(features)
-        kinds.append(saved.spec.kind)
+        kinds.append(saved.spec.kind.name)
         paths.append(draft.propose(5, 8, lambda rows: rows.argmax(1).tolist())[0])
         logits.append(draft.logits(5))
     assert (kinds, paths[0]) == (["dflash", "dflash2"], paths[1])

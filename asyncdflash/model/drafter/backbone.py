@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from asyncdflash.model.drafter.layers import Attention, Context, Kernels, Keys, Layer, Places
+from asyncdflash.model.drafter.layers import Attention, Context, Kernels, Keys, Places
 from asyncdflash.model.drafter.rope import Rope
 from asyncdflash.model.drafter.sparse_attention import SparseAttention
 from asyncdflash.model.drafter.spec import DrafterSpec
@@ -42,7 +42,7 @@ class Drafter:
         self.checkpoint_activations = checkpoint_activations
         self.rope = Rope(spec, embedding.device)
         self.layers = [
-            Layer(spec, _under(f"layers.{index}.", weights), kernels)
+            spec.kind.layer(spec, _under(f"layers.{index}.", weights), kernels)
             for index in range(spec.layers)
         ]
 
@@ -72,9 +72,9 @@ class Drafter:
         slots = torch.arange(len(blocks.positions), device=x.device) % blocks.size
         places = Places(slots, *self.rope(blocks.positions))
         spread = functools.partial(_spread, blocks)
-        # A DFlash 2's slot takes from the one before it, so no row can be shared or dropped.
+        mixes_slots = spec.kind.layer.mixes_slots
         savings: list[dict[str, Any]] = [{} for _ in self.layers]
-        if spec.dflash2:
+        if mixes_slots:
             x = spread(x)
         else:
             savings[0]["spread"], savings[-1]["wanted"] = spread, blocks.wanted
@@ -90,7 +90,7 @@ class Drafter:
                 x = checkpoint(run, index, x, use_reentrant=False, preserve_rng_state=False)
             else:
                 x = run(index, x)
-        return self._norm("norm", x.index_select(0, blocks.wanted) if spec.dflash2 else x)
+        return self._norm("norm", x.index_select(0, blocks.wanted) if mixes_slots else x)
 
     def _norm(self, name: str, x: Tensor) -> Tensor:
         return self.kernels.rms_norm(x, self.weights[f"{name}.weight"], self.spec.norm_eps)

@@ -3,10 +3,9 @@
 from dataclasses import asdict, fields
 from typing import Any
 
-from asyncdflash.model.drafter.spec import DFlash2, DrafterSpec, drafter_rope
+from asyncdflash.model.drafter.kinds import KINDS
+from asyncdflash.model.drafter.spec import DrafterSpec, drafter_rope
 from asyncdflash.model.target.spec import read_rope
-
-ARCHITECTURES = {"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel"}
 
 # Our name for a size, and Qwen3's.
 _SIZES = {
@@ -36,7 +35,7 @@ def to_json(spec: DrafterSpec) -> dict[str, Any]:
     if spec.logit_cap:
         both["final_logit_softcapping"] = spec.logit_cap
     return {
-        "architectures": [ARCHITECTURES[spec.kind]],
+        "architectures": [spec.kind.architecture],
         "model_type": "qwen3",
         "dtype": "bfloat16",
         **{key: getattr(spec, field) for field, key in _SIZES.items()},
@@ -50,18 +49,20 @@ def to_json(spec: DrafterSpec) -> dict[str, Any]:
         "rope_theta": spec.rope["rope_theta"],
         "rope_parameters": spec.rope,
         **both,
-        "dflash_config": both | (asdict(spec.dflash2) if spec.dflash2 else {}),
+        "dflash_config": both | asdict(spec.kind),
     }
 
 
 def from_json(values: dict[str, Any]) -> DrafterSpec:
-    """The drafter as we would train it; see `departures`. An unknown `target_depth` is 0."""
+    """Read a config.json as the drafter that we would train, which lacks its `departures`.
+
+    `target_depth` is 0 where the file does not state it.
+    """
     values = _flat(values)
-    if values["architectures"] not in ([name] for name in ARCHITECTURES.values()):
-        raise ValueError(
-            f"its architectures are {values['architectures']}, "
-            f"not {' or '.join(ARCHITECTURES.values())}"
-        )
+    kind = next((k for k in KINDS.values() if values["architectures"] == [k.architecture]), None)
+    if kind is None:
+        known = " or ".join(one.architecture for one in KINDS.values())
+        raise ValueError(f"its architectures are {values['architectures']}, not {known}")
     for key, only in (
         ("hidden_act", "silu"),
         ("attention_bias", False),
@@ -69,12 +70,9 @@ def from_json(values: dict[str, Any]) -> DrafterSpec:
     ):
         if values.get(key, only) != only:
             raise ValueError(f"its {key} is {values[key]}, and only {only} is supported")
-    kinds = values.get("layer_types") or ["full_attention"] * values["num_hidden_layers"]
+    types = values.get("layer_types") or ["full_attention"] * values["num_hidden_layers"]
     values.setdefault("head_dim", values["hidden_size"] // values["num_attention_heads"])
     values.setdefault("num_target_layers", 0)
-    dflash2 = None
-    if values["architectures"] == [ARCHITECTURES["dflash2"]]:
-        dflash2 = DFlash2(*(values[field.name] for field in fields(DFlash2)))
     if values["mask_token_id"] is None:
         raise KeyError("mask_token_id")
     return DrafterSpec(
@@ -85,15 +83,15 @@ def from_json(values: dict[str, Any]) -> DrafterSpec:
         logit_multiplier=values.get("output_multiplier", 1.0),
         logit_cap=values.get("final_logit_softcapping") or None,
         windows=tuple(
-            values["sliding_window"] if k == "sliding_attention" else None for k in kinds
+            values["sliding_window"] if k == "sliding_attention" else None for k in types
         ),
         mask_token_id=values["mask_token_id"],
-        dflash2=dflash2,
+        kind=kind(*(values[field.name] for field in fields(kind))),
     )
 
 
 def departures(values: dict[str, Any]) -> list[str]:
-    """How this drafter computes otherwise than ours do, with the same tensors."""
+    """The ways in which this drafter computes differently from ours, with the same tensors."""
     values = _flat(values)
     causal, rope = values.get("is_causal"), read_rope(values)
     kept = drafter_rope(rope) | {"partial_rotary_factor": 1}
@@ -115,8 +113,8 @@ def _flat(values: dict[str, Any]) -> dict[str, Any]:
     """Every key at the top level, under the authors' name for it."""
     if (kind := values.get("speculators_model_type")) is None:
         return values | values.get("dflash_config", {})
-    if kind not in ARCHITECTURES:
-        raise ValueError(f"its speculators_model_type is {kind}, not {' or '.join(ARCHITECTURES)}")
+    if kind not in KINDS:
+        raise ValueError(f"its speculators_model_type is {kind}, not {' or '.join(KINDS)}")
     layer = values["transformer_layer_config"]
     if (values.get("target_hidden_size") or layer["hidden_size"]) != layer["hidden_size"]:
         raise ValueError(
@@ -125,7 +123,7 @@ def _flat(values: dict[str, Any]) -> dict[str, Any]:
     return {
         **values,
         **layer,
-        "architectures": [ARCHITECTURES[kind]],
+        "architectures": [KINDS[kind].architecture],
         # speculators counts the embeddings as layer 0.
         "target_layer_ids": [index - 1 for index in values["aux_hidden_state_layer_ids"]],
         "is_causal": False if values.get("sliding_window_non_causal") else None,

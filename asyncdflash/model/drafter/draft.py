@@ -1,7 +1,7 @@
 """The drafter at inference: one sequence, with the context's keys and values cached."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from asyncdflash.model.drafter.attention import GroupedAttention, Visibility
 from asyncdflash.model.drafter.backbone import Blocks, Drafter
-from asyncdflash.model.drafter.dflash2 import reranked
+from asyncdflash.model.drafter.kind import Choose
 from asyncdflash.model.drafter.layers import Kernels
 from asyncdflash.model.drafter.loss import Head
 from asyncdflash.model.drafter.spec import DrafterSpec
@@ -39,23 +39,16 @@ class Draft:
         self.length += len(features)
 
     @torch.no_grad()
-    def propose(
-        self, anchor_token: int, size: int, choose: Callable[[Tensor], list[int]]
-    ) -> tuple[list[int], Tensor]:
+    def propose(self, anchor_token: int, size: int, choose: Choose) -> tuple[list[int], Tensor]:
         """The `size` - 1 tokens after the anchor, and the logits that they were chosen from."""
         hidden = self._hidden(anchor_token, size)
         logits = self.head.logits(hidden)
-        if not self.spec.dflash2:
-            return choose(logits), logits
-        path, top_k = [anchor_token], self.spec.dflash2.selector_top_k
-        for own, row in zip(hidden[:, None], logits[:, None], strict=True):
-            previous = torch.tensor(path[-1:], device=self.device)
-            path += choose(row.copy_(reranked(self.drafter.weights, top_k, own, previous, row)))
-        return path[1:], logits
+        tokens = self.spec.kind.propose(self.drafter.weights, hidden, anchor_token, logits, choose)
+        return tokens, logits
 
     @torch.no_grad()
     def logits(self, anchor_token: int) -> Tensor:
-        """The head's, [B - 1, V], before any selector."""
+        """The head's logits for a whole block, [B - 1, V], before the kind re-ranks them."""
         return self.head.logits(self._hidden(anchor_token, self.spec.block_size))
 
     def _hidden(self, anchor_token: int, size: int) -> Tensor:

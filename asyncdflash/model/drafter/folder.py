@@ -12,6 +12,7 @@ from torch import Tensor
 
 from asyncdflash.base.errors import InputError, first_line
 from asyncdflash.base.files import expanded, write_atomically, write_json
+from asyncdflash.base.stored import require_format
 from asyncdflash.model.drafter.description import departures, from_json, to_json
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.spec import TargetSpec
@@ -62,8 +63,10 @@ def load_drafter(name: str, adapt: bool = False) -> Saved:
             raise InputError(
                 f"cannot read {path} ({first_line(error)}); export it again"
             ) from error
+    # Some trainers save a table as a module, with a weight.
+    renamed = {f"{table}.weight": table for table in spec.kind.tables}
     weights = {
-        tensor.replace("_codebook.weight", "_codebook"): weight
+        renamed.get(tensor, tensor): weight
         for tensor, weight in weights.items()
         if tensor.split(".")[0] not in _THE_TARGETS
     }
@@ -85,7 +88,7 @@ def load_drafter(name: str, adapt: bool = False) -> Saved:
 def find_drafter(name: str, adapt: bool = False) -> tuple[Path, DrafterSpec, str | None]:
     """A drafter's folder, its spec and its recorded target, without reading its weights.
 
-    Only one that training will `adapt` may compute otherwise than ours do.
+    A drafter that computes differently from ours is refused, unless training will `adapt` it.
     """
     folder = expanded(name)
     if (folder / "drafter" / "config.json").is_file():
@@ -96,8 +99,7 @@ def find_drafter(name: str, adapt: bool = False) -> tuple[Path, DrafterSpec, str
     try:
         values = orjson.loads(path.read_bytes())
         ours = values.get("asyncdflash", {})
-        if ours.get("format", FORMAT) > FORMAT:
-            raise ValueError(f"it has format {ours['format']}; upgrade asyncdflash")
+        require_format(path, ours.get("format", FORMAT), FORMAT)
         spec = from_json(values)
         if not adapt and (found := departures(values)):
             raise ValueError(f"{found[0]}, which is supported only in drafter.init")

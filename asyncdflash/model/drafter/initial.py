@@ -6,12 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from asyncdflash.model.drafter.spec import (
-    PREDECESSORS,
-    SELECTOR_PROJECTION,
-    SUCCESSORS,
-    DrafterSpec,
-)
+from asyncdflash.model.drafter.spec import DrafterSpec
 
 _DEVIATION = 0.02
 _STRENGTH = 3.0  # of `look_nearby`'s constant, over the random part of a query or key
@@ -19,24 +14,15 @@ _SLOWEST_TURN = 0.03  # radians a token; slower channels are left to match on co
 
 
 def initial_weights(spec: DrafterSpec, head: Tensor, seed: int) -> dict[str, Tensor]:
-    """Float32 weights on the host, from a private generator.
-
-    DFlash 2's parts start with no effect, so a DFlash drafter that gains them drafts as before.
-    """
-    generator = torch.Generator().manual_seed(seed)
-    weights = {}
-    for name, shape in spec.shapes().items():
-        weights[name] = weight = torch.zeros(shape)
-        if len(shape) == 1:
-            weight.fill_(1.0)
-        elif name.endswith("base_kernel"):
-            weight[:, 0] = 1.0
-        elif name in (PREDECESSORS, SUCCESSORS):
-            weight.copy_(_codes(head, shape[1], generator))
-        elif name != SELECTOR_PROJECTION and "kernel_projection" not in name:
+    """Float32 weights on the host, drawn from a generator that nothing else uses."""
+    generator, added = torch.Generator().manual_seed(seed), spec.kind.shapes(spec)
+    weights = {name: torch.ones(s) for name, s in spec.shapes().items() if name not in added}
+    for weight in weights.values():
+        if weight.ndim > 1:
             weight.normal_(std=_DEVIATION, generator=generator)
+    weights |= spec.kind.initial_weights(spec, head, generator)
     # Start with logits of a spread under 1, or the first steps go to undoing confident noise.
-    spread = float(_some_rows(head).norm(dim=1).median()) * spec.logit_multiplier
+    spread = float(some_rows(head).norm(dim=1).median()) * spec.logit_multiplier
     weights["norm.weight"] *= round(0.8 / max(spread, 0.8), 2) or 0.01
     return weights
 
@@ -51,10 +37,10 @@ def look_nearby(
     head. With no biases, the constant must come from the inputs: the mask's embedding, the mean
     embedding, and whichever mix of the scaled `features` [tokens, K * H] is nearest to 1.
     """
-    rows = _some_rows(_without_sinks(features)).double()
+    rows = some_rows(_without_sinks(features)).double()
     ridge = torch.eye(len(rows)) * rows.shape[1] / 10
     ones = (rows.T @ torch.linalg.solve(rows @ rows.T + ridge, rows.new_ones(len(rows)))).float()
-    mean = F.normalize(_some_rows(embedding).mean(0), dim=0).cpu()
+    mean = F.normalize(some_rows(embedding).mean(0), dim=0).cpu()
     mask = F.normalize(embedding[spec.mask_token_id].float(), dim=0).cpu()
     context = (rows.float() @ weights["fc.weight"].T).norm(dim=1).mean()
     weights["fc.weight"] += 0.7 * context * mean.outer(ones)
@@ -71,18 +57,9 @@ def look_nearby(
     weights["layers.0.self_attn.q_proj.weight"] += queries.outer(mask)
     weights["layers.0.self_attn.k_proj.weight"] += constant(0).repeat(spec.kv_heads).outer(mean)
     for name, weight in weights.items():
-        if name.endswith("base_kernel"):
-            weight[0, 1] = 0.5  # from the slot before
-        elif name.endswith(("o_proj.weight", "down_proj.weight")):
-            weight *= 0.3  # or their noise drowns what is found
-
-
-def _codes(head: Tensor, rank: int, generator: torch.Generator) -> Tensor:
-    """A random projection of the head, so that tokens which are alike start alike."""
-    mix = torch.randn(head.shape[1], rank, generator=generator).to(head.device)
-    centre = _some_rows(head).mean(0)
-    codes = torch.cat([((rows.float() - centre) @ mix).cpu() for rows in head.split(8192)])
-    return F.normalize(codes) * rank**0.25
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            weight *= 0.3  # Otherwise their noise drowns what attention finds.
+    spec.kind.look_nearby(weights)
 
 
 def feature_scale(features: Sequence[Tensor]) -> Tensor:
@@ -96,15 +73,19 @@ def feature_scale(features: Sequence[Tensor]) -> Tensor:
 
 
 def first_usable_row(embedding: Tensor, candidates: Sequence[int]) -> int:
-    """Unused rows are often zero, and a zero query could not tell one slot from the next."""
-    usual = _some_rows(embedding).norm(dim=1).median()
+    """The first of the candidates whose embedding is not near zero.
+
+    Unused rows often are, and a zero query could not tell one slot from the next.
+    """
+    usual = some_rows(embedding).norm(dim=1).median()
     return next(row for row in candidates if embedding[row].float().norm() > usual / 10)
 
 
 def _without_sinks(features: Sequence[Tensor]) -> Tensor:
-    """A conversation's first token is an attention sink, unlike every other."""
+    """The features without each first token, which is an attention sink and unlike the rest."""
     return torch.cat([one[1:] if len(one) > 1 else one for one in features]).float().cpu()
 
 
-def _some_rows(table: Tensor) -> Tensor:
+def some_rows(table: Tensor) -> Tensor:
+    """An even sample of a thousand or so rows, in float32."""
     return table[:: max(1, len(table) // 1024)].float()

@@ -13,7 +13,7 @@ from asyncdflash.model.drafter.loss import fold_tile
 from asyncdflash.model.drafter.sparse_attention import attend_to_context
 from asyncdflash.model.drafter.spec import DrafterSpec
 
-_MLP = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+MLP = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
 
 Keys = Callable[[], tuple[Tensor, Tensor]]  # a layer's keys and values of the context
 # (queries, block keys, block values, context keys, context values), each [rows, heads, D]
@@ -67,18 +67,8 @@ def mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
 
 
-def convolve(x: Tensor, computed: Tensor, slots: Tensor, base: Tensor) -> Tensor:
-    """DFlash 2's causal convolution along each block of x [rows, H], whose slots are [rows].
-
-    A tap's weight is base [taps, H] plus computed [rows, taps, groups of channels].
-    """
-    x = x.unflatten(1, (computed.shape[2], -1))
-    taps = base.unflatten(1, x.shape[1:]) + computed[..., None]
-    out = taps[:, 0] * x
-    for back in range(1, len(base)):
-        inside = (slots >= back)[:, None, None]
-        out = out + taps[:, back] * x.roll(back, 0) * inside
-    return out.flatten(1)
+def _as_it_is(function: Callable[..., Tensor], tensors: int) -> Callable[..., Tensor]:
+    return function
 
 
 @dataclass(frozen=True)
@@ -89,7 +79,8 @@ class Kernels:
     norm_and_rotate: Callable[..., Tensor] = norm_and_rotate
     after_attention: Callable[..., Tensor] = after_attention
     mlp: Callable[..., Tensor] = mlp
-    convolve: Callable[..., Tensor] = convolve
+    # The version to call of a kind's own function, whose first few tensors have a row per slot.
+    by_slot: Callable[[Callable[..., Tensor], int], Callable[..., Tensor]] = _as_it_is
     fold_tile: Callable[..., Any] = fold_tile
     flex: Callable[..., Tensor] = attend_to_context
     # Only flex attention can be compiled with the rest of a layer, so only GPUs have this one.
@@ -98,6 +89,11 @@ class Kernels:
 
 class Layer:
     """One layer of the drafter. Its weights are named without `layers.N.`, so all look alike."""
+
+    # Whether a slot reads other slots outside attention. Then no row can be shared or dropped.
+    mixes_slots = False
+    # How many more values of the hidden size a slot keeps for the backward pass: compiled, and not.
+    extra_activations = (0, 0)
 
     def __init__(self, spec: DrafterSpec, weights: Mapping[str, Tensor], kernels: Kernels) -> None:
         self.spec, self.weights, self.kernels = spec, weights, kernels
@@ -113,68 +109,46 @@ class Layer:
         places: Places,
         attention: Attention,
         keys: Keys,
+        *,
         spread: Callable[[Tensor], Tensor] | None = None,
         wanted: Tensor | None = None,
     ) -> Tensor:
         """x [rows, H] -> [rows, H].
 
-        A DFlash's first layer takes only the distinct rows, which `spread` lays out as blocks once
-        they are projected. Its last layer goes on from attention with only the `wanted` rows.
+        The first layer may take only the distinct rows, which `spread` lays out as blocks once they
+        are projected. The last may go on from attention with only the `wanted` rows.
         """
-
-        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            q, k = self.rotate("q", q, places), self.rotate("k", k, places)
-            return attention(q, k, v, *keys()).flatten(1)
-
-        if self.spec.dflash2:
-            return self._convolved(x, places.slots, attend)
         eps = self.spec.norm_eps
         norm = rms_norm if spread else self.kernels.rms_norm
-        normed = norm(x, self._weight("input_layernorm"), eps)
+        normed = norm(x, self.weight("input_layernorm"), eps)
         q, k, v = (self.project(name, normed) for name in "qkv")
         if spread:
             x, q, k, v = map(spread, (x, q, k, v))
-        attended = attend(q, k, v)
+        attended = self.attend(q, k, v, places, attention, keys)
         if wanted is not None:
             x, attended = x.index_select(0, wanted), attended.index_select(0, wanted)
-        names = ("self_attn.o_proj", "post_attention_layernorm", *_MLP)
-        return self.kernels.after_attention(x, attended, *map(self._weight, names), eps)
+        names = ("self_attn.o_proj", "post_attention_layernorm", *MLP)
+        return self.kernels.after_attention(x, attended, *map(self.weight, names), eps)
 
     def project(self, name: str, x: Tensor) -> Tensor:
         """x [rows, H] -> its "q", "k" or "v", [rows, heads, D]."""
-        projected = F.linear(x, self._weight(f"self_attn.{name}_proj"))
+        projected = F.linear(x, self.weight(f"self_attn.{name}_proj"))
         return projected.unflatten(1, (-1, self.spec.head_dim))
 
     def rotate(self, name: str, x: Tensor, at: Context | Places) -> Tensor:
         """Queries or keys [rows, heads, D], normalised and turned to their positions."""
-        weight = self._weight(f"self_attn.{name}_norm")
+        weight = self.weight(f"self_attn.{name}_norm")
         return self.kernels.norm_and_rotate(x, at.cos, at.sin, weight, self.spec.norm_eps)
 
-    def _convolved(self, x: Tensor, slots: Tensor, attend: Callable[..., Tensor]) -> Tensor:
-        """DFlash 2's layer, with a convolution before and after each of its two parts."""
-        kernels = self.kernels
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, places: Places, attention: Attention, keys: Keys
+    ) -> Tensor:
+        """The slots' projections, each [rows, heads, D] -> what they gather, [rows, heads * D]."""
+        q, k = self.rotate("q", q, places), self.rotate("k", k, places)
+        return attention(q, k, v, *keys()).flatten(1)
 
-        def attention(rows: Tensor) -> Tensor:
-            attended = attend(*(self.project(name, rows) for name in "qkv"))
-            return F.linear(attended, self._weight("self_attn.o_proj"))
-
-        def mlp(rows: Tensor) -> Tensor:
-            return kernels.mlp(rows, *map(self._weight, _MLP))
-
-        for norm, conv, part in (
-            ("input_layernorm", "attention_conv", attention),
-            ("post_attention_layernorm", "mlp_conv", mlp),
-        ):
-            normed = kernels.rms_norm(x, self._weight(norm), self.spec.norm_eps)
-            # Copies, since a graph is guarded on where in its storage an input starts.
-            before, after = map(torch.clone, self.weights[f"{conv}.base_kernel"].unbind())
-            computed = F.linear(normed, self._weight(f"{conv}.kernel_projection"))
-            computed = computed.unflatten(1, (2, len(before), -1))
-            out = part(kernels.convolve(normed, computed[:, 0], slots, before))
-            x = x + kernels.convolve(out, computed[:, 1], slots, after)
-        return x
-
-    def _weight(self, name: str) -> Tensor:
+    def weight(self, name: str) -> Tensor:
+        """The weight of one of this layer's modules."""
         return self.weights[f"{name}.weight"]
 
 
@@ -187,6 +161,6 @@ def whole_layer(
     spec: DrafterSpec,
 ) -> Tensor:
     """A layer with flex attention over `mask`, as a function that compiles to one graph."""
-    layer = Layer(spec, weights, Kernels())
+    layer = spec.kind.layer(spec, weights, Kernels())
     attention = functools.partial(attend_to_context, mask=mask)
     return layer(x, places, attention, functools.partial(layer.keys, context))

@@ -39,7 +39,7 @@ def _shape(raw: Tensor, multiplier: float, cap: float | None) -> tuple[Tensor, T
     return squashed * cap, 1 - squashed.square()
 
 
-class Rivals(NamedTuple):
+class BestGroups(NamedTuple):
     """For each slot, the few groups of neighbouring columns whose largest values are the largest.
 
     The k likeliest tokens lie in the k best groups. So `topk`, which is slow, reads one value of
@@ -49,7 +49,7 @@ class Rivals(NamedTuple):
     values: Tensor  # [slots, k, group] of the head's raw products
     starts: Tensor  # [slots, k], each group's first row of the head
 
-    def with_tile(self, raw: Tensor, start: Tensor) -> "Rivals":
+    def with_tile(self, raw: Tensor, start: Tensor) -> "BestGroups":
         """The best among these groups and those of raw [slots, tile], which begins at `start`."""
         _, count, size = self.values.shape
         groups = raw.unflatten(1, (-1, size))
@@ -60,7 +60,9 @@ class Rivals(NamedTuple):
             groups.gather(1, new[..., None].expand(-1, -1, size)),
             self.values.gather(1, old[..., None].expand(-1, -1, size)),
         )
-        return Rivals(values, torch.where(is_new, start + new * size, self.starts.gather(1, old)))
+        return BestGroups(
+            values, torch.where(is_new, start + new * size, self.starts.gather(1, old))
+        )
 
     def best(self) -> tuple[Tensor, Tensor]:
         """The k largest values, and their rows of the head."""
@@ -74,7 +76,7 @@ class Running(NamedTuple):
 
     top: Tensor  # [slots, 1]
     total: Tensor  # [slots, 1]
-    rivals: Rivals | None
+    groups: BestGroups | None
     start: Tensor  # [1], the next tile's first row of the head
 
 
@@ -95,8 +97,8 @@ def fold_tile(
     mass = (logits - top).exp_()
     fade = (before.top - top).exp()
     total = before.total * fade + mass.sum(1, keepdim=True)
-    rivals = None if before.rivals is None else before.rivals.with_tile(raw, before.start)
-    after = Running(top, total, rivals, before.start + raw.shape[1])
+    groups = None if before.groups is None else before.groups.with_tile(raw, before.start)
+    after = Running(top, total, groups, before.start + raw.shape[1])
     return (mass if slope is None else mass * slope).to(raw.dtype), fade, after
 
 
@@ -104,7 +106,7 @@ def fold_tile(
 class Scored:
     losses: Tensor  # [slots]
     gradient: Tensor  # of each slot's loss by its hidden state, [slots, H]
-    candidates: Tensor  # [slots, 1 + rivals] rows of the head: the label, then the likeliest others
+    candidates: Tensor  # [slots, 1 + others] rows of the head: the label, then the likeliest others
     raw: Tensor  # the head's products for those
 
 
@@ -115,17 +117,20 @@ def cross_entropy(
     head: Head,
     tile: int,
     fold: Callable[..., tuple[Tensor, Tensor, Running]],
-    rivals: int = 0,
+    others: int = 0,
 ) -> Scored:
-    """Of hidden [slots, H] against labels [slots]. `fold` only ever sees `tile` columns."""
+    """Score hidden [slots, H] against labels [slots], and find each slot's likeliest `others`.
+
+    `fold` is `fold_tile`, perhaps compiled, and only ever sees `tile` columns.
+    """
     hidden, slots, wanted = hidden.detach(), len(hidden), labels[:, None].int()
     top = hidden.new_full((slots, 1), _LEFT_OUT / 4, dtype=torch.float32)
     groups = None
-    if rivals:
-        # Near the square root of tile / rivals, the two kinds of `topk` read the least.
-        size = math.gcd(tile, 1 << (tile // rivals).bit_length() // 2)
-        groups = Rivals(
-            hidden.new_full((slots, rivals, size), _LEFT_OUT / 2), labels.new_zeros(slots, rivals)
+    if others:
+        # Near the square root of tile / others, the two kinds of `topk` read the least.
+        size = math.gcd(tile, 1 << (tile // others).bit_length() // 2)
+        groups = BestGroups(
+            hidden.new_full((slots, others, size), _LEFT_OUT / 2), labels.new_zeros(slots, others)
         )
     running = Running(top, torch.zeros_like(top), groups, wanted.new_zeros(1))
     pull = torch.zeros_like(hidden, dtype=torch.float32)
@@ -151,6 +156,6 @@ def cross_entropy(
     gradient *= torch.sigmoid(odds_against) * head.multiplier
     candidates = labels[:, None]
     if groups is not None:
-        best, others = groups.best()
-        candidates, own = torch.cat((candidates, others), 1), torch.cat((own, best.float()), 1)
+        best, rows = groups.best()
+        candidates, own = torch.cat((candidates, rows), 1), torch.cat((own, best.float()), 1)
     return Scored(F.softplus(odds_against)[:, 0], gradient, candidates, own)

@@ -1,29 +1,19 @@
-"""The sizes and constants of a target and of a drafter, and how one follows from the other."""
+"""The sizes and constants of a drafter, and the tensors that follow from them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from asyncdflash.model.drafter.kind import Kind
 
 # The part of YaRN that vLLM, SGLang and llama.cpp all compute alike.
 _YARN_KEYS = ("rope_type", "factor", "original_max_position_embeddings")
 
-PREDECESSORS = "candidate_selector.predecessor_codebook"
-SUCCESSORS = "candidate_selector.successor_codebook"
-SELECTOR_PROJECTION = "candidate_selector.hidden_projection.weight"
-SELECTOR = (PREDECESSORS, SUCCESSORS, SELECTOR_PROJECTION)
-
-
-@dataclass(frozen=True)
-class DFlash2:
-    """The sizes of what DFlash 2 adds, by their names in config.json."""
-
-    conv_kernel_size: int
-    conv_group_size: int
-    selector_rank: int
-    selector_top_k: int
-
 
 @dataclass(frozen=True)
 class DrafterSpec:
+    """All that defines a drafter apart from its weights."""
+
     layers: int
     block_size: int
     target_layers: tuple[int, ...]
@@ -41,11 +31,7 @@ class DrafterSpec:
     logit_cap: float | None
     windows: tuple[int | None, ...]  # per layer: how far back it sees
     mask_token_id: int
-    dflash2: DFlash2 | None = None
-
-    @property
-    def kind(self) -> str:
-        return "dflash2" if self.dflash2 else "dflash"
+    kind: "Kind"
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor, by the name that servers load."""
@@ -71,32 +57,12 @@ class DrafterSpec:
         }
         for index in range(self.layers):
             shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
-        return {f"{name}.weight": shape for name, shape in shapes.items()} | self._added_shapes()
-
-    def _added_shapes(self) -> dict[str, tuple[int, ...]]:
-        if not self.dflash2:
-            return {}
-        hidden, taps, rank = (
-            self.hidden_size,
-            self.dflash2.conv_kernel_size,
-            self.dflash2.selector_rank,
-        )
-        groups = hidden // self.dflash2.conv_group_size
-        shapes: dict[str, tuple[int, ...]] = {}
-        for index in range(self.layers):
-            for conv in (f"layers.{index}.attention_conv", f"layers.{index}.mlp_conv"):
-                shapes[f"{conv}.base_kernel"] = (2, taps, hidden)
-                shapes[f"{conv}.kernel_projection.weight"] = (2 * taps * groups, hidden)
-        codebook = (self.vocab_size, rank)
-        return shapes | {
-            PREDECESSORS: codebook,
-            SUCCESSORS: codebook,
-            SELECTOR_PROJECTION: (rank, hidden),
-        }
+        shapes = {f"{name}.weight": shape for name, shape in shapes.items()}
+        return shapes | self.kind.shapes(self)
 
 
 def drafter_rope(given: dict[str, Any]) -> dict[str, Any]:
-    """Theta and YaRN only: servers disagree about every other kind, partial RoPE above all."""
+    """Keep only theta and YaRN of a target's RoPE, since servers disagree about the rest."""
     rope = {"rope_type": "default", "rope_theta": float(given["rope_theta"])}
     if given["rope_type"] == "yarn":
         rope |= {key: given[key] for key in _YARN_KEYS if given.get(key)}

@@ -87,7 +87,7 @@ def test_cached_drafting_gives_the_logits_of_the_authors_own_forward(case):
     torch.testing.assert_close(draft.logits(int(tokens[30])), expected, atol=1e-4, rtol=1e-4)
     dense = block_hidden(model, target, features, tokens, np.array([30]))
     torch.testing.assert_close(dense, hidden, atol=1e-4, rtol=1e-4)
-    if spec.dflash2:
+    if spec.kind.name == "dflash2":
         path = model.propose(hidden[:, 1:], torch.tensor(tokens[30:]).long(), head, 0.0)[0][0]
         ours, _ = draft.propose(int(tokens[30]), spec.block_size, lambda x: x.argmax(1).tolist())
         assert ours == path.tolist() != expected.argmax(1).tolist()

@@ -26,9 +26,9 @@ def test_equals_cross_entropy_on_full_logits(slots, vocabulary, tile, multiplier
     )
     expected.sum().backward()
 
-    rivals = min(3, vocabulary - 1)
-    scored = cross_entropy(hidden, labels, Head(head, multiplier, cap), tile, fold_tile, rivals)
-    others = logits.scatter(1, labels[:, None], -torch.inf).topk(rivals).indices
+    count = min(3, vocabulary - 1)
+    scored = cross_entropy(hidden, labels, Head(head, multiplier, cap), tile, fold_tile, count)
+    others = logits.scatter(1, labels[:, None], -torch.inf).topk(count).indices
 
     torch.testing.assert_close(scored.losses, expected.float(), atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(scored.gradient, hidden.grad, atol=1e-3, rtol=1e-4)

@@ -1,0 +1,20 @@
+"""The one place that knows every kind of drafter."""
+
+from typing import get_args
+
+from asyncdflash.config.schema import KindName
+from asyncdflash.model.drafter.dflash import DFlash
+from asyncdflash.model.drafter.dflash2 import DFlash2
+from asyncdflash.model.drafter.kind import Kind
+
+
+def kind_named(name: KindName) -> type[Kind]:
+    """The class for a value of `drafter.kind`."""
+    match name:
+        case "dflash":
+            return DFlash
+        case "dflash2":
+            return DFlash2
+
+
+KINDS = {name: kind_named(name) for name in get_args(KindName)}
