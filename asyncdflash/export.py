@@ -29,7 +29,7 @@ class Diverged(InputError):
 
 
 def export(run: RunFolder, out: Path, step: int | None = None, anyway: bool = False) -> Exported:
-    """From the checkpoint of `step`, or else the newest whole one.
+    """Write a drafter from the checkpoint of `step`, or else from the newest whole one.
 
     One that had diverged is refused, unless it is wanted `anyway`. Its card then says so.
     """
@@ -37,10 +37,10 @@ def export(run: RunFolder, out: Path, step: int | None = None, anyway: bool = Fa
     if step is not None and step not in steps:
         raise InputError(f"{run.path} has no checkpoint of step {step}; it has steps {steps}")
     _require_free(out, ownership.has_drafter_tensors)
-    found = run.checkpoints.newest() if step is None else run.checkpoints.load(step)
-    if found is None:
+    record = run.checkpoints.newest() if step is None else run.checkpoints.verified(step)
+    if record is None:
         raise InputError(f"{run.path} has no whole checkpoint to export")
-    record, tensors = found
+    tensors = run.checkpoints.tensors(record.step)
     spec, figures = from_json(record.drafter), Figures.of(record)
     weights = {name: tensors[f"weights/{name}"] for name in spec.shapes()}
     troubles = Divergence(spec, about["identity"]).by_step(run.metrics, steps)

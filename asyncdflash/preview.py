@@ -33,7 +33,7 @@ def preview(config: Config) -> dict[str, Any]:
         "checkpoint_activations": placement.checkpointing,
         "compile_target": config.compile.target,
         "shapes": {"tokens": placement.shapes.tokens, "slots": placement.shapes.slots},
-        "steps": _steps(config),
+        "steps": _steps(plan),
         **_cache(plan),
     }
 
@@ -54,14 +54,16 @@ def _memory(plan: Plan) -> dict[str, dict[str, Any]]:
     return devices
 
 
-def _steps(config: Config) -> int | None:
+def _steps(plan: Plan) -> int | None:
     """None where it depends on data that was not given, or on answers not yet written."""
-    data = config.data
+    config, data = plan.config, plan.config.data
     if not data.paths or data.regenerate or data.invent:
         return config.train.steps
     template = ChatTemplate(load_tokenizer(config.target), data.thinking)
     store = open_data(data, template, Cache(config.cache.folder).tokens)
-    return config.train.steps if store.counts.prompts_only else split(config, store).steps.total
+    if store.counts.prompts_only:
+        return config.train.steps
+    return split(data, plan.recipe, store).steps.total
 
 
 def _cache(plan: Plan) -> dict[str, Any]:

@@ -9,12 +9,12 @@ import anyio
 import torch
 
 from asyncdflash.base.errors import InputError
+from asyncdflash.compile.compiler import Compiler
 from asyncdflash.config import Config
-from asyncdflash.model.target.features import Target
 from asyncdflash.model.target.pretrained import empty_model
 from asyncdflash.plan.planner import Plan, plan_machine
 from asyncdflash.runtime.cluster import Cluster
-from asyncdflash.training.assembly import Assembly, compiler_for
+from asyncdflash.training.assembly import assembled, compiler_for
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Warmed:
 
 
 def warmup(config: Config) -> Warmed:
-    """Where `train` starts several processes, this compiles what the first of them will run."""
+    """Compile and store the bundle. With several processes, it is the first one's."""
     started = time.monotonic()
     if not config.compile.enabled:
         raise InputError("compile.enabled is false, so there is nothing to warm up")
@@ -37,12 +37,7 @@ def warmup(config: Config) -> Warmed:
     plan.check_runnable()
     with compiler_for(plan, Cluster()) as compiler:
         assert compiler
-
-        async def main() -> tuple[str, float]:
-            assembly = Assembly(plan, compiler, Cluster())
-            return await assembly.crew.run(lambda: _warm(assembly), lambda: None)
-
-        cache, compiling = anyio.run(main)
+        cache, compiling = anyio.run(_warm, plan, compiler)
     torch.set_num_threads(cores)  # The plan's cores are only one process's share.
     seconds = time.monotonic() - started
     return Warmed(
@@ -50,22 +45,15 @@ def warmup(config: Config) -> Warmed:
     )
 
 
-async def _warm(assembly: Assembly) -> tuple[str, float]:
-    plan, spec = assembly.plan, assembly.plan.drafter
-    # An eager target is still run on a GPU, to see that it fits, where it can be made up.
-    simple = not (plan.costs.target.quantised or plan.placement.spans)
-    if plan.config.compile.target or (plan.gpus and simple):
-        layers = spec.target_layers
-        await assembly.add_targets(
-            lambda place: Target(stand_in(plan, torch.device(place)), layers)
-        )
-    if target := next(iter(assembly.targets.values()), None):
-        tables = target.embedding, target.head
-    else:
-        tables = (torch.zeros(spec.vocab_size, spec.hidden_size, dtype=plan.dtype),) * 2
-    await assembly.add_drafters(spec, tables)
-    started = time.monotonic()
-    return await assembly.warm_up(), time.monotonic() - started
+async def _warm(plan: Plan, compiler: Compiler) -> tuple[str, float]:
+    async with assembled(plan, compiler, Cluster()) as assembly:
+        # On a GPU even an eager target is run, to see that it fits, if one can be made up.
+        simple = not (plan.costs.target.quantised or plan.placement.spans)
+        if plan.config.compile.target or (plan.gpus and simple):
+            await assembly.add_targets(lambda place: stand_in(plan, torch.device(place)))
+        await assembly.add_drafters(plan.drafter)
+        started = time.monotonic()
+        return await assembly.warm_up(), time.monotonic() - started
 
 
 def stand_in(plan: Plan, device: torch.device) -> Any:

@@ -66,7 +66,8 @@ async def simulated(steps: int = 30) -> None:
         return Step(number, [[[0], [1]]] * 8, weight=1.0, rate=0.0)
 
     with mock.patch.multiple("asyncdflash.runtime.devices", enter=lambda *_: 0, settle=lambda _: 0):
-        await crew.run(lambda: orchestrator.run(range(1, steps + 1), read, after), lambda: None)
+        async with crew.running():
+            await orchestrator.run(range(1, steps + 1), read, after)
     start, stop = ends[0], ends[-3]
     for name, device in zip(names, devices, strict=True):
         busy = sum(max(0, min(b, stop) - max(a, start)) for a, b in device.spans)

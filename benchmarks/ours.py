@@ -11,11 +11,10 @@ import anyio
 import torch
 
 from asyncdflash.model.drafter.initial import initial_weights
-from asyncdflash.model.target.features import Target
 from asyncdflash.run.checkpoint import FEATURE_SCALE
 from asyncdflash.runtime.cluster import Cluster
-from asyncdflash.training import replica as step_module
-from asyncdflash.training.assembly import Assembly, compiler_for
+from asyncdflash.training import replica
+from asyncdflash.training.assembly import Assembly, assembled, compiler_for
 from asyncdflash.training.loop import read_step
 from benchmarks.clock import Clock
 from benchmarks.workloads import Workload
@@ -49,7 +48,7 @@ class Ours:
         stem.with_suffix(".kernels.txt").write_text(table)
 
     async def plain_loop(self, numbers: range) -> dict[str, float]:
-        """Seconds by part. It needs a layout of one target and one drafter."""
+        """Seconds by part. It needs one target and one drafter."""
         (shard,), (extract,) = self.assembly.shards, self.assembly.extractors()
         clock, crew = Clock(self.workload.device), self.assembly.crew
 
@@ -68,7 +67,7 @@ class Ours:
                     shard.refresh([shard])
 
         with mock.patch.object(
-            step_module, "cross_entropy", clock.timing("loss", step_module.cross_entropy)
+            replica, "cross_entropy", clock.timing("loss", replica.cross_entropy)
         ):
             await crew.call(crew.drafters[0], "the plain loop", loop)
         return dict(clock.seconds)
@@ -77,25 +76,18 @@ class Ours:
 def warmed_up(workload: Workload, measure: Callable[[Ours], Awaitable[Any]]) -> Any:
     plan = workload.plan
 
-    async def build(assembly: Assembly) -> Any:
-        await assembly.add_targets(
-            lambda device: Target(workload.load(device), plan.drafter.target_layers)
-        )
-        target = next(iter(assembly.targets.values()))
-        await assembly.add_drafters(plan.drafter, (target.embedding, target.head))
-        await assembly.warm_up()
-        state = {
-            f"weights/{n}": w for n, w in initial_weights(plan.drafter, target.head, 0).items()
-        }
-        state[FEATURE_SCALE] = assembly.shards[0].replica.feature_scale
-        ours = Ours(workload, assembly)
-        await ours.orchestrator.on_drafters("loading", lambda shard: shard.restore(state), None)
-        state.clear()
-        return await measure(ours)
-
     async def main() -> Any:
-        assembly = Assembly(plan, compiler, Cluster())
-        return await assembly.crew.run(partial(build, assembly), lambda: None)
+        async with assembled(plan, compiler, Cluster()) as assembly:
+            await assembly.add_targets(workload.load)
+            await assembly.add_drafters(plan.drafter)
+            await assembly.warm_up()
+            weights = initial_weights(plan.drafter, assembly.target.head, 0)
+            state = {f"weights/{name}": weights.pop(name) for name in list(weights)}
+            state[FEATURE_SCALE] = assembly.shards[0].replica.feature_scale
+            ours = Ours(workload, assembly)
+            await ours.orchestrator.on_drafters("loading", lambda shard: shard.restore(state), None)
+            state.clear()
+            return await measure(ours)
 
     with compiler_for(plan, Cluster()) as compiler:
         return anyio.run(main)

@@ -75,7 +75,7 @@ class Bench:
 
     def read(self, settings: list[str]):
         plan = make_plan(load_config(None, [*self.options.set, *settings], self.flags))
-        return plan, prepare_dataset(plan.config, self.tokenizer, Path(), date.today(), Cluster())
+        return plan, prepare_dataset(plan, self.tokenizer, Path(), date.today(), Cluster())
 
     def features(self, sample: Sample) -> torch.Tensor:
         return self.rows[sample.tokens.tobytes()][: len(sample.context)]
@@ -83,12 +83,12 @@ class Bench:
     def run(self, settings: list[str], seconds: float) -> dict[str, float]:
         without = [one.removeprefix("without=") for one in settings if one.startswith("without=")]
         plan, dataset = self.read([one for one in settings if not one.startswith("without=")])
-        train, target = plan.config.train, self.target
+        train, target = plan.recipe, self.target
         candidates = mask_token_candidates(self.tokenizer, plan.drafter.vocab_size)
         mask = first_usable_row(target.embedding, candidates)
         spec = dataclasses.replace(plan.drafter, mask_token_id=mask)
         tables = target.embedding, target.head
-        replica = Replica(spec, *tables, plan.placement.shapes, Kernels(), plan.objective, False)
+        replica = Replica(spec, *tables, plan.placement.shapes, Kernels(), train.objective, False)
         if train.vocabulary == "seen":
             replica.restrict(seen_tokens(dataset.store, dataset.trained, spec.vocab_size))
         shard = Shard(replica, share_tensors(spec.shapes(), 1), 0, train, lambda _: None)

@@ -97,7 +97,9 @@ class Workload:
         config = self.plan.config
         if name == "cpu":
             tokenizer = load_tokenizer(config.target)
-            self.steps = prepare_dataset(config, tokenizer, Path(), date.today(), Cluster()).steps
+            self.steps = prepare_dataset(
+                self.plan, tokenizer, Path(), date.today(), Cluster()
+            ).steps
         else:
             made_up = Synthetic(64, config.data.max_length, self.plan.drafter.vocab_size)
             sizes = {"step_tokens": config.train.step_tokens, "anchors": config.train.anchors}
@@ -133,9 +135,7 @@ class Workload:
             weights = (spec.layers - 1) * rows * whole_layer + trained * whole_layer
             weights += (rows - trained) * hidden * keys  # untrained slots are still attended to
             weights -= (rows - blocks) * hidden * (queries + keys)  # mask slots enter alike
-            if (
-                spec.kind.layer.mixes_slots
-            ):  # each slot takes from the one before, so no row can be spared
+            if spec.kind.layer.mixes_slots:  # Then no row can be spared.
                 weights = rows * (spec.layers * whole_layer + convolutions)
             seen = float(sample.anchors.mean()) + spec.block_size
             flops += 6 * weights + 4 * trained * hidden * spec.vocab_size

@@ -10,7 +10,7 @@ import threading
 import time
 
 STAGES = {
-    "load": "asyncdflash.train:_Training._load",
+    "load": "asyncdflash.training.models:load_model",
     "build": "torch._inductor.cpp_builder:CppBuilder.build",
     "warmup": "asyncdflash.training.assembly:Assembly._warm_drafter",
     "read": "asyncdflash.data.steps:Steps.samples",
@@ -22,7 +22,7 @@ STAGES = {
     "log": "asyncdflash.run.metrics:Metrics.flush",
     "holdout": "asyncdflash.training.replica:Replica.guess",
     "snapshot": "asyncdflash.training.optimiser:Shard.snapshot",
-    "checkpoint": "asyncdflash.run.checkpoint:write_json",  # between its two files
+    "checkpoint": "asyncdflash.run.checkpoint:write_stored",  # between its two files
     "prune": "asyncdflash.run.checkpoint:Checkpoints.prune",
     "export": "asyncdflash.model.drafter.folder:write_json",
 }

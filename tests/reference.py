@@ -102,10 +102,11 @@ def weighted_loss(model, target, features, sample, gamma, loss="decay", vocabula
 
 def reference_losses(config, run):
     """The losses of the run in `run`, which tells only its drafter's shape and mask token."""
-    config = make_plan(config).config
+    plan = make_plan(config)
+    config = plan.config
     train, spec = config.train, find_drafter(str(run))[1]
     dataset = prepare_dataset(
-        config, load_tokenizer(config.target), run / "answers.jsonl", date.today(), Cluster()
+        plan, load_tokenizer(config.target), run / "answers.jsonl", date.today(), Cluster()
     )
     steps, vocabulary = dataset.steps, None
     if train.vocabulary == "seen":

@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class Compiler:
+    """Compiles a run's regions during warmup, and stores them unless the bundle had them."""
+
     def __init__(
         self, entry: Entry, shapes: Shapes, require: bool, then: Callable[[], None]
     ) -> None:
@@ -31,11 +33,12 @@ class Compiler:
 
     @property
     def compiles_after_warmup(self) -> int:
+        """How many compiles began after warmup had ended. It should be 0."""
         before = self._compiles_in_warmup
         return 0 if before is None else self.seal.compiles - before
 
     def cover(self) -> None:
-        """Extend what has run to every size. A bundle records where its graphs change."""
+        """Compile what has run so far for every size. A bundle lists the sizes that matter."""
         same = self._sizes.exists() and internals.cache_misses() == self._misses
         self.regions.cover(orjson.loads(self._sizes.read_bytes()) if same else None)
 
@@ -66,6 +69,7 @@ class Compiler:
 
 
 def remote_of(cache: CacheConfig) -> Remote | None:
+    """The remote store that the config names, if any."""
     if not cache.remote:
         return None
     trust = [Path(path).expanduser() for path in cache.trust]
@@ -76,7 +80,7 @@ def remote_of(cache: CacheConfig) -> Remote | None:
 def open_compiler(
     cache: CacheConfig, fields: Mapping[str, str], shapes: Shapes, then: Callable[[], None]
 ) -> Iterator[Compiler]:
-    """`then` is called once the bundle is in the cache."""
+    """Open a compiler on the bundle for `fields`. It calls `then` once that is in the cache."""
     flags.patch()
     with Cache(cache.folder).open(fields, remote_of(cache)) as entry:
         if not entry.found:

@@ -21,10 +21,13 @@ _patching = threading.Lock()
 
 
 class _Flag(threading.local):
+    """A flag that each thread has its own copy of."""
+
     up = False
 
 
 def patch() -> list[str]:
+    """Make the flags thread-local, and return the names of those that now are."""
     tracing: Any = torch.fx._symbolic_trace
     compiler: Any = torch.compiler
     with _patching:

@@ -57,12 +57,14 @@ def settings() -> Iterator[None]:
 
 
 def inductor(graph: Any, inputs: Any) -> Callable[..., Any]:
+    """Compile a traced graph with Inductor."""
     from torch._inductor.compile_fx import compile_fx
 
     return compile_fx(graph, inputs)  # type: ignore[return-value]
 
 
 def mark_dynamic(tensor: torch.Tensor, dimension: int) -> None:
+    """Ask that the graph should serve any size of this dimension."""
     torch._dynamo.maybe_mark_dynamic(tensor, dimension)
 
 
@@ -81,6 +83,7 @@ def graphs_in_fixed_order() -> Iterator[None]:
 
 @contextmanager
 def on_compile_start(callback: Callable[[Any], None]) -> Iterator[None]:
+    """Call `callback` whenever a compile begins, on any thread."""
     handler = torch._dynamo.callback_handler
     handler.register_start_callback(callback)
     try:
@@ -91,6 +94,7 @@ def on_compile_start(callback: Callable[[Any], None]) -> Iterator[None]:
 
 
 def is_compiler_failure(error: BaseException) -> bool:
+    """Whether the error came from the compiler and not from the code that it compiled."""
     return isinstance(error, torch._dynamo.exc.TorchDynamoException)
 
 
@@ -113,6 +117,7 @@ def cache_misses() -> int:
 
 
 def stop_compile_processes() -> None:
+    """End Inductor's pool of compiling processes, and so free their memory."""
     from torch._inductor.async_compile import shutdown_compile_workers
 
     shutdown_compile_workers()

@@ -45,23 +45,27 @@ class Regions:
 
     @property
     def graphs(self) -> int:
+        """How many graphs have been compiled or loaded."""
         return sum(region.graphs for region in self._all)
 
     @property
     def extra(self) -> list[list[Sizes]]:
+        """For each region, the sizes that needed a graph of their own."""
         return [region.extra for region in self._all]
 
     def cover(self, known: list[list[Sizes]] | None = None) -> None:
+        """Cover every region. `known` is the `extra` of an earlier run, if there was one."""
         for index, region in enumerate(self._all):
             region.cover(known[index] if known else None)
 
     def compile_layers(self, layers: nn.ModuleList) -> None:
-        """Layers that are alike share one graph. Their hooks stay outside it."""
+        """Compile a target's layers. Those that are alike share a graph, and hooks stay outside."""
         remove_switches(layers)
         for layer in layers:
             layer.forward = functools.partial(self._layer, layer)
 
     def restore_layers(self, layers: nn.ModuleList) -> None:
+        """Make a target's layers run eagerly again."""
         self._layer.forget()
         for layer in layers:
             vars(layer).pop("forward", None)

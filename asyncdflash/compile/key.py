@@ -50,6 +50,7 @@ _EXTENSION = re.compile(
 
 
 def machine_fields(devices: Sequence[str], threads: int) -> dict[str, str]:
+    """The fields that describe the software, our source and the hardware."""
     package = Path(__file__).parents[1]
     kinds = (f"model/drafter/{name}.py" for name in KINDS)
     source = hashlib.sha256(b"".join((package / name).read_bytes() for name in (*SOURCES, *kinds)))
@@ -79,6 +80,7 @@ def machine_fields(devices: Sequence[str], threads: int) -> dict[str, str]:
 def drafter_fields(
     spec: DrafterSpec, shapes: Shapes, dtype: torch.dtype, devices: Sequence[str]
 ) -> dict[str, str]:
+    """The fields that describe the drafter's compiled code."""
     sizes = {name: getattr(spec, name) for name in _DRAFTER} | {"kind": spec.kind.name}
     sizes |= {k: v for k, v in vars(spec.kind).items() if k not in spec.kind.eager_fields}
     return {
@@ -90,7 +92,7 @@ def drafter_fields(
 
 
 def target_fields(model_config: Any, depth: int, devices: Sequence[str]) -> dict[str, str]:
-    """For a target whose first `depth` layers are compiled."""
+    """The fields that describe a target whose first `depth` layers are compiled."""
     text = model_config.get_text_config()
     # Keys that the model's class does not know are notes left by training tools.
     known = {"model_type", *getattr(text, "__dataclass_fields__", text.to_dict())}
@@ -100,6 +102,7 @@ def target_fields(model_config: Any, depth: int, devices: Sequence[str]) -> dict
 
 
 def instruction_set() -> str:
+    """The CPU's extensions that a compiled kernel may use."""
     listed: list[str] = []
     with suppress(OSError):
         line = re.search(

@@ -22,10 +22,12 @@ Axes = Callable[[int, Tensor], Mapping[int, str]]
 
 
 class _Covered(Exception):
-    pass
+    """Ends a call once its guards have passed, before any kernel runs."""
 
 
 class Region:
+    """One compiled function, with the sizes that it must serve."""
+
     def __init__(
         self, function: Callable[..., Any], axes: Axes, sizes: Callable[[], Iterable[Sizes]]
     ) -> None:
@@ -97,7 +99,7 @@ class Region:
 
 
 def _map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    """It runs at every call, so it is leaner than torch's own walk of a tree."""
+    """Change every tensor in a tree. It runs at each call, so it is leaner than torch's."""
     if isinstance(tree, Tensor):
         return change(tree)
     if type(tree) is dict:

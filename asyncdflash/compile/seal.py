@@ -17,12 +17,15 @@ _STANCE = "fail_on_recompile"
 
 
 class Seal:
+    """Forbids compiles, and counts those that it has allowed."""
+
     def __init__(self) -> None:
         self.compiles = 0
         self._lifted = False
 
     @contextmanager
     def applied(self) -> Iterator[None]:
+        """Forbid compiles on every thread while the body runs."""
         with (
             torch.compiler.set_stance(_STANCE),
             internals.on_compile_start(self._starting),
@@ -48,4 +51,5 @@ class Seal:
 
 
 def was_refused(error: BaseException) -> bool:
+    """Whether the error is the seal's refusal of a compile."""
     return isinstance(error, RuntimeError) and _STANCE in str(error)

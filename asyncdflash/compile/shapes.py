@@ -13,12 +13,15 @@ _RUNGS_PER_DOUBLING = 64
 
 @dataclass(frozen=True)
 class Shapes:
+    """The limits of a micro-batch, and how its sizes are rounded."""
+
     tokens: int  # the most context tokens in a micro-batch
     slots: int  # the most slots in a micro-batch
     sparse: bool  # whether attention is flex attention, which works in whole tiles
     vocabulary_tile: int
 
     def pad(self, size: int) -> int:
+        """Round a size up to the next one that has been compiled for."""
         least = TILE if self.sparse else 4
         step = max(least, (1 << size.bit_length()) // (2 * _RUNGS_PER_DOUBLING))
         # torch compiles a size of 1 apart, and that includes a count of tiles.

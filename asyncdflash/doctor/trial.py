@@ -6,14 +6,14 @@ from functools import partial
 import anyio
 from torch import Tensor
 
+from asyncdflash.compile.compiler import Compiler
 from asyncdflash.config import Config
 from asyncdflash.doctor import made_up
-from asyncdflash.model.target.features import Target
 from asyncdflash.model.target.pretrained import load_model
 from asyncdflash.plan.planner import Plan, make_plan
 from asyncdflash.runtime.cluster import Cluster
 from asyncdflash.runtime.orchestrator import Outcome, Step
-from asyncdflash.training.assembly import Assembly, compiler_for
+from asyncdflash.training.assembly import assembled, compiler_for
 from asyncdflash.training.optimiser import Shard
 
 STEPS = 3
@@ -40,31 +40,26 @@ def take_steps(config: Config) -> Trial:
     """Take the steps in this process."""
     plan = make_plan(config)
     with compiler_for(plan, Cluster()) as compiler:
-
-        async def main() -> Trial:
-            assembly = Assembly(plan, compiler, Cluster())
-            return await assembly.crew.run(partial(_steps, assembly), lambda: None)
-
-        return anyio.run(main)
+        return anyio.run(_steps, plan, compiler)
 
 
-async def _steps(assembly: Assembly) -> Trial:
-    plan, spec = assembly.plan, assembly.plan.drafter
-    await assembly.add_targets(
-        lambda place: Target(load_model(plan.config.target, place), spec.target_layers)
-    )
-    (target,) = assembly.targets.values()
-    await assembly.add_drafters(spec, (target.embedding, target.head))
-    await assembly.warm_up()
-    orchestrator, state = assembly.orchestrator(0, lambda *_, **__: None), made_up.first_state(spec)
-    await orchestrator.on_drafters("loading", lambda shard: shard.restore(state), None)
-    outcomes: list[Outcome] = []
+async def _steps(plan: Plan, compiler: Compiler | None) -> Trial:
+    spec, outcomes = plan.drafter, []
 
     async def after(_: Step, outcome: Outcome) -> None:
         outcomes.append(outcome)
 
-    await orchestrator.run(range(1, STEPS + 1), partial(_read, plan), after)
-    (saved,) = await orchestrator.on_drafters("the checkpoint copy", Shard.snapshot, STEPS)
+    async with assembled(plan, compiler, Cluster()) as assembly:
+        await assembly.add_targets(partial(load_model, plan.config.target))
+        await assembly.add_drafters(spec)
+        await assembly.warm_up()
+        orchestrator, state = (
+            assembly.orchestrator(0, lambda *_, **__: None),
+            made_up.first_state(spec),
+        )
+        await orchestrator.on_drafters("loading", lambda shard: shard.restore(state), None)
+        await orchestrator.run(range(1, STEPS + 1), partial(_read, plan), after)
+        (saved,) = await orchestrator.on_drafters("the checkpoint copy", Shard.snapshot, STEPS)
     return Trial(
         plan.config.target.dtype,
         [outcome.loss for outcome in outcomes],
@@ -76,5 +71,4 @@ async def _steps(assembly: Assembly) -> Trial:
 def _read(plan: Plan, number: int) -> Step:
     share, size = made_up.micro_batches(number), plan.drafter.block_size
     slots = sum(int(sample.trained(size).sum()) for micro in share for sample in micro)
-    assert plan.config.train.lr
-    return Step(number, [share], slots, plan.config.train.lr)
+    return Step(number, [share], slots, plan.recipe.lr)

@@ -1,13 +1,20 @@
-"""Moving tensors to a worker's device without making the host wait."""
+"""What passes between workers, and moving it to a device without making the host wait."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 
+class TargetOutput(NamedTuple):
+    """What a target hands to a drafter for one conversation."""
+
+    features: Tensor  # [tokens, K * H]
+
+
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Copy an array to a device without waiting for the copy."""
     tensor = torch.from_numpy(array)
     if device.type == "cuda" and tensor.numel():
         tensor = tensor.pin_memory()

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import torch
 
-from asyncdflash.config import Config
 from asyncdflash.plan.memory import Costs
 from asyncdflash.plan.placement import Placement
+from asyncdflash.plan.recipe import Recipe
 
 # The host's time under the GIL for one micro-batch, in milliseconds: roughly what
 # benchmarks/host.py and a profile of it give on a 2.6 GHz Xeon.
@@ -65,17 +65,15 @@ class Pace:
 
 
 def pace_of(
-    config: Config, costs: Costs, placement: Placement, processes: int, gpu: str, dtype: torch.dtype
+    recipe: Recipe, costs: Costs, placement: Placement, processes: int, gpu: str, compiled: bool
 ) -> Pace:
-    """For one of `processes` that each have this layout. `config` is resolved."""
-    spec, train = costs.drafter, config.train
-    assert config.data.max_length and train.anchors and train.step_tokens
-    slots = min(train.anchors / config.data.max_length, 1) * spec.block_size  # for each token
-    share = train.step_tokens / (processes * len(placement.drafters))
+    """The pace of one of `processes` that each have this placement and a `compiled` target."""
+    spec, slots = recipe.drafter, recipe.slots_per_token
+    share = recipe.step_tokens / (processes * len(placement.drafters))
     tokens = min(placement.budget.tokens, placement.shapes.slots / slots, share)
     rates = (rate for rate, names in _RATES.items() if any(name in gpu for name in names))
     flops_a_ms = 1e9 * next(rates, _UNKNOWN_RATE) * _USUAL_SHARE_OF_RATE
-    flops_a_ms /= _FLOAT32_SLOWDOWN if dtype == torch.float32 else 1
+    flops_a_ms /= _FLOAT32_SLOWDOWN if costs.dtype == torch.float32 else 1
     per_token, per_slot = costs.drafter_flops()
     again = 4 / 3 if placement.checkpointing else 1  # a second forward pass
     target_ms = tokens * costs.target_flops() / flops_a_ms
@@ -84,6 +82,6 @@ def pace_of(
     if placement.targets == placement.drafters:
         roles = [(target_ms + drafter_ms, len(placement.drafters))]
     gpu_ms, gpus = max(roles, key=lambda role: role[0] / role[1])
-    layer_ms = COMPILED_TARGET_LAYER_MS if config.compile.target else EAGER_TARGET_LAYER_MS
+    layer_ms = COMPILED_TARGET_LAYER_MS if compiled else EAGER_TARGET_LAYER_MS
     host_ms = (max(spec.target_layers) + 1) * layer_ms + spec.layers * DRAFTER_LAYER_MS * again
     return Pace(tokens, gpu_ms, gpus, host_ms + FIXED_MS)

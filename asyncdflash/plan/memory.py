@@ -22,7 +22,7 @@ _FRAGMENTATION = 0.1  # of the activations; what is allocated once leaves no gap
 
 
 class _Copies(NamedTuple):
-    """How many values of each width a slot holds, as counted on the allocator."""
+    """How many values of each width a slot holds, as measured on the allocator."""
 
     hidden: int  # for each layer's backward pass, as are the next two
     attended: int
@@ -35,7 +35,7 @@ _COMPILED, _UNCOMPILED = _Copies(4, 3, 3, 2), _Copies(10, 6, 4, 7)
 
 @dataclass(frozen=True)
 class Need:
-    """Bytes on one device."""
+    """The bytes that a run needs on one device."""
 
     target: int
     drafter: int
@@ -44,23 +44,24 @@ class Need:
 
     @property
     def tensors(self) -> int:
+        """The most that tensors take at one time, while loading or while training."""
         return max(self.loading, self.target + self.drafter + self.activations)
 
     @property
     def total(self) -> int:
+        """The tensors, with room for fragmentation and for what torch does not allocate."""
         return self.tensors + int(self.activations * _FRAGMENTATION) + OUTSIDE_TORCH
 
 
 class Costs:
+    """The memory and the arithmetic that a target and its drafter take."""
+
     def __init__(
         self, model_config: Any, drafter: DrafterSpec, dtype: torch.dtype, trusted: bool
     ) -> None:
-        self._config, self._dtype, self._trusted = model_config, dtype, trusted
-        self.target, self.drafter, self._bytes = (
-            TargetSpec.of(model_config),
-            drafter,
-            dtype.itemsize,
-        )
+        self._config, self.dtype, self._trusted = model_config, dtype, trusted
+        self.target, self.drafter = TargetSpec.of(model_config), drafter
+        self._bytes = dtype.itemsize
         self._depth = max(drafter.target_layers) + 1
         self._parameters = sum(map(math.prod, drafter.shapes().values()))
 
@@ -91,6 +92,7 @@ class Costs:
         shapes: Shapes,
         checkpointing: bool,
     ) -> Need:
+        """What one device needs when the workers are in these places."""
         spec, size = self.drafter, self._bytes
         spans = [span for span in map(devices_of, targets) if device in span]
         here_targets, here_drafters = len(spans), drafters.count(device)
@@ -118,10 +120,8 @@ class Costs:
         spec, size, rows = self.drafter, self._bytes, shapes.slots
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         hidden, attended, mlp, logits = _COMPILED if shapes.sparse else _UNCOMPILED
-        per_slot = (
-            hidden + spec.kind.layer.extra_activations[not shapes.sparse]
-        ) * spec.hidden_size
-        per_slot += attended * (queries + keys) + mlp * spec.mlp_size
+        hidden += spec.kind.layer.extra_activations[not shapes.sparse]
+        per_slot = hidden * spec.hidden_size + attended * (queries + keys) + mlp * spec.mlp_size
         layer = (rows * per_slot + shapes.tokens * attended * keys) * size
         kept = spec.layers * (rows * spec.hidden_size * size if checkpointing else layer)
         tile = min(shapes.vocabulary_tile, spec.vocab_size)
@@ -141,7 +141,7 @@ class Costs:
 
     @functools.cached_property
     def _counts(self) -> dict[str, int]:
-        model = empty_model(self._config, torch.device("meta"), self._dtype, self._trusted)
+        model = empty_model(self._config, torch.device("meta"), self.dtype, self._trusted)
         layers = decoder_layers(model)
         kept = layers[: self._depth]
         text = torch.nn.ModuleList([model.get_decoder(), model.get_output_embeddings()])

@@ -15,6 +15,7 @@ from asyncdflash.data.steps import Budget
 from asyncdflash.model.target.spanning import devices_of
 from asyncdflash.plan.gpus import Gpu
 from asyncdflash.plan.memory import Costs, Need
+from asyncdflash.plan.recipe import Recipe
 from asyncdflash.runtime.devices import cpu_lanes
 
 _SLOTS_PER_TOKEN = 4  # so that many short conversations cannot outgrow one long one
@@ -26,6 +27,8 @@ _NEVER_FREE = 3 * 2**28  # the driver keeps some of even an idle card
 
 @dataclass(frozen=True)
 class Placement:
+    """Where each worker of one process runs, and the micro-batches that they take."""
+
     targets: list[str]
     drafters: list[str]
     checkpointing: bool
@@ -34,24 +37,29 @@ class Placement:
 
     @property
     def devices(self) -> list[str]:
+        """Every device that a worker uses, in order."""
         names = {*itertools.chain(*map(devices_of, self.targets)), *self.drafters}
         return sorted(names, key=lambda name: (len(name), name))
 
     @property
     def spans(self) -> bool:
+        """Whether a target is spread over several devices."""
         return any(len(devices_of(place)) > 1 for place in self.targets)
 
     def needs(self, costs: Costs) -> dict[str, Need]:
+        """The memory that each device needs."""
         return {
             device: costs.need(device, self.targets, self.drafters, self.shapes, self.checkpointing)
             for device in self.devices
         }
 
 
-def place(config: Config, costs: Costs, gpus: Mapping[str, Gpu], cores: int) -> Placement:
-    """The first layout that fits, in order of speed."""
+def place(
+    config: Config, recipe: Recipe, costs: Costs, gpus: Mapping[str, Gpu], cores: int
+) -> Placement:
+    """The fastest placement that fits, among those that the config allows."""
     closest: tuple[bool, float, str, Need] | None = None
-    for placement in _candidates(config, costs, list(gpus), cores):
+    for placement in _candidates(config, recipe, costs, list(gpus), cores):
         if placement.devices == ["cpu"]:
             return placement
         needs = {name: need for name, need in placement.needs(costs).items() if name != "cpu"}
@@ -87,6 +95,7 @@ def place(config: Config, costs: Costs, gpus: Mapping[str, Gpu], cores: int) -> 
 
 
 def check_free(placement: Placement, costs: Costs, gpus: Mapping[str, Gpu]) -> None:
+    """Refuse to start if other programs hold memory that this placement needs."""
     if placement.devices == ["cpu"]:
         return
     for device, need in placement.needs(costs).items():
@@ -108,15 +117,17 @@ def best_splits(devices: int, target_work: float, drafter_work: float, span: int
 
 
 def gb(size: float) -> str:
+    """A number of bytes, written in GB."""
     return f"{size / 2**30:.1f} GB"
 
 
-def _candidates(config: Config, costs: Costs, gpus: list[str], cores: int) -> Iterator[Placement]:
+def _candidates(
+    config: Config, recipe: Recipe, costs: Costs, gpus: list[str], cores: int
+) -> Iterator[Placement]:
     train, block_size = config.train, costs.drafter.block_size
-    assert config.data.max_length and train.anchors
-    anchors = min(train.anchors, config.data.max_length)
+    anchors = min(recipe.anchors, recipe.max_length)
     recompute = train.checkpoint_activations
-    for targets, drafters in _workers(config, costs, gpus, cores):
+    for targets, drafters in _workers(config, recipe, costs, gpus, cores):
         on_gpus = "cpu" not in drafters
         micro_sizes = _GPU_MICRO_SIZES if on_gpus else [(1024, 4096)]
         if train.micro_tokens:
@@ -126,7 +137,7 @@ def _candidates(config: Config, costs: Costs, gpus: list[str], cores: int) -> It
         ):
             budget = Budget(micro, max(anchors, slots // block_size))
             shapes = Shapes(
-                tokens=max(micro, config.data.max_length),
+                tokens=max(micro, recipe.max_length),
                 slots=budget.anchors * block_size,
                 sparse=on_gpus and config.compile.enabled,
                 # A CPU's tile of logits should stay in cache; a GPU's should outweigh a launch.
@@ -136,7 +147,7 @@ def _candidates(config: Config, costs: Costs, gpus: list[str], cores: int) -> It
 
 
 def _workers(
-    config: Config, costs: Costs, gpus: list[str], cores: int
+    config: Config, recipe: Recipe, costs: Costs, gpus: list[str], cores: int
 ) -> Iterator[tuple[list[str], list[str]]]:
     targets, drafters = config.workers.targets, config.workers.drafters
     named = targets or drafters
@@ -149,13 +160,10 @@ def _workers(
         yield cpu_lanes(cores), cpu_lanes(cores)
     else:
         yield gpus, gpus
-        assert config.data.max_length and config.train.anchors
         per_token, per_slot = costs.drafter_flops()
-        slots = min(config.train.anchors / config.data.max_length, 1) * costs.drafter.block_size
+        drafter_flops = per_token + recipe.slots_per_token * per_slot
         # A span's GPUs take turns, so it is no faster than one: the shortest that fits is the best.
         for span in range(1, len(gpus)):
-            for count in best_splits(
-                len(gpus), costs.target_flops(), per_token + slots * per_slot, span
-            ):
+            for count in best_splits(len(gpus), costs.target_flops(), drafter_flops, span):
                 spans = ["+".join(gpus[i * span : (i + 1) * span]) for i in range(count)]
                 yield spans, gpus[count * span :]

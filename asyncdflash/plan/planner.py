@@ -1,4 +1,4 @@
-"""All that is decided before any weights are loaded: the recipe, the layout and the bundle."""
+"""All that is decided before any weights are loaded: the recipe, the placement and the bundle."""
 
 import logging
 import re
@@ -8,20 +8,19 @@ from typing import Any
 import torch
 
 from asyncdflash.base.errors import InputError
-from asyncdflash.compile import key as fingerprint
 from asyncdflash.compile.compiler import remote_of
+from asyncdflash.compile.key import drafter_fields, machine_fields, target_fields
 from asyncdflash.config import Config
-from asyncdflash.model.drafter.objective import Objective
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.features import why_never_packed
 from asyncdflash.model.target.pretrained import dtype_for, load_model_config
 from asyncdflash.model.target.spanning import devices_of
 from asyncdflash.model.target.spec import TargetSpec
-from asyncdflash.plan import recipe
 from asyncdflash.plan.feeding import Pace, pace_of
 from asyncdflash.plan.gpus import Gpu, visible_gpus
 from asyncdflash.plan.memory import Costs
 from asyncdflash.plan.placement import Placement, check_free, place
+from asyncdflash.plan.recipe import Recipe, resolve
 from asyncdflash.runtime import devices
 from asyncdflash.runtime.cluster import claim_gpus, processes_started_here
 
@@ -36,9 +35,9 @@ _WORTH_MORE_PROCESSES = 1.05
 class Plan:
     """What one process of a run does, and how many like it `train` starts on this machine."""
 
-    config: Config  # resolved
+    config: Config  # with its defaults filled in, for the run's record, its data and its cache
+    recipe: Recipe
     model_config: Any
-    drafter: DrafterSpec
     dtype: torch.dtype
     costs: Costs
     placement: Placement
@@ -46,37 +45,38 @@ class Plan:
     cores: int
     processes: int
     machine_gpus: dict[str, Gpu]  # of all those processes, under the machine's names
-    why: str = ""  # there are that many
+    why: str = ""  # why there are that many processes
 
     @property
     def machine_placements(self) -> list[Placement]:
-        """The layout of each process, under the names that the machine gives its GPUs."""
+        """The placement of each process, under the names that the machine gives its GPUs."""
         each = len(self.machine_gpus) // self.processes
         return [_moved(self.placement, rank * each) for rank in range(self.processes)]
 
     @property
     def threads(self) -> int:
-        """Per worker. CPU workers share the cores out; one that drives a GPU needs only one."""
+        """The threads of each worker. CPU workers share the cores, and a GPU's needs only one."""
         lanes = max(role.count("cpu") for role in (self.placement.targets, self.placement.drafters))
         return max(1, self.cores // lanes) if lanes else 1
 
     @property
-    def objective(self) -> Objective:
-        train = self.config.train
-        assert train.loss and train.gamma
-        return Objective(train.loss, train.gamma, self.drafter.block_size)
+    def drafter(self) -> DrafterSpec:
+        """The recipe's drafter."""
+        return self.recipe.drafter
 
     @property
     def backend(self) -> str:
-        """For the gradients between processes. NCCL can deadlock with two groups on one GPU."""
+        """What sums gradients between processes. NCCL can deadlock with two groups on a GPU."""
         drafters = self.placement.drafters
         return "nccl" if "cpu" not in drafters and len(set(drafters)) == len(drafters) else "gloo"
 
     @property
     def runnable(self) -> bool:
+        """Whether this build of torch can use the plan's devices."""
         return self.placement.devices == ["cpu"] or torch.cuda.is_available()
 
     def check_runnable(self) -> None:
+        """Refuse a plan for GPUs that this build of torch cannot use."""
         if not self.runnable:
             raise InputError(
                 f"this machine has a GPU, but torch {torch.__version__} cannot use it. Install a "
@@ -84,15 +84,14 @@ class Plan:
             )
 
     def key_fields(self) -> dict[str, str]:
+        """The fields of the key of the bundle that this plan compiles."""
         placement, compile_target = self.placement, self.config.compile.target
         compiled_on = placement.devices if compile_target else placement.drafters
-        fields = fingerprint.machine_fields(compiled_on, self.threads)
-        fields |= fingerprint.drafter_fields(
-            self.drafter, placement.shapes, self.dtype, placement.drafters
-        )
+        fields = machine_fields(compiled_on, self.threads)
+        fields |= drafter_fields(self.drafter, placement.shapes, self.dtype, placement.drafters)
         if compile_target:
             depth = max(self.drafter.target_layers) + 1
-            fields |= fingerprint.target_fields(self.model_config, depth, placement.targets)
+            fields |= target_fields(self.model_config, depth, placement.targets)
         return fields
 
 
@@ -122,14 +121,14 @@ def under_torchrun(config: Config) -> bool:
 
 
 class _Planner:
-    """What every way of dividing the machine among processes has in common."""
+    """Plans a run for any number of processes on this machine."""
 
     def __init__(self, config: Config) -> None:
         remote_of(config.cache)
         if config.cache.require and not config.compile.enabled:
             raise InputError("cache.require needs compile.enabled = true; drop one of the two")
         self.model_config = load_model_config(config.target)
-        self.config, self.drafter = recipe.resolve(config, self.model_config)
+        self.config, self.recipe = resolve(config, self.model_config)
         self.target = TargetSpec.of(self.model_config)
         if not self.target.model_type.startswith(_SERVED):
             log.warning(
@@ -142,7 +141,7 @@ class _Planner:
         devices.check_devices(self.named, len(self.gpus))
         self.dtype = dtype_for(config.target, torch.device("cuda" if self.gpus else "cpu"))
         trusted = config.target.trust_remote_code
-        self.costs = Costs(self.model_config, self.drafter, self.dtype, trusted)
+        self.costs = Costs(self.model_config, self.recipe.drafter, self.dtype, trusted)
 
     def choose(self) -> tuple[int, str]:
         """The fewest processes that run about as fast as any number that fits, and the reason."""
@@ -155,8 +154,9 @@ class _Planner:
             return 1, "the GPUs differ, so they cannot be shared evenly"
 
         def pace(count: int) -> Pace:
-            plan = self._plan(count)
-            return pace_of(plan.config, self.costs, plan.placement, count, gpus[0].name, self.dtype)
+            placement = self._plan(count).placement
+            compiled = self._why_eager(placement) is None
+            return pace_of(self.recipe, self.costs, placement, count, gpus[0].name, compiled)
 
         best, paces = 1, {1: pace(1)}
         for count in (n for n in range(2, len(gpus) + 1) if len(gpus) % n == 0):
@@ -193,7 +193,7 @@ class _Planner:
         config, gpus = self.config, self._share(processes, rank)
         cores = max(1, torch.get_num_threads() // processes)
         try:
-            placement = place(config, self.costs, gpus, cores)
+            placement = place(config, self.recipe, self.costs, gpus, cores)
         except InputError as error:
             if processes == 1:
                 raise
@@ -217,7 +217,7 @@ class _Planner:
             }
         )
         used = {device: gpu for device, gpu in gpus.items() if device in placement.devices}
-        parts = config, self.model_config, self.drafter, self.dtype, self.costs, placement
+        parts = config, self.recipe, self.model_config, self.dtype, self.costs, placement
         return Plan(*parts, used, cores, processes, self.gpus)
 
     def _share(self, processes: int, rank: int) -> dict[str, Gpu]:

@@ -1,19 +1,22 @@
-"""The defaults that follow from the target: the paper's sizes, scaled down for small models.
+"""The recipe: what a run learns and how, with every default filled in.
 
-docs/recipes.md has the measurements behind them.
+The defaults are the paper's sizes, scaled down for small targets. docs/recipes.md has the
+measurements behind them.
 """
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, Literal
 
 from asyncdflash.base.errors import InputError
+from asyncdflash.base.stored import with_fields_of
 from asyncdflash.config import Config
 from asyncdflash.config.schema import DEFAULT_KIND, DrafterConfig
 from asyncdflash.data.store.tokenise import default_max_length
 from asyncdflash.model.drafter.folder import check_fits, find_drafter
 from asyncdflash.model.drafter.kind import Kind
 from asyncdflash.model.drafter.kinds import KINDS
+from asyncdflash.model.drafter.objective import Objective
 from asyncdflash.model.drafter.spec import DrafterSpec, drafter_rope
 from asyncdflash.model.target.spec import TargetSpec
 
@@ -21,8 +24,38 @@ _SMALL_HIDDEN_SIZE = 1024
 _SMALL_RATES = {"adamw": 5e-4, "muon": 5e-3}
 
 
-def resolve(config: Config, model_config: Any) -> tuple[Config, DrafterSpec]:
-    """The config with the recipe filled in, and the drafter that it describes.
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """The settings that training reads. Each has a value, and most are named as in `[train]`."""
+
+    seed: int
+    drafter: DrafterSpec
+    max_length: int
+    duration: int
+    unit: Literal["steps", "epochs"]  # of `duration`
+    step_tokens: int
+    anchors: int
+    objective: Objective
+    vocabulary: str
+    optimizer: str
+    lr: float
+    lr_warmup: float
+    weight_decay: float
+    clip: float
+    keep_features_gb: float
+    checkpoint_every: int
+    checkpoint_minutes: float
+    keep_checkpoints: int
+    timeline: bool
+
+    @property
+    def slots_per_token(self) -> float:
+        """How many slots a conversation of the greatest length has for each of its tokens."""
+        return min(self.anchors / self.max_length, 1) * self.drafter.block_size
+
+
+def resolve(config: Config, model_config: Any) -> tuple[Config, Recipe]:
+    """The config with its defaults filled in, as a run stores it, and the recipe that it gives.
 
     The mask token is still 0 unless the config names one: choosing it takes the target's weights.
     """
@@ -47,7 +80,11 @@ def resolve(config: Config, model_config: Any) -> tuple[Config, DrafterSpec]:
             "gamma": _gamma(spec.block_size),
         },
     )
-    return config, spec
+    train = dict(config.train)
+    unit = "steps" if config.train.steps else "epochs"
+    objective = Objective(train["loss"], train["gamma"], spec.block_size)
+    rest = {"seed": config.seed, "drafter": spec, "max_length": max_length, "objective": objective}
+    return config, with_fields_of(Recipe, train | rest | {"duration": train[unit], "unit": unit})
 
 
 def _gamma(block_size: int) -> float:

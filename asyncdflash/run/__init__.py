@@ -1,0 +1,1 @@
+"""What a run keeps in its folder: checkpoints, metrics, figures and the model card."""

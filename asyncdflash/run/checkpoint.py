@@ -6,6 +6,7 @@ import logging
 import re
 import shutil
 import struct
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -17,8 +18,15 @@ import safetensors.torch
 from torch import Tensor
 
 from asyncdflash.base import ownership
-from asyncdflash.base.errors import InputError, RunError
-from asyncdflash.base.files import sync, write_json
+from asyncdflash.base.errors import RunError
+from asyncdflash.base.files import sync
+from asyncdflash.base.stored import (
+    Damaged,
+    read_stored,
+    require_format,
+    with_fields_of,
+    write_stored,
+)
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +54,6 @@ class Record:
     place: list[int] | None = None
 
 
-class Damaged(InputError):
-    """A checkpoint is not whole."""
-
-
 class Checkpoints:
     """The checkpoints of one run."""
 
@@ -57,9 +61,11 @@ class Checkpoints:
         self.folder = folder
 
     def path(self, step: int) -> Path:
+        """The folder of one step's checkpoint."""
         return self.folder / f"step-{step:08d}"
 
     def steps(self) -> list[int]:
+        """The steps that have a checkpoint, whole or not, in order."""
         names = (
             re.fullmatch(r"step-(\d{8}|[1-9]\d{8,})", path.name)
             for path in self.folder.glob("step-*")
@@ -73,7 +79,7 @@ class Checkpoints:
         return signs | dict.fromkeys(map(self.path, self.steps()), ownership.is_checkpoint)
 
     def save(self, record: Record, tensors: Mapping[str, Tensor], keep: int) -> None:
-        """Then only the last `keep` and the best remain."""
+        """Write a checkpoint, and then prune the others."""
         # Gradients that are not finite never get this far, but an absurd rate can overflow.
         if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
             raise RunError(
@@ -85,7 +91,7 @@ class Checkpoints:
         try:
             partial.mkdir(parents=True)
             body = asdict(record) | {"format": FORMAT, "sha256": _write(partial / TENSORS, tensors)}
-            write_json(partial / RECORD, body | {"record_sha256": _digest(body)})
+            write_stored(partial / RECORD, FORMAT, body | {"record_sha256": _digest(body)})
             partial.rename(self.path(record.step))
             sync(self.folder)
         finally:
@@ -93,6 +99,7 @@ class Checkpoints:
         self.prune(keep)
 
     def prune(self, keep: int) -> None:
+        """Delete all but the last `keep` checkpoints and the best one."""
         best, doomed = self.best(), self.folder / ".partial"
         shutil.rmtree(doomed, ignore_errors=True)
         for step in self.steps()[:-keep]:
@@ -105,7 +112,7 @@ class Checkpoints:
                 shutil.rmtree(self.path(step).rename(doomed))
 
     def records(self) -> list[Record]:
-        """Those that are whole, the oldest first."""
+        """The records that are whole, the oldest first."""
         records = []
         for step in self.steps():
             with suppress(Damaged):
@@ -113,27 +120,32 @@ class Checkpoints:
         return records
 
     def best(self) -> Record | None:
-        """The one with the highest held-out acceptance length; the later one of a tie."""
+        """The record with the highest held-out acceptance length, or the later of a tie."""
         scored = [record for record in self.records() if record.acceptance_length is not None]
         return max(scored, key=lambda one: (one.acceptance_length, one.step), default=None)
 
-    def load(self, step: int) -> tuple[Record, dict[str, Tensor]]:
+    def verified(self, step: int) -> Record:
+        """The record of a checkpoint, once its tensors have been found whole."""
         record, expected = self._record(step)
         path = self.path(step) / TENSORS
         try:
             with path.open("rb") as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != expected:
-                    raise Damaged(f"{path} is damaged: its checksum is wrong")
+                    raise Damaged(path, "its checksum is wrong")
         except FileNotFoundError:
-            raise Damaged(f"{path} is missing") from None
-        return record, safetensors.torch.load_file(path)
+            raise Damaged(path, "it is missing") from None
+        return record
 
-    def newest(self) -> tuple[Record, dict[str, Tensor]] | None:
-        """The newest one that is whole."""
+    def tensors(self, step: int) -> dict[str, Tensor]:
+        """The tensors of a checkpoint that has been `verified`."""
+        return safetensors.torch.load_file(self.path(step) / TENSORS)
+
+    def newest(self) -> Record | None:
+        """The record of the newest checkpoint that is whole."""
         steps = self.steps()
         while steps:
             try:
-                return self.load(steps.pop())
+                return self.verified(steps.pop())
             except Damaged as error:
                 log.warning("%s; falling back to step %d", error, steps[-1] if steps else 0)
         return None
@@ -150,17 +162,16 @@ class Checkpoints:
     def _record(self, step: int) -> tuple[Record, str]:
         path = self.path(step) / RECORD
         try:
-            body = orjson.loads(path.read_bytes())
-            if body.pop("record_sha256") != _digest(body):
-                raise ValueError("its checksum is wrong")
-            if body["format"] > FORMAT:
-                raise InputError(f"{path} has format {body['format']}; upgrade asyncdflash")
-            record = Record(**{k: v for k, v in body.items() if k in Record.__dataclass_fields__})
-            if record.step != step:
-                raise ValueError(f"it holds step {record.step}")
-            return record, body["sha256"]
-        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise Damaged(f"{path} is damaged: {error}") from None
+            # The format is checked after the checksum, or damage could pass for a later format.
+            body = read_stored(path, sys.maxsize, "record_sha256")
+        except FileNotFoundError:
+            raise Damaged(path, "it is missing") from None
+        if body.pop("record_sha256") != _digest(body):
+            raise Damaged(path, "its checksum is wrong")
+        require_format(path, body["format"], FORMAT)
+        if body["step"] != step:
+            raise Damaged(path, f"it holds step {body['step']}")
+        return with_fields_of(Record, body), body["sha256"]
 
 
 def _digest(body: Mapping[str, Any]) -> str:

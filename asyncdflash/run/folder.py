@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import orjson
 
 from asyncdflash.base import ownership
 from asyncdflash.base.errors import Error, InputError, first_line
-from asyncdflash.base.files import expanded, write_atomically, write_json
+from asyncdflash.base.files import expanded, write_atomically
+from asyncdflash.base.stored import Damaged, read_stored, with_fields_of, write_stored
 from asyncdflash.config import Config
 from asyncdflash.data.store.prompts import Keys, load_prompts
 from asyncdflash.run.checkpoint import Checkpoints
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 SUMMARY_FORMAT = 1
 # Of run.json. In format 1 a run holds out its last conversations, counts all its epochs, and reads
-# its data under the defaults in `data.first_release`.
+# its data under the defaults in `data/read/first_release.py`.
 FORMAT = 2
 _CURE = "move what is in the way, or pass another --out"
 
@@ -137,26 +137,17 @@ class RunFolder:
     def record(self) -> dict[str, Any]:
         """`format`, `identity`, `target` and `began`, as `write_record` stored them."""
         try:
-            record = orjson.loads(self._record.read_bytes())
-            version, _ = record["format"], record["identity"]
+            return read_stored(self._record, FORMAT, "identity")
         except FileNotFoundError:
             raise InputError(f"{self.path} is not a run's folder: it has no run.json") from None
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f"{self._record} is damaged ({error}); restore it from a copy"
-            ) from None
-        if version > FORMAT:
-            raise InputError(f"{self._record} has format {version}; upgrade asyncdflash")
-        return record
+        except (OSError, Damaged) as error:
+            raise InputError(f"{error}; restore it from a copy") from None
 
     def finished(self) -> Summary | None:
         """The summary, if the run has finished and its drafter is still there."""
         try:
-            values = orjson.loads(self.summary.read_bytes())
-            summary = Summary(
-                **{k: v for k, v in values.items() if k in Summary.__dataclass_fields__}
-            )
-        except (OSError, ValueError, AttributeError):
+            summary = with_fields_of(Summary, read_stored(self.summary, SUMMARY_FORMAT))
+        except (OSError, Damaged):
             return None
         whole = all((self.drafter / name).exists() for name in ("config.json", "model.safetensors"))
         return summary if summary.status == "finished" and whole else None
@@ -164,14 +155,14 @@ class RunFolder:
     def write_record(
         self, version: int, identity: dict[str, Any], target: str, began: date
     ) -> None:
-        """Store what a resume must agree with, and drop what told of the last invocation."""
-        values = {"format": version, "target": target, "began": str(began), "identity": identity}
-        write_json(self._record, values)
+        """Store what a resume must agree with, and delete the last invocation's summary."""
+        values = {"target": target, "began": str(began), "identity": identity}
+        write_stored(self._record, version, values)
         self.summary.unlink(missing_ok=True)
         self.traceback.unlink(missing_ok=True)
 
     def drop_record(self) -> None:
-        """Leave no claim on a folder in which nothing was done."""
+        """Delete the record, so that a folder in which nothing was done is free again."""
         self._record.unlink(missing_ok=True)
 
     def begin(self, config: str, resumes: bool) -> None:
@@ -194,7 +185,7 @@ class RunFolder:
         """Write the summary, and the traceback of a failure."""
         try:
             self._reserve.unlink(missing_ok=True)
-            write_json(self.summary, asdict(summary))
+            write_stored(self.summary, SUMMARY_FORMAT, asdict(summary))
             if cause:
                 self.traceback.write_text("".join(traceback.format_exception(cause)))
         except OSError as error:

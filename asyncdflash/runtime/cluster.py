@@ -53,10 +53,12 @@ class Cluster:
         return self.rank == self.leader
 
     def elect(self, merit: int) -> None:
+        """Make the process with the highest merit the leader."""
         merits = self.gather(merit)
         self.leader = merits.index(max(merits))
 
     def gather(self, value: Any) -> list[Any]:
+        """Every process's value, in the order of their ranks."""
         if self.size == 1:
             return [value]
         text = orjson.dumps(value)
@@ -66,19 +68,23 @@ class Cluster:
         return [orjson.loads(part.numpy().tobytes()) for part in parts]
 
     def from_leader(self, value: Any) -> Any:
+        """The leader's value, in every process."""
         return self.gather(value if self.leads else None)[self.leader]
 
     def highest(self, numbers: Sequence[int]) -> list[int]:
+        """For each of these numbers, the highest that any process has."""
         tensor = torch.tensor(numbers)
         self._call(dist.all_reduce, tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
 
     def total(self, number: float) -> float:
+        """The sum of every process's number."""
         tensor = torch.tensor(number, dtype=torch.float64)
         self._call(dist.all_reduce, tensor)
         return tensor.item()
 
     def barrier(self) -> None:
+        """Wait until every process has come here."""
         self._call(dist.barrier)
 
     def agree(self, fields: Mapping[str, Any]) -> None:
@@ -134,11 +140,13 @@ class Cluster:
                     file.write(chunk.numpy().data)
 
     def send(self, content: bytes, rank: int) -> None:
+        """Send bytes to one process, which must call `receive`."""
         self._call(dist.send, torch.tensor([len(content)]), rank)
         if content:
             self._call(dist.send, _tensor(content), rank)
 
     def receive(self, rank: int) -> bytes:
+        """The bytes that one process sends to this one."""
         length = torch.tensor([0])
         self._call(dist.recv, length, rank)
         content = torch.empty(int(length), dtype=torch.uint8)
@@ -147,12 +155,13 @@ class Cluster:
         return content.numpy().tobytes()
 
     def open_gradient_groups(self, drafters: int, backend: str) -> None:
-        """Drafter i of every process owns the same tensors, so each i has a group of its own."""
+        """Make a group for each drafter, since drafter i owns the same tensors everywhere."""
         if self.size > 1:
             groups = (dist.new_group(backend=backend, timeout=_PATIENCE) for _ in range(drafters))
             self._gradient_groups = list(groups)
 
     def sum_gradients(self, drafter: int, gradients: Tensor) -> None:
+        """Add up, in place, the gradients that this drafter owns in every process."""
         if self.size > 1 and gradients.numel():
             self._call(dist.all_reduce, gradients, group=self._gradient_groups[drafter])
 
@@ -242,7 +251,7 @@ def _tensor(content: bytes) -> Tensor:
 
 
 def _interruptibly(wait: Callable[[], Any]) -> None:
-    """Python takes signals on the main thread only, and not while that is inside torch."""
+    """Wait on another thread, since Python takes no signal while its main one is in torch."""
     if threading.current_thread() is not threading.main_thread():
         wait()
         return

@@ -3,7 +3,7 @@
 import functools
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import Any, TypeVar
 
@@ -29,6 +29,8 @@ class OutOfMemory(RunError):
 
 
 class Crew:
+    """The threads of one process: its targets, its drafters, and four that do its I/O."""
+
     def __init__(
         self,
         targets: Sequence[str],
@@ -48,6 +50,7 @@ class Crew:
         clerks = self.reader, self.recorder, self.writer, self.network
         self.workers = [*self.targets, *self.drafters, *clerks]
         self.on_job: Callable[[Worker, Job], None] | None = None
+        self.on_tick: Callable[[], None] | None = None  # It may raise, to end the run.
         self._threads, self._timeout, self._seal = threads, timeout_seconds, seal
         self._patience = max(timeout_seconds, _SLOW_JOB_SECONDS)
         self._cores = anyio.CapacityLimiter(max(1, cores // threads))
@@ -55,18 +58,19 @@ class Crew:
         self._running = 0
         self._drained = anyio.Event()
 
-    async def run(self, main: Callable[[], Awaitable[T]], tick: Callable[[], None]) -> T:
-        """Start the threads, supervise `main`, and stop them. `tick` may raise to end the run."""
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Start the threads, watch over them while the body runs, and stop them."""
         for worker in self.workers:
             worker.thread.start()
         try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._supervise, tick)
+                tasks.start_soon(self._supervise)
                 computing = {w: str(w.device) for w in (*self.targets, *self.drafters)}
                 for worker, device in computing.items():
                     place = torch.device(device), self._threads, computing.values()
                     await self.alone(worker, "start", functools.partial(devices.enter, *place))
-                result = await main()
+                yield
                 tasks.cancel_scope.cancel()
         except BaseExceptionGroup as group:
             first = _first(group)
@@ -74,7 +78,6 @@ class Crew:
         finally:
             watchdog.stand_down()
             await self._stop()
-        return result
 
     async def call(
         self,
@@ -168,10 +171,11 @@ class Crew:
             if self.on_job:
                 self.on_job(worker, job)
 
-    async def _supervise(self, tick: Callable[[], None]) -> None:
+    async def _supervise(self) -> None:
         while True:
             watchdog.check(self.workers, self._timeout)
-            tick()
+            if self.on_tick:
+                self.on_tick()
             await anyio.sleep(_TICK_SECONDS)
 
     async def _stop(self) -> None:

@@ -39,15 +39,17 @@ def visible_names() -> list[str]:
 
 
 def default_devices() -> list[str]:
+    """Every visible GPU, or else the CPU."""
     return [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["cpu"]
 
 
 def cpu_lanes(cores: int) -> list[str]:
-    """Two lanes keep the cores busy through each other's serial parts."""
+    """The CPU workers of one role. Two keep the cores busy through each other's serial parts."""
     return ["cpu"] * (2 if cores % 2 == 0 else 1)
 
 
 def check_devices(names: Iterable[str], count: int | None = None) -> None:
+    """Refuse a device that this process, which sees `count` GPUs, does not have."""
     count = torch.cuda.device_count() if count is None else count
     for name in itertools.chain(*map(devices_of, names)):
         if name != "cpu" and int(name.removeprefix("cuda:")) >= count:
@@ -59,7 +61,7 @@ def check_devices(names: Iterable[str], count: int | None = None) -> None:
 
 
 def limit_threads(threads: int) -> None:
-    """For the calling thread's operators."""
+    """Set how many cores the calling thread's operators use."""
     torch.get_num_threads()  # or this thread's first operator would undo the next line
     torch.set_num_threads(threads)
 
@@ -90,13 +92,14 @@ def settle(device: torch.device) -> None:
 
 
 def release_memory() -> None:
+    """Collect garbage, and give the GPUs' unused memory back to the driver."""
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch's own error, or the plain ones of Triton, cuBLAS and the host's allocator."""
+    """Whether torch, Triton, cuBLAS or the host's allocator ran out of memory."""
     signs = ("out of memory", "cublas_status_alloc_failed", "can't allocate memory")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)

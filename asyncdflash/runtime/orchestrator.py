@@ -29,14 +29,23 @@ Extract = Callable[[Micro], list[Any]]  # a target's job: the features of each c
 class Learner(Protocol):
     """A drafter worker's jobs. `optimiser.Shard` is the real one."""
 
-    def learn(self, samples: Micro, features: Sequence[Any]) -> None: ...
-    def reduce(self, shards: Any) -> tuple[float, float]: ...
-    def update(self, number: int, rate: float, gradient_scale: float) -> None: ...
-    def refresh(self, shards: Any) -> None: ...
+    def learn(self, samples: Micro, features: Sequence[Any]) -> None:
+        """Add one micro-batch's loss and gradients."""
+
+    def reduce(self, shards: Any) -> tuple[float, float]:
+        """Sum the owned gradients. Returns this learner's loss, and their squared norm."""
+
+    def update(self, number: int, rate: float, gradient_scale: float) -> None:
+        """Update the owned weights."""
+
+    def refresh(self, shards: Any) -> None:
+        """Take the other learners' new weights."""
 
 
 @dataclass(frozen=True)
 class Step:
+    """One step's work for this process."""
+
     number: int
     shares: Sequence[Sequence[Micro]]  # for each drafter, its micro-batches
     weight: float  # what the summed loss and gradients are divided by
@@ -46,11 +55,14 @@ class Step:
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a step measured."""
+
     loss: float
     gradient_norm: float
 
     @property
     def finite(self) -> bool:
+        """Whether the step was sound. One that is not changes no weight."""
         return math.isfinite(self.loss) and math.isfinite(self.gradient_norm)
 
 
@@ -70,6 +82,8 @@ def lookahead(targets: int, drafters: int) -> int:
 
 
 class Orchestrator:
+    """Feeds features from the target workers to the drafter workers, and orders each update."""
+
     def __init__(
         self,
         crew: Crew,
@@ -81,8 +95,10 @@ class Orchestrator:
         total_loss: Callable[[float, int], Awaitable[float]] | None = None,
         joint_sum: Callable[[], None] | None = None,
     ) -> None:
-        """`total_loss` adds up the processes' losses. `joint_sum` sums the replicas' gradients in
-        one job, in place of each owner's copying its own.
+        """Set up the workers' jobs.
+
+        `total_loss` adds up the processes' losses. `joint_sum`, if given, sums all the replicas'
+        gradients in one job. Otherwise each owner copies its own.
         """
         self._total_loss, self._joint_sum = total_loss, joint_sum
         self.updates = updates
@@ -186,7 +202,7 @@ class Orchestrator:
             order.ready.set()
 
         async for order in wanted:
-            # A bounded stream would not bound what producers hold, so the slot comes first.
+            # A target waits for room before its pass, or its own features would be unbounded.
             await room.acquire()
             tasks.start_soon(fill, order)
             await placed.send(order)

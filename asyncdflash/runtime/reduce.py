@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def reduce_with_nccl(shares: Sequence[Sequence[Tensor]]) -> None:
-    """hands[r][i] is replica r's gradients of what replica i owns; hands[i][i] gets their sum."""
+    """Sum into shares[i][i] every shares[r][i], replica r's gradients of what replica i owns."""
     for owner in range(len(shares)):
         if shares[owner][owner].numel():
             torch.cuda.nccl.reduce([replica[owner] for replica in shares], root=owner)

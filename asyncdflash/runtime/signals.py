@@ -44,6 +44,7 @@ class Signals:
             self._deferring = False
 
     def raise_if_received(self) -> None:
+        """Stop the run now if a signal has come."""
         if self.received:
             raise Interrupted(self.received, "run the same command to go on")
 
@@ -58,7 +59,7 @@ class Signals:
 
 
 class Interrupt(BaseException):
-    """Not an `Exception`, so that no library on the stack mistakes it for its own failure."""
+    """Raised by a signal. It is no `Exception`, so no library takes it for its own failure."""
 
     def __init__(self, number: int) -> None:
         self.number = number

@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 
 class Timeline:
+    """The writer of a run's timeline.json."""
+
     def __init__(self, path: Path, workers: Sequence[Worker]) -> None:
         self._path, self._start = path, time.monotonic()
         self._rows = {worker: row for row, worker in enumerate(workers)}
@@ -25,6 +27,7 @@ class Timeline:
         self._begun = self._failed = False
 
     def add(self, worker: Worker, job: Job) -> None:
+        """Note a job that has just ended."""
         self._events.append(
             {
                 "ph": "X",

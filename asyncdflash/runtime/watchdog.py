@@ -14,6 +14,7 @@ _BACKSTOP_SECONDS = 3.0
 
 
 def describe(worker: Worker) -> str:
+    """Name a worker and its job, for an error message."""
     job = worker.job
     if job is None:
         return str(worker)
@@ -21,7 +22,7 @@ def describe(worker: Worker) -> str:
 
 
 def check(workers: Sequence[Worker], usual_seconds: float) -> None:
-    """Call this several times a second, and `stand_down` at the end."""
+    """Raise if a worker has died or hung. Call this several times a second."""
     now = time.monotonic()
     left = []
     for worker in workers:
@@ -43,6 +44,7 @@ def check(workers: Sequence[Worker], usual_seconds: float) -> None:
 
 
 def stand_down() -> None:
+    """Cancel the timer that `check` has set."""
     faulthandler.cancel_dump_traceback_later()
 
 

@@ -16,6 +16,8 @@ import anyio.lowlevel
 
 @dataclass
 class Job:
+    """A function for a worker to run, and in the end its result or error."""
+
     function: Callable[[], Any]
     label: str
     step: int | None
@@ -28,6 +30,8 @@ class Job:
 
 
 class Worker:
+    """A thread with a queue of jobs."""
+
     def __init__(self, name: str, device: str | None) -> None:
         """`device` is None for a worker that computes nothing."""
         self.name, self.device = name, device
@@ -44,10 +48,12 @@ class Worker:
 
     @property
     def busy_seconds(self) -> float:
+        """How long it has spent in jobs so far."""
         job = self.job
         return self._busy + (time.monotonic() - job.started if job else 0.0)
 
     async def run(self, job: Job) -> Any:
+        """Queue a job, and wait for its result."""
         self.job = job
         self._jobs.put(job)
         await job.done.wait()
@@ -57,6 +63,7 @@ class Worker:
         return job.result
 
     def stop(self) -> None:
+        """Let the thread end once its present job has."""
         self._jobs.put(None)
 
     def _serve(self) -> None:

@@ -1,0 +1,1 @@
+"""The stages of a run, from checking its folder to taking its steps."""

@@ -1,14 +1,13 @@
 """Putting the models on the workers and warming them up: all that `warmup` and `train` share."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from asyncdflash.base.errors import RunError
 from asyncdflash.base.progress import phase
@@ -19,6 +18,7 @@ from asyncdflash.model.drafter.layers import Kernels
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.features import Target
 from asyncdflash.model.target.spanning import devices_of
+from asyncdflash.model.transfer import TargetOutput
 from asyncdflash.plan.planner import Plan
 from asyncdflash.runtime import devices
 from asyncdflash.runtime.cluster import Cluster
@@ -35,11 +35,10 @@ from asyncdflash_cache import Cache
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-Tables = tuple[Tensor, Tensor]  # the target's embedding and head
-
 
 @contextmanager
 def compiler_for(plan: Plan, cluster: Cluster) -> Iterator[Compiler | None]:
+    """Open the compiler on the plan's bundle. It is None if compiling is switched off."""
     try:
         if plan.config.compile.enabled:
             cache, fields = plan.config.cache, plan.key_fields()
@@ -53,13 +52,21 @@ def compiler_for(plan: Plan, cluster: Cluster) -> Iterator[Compiler | None]:
         torch.set_num_threads(plan.cores)
 
 
+@asynccontextmanager
+async def assembled(
+    plan: Plan, compiler: Compiler | None, cluster: Cluster, kept: KeptFeatures | None = None
+) -> AsyncIterator["Assembly"]:
+    """An assembly whose workers are running, and hold no model yet."""
+    assembly = Assembly(plan, compiler, cluster, kept)
+    async with assembly.crew.running():
+        yield assembly
+
+
 class Assembly:
+    """A process's workers with their models. Add the targets, add the drafters, then warm up."""
+
     def __init__(
-        self,
-        plan: Plan,
-        compiler: Compiler | None,
-        cluster: Cluster,
-        kept: KeptFeatures | None = None,
+        self, plan: Plan, compiler: Compiler | None, cluster: Cluster, kept: KeptFeatures | None
     ) -> None:
         self.plan, self.compiler, self.cluster, self._kept = plan, compiler, cluster, kept
         self.crew = Crew(
@@ -74,13 +81,25 @@ class Assembly:
         self.shards: list[Shard] = []
         self._compile_target = plan.config.compile.target
 
-    async def add_targets(self, load: Callable[[str], Target]) -> None:
-        """One at a time: transformers changes process-wide state while it loads."""
+    @property
+    def target(self) -> Target:
+        """The first target worker's target."""
+        return self.targets[self.crew.targets[0]]
+
+    async def add_targets(self, load: Callable[[str], Any]) -> None:
+        """Have `load` put a transformers model in each of the targets' places.
+
+        They load one at a time, since transformers changes process-wide state meanwhile.
+        """
+
+        def make(place: str) -> Target:
+            return Target(load(place), self.plan.drafter.target_layers)
+
         loaded: dict[str, Target] = {}
         with phase("loading the target"):
             for worker, place in zip(self.crew.targets, self.plan.placement.targets, strict=True):
                 if place not in loaded:
-                    loaded[place] = await self.crew.alone(worker, "loading", partial(load, place))
+                    loaded[place] = await self.crew.alone(worker, "loading", partial(make, place))
                     if place != "cpu":
                         await self.crew.alone(worker, "freeing memory", devices.release_memory)
                 self.targets[worker] = loaded[place]
@@ -90,50 +109,45 @@ class Assembly:
             log.info("the target runs one conversation at a time%s: %s", eagerly, reasons[0])
             self._compile_target = False
 
-    async def add_drafters(self, spec: DrafterSpec, tables: Tables) -> None:
-        """Their weights are zero until `Shard.restore`."""
-        train = self.plan.config.train
+    async def add_drafters(self, spec: DrafterSpec) -> None:
+        """Build a drafter on each drafter worker. Its weights are zero until `restore`."""
+        recipe, placement = self.plan.recipe, self.plan.placement
         kernels = self.compiler.regions.kernels if self.compiler else Kernels()
+        shares = share_tensors(spec.shapes(), len(self.crew.drafters))
         placed = {w.device: (target.embedding, target.head) for w, target in self.targets.items()}
-        shares, placement = (
-            share_tensors(spec.shapes(), len(self.crew.drafters)),
-            self.plan.placement,
-        )
+        if self.targets:
+            embedding, head = self.target.embedding, self.target.head
+        else:  # Warmup needs no target if it does not compile one.
+            embedding = head = torch.zeros(spec.vocab_size, spec.hidden_size, dtype=self.plan.dtype)
 
         def build(device: str, index: int) -> Shard:
             if device not in placed:
-                embedding, head = tables
                 placed[device] = embedding.to(device), head.to(device)
-            replica = Replica(
-                spec,
-                *placed[device],
-                placement.shapes,
-                kernels,
-                self.plan.objective,
-                placement.checkpointing,
-            )
-            across = partial(self.cluster.sum_gradients, index)
-            return Shard(replica, shares, index, train, across)
+            parts = placement.shapes, kernels, recipe.objective, placement.checkpointing
+            replica = Replica(spec, *placed[device], *parts)
+            return Shard(replica, shares, index, recipe, partial(self.cluster.sum_gradients, index))
 
         for index, worker in enumerate(self.crew.drafters):
             job = partial(build, str(worker.device), index)
             self.shards.append(await self.crew.alone(worker, "building the drafter", job))
 
     def extractors(self) -> list[Extract]:
+        """For each target worker, the job that computes a micro-batch's features."""
         return [partial(self._extract, self.targets[worker]) for worker in self.crew.targets]
 
     def orchestrator(self, updates: int, on_event: Callable[..., None]) -> Orchestrator:
-        config, shares = self.plan.config, [shard.shares for shard in self.shards]
+        """An orchestrator for these workers, which goes on after so many `updates`."""
+        workers, shares = self.plan.config.workers, [shard.shares for shard in self.shards]
 
         async def total(loss: float, step: int) -> float:
             return await self.exchange(partial(self.cluster.total, loss), step)
 
-        nccl = partial(reduce_with_nccl, shares) if config.workers.reduce == "nccl" else None
+        nccl = partial(reduce_with_nccl, shares) if workers.reduce == "nccl" else None
         parts = self.crew, self.extractors(), self.shards
-        return Orchestrator(*parts, config.train.clip, updates, on_event, total, nccl)
+        return Orchestrator(*parts, self.plan.recipe.clip, updates, on_event, total, nccl)
 
     async def exchange(self, job: Callable[[], T], step: int, slow: bool = False) -> T:
-        """A small exchange with the other processes, if there are any."""
+        """Run a small exchange with the other processes, away from the event loop."""
         if self.cluster.size == 1:
             return job()
         label = "waiting for the other processes"
@@ -167,13 +181,13 @@ class Assembly:
         )
         return "hit" if hit else "miss"
 
-    def _extract(self, target: Target, samples: Sequence[Sample]) -> list[Tensor]:
+    def _extract(self, target: Target, samples: Sequence[Sample]) -> list[TargetOutput]:
         # Uncompiled layers take any length as it is.
         pad = self.plan.placement.shapes.pad if self._compile_target else int
         compute = partial(target.features, pad=pad)
         if self._kept:
-            return self._kept.features(samples, compute)
-        return compute([sample.context for sample in samples])
+            return list(map(TargetOutput, self._kept.features(samples, compute)))
+        return list(map(TargetOutput, compute([sample.context for sample in samples])))
 
     def _warm_target(self, target: Target) -> None:
         job = partial(self._extract, target, [self._example(target.device)])
@@ -204,7 +218,7 @@ class Assembly:
             self.compiler.cover()
 
     def _example(self, device: torch.device) -> Sample:
-        """On a GPU the largest micro-batch, so that a run that would not fit fails now."""
+        """A made-up conversation. On a GPU it is the largest, so that a misfit fails now."""
         shapes, block_size = self.plan.placement.shapes, self.plan.drafter.block_size
         tokens, rows = shapes.tokens, shapes.slots
         if device.type == "cpu":

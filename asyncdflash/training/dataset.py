@@ -11,7 +11,7 @@ import numpy as np
 import orjson
 
 from asyncdflash.base.errors import InputError
-from asyncdflash.config import Config, DataConfig
+from asyncdflash.config import DataConfig
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.mix import Mix
 from asyncdflash.data.read.conversation import ENTRY
@@ -23,6 +23,8 @@ from asyncdflash.data.store.shares import by_source, source_lines
 from asyncdflash.data.store.tokenise import TokenStore, open_data
 from asyncdflash.decoding.batched import Capture
 from asyncdflash.generate.job import generate
+from asyncdflash.plan.planner import Plan
+from asyncdflash.plan.recipe import Recipe
 from asyncdflash.runtime.cluster import Cluster
 from asyncdflash_cache import Cache
 
@@ -54,7 +56,7 @@ class Dataset:
 
 
 def prepare_dataset(
-    config: Config,
+    plan: Plan,
     tokenizer: Any,
     answers: Path,
     today: date,
@@ -63,10 +65,11 @@ def prepare_dataset(
     by_prompt: bool = True,
     began_with: str | None = None,
 ) -> Dataset:
-    """`answers` is where the target's answers go, if any are needed; the leader writes them.
+    """Read the plan's data. If the target must answer it, the leader writes that to `answers`.
 
     A run of format 1 does not hold out `by_prompt`, and may give the digest that it `began_with`.
     """
+    config = plan.config
     if not by_prompt:
         if config.data.weights:
             raise InputError(
@@ -106,7 +109,7 @@ def prepare_dataset(
         with answers.open("rb") as file:
             apart = apart and ENTRY in orjson.loads(file.readline())
     with cluster.together():
-        dataset = split(config, store, by_prompt)
+        dataset = split(config.data, plan.recipe, store, by_prompt)
     sources = by_source(data, store) if apart else {}
     for line in store.counts.lines() + source_lines(sources):
         log.info("%s", line)
@@ -119,45 +122,43 @@ def prepare_dataset(
     return replace(dataset, sources=sources)
 
 
-def split(config: Config, store: TokenStore, by_prompt: bool = True) -> Dataset:
+def split(data: DataConfig, recipe: Recipe, store: TokenStore, by_prompt: bool = True) -> Dataset:
     """Hold some prompts out with all their copies. A run of format 1 holds out its last rows."""
-    count, holdout, train = store.counts.conversations, config.data.holdout, config.train
+    count, holdout, shares = store.counts.conversations, data.holdout, data.shares
     if not count:
         raise InputError(
-            f"nothing to learn in {', '.join(config.data.paths) or 'the invented data'}: a "
+            f"nothing to learn in {', '.join(data.paths) or 'the invented data'}: a "
             "conversation needs an answer of two tokens or more within data.max_length.\n"
             + "\n".join(store.counts.lines())
         )
     if (holdout or 0) >= count:
         raise InputError(f"data.holdout = {holdout} leaves none of {count} conversations; lower it")
-    shares = config.data.shares
     store, trained, held_out = (
         _by_prompt(store, holdout, shares) if by_prompt else _last_rows(store, holdout)
     )
-    assert train.step_tokens and train.anchors
     steps = Steps(
         store,
         trained,
-        seed=config.seed,
-        step_tokens=train.step_tokens,
-        anchors=train.anchors,
-        steps=train.steps,
-        epochs=train.epochs,
+        seed=recipe.seed,
+        step_tokens=recipe.step_tokens,
+        anchors=recipe.anchors,
+        steps=recipe.duration if recipe.unit == "steps" else None,
+        epochs=recipe.duration if recipe.unit == "epochs" else None,
         count_all=not by_prompt,
-        mix=_mix(config, store, trained, shares) if shares else None,
+        mix=_mix(data, store, trained, shares, recipe.seed) if shares else None,
     )
     return Dataset(store, steps, trained, held_out)
 
 
-def _mix(config: Config, store: TokenStore, trained: int, shares: list[float]) -> Mix:
+def _mix(data: DataConfig, store: TokenStore, trained: int, shares: list[float], seed: int) -> Mix:
     entries = store.entries[store.conversation[:trained]]
-    for entry, name in enumerate(config.data.entries):
+    for entry, name in enumerate(data.entries):
         if shares[entry] and entry not in entries:
             raise InputError(
                 f"data.weights gives {name} a share, but it has nothing to train on; give it the "
                 "weight 0. A batch's conversations count for the file of its requests"
             )
-    return Mix(entries, store.supervised_counts()[:trained], shares, config.seed)
+    return Mix(entries, store.supervised_counts()[:trained], shares, seed)
 
 
 def _by_prompt(

@@ -36,14 +36,14 @@ Compute = Callable[[Sequence[Tokens]], list[Tensor]]
 
 
 def widest_context(tokens: Tokens, supervised: NDArray[np.bool_]) -> Tokens:
-    """What a conversation's last possible anchor sees."""
+    """The tokens that a conversation's last possible anchor sees."""
     return tokens[: possible_anchors(supervised)[-1]]
 
 
 class _Captured:
-    """Which answers' features stay: those of the first conversations, as far as the budget goes.
+    """Decides which answers' features stay: the first ones in the data that the budget holds.
 
-    That depends neither on the order in which batches end nor on how often one is run.
+    The choice depends neither on the order in which batches end nor on how often one is run.
     """
 
     def __init__(self, budget: int) -> None:
@@ -53,6 +53,7 @@ class _Captured:
         self._first_refused: tuple[int, str] | None = None
 
     def wants(self, conversation: str) -> bool:
+        """Whether this conversation comes early enough in the data that it may be kept."""
         return not self._first_refused or (len(conversation), conversation) < self._first_refused
 
     def add(self, conversation: str, file: str, size: int) -> tuple[bool, list[str]]:
@@ -154,7 +155,7 @@ class KeptFeatures:
         return count
 
     def features(self, samples: Sequence[Sample], compute: Compute) -> list[Tensor]:
-        """Of each sample's context. Any thread may call it."""
+        """The features of each sample's context, read or computed. Any thread may call this."""
         found: dict[int, Tensor] = {}
         for index, sample in enumerate(samples):
             context = widest_context(sample.tokens, sample.supervised)

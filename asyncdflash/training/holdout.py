@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import orjson
 
-from asyncdflash.base.files import write_atomically
+from asyncdflash.base.errors import InputError
 from asyncdflash.base.progress import phase
+from asyncdflash.base.stored import read_stored, write_stored
 from asyncdflash.config import GenerateConfig
 from asyncdflash.data.steps import Sample, possible_anchors
 from asyncdflash.decoding import lookup
@@ -42,7 +42,10 @@ class HeldOut:
 def answered(
     dataset: Dataset, model: Any, tokenizer: Any, max_length: int, path: Path, ours: bool
 ) -> HeldOut:
-    """Have the target answer, unless `path` has kept that. `ours` if it wrote the data too."""
+    """The target's answers to the held-out prompts, from `path` or else written and kept there.
+
+    `ours` says that the target wrote the data's answers too.
+    """
     prompts, given = [], []
     for index in dataset.held_out:
         tokens, supervised = dataset.store[index]
@@ -60,7 +63,7 @@ def answered(
                 stop, seeds = stop_tokens(model, tokenizer), [0] * len(prompts)
                 kept["answers"] = complete(model, prompts, stop, options, seeds)
             kept["foreign"] = not ours and are_foreign(model, prompts, given)
-        write_atomically(path, orjson.dumps({"format": FORMAT, "prompts": prompts} | kept))
+        write_stored(path, FORMAT, {"prompts": prompts} | kept)
     samples, entries = [], []
     for index, prompt, answer in zip(dataset.held_out, prompts, kept["answers"], strict=True):
         tokens = np.array(prompt + answer, np.int32)[:max_length]
@@ -93,7 +96,7 @@ def rounds(right: Sequence[int]) -> list[int]:
 
 
 def acceptance_length(guesses: Sequence[Sequence[int]]) -> float:
-    """Pooled over the answers."""
+    """The tokens committed for each verification, pooled over the answers."""
     return sum(map(len, guesses)) / sum(len(rounds(right)) for right in guesses)
 
 
@@ -123,8 +126,7 @@ def in_rounds(sample: Sample, right: Sequence[int], tokenizer: Any) -> dict[str,
 
 
 def _kept(path: Path, prompts: list[list[int]]) -> dict[str, Any]:
-    with suppress(OSError, ValueError, KeyError):
-        kept = orjson.loads(path.read_bytes())
-        if kept["format"] == FORMAT and kept["prompts"] == prompts:
+    with suppress(OSError, InputError):
+        if (kept := read_stored(path, FORMAT, "prompts"))["prompts"] == prompts:
             return kept
     return {}

@@ -20,7 +20,7 @@ _TRAIN = (
 
 
 def of_settings(plan: Plan) -> dict[str, Any]:
-    """The part that is known before the data is read."""
+    """The part of the identity that is known before the data is read."""
     config = plan.config
     target = asdict(plan.costs.target)
     drafter = config.drafter.model_dump(exclude={"init", "mask_token_id"})
@@ -39,7 +39,7 @@ def of_settings(plan: Plan) -> dict[str, Any]:
 
 
 def of_inputs(sampled: str, checksum: str, dataset: Dataset) -> dict[str, Any]:
-    """The rest, given `weights_digest` and `weights_checksum`."""
+    """The rest of the identity: the data, and two checksums of the target's weights."""
     store = dataset.store
     return {
         "target.model: weights": sampled,
@@ -78,6 +78,7 @@ def of_process(plan: Plan, settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values with no nested tables, under keys such as `outer: inner`."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         inner = flatten(value) if isinstance(value, dict) else None

@@ -42,9 +42,8 @@ _MEASUREMENTS, _LEAST_STEPS_BETWEEN = 5, 25
 
 
 def read_step(plan: Plan, steps: Steps, cluster: Cluster, number: int) -> Step:
-    """Every process works the whole step out, and keeps its own shares."""
-    train, placement, block_size = plan.config.train, plan.placement, plan.drafter.block_size
-    assert train.lr
+    """This process's part of a step. Every process works the whole step out in the same way."""
+    recipe, placement, block_size = plan.recipe, plan.placement, plan.drafter.block_size
     samples, size = steps.samples(number), cluster.size
     shares = share_out(
         samples, size * len(placement.drafters), placement.budget, plan.costs.anchor_cost
@@ -62,8 +61,8 @@ def read_step(plan: Plan, steps: Steps, cluster: Cluster, number: int) -> Step:
     return Step(
         number,
         shares[cluster.rank :: size],
-        weight=float(slots.sum(0) @ plan.objective.shares()),
-        rate=learning_rate(number, steps.total, train.lr, train.lr_warmup),
+        weight=float(slots.sum(0) @ recipe.objective.shares()),
+        rate=learning_rate(number, steps.total, recipe.lr, recipe.lr_warmup),
         facts=facts | ({"slots_by_rank": slots.sum(1).tolist()} if size > 1 else {}),
     )
 
@@ -80,38 +79,41 @@ class Loop:
         summary: Summary,
         signals: Signals,
     ) -> None:
-        """It keeps `summary` current, and goes on from the step that `summary` names."""
+        """The loop goes on from the step that `summary` names, and keeps `summary` current."""
         self._assembly, self._steps, run = assembly, start.dataset.steps, start.run
         self._metrics, self._summary = metrics, summary
         self._signals, self._cluster = signals, assembly.cluster
-        self._crew, self._train = assembly.crew, assembly.plan.config.train
-        crew = self._crew
+        crew, recipe = assembly.crew, assembly.plan.recipe
+        self._crew = crew
         self.orchestrator = assembly.orchestrator(summary.steps - summary.skipped_steps, self.event)
         self._monitor = Monitor(crew.targets, crew.drafters, assembly.plan.gpus)
-        self._timeline = Timeline(run.timeline, crew.workers) if self._train.timeline else None
-        self._saver = Saver(crew, run, self._train, self.event)
+        self._timeline = Timeline(run.timeline, crew.workers) if recipe.timeline else None
+        self._saver = Saver(crew, run, recipe, self.event)
         replicas = [shard.replica for shard in assembly.shards]
         self._measurer = Measurer(crew, self.orchestrator, replicas, start, held_out)
+        self.doubts = self._measurer.doubts
         self._divergence: Divergence | None = Divergence(replicas[0].spec, start.identity)
-        every = self._train.holdout_every
+        every = start.plan.config.train.holdout_every
         if every is None:
             every = max(math.ceil(self._steps.total / _MEASUREMENTS), _LEAST_STEPS_BETWEEN)
-        self._periods = [self._train.checkpoint_every, every if start.dataset.held_out else 0]
+        self._periods = [recipe.checkpoint_every, every if start.dataset.held_out else 0]
         self._skips = 0
 
     def event(self, name: str, **facts: Any) -> None:
+        """Add an event to metrics.jsonl."""
         self._summary.out_of_memory_replays += name == "out_of_memory"
         entry = {"event": name, "after_step": self._summary.steps, "time": time.time()}
         self._metrics.add(entry | facts)
 
     async def measure_first_weights(self) -> None:
-        """Call it in every process, before step 1."""
+        """Measure the drafter before step 1. Every process must call this."""
         if self._cluster.leads and (initial := await self._measurer.before_training()):
             self._summary.initial_acceptance_length = initial
             self.event("initial", acceptance_length=initial)
         await self._assembly.exchange(self._cluster.barrier, 0, slow=True)
 
     async def run(self, feature_scale: Tensor, started: float) -> None:
+        """Take the remaining steps. `started` is when this invocation of `train` began."""
         self._feature_scale, self._started = feature_scale, started
         self._crew.on_job = self._timeline.add if self._timeline else None
         done, total = self._summary.steps, self._steps.total
@@ -145,7 +147,7 @@ class Loop:
             # Only planned ones are measured, so that the best is the same however the run went.
             record = await self._describe(step, measure=planned)
             await self._checkpoint(writes, record, logged, final=last or bool(signal))
-        # Or the others would take the leader's pause for a hang, or end it by ending first.
+        # The others wait here, so that they neither take the pause for a hang nor exit first.
         await exchange(cluster.barrier, number, slow=True)
         if signal and not last:
             raise Interrupted(signal, f"step {number} is saved; run the same command to go on")

@@ -38,7 +38,7 @@ class Measurer:
         self._entries = held_out.entries
         self._warm = bool(start.plan.config.drafter.init)
         self.initial = start.record.initial_acceptance_length if start.record else None
-        self._doubts = doubts(start.dataset, start.trained_prompts, held_out, start.plan.config)
+        self.doubts = doubts(start.dataset, start.trained_prompts, held_out, start.plan.config)
 
     async def before_training(self) -> float | None:
         """Measure the first weights, so that later figures can be set against them."""
@@ -53,7 +53,7 @@ class Measurer:
     async def held_out(self, step: int) -> tuple[Figures, list[float]]:
         """The figures of the weights as they are now, and the acceptance by slot."""
         if not self._answered:
-            return Figures(findings=self._doubts), []
+            return Figures(findings=self.doubts), []
         guesses, size = await self._guesses(self._answered, step), self._replicas[0].spec.block_size
         length = round(holdout.acceptance_length(guesses), 4)
 
@@ -69,7 +69,7 @@ class Measurer:
             for name, one in self._dataset.sources.items():
                 share = one["share"] if one["weight"] is None else one["weight"]
                 sources[name]["share"] = round(share, 4)
-            findings = self._doubts + found.findings
+            findings = self.doubts + found.findings
             return Figures(length, error, lookup, self.initial, findings, sources)
 
         def tell() -> None:
@@ -104,8 +104,8 @@ class Measurer:
         async def share(first: int) -> None:
             worker = drafters[first]
             for index in range(first, len(samples), len(drafters)):
-                (features,) = await self._orchestrator.features([samples[index]], worker, step)
-                job = partial(self._replicas[first].guess, samples[index], features)
+                (output,) = await self._orchestrator.features([samples[index]], worker, step)
+                job = partial(self._replicas[first].guess, samples[index], output.features)
                 guesses[index] = await self._crew.call(worker, "the held-out pass", job, step)
 
         async with anyio.create_task_group() as tasks:

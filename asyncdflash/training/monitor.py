@@ -1,4 +1,4 @@
-"""How full and busy the devices and the workers are, and whether another layout would be faster."""
+"""How full and how busy the devices and the workers are."""
 
 import logging
 import time
@@ -21,6 +21,8 @@ _WORTH_SAYING = 1.15
 
 
 class Monitor:
+    """Samples the workers and GPUs, and says once if another placement would be faster."""
+
     def __init__(
         self, targets: Sequence[Worker], drafters: Sequence[Worker], gpus: Mapping[str, Gpu]
     ) -> None:
@@ -34,6 +36,7 @@ class Monitor:
 
     @property
     def due(self) -> bool:
+        """Whether it is time for the next sample."""
         return time.monotonic() - self._since >= SECONDS_BETWEEN_SAMPLES
 
     def sample(self) -> dict[str, Any]:

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from asyncdflash.config import TrainConfig
 from asyncdflash.data.steps import Sample
+from asyncdflash.model.transfer import TargetOutput
+from asyncdflash.plan.recipe import Recipe
 from asyncdflash.run.checkpoint import FEATURE_SCALE
 from asyncdflash.training.muon import muon
 from asyncdflash.training.replica import Replica
@@ -37,16 +38,18 @@ def share_tensors(shapes: Mapping[str, tuple[int, ...]], owners: int) -> list[li
 
 
 class Shard:
+    """One replica with its part of the optimiser. Its methods are a drafter worker's jobs."""
+
     def __init__(
         self,
         replica: Replica,
         shares: Sequence[Sequence[str]],
         index: int,
-        train: TrainConfig,
+        recipe: Recipe,
         sum_across_processes: Callable[[Tensor], None],
     ) -> None:
-        """The shard of replica `index`, which owns the tensors named in `hands[index]`."""
-        self.replica, self._index, self._weight_decay = replica, index, train.weight_decay
+        """The shard of replica `index`, which owns the tensors named in `shares[index]`."""
+        self.replica, self._index, self._weight_decay = replica, index, recipe.weight_decay
         self.names = names = shares[index]
         self._sum_across_processes = sum_across_processes
         self.shares = [replica.join_gradients(share) for share in shares]
@@ -59,11 +62,12 @@ class Shard:
         # Muon and weight decay are for linear maps, which a table of tokens is not.
         tables = replica.spec.kind.tables
         matrices = [name for name in names if self._masters[name].ndim == 2 and name not in tables]
-        self._by_muon = matrices if train.optimizer == "muon" else []
-        self._by_adamw = {
-            train.weight_decay: [name for name in matrices if name not in self._by_muon]
-        }
-        self._by_adamw.setdefault(0.0, []).extend(name for name in names if name not in matrices)
+        self._by_muon = matrices if recipe.optimizer == "muon" else []
+        decayed = [name for name in matrices if name not in self._by_muon]
+        rest = [name for name in names if name not in matrices]
+        self._by_adamw = [(recipe.weight_decay, decayed), (0.0, rest)]
+        if not recipe.weight_decay:
+            self._by_adamw = [(0.0, decayed + rest)]  # One call then serves for all.
         first = {name: torch.zeros_like(master) for name, master in self._masters.items()}
         second = {
             name: torch.zeros_like(first[name]) for name in names if name not in self._by_muon
@@ -71,7 +75,7 @@ class Shard:
         self._parts = dict(zip(PARTS, (self._masters, first, second), strict=True))
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        """From tensors named `part/name`. Moments that are absent stay zero."""
+        """Load tensors named `part/name`, as in a checkpoint. Absent moments stay zero."""
         self.replica.assign({name: state[f"weights/{name}"] for name in self.replica.weights})
         self.replica.feature_scale.copy_(state[FEATURE_SCALE])
         for key, tensor in self._named().items():
@@ -80,10 +84,12 @@ class Shard:
         self._fill_outbox()
 
     def snapshot(self) -> dict[str, Tensor]:
+        """A copy on the host of the weights and moments that this shard owns."""
         return {key: tensor.to("cpu", copy=True) for key, tensor in self._named().items()}
 
-    def learn(self, samples: Sequence[Sample], features: Sequence[Tensor]) -> None:
-        self.replica.learn(samples, features)
+    def learn(self, samples: Sequence[Sample], outputs: Sequence[TargetOutput]) -> None:
+        """Add one micro-batch's loss and gradients to the replica's."""
+        self.replica.learn(samples, [output.features for output in outputs])
 
     def reduce(self, shards: Sequence["Shard"]) -> tuple[float, float]:
         """Add the owned gradients of these shards, and of the other processes, to this one's.
@@ -106,7 +112,7 @@ class Shard:
             gradient = self.replica.gradients[name].mul_(gradient_scale)
             momentum = self._parts[PARTS[1]][name]
             muon(master, gradient, momentum, rate, self.replica.weights[name].dtype)
-        for weight_decay, names in self._by_adamw.items():
+        for weight_decay, names in self._by_adamw:
             masters, first, second = ([self._parts[part][name] for name in names] for part in PARTS)
             adamw(
                 masters,
@@ -144,7 +150,7 @@ class Shard:
             torch.cat(owned, out=self._outbox)
 
     def _others(self, shards: Sequence["Shard"]) -> list["Shard"]:
-        """From the next one round, so that the GPUs do not all read from one at the same time."""
+        """The other shards, starting at the next, so that the GPUs do not all read from one."""
         return [*shards[self._index + 1 :], *shards[: self._index]]
 
     def _named(self) -> dict[str, Tensor]:

@@ -123,6 +123,7 @@ class Replica:
 
     @torch.no_grad()
     def assign(self, weights: Mapping[str, Tensor]) -> None:
+        """Copy these weights into the replica's own."""
         if weights:
             own = [self.weights[name] for name in weights]
             torch._foreach_copy_(own, list(weights.values()), self.device.type == "cuda")
@@ -136,6 +137,7 @@ class Replica:
         return joined
 
     def clear(self) -> None:
+        """Zero the summed loss and gradients."""
         self.loss.zero_()
         torch._foreach_zero_(list(self.gradients.values()))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from asyncdflash.base.errors import RunError
 from asyncdflash.base.files import sync
-from asyncdflash.config import TrainConfig
+from asyncdflash.plan.recipe import Recipe
 from asyncdflash.run.checkpoint import Record
 from asyncdflash.run.folder import RunFolder
 from asyncdflash.runtime.crew import Crew
@@ -23,9 +23,9 @@ class Saver:
     """Writes a run's checkpoints, one at a time."""
 
     def __init__(
-        self, crew: Crew, run: RunFolder, train: TrainConfig, on_event: Callable[..., None]
+        self, crew: Crew, run: RunFolder, recipe: Recipe, on_event: Callable[..., None]
     ) -> None:
-        self._crew, self._run, self._train, self._on_event = crew, run, train, on_event
+        self._crew, self._run, self._recipe, self._on_event = crew, run, recipe, on_event
         self._turn = anyio.Semaphore(1)
         self._failures = 0
         self._told_of_slow_disk = False
@@ -33,11 +33,12 @@ class Saver:
 
     @property
     def overdue(self) -> bool:
+        """Whether `train.checkpoint_minutes` have passed, and no checkpoint is being written."""
         minutes = (time.monotonic() - self._last) / 60
-        return 0 < self._train.checkpoint_minutes <= minutes and bool(self._turn.value)
+        return 0 < self._recipe.checkpoint_minutes <= minutes and bool(self._turn.value)
 
     async def take_turn(self, final: bool) -> None:
-        """Call it before each `save`, so that the host never holds more than one snapshot."""
+        """Wait for the last `save` to end, so that the host never holds two snapshots."""
         if not (self._turn.value or final or self._told_of_slow_disk):
             self._told_of_slow_disk = True
             log.warning(
@@ -49,6 +50,7 @@ class Saver:
     async def save(
         self, record: Record, tensors: dict[str, Tensor], logged: bool, final: bool
     ) -> None:
+        """Write a checkpoint. A failure ends the run if it is `final`, or keeps happening."""
         checkpoints, crew = self._run.checkpoints, self._crew
 
         def write() -> str | None:
@@ -57,7 +59,7 @@ class Saver:
                 return "metrics.jsonl cannot be written"
             try:
                 sync(self._run.metrics)
-                checkpoints.save(record, tensors, self._train.keep_checkpoints)
+                checkpoints.save(record, tensors, self._recipe.keep_checkpoints)
             except OSError as error:
                 return error.strerror or str(error)
             return None

@@ -135,13 +135,9 @@ def test_an_unforeseen_shape_drains_the_workers_and_compiles_alone(seal):
 
     async def main():
         crew = Crew(["cpu"], ["cpu"], threads=1, cores=2, timeout_seconds=120, seal=seal)
-
-        async def both():
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(crew.call, crew.targets[0], "waiting", neighbour)
-                return await crew.call(crew.drafters[0], "doubling", newcomer)
-
-        return await crew.run(both, lambda: None)
+        async with crew.running(), anyio.create_task_group() as tasks:
+            tasks.start_soon(crew.call, crew.targets[0], "waiting", neighbour)
+            return await crew.call(crew.drafters[0], "doubling", newcomer)
 
     assert anyio.run(main) == [2.0] * 3
     assert running_at_compile == [("drafter-0", False)]

@@ -66,7 +66,8 @@ def simulate(targets, drafters, steps, monkeypatch):
         crew = Crew(targets, drafters, threads=1, cores=64, timeout_seconds=60, seal=None)
         extractors = [Recorder(alive).extract for _ in targets]
         orchestrator = Orchestrator(crew, extractors, learners, 1.0, 0, print)
-        await crew.run(lambda: orchestrator.run(range(1, steps + 1), read, after), lambda: None)
+        async with crew.running():
+            await orchestrator.run(range(1, steps + 1), read, after)
 
     anyio.run(main)
     return learners

@@ -16,11 +16,12 @@ from asyncdflash.data.read.conversation import Conversation
 from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.store.prompts import prompt_key
 from asyncdflash.data.store.tokenise import prepare
+from asyncdflash.plan.recipe import resolve
 from asyncdflash.run.figures import Answer, judge, loops
 from asyncdflash.training.dataset import split
 from tests.release import surface
 from tests.runs import Run, broken_at, chat, write_rows
-from tests.targets import SMOLLM2, save_letter_target, tiny_tokenizer
+from tests.targets import SMOLLM2, save_letter_target, tiny_config, tiny_tokenizer
 
 TEMPLATE = ChatTemplate(tiny_tokenizer())
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -38,7 +39,11 @@ def sides(conversations, folder, holdout=None):
     """The numbers that are trained on, and the conversations that are measured."""
     values = {"train.step_tokens": 99, "train.anchors": 1, "train.epochs": 1}
     config = load_config(flags=values | {"data.holdout": holdout})
-    dataset = split(config, prepare(conversations, TEMPLATE, 256, folder, Counts()))
+    dataset = split(
+        config.data,
+        resolve(config, tiny_config())[1],
+        prepare(conversations, TEMPLATE, 256, folder, Counts()),
+    )
     texts = [TEMPLATE.tokenizer.decode(dataset.store[i][0]) for i in range(len(dataset.store))]
     trained = [int(text.split("#")[1]) for text in texts[: dataset.trained]]
     return trained, [texts[index] for index in dataset.held_out]

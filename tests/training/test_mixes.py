@@ -9,9 +9,11 @@ from asyncdflash.base.errors import InputError
 from asyncdflash.config import dump_config, load_config
 from asyncdflash.data.mix import Mix
 from asyncdflash.data.store.tokenise import open_data
+from asyncdflash.plan.recipe import resolve
 from asyncdflash.training.dataset import split
 from tests.data.chats import template
 from tests.runs import broken_at, chat, write_rows
+from tests.targets import tiny_config
 
 SOURCES = st.lists(
     st.tuples(st.integers(1, 60), st.integers(2, 900), st.floats(0.01, 1)), min_size=1, max_size=4
@@ -51,7 +53,9 @@ def mixed(tiny_run, tmp_path):
 
 def dataset_of(run, folder):
     config = run.but({"train.steps": None, "train.epochs": 2}).config
-    return split(config, open_data(config.data, template(), folder))
+    return split(
+        config.data, resolve(config, tiny_config())[1], open_data(config.data, template(), folder)
+    )
 
 
 def test_the_steps_of_an_epoch_have_the_shares_and_repeats_have_other_anchors(mixed, tmp_path):

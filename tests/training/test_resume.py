@@ -212,7 +212,7 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(tiny_run, tmp_pa
     dated = shutil.copytree(tiny_run.target, tmp_path / "dated")
     tiny_tokenizer('{{ strftime_now("%d %b") }}' + CHAT_TEMPLATE).save_pretrained(dated)
     run = broken_at(Run(dated, tiny_run.data, tiny_run.out, EVERY_2), 6)
-    monkeypatch.setattr("asyncdflash.training.start.date", Tomorrow)
+    monkeypatch.setattr("asyncdflash.training.resume.date", Tomorrow)
     run = run.but({"cache.dir": str(tmp_path / "another machine")}).train()
     assert run.events("resume")[0]["after_step"] == 4
     assert run.but(out=tmp_path / "new").train().losses != run.losses

@@ -1,0 +1,1 @@
+"""The drafter: its backbone, its loss, its folder, and a file for each kind."""

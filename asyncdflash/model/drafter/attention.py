@@ -33,6 +33,8 @@ class Visibility:
 
 
 class GroupedAttention:
+    """The drafter's attention for one micro-batch, computed for a few blocks at a time."""
+
     def __init__(self, seen: Visibility, device: torch.device) -> None:
         self.block_size = seen.block_size
         self.first, self.stop = upload(seen.first, device), upload(seen.stop, device)
@@ -43,6 +45,7 @@ class GroupedAttention:
         return _Recomputed.apply(self, *tensors)
 
     def attend(self, rows: slice, tokens: slice, *parts: Tensor) -> Tensor:
+        """Attention for one group of rows over its own blocks and these context tokens."""
         q, k, v, context_k, context_v = parts
         token = torch.arange(tokens.start, tokens.stop, device=q.device)
         block = torch.arange(len(q), device=q.device) // self.block_size
@@ -71,8 +74,11 @@ def _parts(tensors: Any, rows: slice, tokens: slice) -> list[Tensor]:
 
 
 class _Recomputed(torch.autograd.Function):
+    """Attention that keeps only its inputs, and runs again in the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, attention: GroupedAttention, *tensors: Tensor) -> Tensor:
+        """Attend group by group."""
         ctx.attention = attention
         ctx.save_for_backward(*tensors)
         out = torch.zeros_like(tensors[0])
@@ -82,6 +88,7 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        """Run each group again, and add up its gradients in float32."""
         tensors = [x.detach() for x in ctx.saved_tensors]
         totals = [torch.zeros_like(x, dtype=torch.float32) for x in tensors]
         for rows, tokens in ctx.attention.groups:

@@ -53,7 +53,7 @@ class Drafter:
         return self.decode(blocks, keys, context)
 
     def context(self, features: Tensor, positions: Tensor) -> Context:
-        """What every layer makes its keys and values from."""
+        """Mix the features down to what every layer makes its keys and values from."""
         mixed = F.linear(features, self.weights["fc.weight"])
         return Context(self._norm("hidden_norm", mixed), *self.rope(positions))
 

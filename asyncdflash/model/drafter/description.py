@@ -23,6 +23,7 @@ _SIZES = {
 
 
 def to_json(spec: DrafterSpec) -> dict[str, Any]:
+    """The content of a drafter's config.json."""
     window = max(window or 0 for window in spec.windows) or None
     # Loaders differ on whether they look at the top level or in dflash_config.
     both = {

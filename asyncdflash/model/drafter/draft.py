@@ -16,6 +16,8 @@ from asyncdflash.model.drafter.spec import DrafterSpec
 
 
 class Draft:
+    """Drafts blocks for one sequence, as it grows."""
+
     def __init__(
         self, spec: DrafterSpec, weights: Mapping[str, Tensor], embedding: Tensor, head: Tensor
     ) -> None:

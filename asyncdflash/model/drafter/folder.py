@@ -43,7 +43,7 @@ def weights_file(spec: DrafterSpec, weights: Mapping[str, Tensor]) -> bytes:
 def save_drafter(
     folder: Path, spec: DrafterSpec, weights: Mapping[str, Tensor], target: str
 ) -> None:
-    """Write the weights, and then the config that shows them to be ours."""
+    """Write the weights and then config.json, which marks the folder as ours."""
     folder.mkdir(parents=True, exist_ok=True)
     write_atomically(folder / "model.safetensors", weights_file(spec, weights))
     ours = {"asyncdflash": {"format": FORMAT, "target": target}}
@@ -111,6 +111,7 @@ def find_drafter(name: str, adapt: bool = False) -> tuple[Path, DrafterSpec, str
 
 
 def check_fits(spec: DrafterSpec, target: TargetSpec) -> None:
+    """Refuse a drafter whose sizes are not those of this target."""
     pairs = {
         "hidden_size": (spec.hidden_size, target.hidden_size),
         "vocab_size": (spec.vocab_size, target.vocab_size),

@@ -37,6 +37,7 @@ class Places(NamedTuple):
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Normalise the last dimension in float32, and return the input's dtype."""
     wide = x.float()
     return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
 
@@ -64,6 +65,7 @@ def after_attention(
 
 
 def mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    """The gated MLP, from x [rows, H] to [rows, H]."""
     return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
 
 
@@ -73,7 +75,7 @@ def _as_it_is(function: Callable[..., Tensor], tensors: int) -> Callable[..., Te
 
 @dataclass(frozen=True)
 class Kernels:
-    """What the drafter calls. These defaults are eager; `compile.kernels` supplies the rest."""
+    """The functions that the drafter calls. `compile/kernels.py` supplies compiled ones."""
 
     rms_norm: Callable[..., Tensor] = rms_norm
     norm_and_rotate: Callable[..., Tensor] = norm_and_rotate

@@ -19,14 +19,18 @@ _LEFT_OUT = -1e30
 
 @dataclass(frozen=True)
 class Head:
+    """The target's output layer, with the multiplier and the cap that it puts on logits."""
+
     weight: Tensor  # [V, H]
     multiplier: float = 1.0
     cap: float | None = None
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """hidden [slots, H] -> float32 logits [slots, V]."""
         return self.shaped(F.linear(hidden, self.weight).float())
 
     def shaped(self, raw: Tensor) -> Tensor:
+        """Turn the head's raw products into logits."""
         return _shape(raw, self.multiplier, self.cap)[0]
 
 
@@ -104,6 +108,8 @@ def fold_tile(
 
 @dataclass(frozen=True)
 class Scored:
+    """Each slot's cross-entropy, with its gradient and its likeliest tokens."""
+
     losses: Tensor  # [slots]
     gradient: Tensor  # of each slot's loss by its hidden state, [slots, H]
     candidates: Tensor  # [slots, 1 + others] rows of the head: the label, then the likeliest others

@@ -12,6 +12,8 @@ _DPACE_ALPHA = 0.5
 
 @dataclass(frozen=True)
 class Objective:
+    """The weights of a block's slots in the loss, by the rule that `train.loss` names."""
+
     loss: str
     gamma: float
     block_size: int
@@ -22,7 +24,7 @@ class Objective:
         return np.exp(-ahead / self.gamma) if self.loss == "decay" else np.ones(len(ahead))
 
     def weights(self, losses: Tensor, rows: Tensor, blocks: int) -> Tensor:
-        """For the losses [slots] of these rows of `blocks` blocks. Padding is row 0, and gets 0."""
+        """The weight of each of losses [slots], which are at these rows. Row 0 is padding."""
         slots = rows % self.block_size
         if self.loss == "decay":
             return ((1 - slots) / self.gamma).exp() * (slots > 0)

@@ -7,6 +7,8 @@ from asyncdflash.model.drafter.spec import DrafterSpec
 
 
 class Rope:
+    """Gives the angles by which queries and keys are turned at each position."""
+
     def __init__(self, spec: DrafterSpec, device: torch.device) -> None:
         self.gain = 1.0
         if spec.rope["rope_type"] == "default":

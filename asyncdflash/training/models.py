@@ -1,0 +1,101 @@
+"""Loading a run's target, and giving its drafter the weights that the next step starts from."""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from asyncdflash.data.steps import seen_tokens
+from asyncdflash.model.drafter.description import from_json
+from asyncdflash.model.drafter.initial import (
+    feature_scale,
+    first_usable_row,
+    initial_weights,
+    look_nearby,
+)
+from asyncdflash.model.drafter.spec import DrafterSpec
+from asyncdflash.model.target.pretrained import load_model
+from asyncdflash.plan.recipe import mask_token_candidates
+from asyncdflash.run.checkpoint import FEATURE_SCALE
+from asyncdflash.runtime.orchestrator import Orchestrator
+from asyncdflash.training import holdout
+from asyncdflash.training.assembly import Assembly
+from asyncdflash.training.start import Start
+
+_SCALE_CONVERSATIONS = 4
+
+
+async def load_targets(assembly: Assembly, start: Start) -> holdout.HeldOut:
+    """Put the target on its workers. The leader's answers the held-out prompts on the way."""
+    config, recipe, held_out = start.plan.config, start.plan.recipe, holdout.HeldOut()
+    ours = config.data.regenerate and not config.generate.endpoint
+
+    def load(place: str) -> Any:
+        nonlocal held_out
+        model = load_model(config.target, place, depth=max(recipe.drafter.target_layers) + 1)
+        if assembly.cluster.leads:  # It answers now, while it still has all its layers.
+            held_out = holdout.answered(
+                start.dataset, model, start.tokenizer, recipe.max_length, start.run.holdout, ours
+            )
+        return model
+
+    await assembly.add_targets(load)
+    return held_out
+
+
+async def drafter_spec(assembly: Assembly, start: Start) -> DrafterSpec:
+    """The checkpoint's drafter, or else the recipe's with a mask token that suits the target."""
+    spec, crew = start.plan.drafter, assembly.crew
+    if start.record:
+        return from_json(start.record.drafter)
+    if start.plan.config.drafter.mask_token_id is not None:
+        return spec
+
+    def choose() -> int:
+        candidates = mask_token_candidates(start.tokenizer, spec.vocab_size)
+        return first_usable_row(assembly.target.embedding, candidates)
+
+    token = await crew.alone(crew.targets[0], "loading", choose)
+    return dataclasses.replace(spec, mask_token_id=token)
+
+
+async def load_weights(assembly: Assembly, orchestrator: Orchestrator, start: Start) -> Tensor:
+    """Give every drafter the checkpoint's state or a new run's. Returns the features' scale."""
+    crew, dataset, state = assembly.crew, start.dataset, {}
+    if assembly.cluster.leads and start.record:
+        read = partial(start.run.checkpoints.tensors, start.record.step)
+        state = await crew.call(crew.reader, "reading", read, slow=True)
+    elif assembly.cluster.leads:
+        state = await _first_state(assembly, orchestrator, start)
+    share = partial(assembly.cluster.share_tensors, state)
+    state = await crew.call(crew.network, "sharing the weights", share, slow=True)
+    await orchestrator.on_drafters("loading", lambda shard: shard.restore(state), None)
+    if start.plan.recipe.vocabulary == "seen":
+        find = partial(seen_tokens, dataset.store, dataset.trained, start.plan.drafter.vocab_size)
+        seen = await crew.call(crew.reader, "reading", find, slow=True)
+        await orchestrator.on_drafters("loading", lambda shard: shard.replica.restrict(seen), None)
+    return state[FEATURE_SCALE].clone()
+
+
+async def _first_state(
+    assembly: Assembly, orchestrator: Orchestrator, start: Start
+) -> dict[str, Tensor]:
+    crew, dataset, spec = assembly.crew, start.dataset, assembly.shards[0].replica.spec
+    features = []
+    for index in range(min(_SCALE_CONVERSATIONS, dataset.trained)):
+        sample = await crew.call(crew.reader, "reading", partial(dataset.steps.sample, 1, index))
+        (output,) = await orchestrator.features([sample], crew.drafters[0], None)
+        features.append(output.features)
+
+    def make() -> dict[str, Tensor]:
+        scale, target = feature_scale(features), assembly.target
+        weights = initial_weights(spec, target.head, start.plan.recipe.seed)
+        if start.init:
+            weights |= {name: weight.float() for name, weight in start.init.weights.items()}
+            weights["fc.weight"] = weights["fc.weight"] / scale
+        else:
+            look_nearby(weights, spec, target.embedding, [one.cpu() * scale for one in features])
+        return {FEATURE_SCALE: scale} | {f"weights/{name}": w for name, w in weights.items()}
+
+    return await crew.alone(crew.targets[0], "loading", make)
