@@ -1,1 +1,1 @@
-"""Decoding with a target: batched for `generate`, speculative for `eval`."""
+"""This package decodes with a target: in batches for `generate`, and speculatively for `eval`."""

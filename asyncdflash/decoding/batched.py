@@ -1,4 +1,4 @@
-"""Completing many prompts at once, with no padding.
+"""This module completes many prompts at once, with no padding.
 
 A batch holds prompts of similar length. They are read together as far as the shortest goes; from
 there each step feeds a row its next prompt token or, once those run out, the token it chose. That
@@ -17,7 +17,8 @@ import torch
 
 from asyncdflash.base.errors import RunError
 from asyncdflash.config import GenerateConfig
-from asyncdflash.decoding.kv_cache import Past
+from asyncdflash.decoding.kv_cache import KVCache
+from asyncdflash.decoding.lookup import agreement
 from asyncdflash.decoding.sampling import choose
 from asyncdflash.model.target.features import Tap
 from asyncdflash.runtime.devices import is_out_of_memory
@@ -25,26 +26,29 @@ from asyncdflash.runtime.devices import is_out_of_memory
 log = logging.getLogger(__name__)
 
 PREFILL_TOKENS = 4096  # per forward pass, which bounds the activations
-LEAST_SPREAD = 64
+LEAST_SPREAD = 64  # Prompts that differ by no more tokens than this may always share a batch.
 
 
 @dataclass(frozen=True)
 class Capture:
-    """A wish for the features that the target computes anyway as it writes."""
+    """A capture asks for the features that the target computes anyway as it writes."""
 
     layers: Sequence[int]
-    # It takes the conversation's name, all its tokens, and the features of all but one.
+    # It takes a conversation's name, all its tokens, and the features of all but the last token.
     keep: Callable[[str, list[int], torch.Tensor], None]
 
 
 @dataclass
-class _Row:
+class _Continuation:
+    """This is one row of a batch: a prompt, and what the target has written after it so far."""
+
     prompt: list[int]
-    source: Random
+    rng: Random
     answer: list[int] = field(default_factory=list)
     features: list[torch.Tensor] = field(default_factory=list)
 
     def token(self, position: int) -> int:
+        """Return the token to feed at `position`: the prompt's, or else the last one chosen."""
         return self.prompt[position] if position < len(self.prompt) else self.answer[-1]
 
 
@@ -58,7 +62,7 @@ def complete(
     tap: Tap | None = None,
     on_features: Callable[[int, list[int], torch.Tensor], None] = lambda *_: None,
 ) -> list[list[int]]:
-    """Each prompt's new tokens, with the stop token if it was reached.
+    """Return each prompt's new tokens, with the stop token if it was reached.
 
     `on_step` hears how many tokens each forward pass wrote, and may raise to end the work. With
     a `tap`, `on_features` gets each prompt's index, and then its tokens and their features.
@@ -67,9 +71,9 @@ def complete(
     waiting = plan_batches([len(prompt) for prompt in prompts], options)
     while waiting:
         batch = waiting.pop()
-        rows = [_Row(prompts[index], Random(seeds[index])) for index in batch]
+        rows = [_Continuation(prompts[index], Random(seeds[index])) for index in batch]
         try:
-            _decode(Past(model), tap, rows, set(stop), options, on_step)
+            _decode(KVCache(model), tap, rows, set(stop), options, on_step)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -93,7 +97,7 @@ def complete(
 
 
 def plan_batches(lengths: Sequence[int], options: GenerateConfig) -> list[list[int]]:
-    """Indices of the prompts, grouped by length. A pure function, which resuming relies on."""
+    """Group the prompts' indices by length. Resuming relies on this being a pure function."""
     # Each token of difference in length costs the batch a step.
     spread = max(options.max_new_tokens, LEAST_SPREAD)
     batches: list[list[int]] = []
@@ -108,40 +112,39 @@ def plan_batches(lengths: Sequence[int], options: GenerateConfig) -> list[list[i
 
 @torch.inference_mode()
 def _decode(
-    past: Past,
+    cache: KVCache,
     tap: Tap | None,
-    rows: list[_Row],
+    rows: list[_Continuation],
     stop: set[int],
     options: GenerateConfig,
     on_step: Callable[[int], None],
 ) -> None:
     def extend(tokens: list[list[int]]) -> torch.Tensor:
         """Append a row of `tokens` to each row, or one to all; return the logits [rows, V]."""
-        logits = past.extend(tokens)[:, 0]
+        logits = cache.extend(tokens)[:, 0]
         if tap:
             features = tap.take().cpu().expand(len(rows), -1, -1)
             for row, own in zip(rows, features, strict=True):
                 row.features.append(own)
         return logits
 
-    def prefill(readers: list[_Row], end: int) -> torch.Tensor:
+    def prefill(readers: list[_Continuation], end: int) -> torch.Tensor:
         width = max(PREFILL_TOKENS // len(readers), 1)
-        for start in range(past.length, end, width):
+        for start in range(cache.length, end, width):
             logits = extend([row.prompt[start : min(start + width, end)] for row in readers])
             on_step(0)
         return logits
 
-    shortest = min(len(row.prompt) for row in rows)
-    shared = 0
-    while len(rows) > 1 and shared < shortest - 1 and len({r.prompt[shared] for r in rows}) == 1:
-        shared += 1
-    if shared:
+    prompts = [row.prompt for row in rows]
+    shortest = min(map(len, prompts))
+    # What the first and last in sorted order begin with, all begin with. It is read only once.
+    if len(rows) > 1 and (shared := min(agreement(min(prompts), max(prompts)), shortest - 1)):
         prefill(rows[:1], shared)
-        past.select([0] * len(rows))
+        cache.select([0] * len(rows))
     logits = prefill(rows, shortest)
     while True:
-        writing = [i for i, row in enumerate(rows) if len(row.prompt) <= past.length]
-        tokens = choose(logits[writing], options, [rows[i].source for i in writing])
+        writing = [i for i, row in enumerate(rows) if len(row.prompt) <= cache.length]
+        tokens = choose(logits[writing], options, [rows[i].rng for i in writing])
         ended = []
         for i, token in zip(writing, tokens, strict=True):
             rows[i].answer.append(token)
@@ -156,6 +159,6 @@ def _decode(
             for i in reversed(ended):
                 order[i] = order[-1]
                 order.pop()
-            past.select(order)
+            cache.select(order)
             rows = [rows[i] for i in order]
-        logits = extend([[row.token(past.length)] for row in rows])
+        logits = extend([[row.token(cache.length)] for row in rows])

@@ -1,4 +1,4 @@
-"""A target's cache while it decodes, and the forward pass that extends it."""
+"""The KV cache holds what a target has read while it decodes, and runs its forward passes."""
 
 import inspect
 from typing import Any
@@ -12,18 +12,21 @@ from asyncdflash.base.errors import InputError
 SPARE_POSITIONS = 128
 
 
-class Past:
-    """Rows of equal length, so that no family needs a padding mask."""
+class KVCache:
+    """A batch's keys, values and recurrent states are kept here, and `extend` adds to them.
+
+    All rows have the same length, so that no family of models needs a padding mask.
+    """
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self.device = model.get_input_embeddings().weight.device
         self.length = 0
-        self.cache = DynamicCache(config=model.config)
-        for index, layer in enumerate(self.cache.layers):
+        self.inner = DynamicCache(config=model.config)  # what transformers is given
+        for index, layer in enumerate(self.inner.layers):
             if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
-                self.cache.layers[index] = InPlaceLayer(getattr(layer, "sliding_window", None))
-        # The name differs between versions and families, and a wrong one is silently ignored.
+                self.inner.layers[index] = InPlaceLayer(getattr(layer, "sliding_window", None))
+        # The argument's name differs by version and family, and a wrong one is silently ignored.
         accepted = inspect.signature(model.forward).parameters
         names = [name for name in ("cache", "past_key_values", "cache_params") if name in accepted]
         if not names:
@@ -42,18 +45,18 @@ class Past:
             position_ids=positions.expand_as(ids),
             use_cache=True,
             logits_to_keep=keep,
-            **{self._argument: self.cache},
+            **{self._argument: self.inner},
         )
         self.length += ids.shape[1]
         return output.logits[:, -keep:]
 
     def select(self, rows: list[int]) -> None:
         """Keep these rows, in this order. A row may be repeated."""
-        self.cache.reorder_cache(torch.tensor(rows))
+        self.inner.reorder_cache(torch.tensor(rows))
 
 
 class InPlaceLayer(DynamicLayer):  # type: ignore[misc]
-    """Keys and values with room to grow. transformers' own layers copy them all at each token."""
+    """This layer's keys and values have room to grow. transformers' own are copied per token."""
 
     def __init__(self, window: int | None) -> None:
         super().__init__()
@@ -63,6 +66,7 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[misc]
         self._length = 0  # positions ever seen
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        """Append keys and values [rows, heads, n, head size]; return all that those may see."""
         visible, count = self._visible(), keys.shape[2]
         if not self._stores or self._end + count > self._stores[0].shape[2]:
             room = visible + count + SPARE_POSITIONS
@@ -80,12 +84,15 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[misc]
         return self.keys, self.values
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        """Return how many keys the next pass sees, and the position of the first."""
         return self._visible() + query_length, self._length - self._visible()
 
     def get_seq_length(self) -> int:
+        """Return how many positions were read, counting those that have left the window."""
         return self._length
 
     def get_max_length(self) -> int:
+        """Return the sliding window, or -1 if there is none."""
         return self.sliding_window or -1
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -94,6 +101,7 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[misc]
         self._length -= abs(tokens_to_remove)
 
     def reorder_cache(self, rows: Tensor) -> None:
+        """Keep these rows, in this order. Unless the batch grows, only moved rows are copied."""
         moved = (rows != torch.arange(len(rows))).nonzero()[:, 0]
         for index, store in enumerate(self._stores):
             if len(rows) > len(store):

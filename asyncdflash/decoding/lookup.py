@@ -1,10 +1,10 @@
-"""Prompt lookup, the baseline that needs no training: propose what followed these tokens before."""
+"""Prompt lookup is the baseline with no training: it proposes what followed these tokens before."""
 
 LONGEST_MATCH = 3
 
 
 def propose(tokens: list[int], count: int) -> list[int]:
-    """Up to `count` tokens that followed the latest earlier occurrence of the longest suffix."""
+    """Return up to `count` tokens that followed the longest suffix when it last occurred."""
     for size in range(LONGEST_MATCH, 0, -1):
         suffix = tokens[-size:]
         for end in range(len(tokens) - 1, size - 1, -1):
@@ -14,7 +14,7 @@ def propose(tokens: list[int], count: int) -> list[int]:
 
 
 def replay(prompt: list[int], answer: list[int], block_size: int) -> list[int]:
-    """The tokens that each verification would commit on the way to `answer`.
+    """Return how many tokens each verification would commit on the way to `answer`.
 
     A proposal that is not random is accepted exactly when the target chooses the same token, so a
     finished answer, greedy or sampled, decides every round with no forward pass.
@@ -29,6 +29,6 @@ def replay(prompt: list[int], answer: list[int], block_size: int) -> list[int]:
 
 
 def agreement(first: list[int], second: list[int]) -> int:
-    """The length of the common beginning."""
+    """Return the length of the two lists' common beginning."""
     differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

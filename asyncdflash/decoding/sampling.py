@@ -1,4 +1,4 @@
-"""Choosing tokens from logits.
+"""This module chooses tokens from logits.
 
 Randomness comes in as plain uniform numbers from a private `random.Random`, so a prompt's draws
 depend on neither its neighbours, the device nor torch's global generator.
@@ -14,7 +14,7 @@ from asyncdflash.config import GenerateConfig
 
 
 def probabilities(logits: Tensor, options: GenerateConfig) -> Tensor:
-    """[n, V] -> [n, V], after temperature, top-k and top-p, in that order."""
+    """Turn logits [n, V] into probabilities, by temperature, top-k and top-p, in that order."""
     scores = logits.float()
     scores = (scores - scores.amax(-1, keepdim=True)).double() / options.temperature
     if 0 < options.top_k < scores.shape[-1]:
@@ -29,16 +29,16 @@ def probabilities(logits: Tensor, options: GenerateConfig) -> Tensor:
     return chances / chances.sum(-1, keepdim=True)
 
 
-def draw(weights: Tensor, sources: Sequence[Random]) -> list[int]:
-    """One token per row of `weights` [n, V], which need not sum to one."""
+def draw(weights: Tensor, rngs: Sequence[Random]) -> list[int]:
+    """Draw one token per row of `weights` [n, V], which need not sum to one."""
     running = weights.cumsum(-1)
     # In (0, 1], so that the search can land on no token of weight zero.
-    shares = running.new_tensor([1 - source.random() for source in sources])[:, None]
+    shares = running.new_tensor([1 - rng.random() for rng in rngs])[:, None]
     return torch.searchsorted(running, shares * running[:, -1:])[:, 0].tolist()
 
 
-def choose(logits: Tensor, options: GenerateConfig, sources: Sequence[Random]) -> list[int]:
-    """One token per row of `logits` [n, V]."""
+def choose(logits: Tensor, options: GenerateConfig, rngs: Sequence[Random]) -> list[int]:
+    """Choose one token per row of `logits` [n, V]: the likeliest, or a sample."""
     if options.temperature == 0:
         return logits.argmax(-1).tolist()
-    return draw(probabilities(logits, options), sources)
+    return draw(probabilities(logits, options), rngs)

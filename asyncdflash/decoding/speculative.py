@@ -1,5 +1,6 @@
-"""Speculative decoding of one prompt: the drafter proposes a block, the target verifies it."""
+"""In speculative decoding, the drafter proposes a block of tokens and the target verifies it."""
 
+from contextlib import closing
 from dataclasses import dataclass
 from random import Random
 from typing import Any
@@ -12,34 +13,36 @@ from asyncdflash.decoding.lookup import agreement
 from asyncdflash.decoding.sampling import choose, draw, probabilities
 from asyncdflash.decoding.verifier import Verifier
 from asyncdflash.model.drafter.draft import Draft
-from asyncdflash.model.target.features import tapped
+from asyncdflash.model.target.features import Tap
 
 
 @dataclass(frozen=True)
 class Decoded:
+    """This is an answer, with how many of its tokens each verification committed."""
+
     tokens: list[int]
-    rounds: list[int]  # tokens committed by each verification; the first token needs none
+    rounds: list[int]  # These leave out the first token, which comes from reading the prompt.
 
 
 @torch.inference_mode()
 def speculate(
     model: Any, draft: Draft, prompt: list[int], stop: list[int], options: GenerateConfig, seed: int
 ) -> Decoded:
-    """`draft` must have no context yet."""
-    source, verifier = Random(seed), Verifier(model)
+    """Decode one prompt speculatively. `draft` must have no context yet."""
+    rng, verifier = Random(seed), Verifier(model)
     rounds = []
-    with tapped(model, draft.spec.target_layers) as tap:
-        tokens = choose(verifier.read(prompt), options, [source])
+    with closing(Tap(model, draft.spec.target_layers)) as tap:
+        tokens = choose(verifier.read(prompt), options, [rng])
         features = tap.take()[0]
         while len(tokens) < options.max_new_tokens and tokens[-1] not in stop:
             room = options.max_new_tokens - len(tokens)
             size = min(draft.spec.block_size, room + 1)
             draft.extend(features)
-            proposal, guesses = draft.propose(
-                tokens[-1], size, lambda rows: choose(rows, options, [source] * len(rows))
+            proposal, draft_logits = draft.propose(
+                tokens[-1], size, lambda rows: choose(rows, options, [rng] * len(rows))
             )
             logits = verifier.verify([tokens[-1], *proposal])
-            new = settle(proposal, guesses, logits, options, source)[:room]
+            new = accept(proposal, draft_logits, logits, options, rng)[:room]
             count = next((i + 1 for i, token in enumerate(new) if token in stop), len(new))
             verifier.keep(count)
             features = tap.take()[0, -size:][:count]
@@ -48,21 +51,21 @@ def speculate(
     return Decoded(tokens, rounds)
 
 
-def settle(
-    proposal: list[int], guesses: Tensor, logits: Tensor, options: GenerateConfig, source: Random
+def accept(
+    proposal: list[int], draft_logits: Tensor, logits: Tensor, options: GenerateConfig, rng: Random
 ) -> list[int]:
-    """The accepted part of the proposal, and one token of the target's own.
+    """Return the accepted part of the proposal, followed by one token of the target's own.
 
-    `guesses` [n, V] are the drafter's logits, and `logits` [n + 1, V] the target's. When sampling,
-    a token drawn with chance q stays with chance p / q, and a rejected one is replaced from the
-    excess of p over q: together, exactly p.
+    `draft_logits` [n, V] are the drafter's, and `logits` [n + 1, V] the target's. When sampling, a
+    token drawn with chance q stays with chance p / q, and a rejected one is replaced from the
+    excess of p over q. Together these give exactly the target's distribution p.
     """
     if options.temperature == 0:
         best = logits.argmax(-1).tolist()
         return best[: agreement(proposal, best) + 1]
-    p, q = probabilities(logits, options), probabilities(guesses, options)
+    p, q = probabilities(logits, options), probabilities(draft_logits, options)
     slots = list(range(len(proposal)))
     for slot, ratio in enumerate((p[slots, proposal] / q[slots, proposal]).tolist()):
-        if source.random() >= ratio:
-            return proposal[:slot] + draw((p[slot] - q[slot]).clamp_min(0)[None], [source])
-    return proposal + draw(p[-1:], [source])
+        if rng.random() >= ratio:
+            return proposal[:slot] + draw((p[slot] - q[slot]).clamp_min(0)[None], [rng])
+    return proposal + draw(p[-1:], [rng])

@@ -6,8 +6,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from asyncdflash.base.errors import RunError
 from asyncdflash.config import GenerateConfig
-from asyncdflash.decoding import batched
-from asyncdflash.decoding import kv_cache as past
+from asyncdflash.decoding import batched, kv_cache
 from asyncdflash.decoding.batched import complete, plan_batches
 from asyncdflash.decoding.sampling import probabilities
 from tests.decoding.plain import assert_greedy, tiny_model
@@ -24,7 +23,7 @@ def prompts_with(prefix, lengths=(9, 1, 14, 3, 3, 20, 6)):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("prefix", [0, 11])
 def test_batches_equal_plain_greedy_decoding(family, prefix, monkeypatch):
-    monkeypatch.setattr(past, "SPARE_POSITIONS", 3)
+    monkeypatch.setattr(kv_cache, "SPARE_POSITIONS", 3)
     monkeypatch.setattr(batched, "PREFILL_TOKENS", 10)
     model, prompts = tiny_model(family), prompts_with(list(range(30, 30 + prefix)))
     answers = complete(model, prompts, STOP, GenerateConfig(max_new_tokens=12), [0] * 7)

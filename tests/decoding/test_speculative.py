@@ -1,5 +1,6 @@
 import itertools
 from collections import Counter
+from contextlib import closing
 from random import Random
 from types import SimpleNamespace
 
@@ -7,13 +8,12 @@ import pytest
 import torch
 
 from asyncdflash.config import GenerateConfig
-from asyncdflash.decoding import kv_cache as past
-from asyncdflash.decoding import verifier
+from asyncdflash.decoding import kv_cache, verifier
 from asyncdflash.decoding.batched import complete
 from asyncdflash.decoding.lookup import propose, replay
 from asyncdflash.decoding.sampling import choose, probabilities
-from asyncdflash.decoding.speculative import settle, speculate
-from asyncdflash.model.target.features import tapped
+from asyncdflash.decoding.speculative import accept, speculate
+from asyncdflash.model.target.features import Tap
 from tests.decoding.plain import assert_greedy, logits_of, tiny_model
 from tests.targets import FAMILIES
 
@@ -43,8 +43,8 @@ class Oracle:
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_partial_acceptance_leaves_the_output_and_the_features_exact(family, monkeypatch):
-    monkeypatch.setattr(past, "SPARE_POSITIONS", 3)
-    monkeypatch.setattr(verifier, "MOST_OWED", 5)
+    monkeypatch.setattr(kv_cache, "SPARE_POSITIONS", 3)
+    monkeypatch.setattr(verifier, "MOST_PENDING", 5)
     plan = [1, 3, 0, 2, 2, 1, 0, 3, 3, 1]
     model, options = tiny_model(family), GenerateConfig(max_new_tokens=1 + len(plan) + sum(plan))
     [answer] = complete(model, [PROMPT], [], options, [0])
@@ -53,7 +53,7 @@ def test_partial_acceptance_leaves_the_output_and_the_features_exact(family, mon
     decoded = speculate(model, draft, PROMPT, [], options, 0)
     assert decoded.tokens == answer
     assert decoded.rounds == [right + 1 for right in plan]
-    with tapped(model, SPEC.target_layers) as tap:
+    with closing(Tap(model, SPEC.target_layers)) as tap:
         logits_of(model, PROMPT + answer)
         expected = tap.take()[0, : len(draft.features)]
     torch.testing.assert_close(torch.stack(draft.features), expected, atol=1e-3, rtol=1e-3)
@@ -76,11 +76,11 @@ def assert_drawn_from(samples, chances):
 
 @pytest.mark.parametrize("cut", [{}, {"top_k": 3}, {"top_p": 0.8}])
 def test_each_slot_keeps_the_targets_distribution(cut):
-    options, source = GenerateConfig(temperature=0.8, **cut), Random(0)
+    options, rng = GenerateConfig(temperature=0.8, **cut), Random(0)
     logits = torch.tensor([[1.0, 0.5, 0, -1], [-1, 0.2, 0, 0.8], [0, 1, -0.5, 0.3]])
-    guesses = torch.tensor([[0.0, 1, -1, 0.5], [1, 0, 0.6, 0.3]])
+    draft_logits = torch.tensor([[0.0, 1, -1, 0.5], [1, 0, 0.6, 0.3]])
     rounds = [
-        settle(choose(guesses, options, [source] * 2), guesses, logits, options, source)
+        accept(choose(draft_logits, options, [rng] * 2), draft_logits, logits, options, rng)
         for _ in range(1500)
     ]
     for slot, chances in enumerate(probabilities(logits, options).tolist()):

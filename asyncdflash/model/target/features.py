@@ -1,8 +1,11 @@
-"""The frozen target as a source of features: the outputs of a few of its layers."""
+"""Features are the outputs of a few of the target's layers, which the drafter reads.
+
+In shapes, K is the number of those layers and H is the target's hidden size.
+"""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -19,7 +22,7 @@ Tokens = NDArray[np.int32]
 
 
 class Tap:
-    """Forward hooks that keep layers' outputs per thread.
+    """A tap keeps some layers' outputs through forward hooks, apart for each thread.
 
     transformers' own `output_hidden_states` is not safe across threads, and its meaning differs
     between versions.
@@ -30,28 +33,24 @@ class Tap:
         self._layers = [layers[index] for index in layer_ids]
         self._local = threading.local()
         self._device = model.get_input_embeddings().weight.device
-        self.hooks = [layer.register_forward_hook(self._keep) for layer in self._layers]
+        self._hooks = [layer.register_forward_hook(self._keep) for layer in self._layers]
 
     def _keep(self, layer: nn.Module, inputs: Any, output: Any) -> None:
         vars(self._local)[str(id(layer))] = output[0] if isinstance(output, tuple) else output
 
     def take(self) -> Tensor:
-        """The features of this thread's last pass, [batch, tokens, K * H]."""
+        """Return the features of this thread's last pass, [batch, tokens, K * H]."""
         outputs = (vars(self._local).pop(str(id(layer))) for layer in self._layers)
         return torch.cat([output.to(self._device) for output in outputs], -1)
 
-
-@contextmanager
-def tapped(model: Any, layer_ids: Sequence[int]) -> Iterator[Tap]:
-    tap = Tap(model, layer_ids)
-    try:
-        yield tap
-    finally:
-        for hook in tap.hooks:
+    def close(self) -> None:
+        """Take the hooks off the model."""
+        for hook in self._hooks:
             hook.remove()
 
 
 def decoder_layers(model: Any) -> nn.ModuleList:
+    """Find the list of a model's decoder layers, whatever its family calls it."""
     depth = model.config.get_text_config().num_hidden_layers
     for child in model.get_decoder().children():
         if isinstance(child, nn.ModuleList) and len(child) == depth:
@@ -63,7 +62,10 @@ def decoder_layers(model: Any) -> nn.ModuleList:
 
 
 class Target:
-    """Takes a model over, and drops what training does not need. Threads may share one."""
+    """A target computes features for training. Threads may share one.
+
+    It takes the model over, and drops the layers after the last one that gives features.
+    """
 
     def __init__(self, model: Any, layer_ids: Sequence[int]) -> None:
         self.spec = TargetSpec.of(model.config)
@@ -74,22 +76,24 @@ class Target:
         self._tap = Tap(model, layer_ids)
         self.layers = decoder_layers(model)
         del self.layers[max(layer_ids) + 1 :]
-        self._turn: AbstractContextManager[Any] = nullcontext()
-        if self.spec.rope_follows_length:
-            self._turn = threading.Lock()
+        # Such a RoPE changes its own state in each pass, so threads must take turns.
+        self._lock = threading.Lock() if self.spec.rope_follows_length else nullcontext()
         self.sparse = False  # whether its layers are compiled with flex attention
-        self._windows: set[int | None] = set()  # those that its layers ask attention for
+        self._windows: set[int | None] = (
+            set()
+        )  # its layers' sliding windows; None is full attention
+        # Why conversations cannot share a row, or None if they can.
         self.why_unpacked = why_never_packed(self.spec) or self._probe_packing()
 
     @torch.no_grad()
     def features(self, conversations: Sequence[Tokens], pad: Callable[[int], int]) -> list[Tensor]:
-        """For each conversation, [tokens, K * H]. `pad` rounds a packed row's length up."""
+        """Return each conversation's features, [tokens, K * H]. `pad` rounds up a row's length."""
         if self.why_unpacked:
             return [self._alone(tokens) for tokens in conversations]
         return self._packed(conversations, pad)
 
     def _alone(self, tokens: Tokens) -> Tensor:
-        with self._turn:
+        with self._lock:
             self._decoder(upload(tokens[None].astype(np.int64), self.device), use_cache=False)
         return self._tap.take()[0]
 
@@ -115,7 +119,7 @@ class Target:
 
     @torch.no_grad()
     def _probe_packing(self) -> str | None:
-        """Switch to packed attention if a conversation then gets the features it gets alone."""
+        """Switch to packed attention if it leaves the features as they are, or else say why not."""
         first = np.arange(10, 22, dtype=np.int32)
         second = np.array([10, 31, 32, 33], dtype=np.int32)
         alone = self._alone(second).float()
@@ -136,7 +140,7 @@ class Target:
 
 
 def why_never_packed(spec: TargetSpec) -> str | None:
-    """What a short probe would not show."""
+    """Give a reason not to pack this target that a short trial would miss, if there is one."""
     if others := set(spec.layer_types) - {"full_attention", "sliding_attention"}:
         return f"it has {min(others)} layers"
     if spec.rope_follows_length:

@@ -1,4 +1,4 @@
-"""Keeping a target's code local. Left alone, transformers fetches GPU kernels from the hub.
+"""This module stops transformers from fetching GPU kernels from the hub, as it would by itself.
 
 Fetched code needs the network, and a bundle's key cannot cover it. So it runs only for a
 checkpoint that asks for it, and only with `target.trust_remote_code`.
@@ -41,7 +41,7 @@ def keep_local(config: Any, name: str) -> None:
 
 
 def note_missing_fla(config: Any) -> None:
-    """transformers takes flash-linear-attention by itself, where it is installed."""
+    """Warn once if a hybrid target lacks flash-linear-attention, which transformers would use."""
     layer_types = getattr(config.get_text_config(), "layer_types", None) or ()
     if "linear_attention" in layer_types and not importlib.util.find_spec("fla"):
         _say_once(

@@ -1,7 +1,8 @@
-"""Several conversations in one row of the target, with no padding between them and no mask.
+"""Packing puts several conversations in one row of the target, with no padding between them.
 
-The row's positions say it all. Where they jump, a conversation starts; if it starts at p > 0, its
-first p tokens are the row's first p (a shared system prompt), which are computed only once.
+No attention mask is passed, since the row's positions describe it. Where they jump, a conversation
+starts. If it starts at p > 0, its first p tokens are the row's first p (a shared system prompt),
+which are computed only once.
 
 Layers that are compiled for a GPU attend to the whole row in one flex kernel. All others call
 ordinary attention once for each conversation.
@@ -25,26 +26,26 @@ _WINDOW_ROWS = 1024
 
 
 class PackedRow:
+    """A packed row holds conversations end to end, with their common opening only once."""
+
     def __init__(self, conversations: Sequence[NDArray[np.int32]]) -> None:
         # Each conversation keeps a token of its own, so that its start shows as a jump.
         shortest = min(map(len, conversations)) - 1
         starts = np.stack([tokens[:shortest] for tokens in conversations])
         self.shared = int((starts == starts[0]).all(0).cumprod().sum())
-        rest = conversations[1:]
-        self.tokens = np.concatenate([conversations[0], *(one[self.shared :] for one in rest)])
-        self.positions = np.concatenate(
-            [np.arange(len(conversations[0])), *(np.arange(self.shared, len(one)) for one in rest)]
-        )
-        self._sizes = [len(conversations[0]), *(len(one) - self.shared for one in rest)]
+        parts = [(one, self.shared if index else 0) for index, one in enumerate(conversations)]
+        self.tokens = np.concatenate([one[start:] for one, start in parts])
+        self.positions = np.concatenate([np.arange(start, len(one)) for one, start in parts])
+        self._sizes = [len(one) - start for one, start in parts]
 
     def padded(self, length: int) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Tokens and positions, [1, length]. The padding is one more conversation."""
+        """Return the tokens and positions, each [1, length]. Padding is one more conversation."""
         extra = np.arange(length - len(self.tokens))
         tokens = np.concatenate((self.tokens, np.zeros_like(extra)))
         return tokens.reshape(1, -1), np.concatenate((self.positions, extra)).reshape(1, -1)
 
     def split(self, features: Tensor) -> list[Tensor]:
-        """[length, C] -> each conversation's own [tokens, C]."""
+        """Split the row's features [length, C] into each conversation's own [tokens, C]."""
         first, *rest = features[: len(self.tokens)].split(self._sizes)
         if self.shared:
             rest = [torch.cat((first[: self.shared], one)) for one in rest]
@@ -52,7 +53,10 @@ class PackedRow:
 
 
 def row_mask(positions: NDArray[Any], window: int | None) -> list[NDArray[np.int32]]:
-    """The `tile_mask` of a row with positions [length]: the shared opening, and a token's own."""
+    """Make the `tile_mask` of a row with positions [length].
+
+    A token sees the shared opening and its own conversation so far, as far as `window` reaches.
+    """
     index, starts = np.arange(len(positions)), _starts(positions)
     start = starts[starts.searchsorted(index, "right") - 1]
     reach = (window or len(positions)) - 1
@@ -94,7 +98,10 @@ def _interface(
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scale: float | None, window: int | None
 ) -> Tensor:
-    """q, k, v [1, heads, length, D] and host positions [1, length] -> [1, length, heads, D]."""
+    """Attend within each conversation, and return [1, length, heads, D].
+
+    `q`, `k` and `v` are [1, heads, length, D], and `positions` [1, length] are on the host.
+    """
     position = positions[0].cpu().numpy()  # accelerate moves it, where the target spans devices
     edges = [*_starts(position).tolist(), len(position)]
     out = q.new_empty(1, q.shape[2], q.shape[1], q.shape[3])

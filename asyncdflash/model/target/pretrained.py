@@ -1,4 +1,4 @@
-"""Loading a target's config, tokenizer and weights through transformers, with clear errors."""
+"""This module loads a target's config, tokenizer and weights, and gives clear errors."""
 
 import copy
 import functools
@@ -21,12 +21,14 @@ from asyncdflash.model.target.spanning import device_map, devices_of
 
 
 def dtype_for(target: TargetConfig, device: torch.device) -> torch.dtype:
+    """Return the dtype that the target runs in. `auto` is bfloat16 on a GPU, or else float32."""
     if target.dtype != "auto":
         return getattr(torch, target.dtype)
     return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 
 def load_model_config(target: TargetConfig) -> Any:
+    """Load the target's config. Unless its code is trusted, the config asks for no hub kernels."""
     with _loading(target, "config.json") as options:
         config = transformers.AutoConfig.from_pretrained(**options)
     if not target.trust_remote_code:
@@ -35,6 +37,7 @@ def load_model_config(target: TargetConfig) -> Any:
 
 
 def load_tokenizer(target: TargetConfig) -> Any:
+    """Load the target's tokenizer."""
     with _loading(target, "tokenizer") as options:
         tokenizer = transformers.AutoTokenizer.from_pretrained(**options)
         # With no tokenizer files, transformers returns an empty tokenizer and no error.
@@ -44,7 +47,7 @@ def load_tokenizer(target: TargetConfig) -> Any:
 
 
 def load_model(target: TargetConfig, place: str | torch.device, depth: int | None = None) -> Any:
-    """The whole frozen model, on a device or over several (`cuda:0+cuda:1`).
+    """Load the whole frozen model, on a device or over several (`cuda:0+cuda:1`).
 
     Over several, the layers from `depth` on take no memory, and are slow to run.
     """
@@ -84,7 +87,7 @@ def load_model(target: TargetConfig, place: str | torch.device, depth: int | Non
 
 
 def empty_model(config: Any, device: torch.device, dtype: torch.dtype, trusted: bool) -> Any:
-    """The model's structure from its config alone. Its weights are whatever memory held."""
+    """Build the model's structure from its config alone. Its weights are whatever memory held."""
     from transformers.initialization import no_init_weights
 
     try:
@@ -111,7 +114,7 @@ def _frozen(model: Any, *devices: torch.device) -> Any:
 
 
 def weight_files(target: TargetConfig) -> list[Path]:
-    """The files that hold the weights, downloaded if they are not here yet."""
+    """Return the files that hold the weights, which are downloaded if they are not here yet."""
     with (
         _loading(target, "weights") as options,
         phase("finding the weights", unit="files") as found,
@@ -137,7 +140,7 @@ def weight_files(target: TargetConfig) -> list[Path]:
 
 
 def auto_class(config: Any) -> Any:
-    """The transformers class that gives this config a language-model head."""
+    """Return the transformers class that gives this config a language-model head."""
     wrapped = config.get_text_config() is not config
     if wrapped and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
@@ -145,7 +148,7 @@ def auto_class(config: Any) -> Any:
 
 
 def stop_tokens(model: Any, tokenizer: Any) -> list[int]:
-    """Every token that ends an answer."""
+    """Return every token that ends an answer."""
     ends = model.generation_config.eos_token_id
     listed = ends if isinstance(ends, list) else [ends]
     return sorted({*listed, tokenizer.eos_token_id} - {None})
@@ -153,6 +156,7 @@ def stop_tokens(model: Any, tokenizer: Any) -> list[int]:
 
 @contextmanager
 def _loading(target: TargetConfig, part: str) -> Iterator[dict[str, Any]]:
+    """Yield the arguments of `from_pretrained`, and turn its failure into an `InputError`."""
     if not target.model:
         raise InputError("no target: pass --target MODEL, or set target.model in the config")
     folder = Path(target.model).expanduser()

@@ -1,4 +1,4 @@
-"""A target over several devices, written `cuda:0+cuda:1`: which of its modules goes where."""
+"""A target may span several devices, written `cuda:0+cuda:1`. This decides what goes where."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +11,15 @@ UNLOADED = "disk"  # accelerate leaves these in their files, and reads them only
 
 
 def devices_of(place: str) -> list[str]:
+    """Return the devices that a place such as `cuda:0+cuda:1` names."""
     return place.split("+")
 
 
 def device_map(model: Any, devices: Sequence[str], depth: int | None) -> dict[str, str]:
-    """Runs of layers of equal size. All else goes on the first device, which takes fewer layers.
+    """Give each device a run of layers, so that all hold about as many parameters.
 
-    Layers from `depth` on, which training does not need, go nowhere.
+    All other modules go on the first device, which therefore takes fewer layers. Layers from
+    `depth` on, which training does not need, are not loaded.
     """
     layers = decoder_layers(model)
     path = next(name for name, module in model.named_modules() if module is layers).split(".")

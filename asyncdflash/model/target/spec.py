@@ -1,4 +1,4 @@
-"""The sizes and constants of a target, read from its transformers config."""
+"""This module reads a target's sizes and constants from its transformers config."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +8,8 @@ from asyncdflash.base.errors import InputError
 
 @dataclass(frozen=True)
 class TargetSpec:
+    """A spec holds a target's sizes and constants, under the same names for every family."""
+
     model_type: str
     layers: int
     layer_types: tuple[str, ...]
@@ -27,6 +29,7 @@ class TargetSpec:
 
     @classmethod
     def of(cls, model_config: Any) -> "TargetSpec":
+        """Read the spec from a config, and refuse a model that is not decoder-only."""
         text = model_config.get_text_config()
         values = text.to_dict()
 
@@ -66,12 +69,12 @@ class TargetSpec:
 
     @property
     def rope_follows_length(self) -> bool:
-        """Whether the RoPE changes, as module state, with the longest position of a pass."""
+        """Tell whether the RoPE changes, as module state, with the longest position of a pass."""
         return self.rope["rope_type"] in ("dynamic", "longrope")
 
 
 def read_rope(values: dict[str, Any]) -> dict[str, Any]:
-    """RoPE settings from either of transformers' spellings."""
+    """Read the RoPE settings, in either of transformers' spellings."""
     rope = dict(values.get("rope_parameters") or values.get("rope_scaling") or {})
     rope = dict(rope.get("full_attention") or rope)
     rope.setdefault("rope_type", rope.pop("type", "default"))

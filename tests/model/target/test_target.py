@@ -10,7 +10,6 @@ import transformers
 from asyncdflash.base.errors import InputError
 from asyncdflash.config import TargetConfig
 from asyncdflash.model.drafter.loss import Head
-from asyncdflash.model.target import features as target_module
 from asyncdflash.model.target import packing
 from asyncdflash.model.target.features import Target, decoder_layers
 from asyncdflash.model.target.pretrained import empty_model, load_model
@@ -119,7 +118,7 @@ def test_trains_with_no_flags_as_the_reference_does(family, chats, tmp_path):
 
 
 def test_the_probe_alone_catches_a_model_that_leaks(tmp_path, monkeypatch):
-    monkeypatch.setattr(target_module, "why_never_packed", lambda spec: None)
+    monkeypatch.setattr("asyncdflash.model.target.features.why_never_packed", lambda spec: None)
     target = Target(load(save_tiny_target(tmp_path, "qwen3_5_text")), [2])
     assert "affect each other" in target.why_unpacked
 
