@@ -4,6 +4,7 @@ import logging
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ from asyncdflash.generate.prompts import Prompter
 from asyncdflash.model.drafter.draft import Draft
 from asyncdflash.model.drafter.folder import Saved, check_fits, load_drafter
 from asyncdflash.model.target.pretrained import load_model, stop_tokens
-from asyncdflash.run.figures import Answer, apart, judge
+from asyncdflash.run.figures import Answer, apart, judge, pooled
 from asyncdflash.run.folder import learned_prompts
 from asyncdflash.runtime.devices import check_devices, default_devices, is_out_of_memory
 
@@ -35,7 +36,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The result of `eval`."""
+    """This is the result of `eval`."""
 
     target: str
     device: str
@@ -60,10 +61,12 @@ class Evaluation:
 
 
 class _Prompt(NamedTuple):
+    """This is the first prompt of one row of the data."""
+
     source: str
     tokens: list[int]
-    key: int
-    entry: int
+    key: int  # a hash, to find it among the prompts that the drafter was trained on
+    entry: int  # which of data.paths it came from
 
 
 def evaluate(config: Config, drafter: str, limit: int | None = None) -> Evaluation:
@@ -101,24 +104,21 @@ def _read_prompts(config: Config, prompter: Prompter, limit: int | None) -> list
     first: dict[str, str] = {}
     counts = Counts()
     data = config.data.model_copy(update={"answer_last": False})  # Only the openings are decoded.
+    unfit = (
+        f"prompts are over {prompter.longest:,} tokens (see data.max_length) "
+        "or refused by the chat template"
+    )
     with phase("reading the prompts", limit, "prompts") as progress:
         for conversation in read_conversations(data, counts):
-            source = conversation.source
-            if (prompt := _prompt(conversation, prompter)) is None:
-                reason = "rows have no user's turn"
-            elif prompt.tokens:
+            if (prompt := _prompt(conversation, prompter)) and prompt.tokens:
                 prompts.append(prompt)
                 progress.advance()
                 if len(prompts) == limit:
                     break
-                continue
             else:
-                reason = (
-                    f"prompts are over {prompter.longest:,} tokens (see data.max_length) "
-                    "or refused by the chat template"
-                )
-            skipped[reason] += 1
-            first.setdefault(reason, source)
+                reason = unfit if prompt else "rows have no user's turn"
+                skipped[reason] += 1
+                first.setdefault(reason, conversation.source)
     for line in counts.lines()[1:]:  # The first has totals, which only a token store knows.
         log.warning("%s", line)
     for reason, count in skipped.items():
@@ -132,13 +132,14 @@ def _read_prompts(config: Config, prompter: Prompter, limit: int | None) -> list
 
 
 def _prompt(conversation: Conversation, prompter: Prompter) -> _Prompt | None:
-    """A row's first prompt, if it has one. Its tokens are none if it is too long or is refused."""
+    """Return a row's first prompt, if it has one. One too long or refused has no tokens."""
     source, pieces = conversation.source, conversation.pieces
     if pieces and pieces.are_tokens and not pieces.supervised[0] and any(pieces.supervised):
         require_fit(prompter.tokenizer, pieces, conversation.text, source)
         tokens = pieces.values[: pieces.supervised.index(True)]
         key = text_key(prompter.template.question_of(Spanned(tokens, [(len(tokens),) * 2])))
-        return _Prompt(source, tokens * (len(tokens) <= prompter.longest), key, conversation.entry)
+        fits = len(tokens) <= prompter.longest
+        return _Prompt(source, tokens if fits else [], key, conversation.entry)
     if not (messages := _opening(conversation)):
         return None
     request = Request("", source, messages, conversation.tools, options=conversation.options)
@@ -147,7 +148,7 @@ def _prompt(conversation: Conversation, prompter: Prompter) -> _Prompt | None:
 
 
 def _opening(conversation: Conversation) -> list[Message]:
-    """All that comes before the first answer. A greeting ahead of the user's turn is not one."""
+    """Return the turns before the first answer. A greeting ahead of the user is no answer."""
     roles = [message["role"] for message in conversation.messages]
     if "user" not in roles:
         return []
@@ -159,6 +160,7 @@ def _opening(conversation: Conversation) -> list[Message]:
 def _measure(
     config: Config, model: Any, saved: Saved, prompts: list[_Prompt], stop: list[int]
 ) -> Evaluation:
+    """Decode each prompt plainly and speculatively, and compare the two."""
     options, size = config.generate, saved.spec.block_size
     embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     weights = {name: weight.to(embedding) for name, weight in saved.weights.items()}
@@ -167,10 +169,9 @@ def _measure(
     speculate(model, Draft(saved.spec, weights, embedding, head), prompts[0].tokens, stop, brief, 0)
     complete(model, [prompts[0].tokens], stop, brief, [0])
 
-    rounds: list[int] = []
-    answers = []
+    answers: list[Answer] = []
     differing = []
-    tokens = plain_tokens = 0
+    plain_tokens = 0
     seconds = plain_seconds = 0.0
     with phase("decoding", len(prompts), "prompts") as progress:
         for number, (source, prompt, *_) in enumerate(prompts):
@@ -183,13 +184,14 @@ def _measure(
             decoded = speculate(model, draft, prompt, stop, options, seed)
             seconds += time.perf_counter() - between
             plain_seconds += between - began
-            tokens += len(decoded.tokens)
             plain_tokens += len(plain)
-            rounds += decoded.rounds
             answers.append(Answer(decoded.tokens, decoded.rounds, replay(prompt, plain, size)))
             if options.temperature == 0 and decoded.tokens != plain:
                 differing.append(source)
-            progress.advance(note=f"(acceptance length {_mean(rounds) or 0:.2f})")
+            length = pooled([answer.rounds for answer in answers])
+            progress.advance(note=f"(acceptance length {length or 0:.2f})")
+    tokens = sum(len(answer.tokens) for answer in answers)
+    rounds = [count for answer in answers for count in answer.rounds]
     figures = judge(answers)
     trained, doubts = _overlap(saved, prompts)
     sources = apart(answers, [one.entry for one in prompts], [*dict.fromkeys(config.data.paths)])
@@ -204,7 +206,7 @@ def _measure(
         acceptance_length=figures.acceptance_length,
         acceptance_error=figures.acceptance_error,
         lookup_acceptance_length=figures.lookup_acceptance_length,
-        acceptance_by_slot=[_mean([n > slot for n in rounds]) or 0.0 for slot in range(1, size)],
+        acceptance_by_slot=[fmean([n > slot for n in rounds] or [0]) for slot in range(1, size)],
         tokens_per_second=tokens / seconds,
         plain_tokens_per_second=plain_tokens / plain_seconds,
         speedup=(tokens / seconds) / (plain_tokens / plain_seconds),
@@ -217,7 +219,7 @@ def _measure(
 
 
 def _overlap(saved: Saved, prompts: list[_Prompt]) -> tuple[int | None, list[str]]:
-    """How many prompts the drafter was trained on, and what that and their repeats mean."""
+    """Count the prompts that the drafter was trained on, and warn of those and of repeats."""
     keys, findings = np.array([prompt.key for prompt in prompts], KEY), []
     learned = learned_prompts(saved.folder)
     met = None if learned is None else np.flatnonzero(np.isin(keys, learned))
@@ -232,7 +234,3 @@ def _overlap(saved: Saved, prompts: list[_Prompt]) -> tuple[int | None, list[str
             "certain than its error suggests."
         )
     return None if met is None else len(met), findings
-
-
-def _mean(values: list[int]) -> float | None:
-    return sum(values) / len(values) if values else None

@@ -1,10 +1,9 @@
-"""One conversation on its way to being answered: which turns to ask for, and what came back."""
+"""A dialogue decides which turns of a conversation to ask the target for, and collects them."""
 
 import hashlib
 from collections import deque
-from collections.abc import Generator
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 from asyncdflash.data.read.conversation import Conversation, Message
 
@@ -14,10 +13,10 @@ Replies = dict[str, Message | None]
 
 @dataclass(frozen=True)
 class Request:
-    """The next assistant turn or, with no messages, a made-up user turn."""
+    """A request asks for the next assistant turn or, with no messages, for a made-up user turn."""
 
-    key: str
-    source: str
+    key: str  # its reply's name in the journal; for an answer, `<dialogue's name>.<turn>`
+    source: str  # where the row came from, for messages
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     last: bool = False  # whether the answer ends its conversation
@@ -25,61 +24,56 @@ class Request:
 
     @property
     def conversation(self) -> str:
-        """The name of the conversation that asks."""
+        """Return the name of the dialogue that made this request."""
         return self.key.rpartition(".")[0]
 
     def seed(self, base: int) -> int:
-        """31 bits, which every server accepts."""
+        """Derive this request's seed from the run's. It has 31 bits, which every server accepts."""
         return int.from_bytes(hashlib.sha256(f"{base}/{self.key}".encode()).digest()[:4]) >> 1
 
 
-class Writer(Protocol):
-    """The target, in this process or behind an endpoint."""
+class Dialogue:
+    """A dialogue is one conversation whose assistant turns the target writes, one after another.
 
-    tokens: int  # written so far
+    Until it is `finished`, send its `request()` to an engine and `accept` the reply. With
+    `regenerate`, recorded answers are written again; without it, only missing ones are written.
+    """
 
-    def check(self, request: Request) -> None:
-        """Raise InputError if the request could not be made."""
-
-    def write(self, requests: list[Request], known: Replies) -> Generator[Replies, None, None]:
-        """Yield the replies that are not `known` as they arrive, and `{}` each idle second."""
-
-    def close(self) -> None: ...
-
-
-class Script:
     def __init__(self, name: str, conversation: Conversation, regenerate: bool) -> None:
         self.name, self.conversation = name, conversation
         self.messages: list[Message] = []
-        self.events: list[str] = []  # keys of `generate.NOTES`, or "answers"
-        self._left: deque[Message | None] = deque()  # `None` is a turn for the target to write
+        self.events: list[str] = []  # what to count: "answers", "copied" or a key of `job.NOTES`
+        self._pending: deque[Message | None] = deque()  # `None` is a turn for the target to write
         given = conversation.messages
         if conversation.verbatim or not (regenerate or conversation.unanswered):
-            self._left += given
+            self._pending += given
             self.events.append("copied")
             if regenerate and conversation.pieces:
                 self.events.append("kept_tokens")
         elif regenerate or not conversation.answer_last:
             self._plan(given, conversation.unanswered and not conversation.answer_last)
         else:
-            self._left += given
+            self._pending += given
         if conversation.answer_last:
-            self._left.append(None)
+            self._pending.append(None)
         self._advance()
 
     @property
     def finished(self) -> bool:
-        return not self._left
+        """Tell whether no turn is left for the target to write."""
+        return not self._pending
 
     def request(self) -> Request:
+        """Make the request for the next turn that the target must write."""
         key = f"{self.name}.{len(self.messages)}"
-        asking, last = self.conversation, len(self._left) == 1
+        asking, last = self.conversation, len(self._pending) == 1
         return Request(key, asking.source, [*self.messages], asking.tools, last, asking.options)
 
     def accept(self, reply: Message | None) -> None:
-        self._left.popleft()
+        """Add the reply to the last request. `None` ends the conversation at its last answer."""
+        self._pending.popleft()
         if reply is None:
-            self._left.clear()
+            self._pending.clear()
             while self.messages and self.messages[-1]["role"] != "assistant":
                 self.messages.pop()
             self.events.append("shortened" if self.messages else "skipped")
@@ -90,36 +84,39 @@ class Script:
             self.events.append("cut")
         elif not (reply["content"] or reply.get("tool_calls")):
             self.events.append("empty")
-        if reply.get("tool_calls") and self._left:
+        if reply.get("tool_calls") and self._pending:
             # Nobody can run the call, and a conversation cannot go on without its result.
-            self._left.clear()
+            self._pending.clear()
             self.events.append("ended_at_call")
         self._advance()
 
     def row(self) -> dict[str, Any] | None:
+        """Return the conversation as a row of the output, or `None` if nothing is left of it."""
         if not (self.messages or self.conversation.verbatim):
             return None
         return replace(self.conversation, messages=self.messages).as_row()
 
     def _plan(self, given: list[Message], unanswered: bool) -> None:
+        """Queue each recorded turn that stays, and a `None` for each that the target writes."""
         for index, message in enumerate(given):
             following = given[index + 1]["role"] if index + 1 < len(given) else None
             if message["role"] != "assistant":
-                self._left.append(message)
+                self._pending.append(message)
                 if unanswered and message["role"] != "system" and following != "tool":
-                    self._left.append(None)
+                    self._pending.append(None)
             elif following == "tool":
                 # The recorded result fits this call, not one that the target might make instead.
-                self._left.append(message)
+                self._pending.append(message)
                 self.events.append("kept_calls")
             elif self.conversation.logged and following and message.get("weight") == 0:
-                self._left.append(message)  # Another row of the log asks for this answer.
-            elif any(step is not None and step["role"] != "system" for step in self._left):
-                self._left.append(None)
+                self._pending.append(message)  # Another row of the log asks for this answer.
+            elif any(step is not None and step["role"] != "system" for step in self._pending):
+                self._pending.append(None)
             else:
-                self._left.append(message)  # A greeting answers nothing; it is context.
+                self._pending.append(message)  # A greeting answers nothing; it is context.
 
     def _advance(self) -> None:
-        while self._left and (message := self._left[0]) is not None:
+        """Take over the recorded turns up to the next one that the target writes."""
+        while self._pending and (message := self._pending[0]) is not None:
             self.messages.append(message)
-            self._left.popleft()
+            self._pending.popleft()

@@ -1,12 +1,12 @@
-"""Prompts that the target makes up, for a user with no data."""
+"""The target can make up prompts for a user who has no data (`data.invent`)."""
 
-import hashlib
 import re
 from collections.abc import Iterable
 from random import Random
 
 from asyncdflash.config import GenerateConfig
 from asyncdflash.data.read.conversation import Message
+from asyncdflash.generate.dialogue import Request
 
 MAX_PROMPT_TOKENS = 256
 TRIES_PER_PROMPT = 20
@@ -28,13 +28,17 @@ _KINDS = (
 )
 
 
-def inventing(options: GenerateConfig) -> GenerateConfig:
-    """Prompts are always sampled, since greedy decoding would give only one."""
+def sampling_for(request: Request, options: GenerateConfig) -> GenerateConfig:
+    """Return the settings to decode a request with: the user's, unless it is for a made-up prompt.
+
+    Prompts are always sampled, since greedy decoding would give only one.
+    """
     changes = {"temperature": 1.0, "top_p": 0.95, "top_k": 0, "max_new_tokens": MAX_PROMPT_TOKENS}
-    return options.model_copy(update=changes)
+    return options if request.messages else options.model_copy(update=changes)
 
 
 def invitation(seed: int) -> list[Message]:
+    """Make a chat that asks for a prompt, of a kind and on a subject that the seed picks."""
     source = Random(seed)
     text = (
         f"Make up one message that a person might send to an assistant: {source.choice(_KINDS)}, "
@@ -45,13 +49,13 @@ def invitation(seed: int) -> list[Message]:
 
 
 class Seen:
-    """Prompts met so far, as hashes that ignore case, spacing and punctuation."""
+    """This holds the prompts met so far, as hashes that ignore case, spacing and punctuation."""
 
     def __init__(self, prompts: Iterable[str]) -> None:
         self._hashes = {_hash(prompt) for prompt in prompts} | {_hash("")}
 
     def admit(self, reply: Message | None) -> str | None:
-        """The reply's text, if it is a whole prompt and a new one."""
+        """Add the reply's text and return it, or return `None` if it is cut off or a repeat."""
         if reply is None or "finish_reason" in reply or _hash(reply["content"]) in self._hashes:
             return None
         self._hashes.add(_hash(reply["content"]))
@@ -59,5 +63,4 @@ class Seen:
 
 
 def _hash(prompt: str) -> int:
-    words = " ".join(re.findall(r"\w+", prompt.casefold()))
-    return int.from_bytes(hashlib.sha256(words.encode()).digest()[:8])
+    return hash(tuple(re.findall(r"\w+", prompt.casefold())))

@@ -17,8 +17,8 @@ from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.read.first_release import with_first_defaults
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.decoding.batched import Capture
-from asyncdflash.generate.dialogue import Replies, Request, Script, Writer
-from asyncdflash.generate.engines.transformers import LocalWriter
+from asyncdflash.generate.dialogue import Dialogue, Replies, Request
+from asyncdflash.generate.engines import Engine, engine_for
 from asyncdflash.generate.invention import TRIES_PER_PROMPT, Seen
 from asyncdflash.generate.journal import Output, open_output
 from asyncdflash.generate.settings import refuse_input_as_output, settings_of
@@ -26,7 +26,8 @@ from asyncdflash.model.target.checksum import weights_checksum
 
 log = logging.getLogger(__name__)
 
-# Conversations in memory at once. Fixed, since batches are formed within a window.
+# How many conversations are in memory at once. It is not a setting, since batches are formed
+# within a window, and a resumed run must form the same ones.
 WINDOW = 2048
 
 _SOURCES = "the number of data.paths"
@@ -44,13 +45,13 @@ NOTES = {
 
 @dataclass(frozen=True)
 class Generated:
-    """Counts over the whole file, whichever runs wrote it."""
+    """This is the result of `generate`. It counts the whole file, whichever runs wrote it."""
 
     out: str
     conversations: int
     answers: int  # turns that the target wrote
-    copied: int  # conversations
-    invented: int
+    copied: int  # conversations that were taken over as they were
+    invented: int  # conversations whose prompt the target made up
     notes: dict[str, int]  # by the keys of NOTES
     tokens: int  # written by this run alone
     seconds: float
@@ -59,7 +60,11 @@ class Generated:
 def generate(
     config: Config, out: Path, capture: Capture | None = None, for_run: bool = False
 ) -> Generated:
-    """Write `out`, or what is missing from it. `for_run`, each row says which source it is from."""
+    """Write the target's answers to `out`, or those that are still missing from it.
+
+    `capture` receives the features that the target computes as it writes. With `for_run` and
+    several sources of data, each row records its source, so that training can weigh them.
+    """
     began = time.monotonic()
     if not (config.target.model or (config.generate.endpoint and config.generate.endpoint_model)):
         raise InputError("no target: pass --target MODEL, or set target.model in the config")
@@ -81,10 +86,9 @@ def generate(
         else:
             if output.has_first_rules:
                 config = config.model_copy(update={"data": with_first_defaults(config.data)})
-            writer = _writer(config, capture)
-            with closing(writer):
-                _Job(config, writer, output).run()
-            tokens = writer.tokens
+            with closing(engine_for(config, capture)) as engine:
+                _Job(config, engine, output).run()
+            tokens = engine.tokens
     counts = output.state.counts
     notes = {key: counts[key] for key in NOTES if key in counts}
     for key, count in notes.items():
@@ -93,41 +97,34 @@ def generate(
     return Generated(
         out=str(out),
         conversations=counts["conversations"],
-        answers=counts.get("answers", 0),
-        copied=counts.get("copied", 0),
-        invented=counts.get("invented", 0),
+        answers=counts["answers"],
+        copied=counts["copied"],
+        invented=counts["invented"],
         notes=notes,
         tokens=tokens,
         seconds=time.monotonic() - began,
     )
 
 
-def _writer(config: Config, capture: Capture | None) -> Writer:
-    if not config.generate.endpoint:
-        return LocalWriter(config, capture)
-    from asyncdflash.generate.engines.openai import (
-        EndpointWriter,  # every run would pay for aiohttp
-    )
-
-    return EndpointWriter(config)
-
-
 class _Job:
-    def __init__(self, config: Config, writer: Writer, output: Output) -> None:
-        self.config, self.writer, self.output, self.state = config, writer, output, output.state
+    """A job takes one unfinished output file to its end, a window of conversations at a time."""
+
+    def __init__(self, config: Config, engine: Engine, output: Output) -> None:
+        self.config, self.engine, self.output, self.state = config, engine, output, output.state
         self.began, self._entries = 0.0, config.data.entries
 
     def run(self) -> None:
+        """Check all the input, answer it, add the made-up prompts, and mark the file finished."""
         total = self._check_input() + self.config.data.invent
         if not self.config.generate.endpoint:
             self.output.require_weights(weights_checksum(self.config))
-        done = self.state.read + self.state.counts.get("invented", 0)
+        done = self.state.read + self.state.counts["invented"]
         if done or self.output.known:
             log.info("resuming %s", self.output.path)
         self.began = time.monotonic()
         with phase("writing answers", total, "conversations", done) as progress:
-            scripts = islice(self._scripts(Counts()), self.state.read, None)
-            while window := list(islice(scripts, WINDOW)):
+            dialogues = islice(self._dialogues(Counts()), self.state.read, None)
+            while window := list(islice(dialogues, WINDOW)):
                 self._answer(window, progress)
                 self.state.read += len(window)
                 self.output.commit()
@@ -141,24 +138,26 @@ class _Job:
         self.state.finished = True
         self.output.commit()
 
-    def _scripts(self, counts: Counts) -> Iterator[Script]:
+    def _dialogues(self, counts: Counts) -> Iterator[Dialogue]:
         data = self.config.data
-        for number, conversation in enumerate(
-            read_conversations(data, counts) if data.paths else ()
-        ):
-            yield Script(str(number), conversation, data.regenerate)
+        conversations = read_conversations(data, counts) if data.paths else ()
+        for number, conversation in enumerate(conversations):
+            yield Dialogue(str(number), conversation, data.regenerate)
 
     def _check_input(self) -> int:
-        """Rehearse every conversation, so that a bad line cannot end the run hours from now."""
+        """Run every conversation with dummy answers, and return how many there are.
+
+        A bad line then fails now, and not hours into the job.
+        """
         counts, total = Counts(), 0
         with phase("checking the prompts", unit="conversations") as progress:
-            for total, script in enumerate(self._scripts(counts), 1):
+            for total, dialogue in enumerate(self._dialogues(counts), 1):
                 longest = None
-                while not script.finished:
-                    longest = script.request()
-                    script.accept({"role": "assistant", "content": "An answer."})
+                while not dialogue.finished:
+                    longest = dialogue.request()
+                    dialogue.accept({"role": "assistant", "content": "An answer."})
                 if longest and total > self.state.read:
-                    self.writer.check(longest)
+                    self.engine.check(longest)
                 if total % 100 == 0:
                     progress.advance(100)
         if counts.misread and self.output.has_first_rules:
@@ -170,31 +169,32 @@ class _Job:
         for line in counts.lines()[1:]:  # The first has totals, which only a token store knows.
             log.warning("%s", line)
         if self.config.data.invent:
-            self.writer.check(Request("", "data.invent", []))
+            self.engine.check(Request("", "data.invent", []))
         elif not total:
             raise InputError(f"found no prompts in {', '.join(self.config.data.paths)}")
         return total
 
-    def _answer(self, window: list[Script], progress: Phase) -> None:
-        """Each pass answers one more turn of every conversation that has one."""
-        progress.advance(sum(script.finished for script in window))
+    def _answer(self, window: list[Dialogue], progress: Phase) -> None:
+        """Finish these dialogues and write them in order. Each pass answers one turn of each."""
+        progress.advance(sum(dialogue.finished for dialogue in window))
         written = 0
-        while waiting := {s.request().key: s for s in window if not s.finished}:
-            for replies in self._ask([script.request() for script in waiting.values()]):
+        while waiting := {one.request().key: one for one in window if not one.finished}:
+            for replies in self._ask([dialogue.request() for dialogue in waiting.values()]):
                 for key, reply in replies.items():
                     waiting[key].accept(reply)
                 while written < len(window) and window[written].finished:
                     self._write(window[written])
                     written += 1
                 progress.advance(sum(waiting[key].finished for key in replies), self._speed())
-        for script in window[written:]:
-            self._write(script)
+        for dialogue in window[written:]:
+            self._write(dialogue)
 
     def _invent(self, progress: Phase) -> None:
+        """Have the target make up prompts and answer them, until there are `data.invent`."""
         wanted, state = self.config.data.invent, self.state
         turns = (message for row in self.output.rows() for message in row.get("messages", ()))
         seen = Seen(message["content"] for message in turns if message["role"] == "user")
-        while missing := wanted - state.counts.get("invented", 0):
+        while missing := wanted - state.counts["invented"]:
             if state.tries >= TRIES_PER_PROMPT * (wanted - missing + 10):
                 raise RunError(
                     f"data.invent: {state.tries:,} tries gave only {wanted - missing:,} whole, "
@@ -206,39 +206,39 @@ class _Job:
             with phase("making up prompts", len(requests), "tries") as trying:
                 for replies in self._ask(requests):
                     trying.advance(len(replies), self._speed())
-            window: list[Script] = []
+            window: list[Dialogue] = []
             for request in requests:
                 if len(window) < missing and (text := seen.admit(self.output.known[request.key])):
                     asked, entry = [{"role": "user", "content": text}], len(self._entries) - 1
                     conversation = Conversation(asked, request.source, entry=entry)
-                    window.append(Script(request.key, conversation, regenerate=True))
+                    window.append(Dialogue(request.key, conversation, regenerate=True))
             self._answer(window, progress)
-            self._count(["invented" for script in window if script.row()], "")
+            self._count(["invented" for dialogue in window if dialogue.row()], "")
             state.tries += len(requests)
             self.output.commit()
 
     def _ask(self, requests: list[Request]) -> Iterator[Replies]:
-        """The journal's replies, then new ones, each saved before it is used."""
+        """Yield the replies that the journal has, and then new ones, each saved before its use."""
         known = self.output.known
         yield {request.key: known[request.key] for request in requests if request.key in known}
-        with closing(self.writer.write(requests, known)) as arriving:
+        with closing(self.engine.write(requests, known)) as arriving:
             for replies in arriving:
                 self.output.record(replies)
                 yield replies
 
-    def _write(self, script: Script) -> None:
-        self._count(script.events, script.conversation.source)
-        if row := script.row():
+    def _write(self, dialogue: Dialogue) -> None:
+        self._count(dialogue.events, dialogue.conversation.source)
+        if row := dialogue.row():
             if _SOURCES in self.state.settings:
-                row[ENTRY] = script.conversation.entry
+                row[ENTRY] = dialogue.conversation.entry
             self.output.append(row)
-            self._count(["conversations"], script.conversation.source)
+            self._count(["conversations"], dialogue.conversation.source)
 
     def _count(self, events: Iterable[str], source: str) -> None:
         for event in events:
-            self.state.counts[event] = self.state.counts.get(event, 0) + 1
+            self.state.counts[event] += 1
             self.state.first.setdefault(event, source)
 
     def _speed(self) -> str:
-        tokens = self.writer.tokens
+        tokens = self.engine.tokens
         return f"({tokens:,} tokens, {tokens / (time.monotonic() - self.began):,.0f} tok/s)"

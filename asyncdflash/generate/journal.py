@@ -1,4 +1,4 @@
-"""The file that `generate` writes, and the hidden folder beside it that lets a killed run resume.
+"""`generate` writes a file of answers, and a hidden folder beside it lets a killed run resume.
 
 Rows are written in windows. `state.json` describes the file at the end of the last whole window,
 and `journal` holds every reply received since. A resumed run builds the open window again from
@@ -8,6 +8,7 @@ the journal, checks its rows against those already in the file, and appends the 
 import os
 import shutil
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -19,7 +20,7 @@ from pydantic import BaseModel, ValidationError
 
 from asyncdflash.base import ownership
 from asyncdflash.base.errors import InputError, RunError
-from asyncdflash.base.files import write_json
+from asyncdflash.base.stored import Damaged, read_stored, write_stored
 from asyncdflash.generate.dialogue import Replies
 
 FORMAT = 1
@@ -28,29 +29,28 @@ _CURE = "choose another --out, or delete the file to start again"
 
 
 class State(BaseModel):
-    """What `state.json` holds."""
+    """The state is the content of `state.json`: the file as of its last whole window."""
 
-    format: int = FORMAT
     settings: dict[str, Any]
     weights: str | None = None  # a checksum of all the target's weights, if it runs here
-    size: int = 0
-    checksum: int = 0
+    size: int = 0  # of the file, in bytes
+    checksum: int = 0  # the CRC-32 of those bytes
     read: int = 0  # conversations of the input that are dealt with
     tries: int = 0  # at making up a prompt
-    counts: dict[str, int] = {}
+    counts: Counter[str] = Counter()
     first: dict[str, str] = {}  # the source of each count's first case
     finished: bool = False
 
 
 class Output:
-    """The open file of answers, with its journal and its state."""
+    """The output is the open file of answers, with its journal and its state."""
 
     def __init__(
         self, path: Path, folder: Path, file: BinaryIO, journal: BinaryIO, settings: dict[str, Any]
     ) -> None:
         self.path, self._file, self._journal = path, file, journal
         self._state_path = folder / "state.json"
-        self.known: Replies = {}
+        self.known: Replies = {}  # the replies in the journal
         self.state = State(settings=settings)
         if os.fstat(file.fileno()).st_size or os.fstat(journal.fileno()).st_size:
             self._resume()
@@ -59,24 +59,29 @@ class Output:
 
     @property
     def has_first_rules(self) -> bool:
-        """Whether the file was begun before a chat's last question was answered."""
+        """Tell whether release 0.1.0 began the file, which must then be finished by its rules.
+
+        That release had no `data.answer_last`, and left a chat's last question unanswered.
+        """
         return "data.answer_last" not in self.state.settings
 
     def require_weights(self, weights: str) -> None:
-        """Refuse answers that other weights began, and note these for the next time."""
+        """Refuse a file that a target with another checksum began, and record this checksum."""
         if self.state.weights not in (None, weights):
             raise InputError(f"{self.path} was written with other weights in target.model; {_CURE}")
         if not (self.state.weights or self.state.finished):
             self.state.weights = weights
-            write_json(self._state_path, self.state.model_dump())
+            write_stored(self._state_path, FORMAT, self.state.model_dump())
 
     def record(self, replies: Replies) -> None:
+        """Add replies to the journal, and force them to the disk."""
         if replies:
             self._journal.write(orjson.dumps(replies, option=orjson.OPT_APPEND_NEWLINE))
             _sync(self._journal)
             self.known |= replies
 
     def append(self, row: dict[str, Any]) -> None:
+        """Add a row to the file. If a killed run already wrote it, check that it is the same."""
         line = orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
         present = self._file.readline()
         if present != line:
@@ -92,39 +97,36 @@ class Output:
         self.state.checksum = zlib.crc32(line, self.state.checksum)
 
     def commit(self) -> None:
-        """End a window."""
+        """End a window: save the state, and empty the journal."""
         _sync(self._file)
-        write_json(self._state_path, self.state.model_dump())
+        write_stored(self._state_path, FORMAT, self.state.model_dump())
         self._journal.seek(0)
         self._journal.truncate()
         self.known = {}
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        """The rows written so far, leaving out those that a resumed run has yet to check."""
+        """Yield the rows written so far, less those that a resumed run has yet to check."""
         with self.path.open("rb") as file:
             while file.tell() < self.state.size:
                 yield orjson.loads(file.readline())
 
     def _resume(self) -> None:
+        """Load the saved state and the journal, if the settings and the file still match them."""
         wanted = self.state.settings
         try:
-            self.state = State.model_validate_json(self._state_path.read_bytes())
-        except ValidationError:
+            self.state = State.model_validate(read_stored(self._state_path, FORMAT))
+        except (Damaged, ValidationError):
             raise InputError(f"{self._state_path} is damaged; for {self.path}, {_CURE}") from None
-        if self.state.format != FORMAT:
-            raise InputError(f"another version of asyncdflash began {self.path}; {_CURE}")
-        if changes := [
-            _change(key, self.state.settings.get(key), value)
-            for key, value in wanted.items()
-            if self.state.settings.get(key, value)
-            != value  # A newer key says nothing of this file.
-        ]:
+        # A key that the state lacks came with a later release, and says nothing about this file.
+        saved = wanted | self.state.settings
+        if changes := [_change(k, saved[k], wanted[k]) for k in wanted if saved[k] != wanted[k]]:
             raise InputError(f"{self.path} was written with {', '.join(changes)}; {_CURE}")
         checksum = 0
         while block := self._file.read(min(1 << 20, self.state.size - self._file.tell())):
             checksum = zlib.crc32(block, checksum)
         if (self._file.tell(), checksum) != (self.state.size, self.state.checksum):
             raise self._changed()
+        # Only the open window's rows may follow, and a finished file has no open window.
         rest = self._file.read(len(_ROW_STARTS[0])).rstrip(b"\0")
         starts_a_row = any(rest[: len(start)] == start[: len(rest)] for start in _ROW_STARTS)
         if (self.state.finished and self._file.tell() > self.state.size) or not starts_a_row:
@@ -149,16 +151,16 @@ def _folder_of(path: Path) -> Path:
 
 
 def begun_by_first_release(path: Path) -> bool:
-    """Whether the state of these answers dates from before it had a place for the weights."""
+    """Tell whether release 0.1.0 began these answers. Its state had no `weights` key."""
     try:
-        return "weights" not in orjson.loads((_folder_of(path) / "state.json").read_bytes())
-    except (OSError, ValueError, TypeError):
+        return "weights" not in read_stored(_folder_of(path) / "state.json", FORMAT)
+    except (OSError, InputError):
         return False
 
 
 @contextmanager
 def open_output(path: Path, settings: dict[str, Any]) -> Iterator[Output]:
-    """Begin or resume `path`, holding its lock. Nobody else's file is ever taken over."""
+    """Begin or resume `path`, holding its lock. A file that we did not write is refused."""
     folder, existed = _folder_of(path), os.path.lexists(path)
     with ExitStack() as stack:
         try:

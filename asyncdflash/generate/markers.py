@@ -1,4 +1,4 @@
-"""What a chat template writes around a turn's text, found by rendering placeholders."""
+"""Markers are what a chat template writes around a turn's text, such as `<think>`."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -12,6 +12,8 @@ _PROMPT, _REASONING, _CONTENT = "ZQPROMPTQZ", "ZQREASONQZ", "ZQANSWERQZ"
 
 @dataclass(frozen=True)
 class Markers:
+    """These are one template's markers, which tell an answer's reasoning from its content."""
+
     before_prompt: str  # all that precedes the first user's words
     before_content: str  # what the target writes before an answer with no reasoning
     before_reasoning: str
@@ -19,6 +21,8 @@ class Markers:
 
     @classmethod
     def of(cls, dialect: Dialect) -> Self:
+        """Find the markers by rendering chats whose texts are placeholders."""
+
         def render(*turns: Message) -> str:
             try:
                 messages = [{"role": "user", "content": _PROMPT}, *turns]
@@ -40,7 +44,10 @@ class Markers:
         return cls(prompt.partition(_PROMPT)[0], lead(plain).strip(), before.strip(), after.strip())
 
     def split(self, text: str, cut: bool) -> Message:
-        """The fields which the template renders back as `text`."""
+        """Split what the target wrote into the fields that the template renders back as `text`.
+
+        `cut` says that it stopped at the token limit, perhaps in the middle of its reasoning.
+        """
         bare = text.lstrip()
         if self.after_reasoning and bare.startswith(self.before_reasoning):
             rest = bare.removeprefix(self.before_reasoning)

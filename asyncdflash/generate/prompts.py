@@ -1,4 +1,4 @@
-"""Conversations as the tokens that the target continues, and how many of those it has room for."""
+"""A prompt is a conversation as the tokens that the target continues."""
 
 from functools import cached_property
 
@@ -14,6 +14,8 @@ from asyncdflash.model.target.spec import TargetSpec
 
 
 class Prompter:
+    """A prompter tokenises requests, and rejects those that leave no room for an answer."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
         model_config = load_model_config(config.target)
@@ -32,15 +34,20 @@ class Prompter:
 
     @cached_property
     def markers(self) -> Markers:
+        """Return the markers of the chat template under the run's own options."""
         return Markers.of(self._dialect)
 
     def markers_for(self, request: Request) -> Markers:
-        """The markers under a row's own template options, such as its thinking switch."""
+        """Return the markers under a row's own template options, such as its thinking switch."""
         return Markers.of(self._dialect.given(request.options)) if request.options else self.markers
 
     def tokens(self, request: Request) -> list[int] | None:
-        """`None` if the prompt is too long, or if the template refuses it and may be skipped."""
-        opening = self.markers.before_prompt  # This fails first if no row could be rendered.
+        """Return the request's prompt, or `None` if it is too long.
+
+        One that the template refuses is an `InputError`, or `None` under `data.skip_malformed`.
+        """
+        # A template that can render no chat at all fails here, so that no row gets the blame.
+        opening = self.markers.before_prompt
         if not request.messages:
             if not opening.strip(" "):
                 raise InputError(

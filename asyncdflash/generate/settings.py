@@ -1,4 +1,4 @@
-"""What decides the content of `generate`'s file, so that a resumed run can refuse a change."""
+"""The settings that decide a file's answers are saved with it, so a resume can refuse a change."""
 
 import hashlib
 import os
@@ -21,7 +21,10 @@ _SAMPLES, _SAMPLE_BYTES = 64, 1 << 16
 
 
 def settings_of(config: Config) -> dict[str, Any]:
-    """Paths, devices, batch size, concurrency and the server's address are free to change."""
+    """Return all that decides the answers, by config key.
+
+    Paths, devices, batch size, concurrency and the server's address are left out: they may change.
+    """
     data, options = config.data, config.generate
     learned = data.model_dump(exclude={"paths", "holdout", "weights"})
     sampled = options.model_dump(include={"max_new_tokens", "temperature", "top_p", "top_k"})
@@ -38,7 +41,11 @@ def settings_of(config: Config) -> dict[str, Any]:
 
 
 def _model_key(name: str) -> str:
-    """A hub name, or a hash of a folder that samples large files, since weights take minutes."""
+    """Return a hub model's name, or a hash of a folder's config, tokenizer and sampled weights.
+
+    Unlike `weights_checksum`, this covers the tokenizer and the template, downloads nothing, and
+    is quick at any size. Files of answers store it, so its value must not change.
+    """
     folder = Path(os.path.expanduser(name))
     if not (folder / "config.json").is_file():
         return name
@@ -56,7 +63,7 @@ def _model_key(name: str) -> str:
 
 
 def _data_key(data: DataConfig) -> str:
-    # The files alone, so that a changed key is reported by its own name only.
+    # The other data.* keys are left out, or a change of one would also be blamed on data.paths.
     if key := content_key(DataConfig(paths=data.paths)):
         return f"sha256:{key}"
     digest = hashlib.sha256()  # A hub data set has no files to hash.
@@ -68,7 +75,7 @@ def _data_key(data: DataConfig) -> str:
 
 
 def refuse_input_as_output(data: DataConfig, out: Path) -> None:
-    """Also where `out` would become an input once it exists, as that would change the data."""
+    """Refuse an `out` that is one of the inputs, or that would become one once it exists."""
     place = out.resolve()
     sources = find_sources(data.paths).found if data.paths else []
     inside = any(
@@ -81,6 +88,6 @@ def refuse_input_as_output(data: DataConfig, out: Path) -> None:
 
 
 def _matches(place: Path, pattern: Path) -> bool:
-    """As glob would, where `**` stands for any number of folders."""
+    """Tell whether glob would find `place`, where `**` stands for any number of folders."""
     depths = range(len(place.parts))
     return any(place.match(str(pattern).replace("/**", "/*" * depth)) for depth in depths)

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import orjson
 import pytest
 
-from asyncdflash.generate.engines import openai as endpoint
+from asyncdflash.generate.engines import openai
 from asyncdflash.generate.engines.openai import retry_after
 from tests.generate.rows import CALL, TOOLS, chat, read_rows, write_rows
 
@@ -48,7 +48,7 @@ class Server(ThreadingHTTPServer):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setattr(endpoint, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(openai, "FIRST_PAUSE", 0.001)
     with Server(("127.0.0.1", 0), Handler) as server:
         server.asked, server.answer, server.ending = [], echo, threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
@@ -81,7 +81,7 @@ def test_every_passing_fault_is_retried(server, cli, tmp_path, monkeypatch):
     async def sleep(seconds):
         pauses.append(seconds)
 
-    monkeypatch.setattr(endpoint.anyio, "sleep", sleep)
+    monkeypatch.setattr(openai.anyio, "sleep", sleep)
     faults = iter(
         [
             (429, {}, ("Retry-After", "7")),

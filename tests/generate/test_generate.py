@@ -11,9 +11,8 @@ from filelock import FileLock
 from asyncdflash.base.errors import InputError, RunError
 from asyncdflash.config import TargetConfig, load_config
 from asyncdflash.data.chat.dialect import Dialect
-from asyncdflash.generate import invention
-from asyncdflash.generate import job as module
-from asyncdflash.generate.engines import transformers as local
+from asyncdflash.generate import invention, job
+from asyncdflash.generate.engines import transformers
 from asyncdflash.generate.invention import Seen
 from asyncdflash.generate.job import generate
 from asyncdflash.generate.markers import Markers
@@ -27,7 +26,7 @@ PROMPTS = [{"prompt": f"Question {n}" + "?" * (n * 7 % 5)} for n in range(7)]
 
 @pytest.fixture(autouse=True)
 def on_the_cpu(monkeypatch):
-    monkeypatch.setattr(local, "default_devices", lambda: ["cpu"])
+    monkeypatch.setattr(transformers, "default_devices", lambda: ["cpu"])
 
 
 @pytest.fixture
@@ -43,7 +42,7 @@ def run(tiny_target, tmp_path):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    return lambda: monkeypatch.setattr(local, "load_model", lambda *_: pytest.fail("loaded"))
+    return lambda: monkeypatch.setattr(transformers, "load_model", lambda *_: pytest.fail("loaded"))
 
 
 def test_the_command_rewrites_each_turn_after_its_own_earlier_ones(cli, tiny_target, tmp_path):
@@ -108,12 +107,14 @@ def test_long_prompts_are_counted(run, tmp_path, caplog):
 
 @pytest.mark.parametrize("crash_at", [1, 2, 5])
 def test_a_resumed_run_meets_the_same_batches(run, tmp_path, monkeypatch, crash_at):
-    monkeypatch.setattr(module, "WINDOW", 4)
+    monkeypatch.setattr(job, "WINDOW", 4)
     monkeypatch.setattr(invention, "MAX_PROMPT_TOKENS", 6)
-    monkeypatch.setattr(local, "stop_tokens", lambda *_: list(range(2, 50)))
-    monkeypatch.setattr(local, "cpu_lanes", lambda _: ["cpu"])  # so that batches have an order
+    monkeypatch.setattr(transformers, "stop_tokens", lambda *_: list(range(2, 50)))
+    monkeypatch.setattr(
+        transformers, "cpu_lanes", lambda _: ["cpu"]
+    )  # so that batches have an order
     settings = "generate.batch_size=3", "generate.temperature=1.0", "data.invent=2"
-    real, batches, crashes = local.complete, [], []
+    real, batches, crashes = transformers.complete, [], []
 
     def complete(model, prompts, stop, options, seeds, *rest):
         if len(batches) in crashes:
@@ -121,7 +122,7 @@ def test_a_resumed_run_meets_the_same_batches(run, tmp_path, monkeypatch, crash_
         batches.append(seeds)
         return real(model, prompts, stop, options, seeds, *rest)
 
-    monkeypatch.setattr(local, "complete", complete)
+    monkeypatch.setattr(transformers, "complete", complete)
     whole = run(*settings, out="whole.jsonl")
     unbroken, batches, crashes = batches, [], [crash_at]
     with pytest.raises(KeyboardInterrupt):
@@ -196,7 +197,7 @@ def test_an_edited_busy_or_newer_output_is_refused(run, tmp_path):
         assert out.read_bytes() == edited
     state = folder / "state.json"
     state.write_text(state.read_text().replace('"format": 1', '"format": 2'))
-    with pytest.raises(InputError, match="another version"):
+    with pytest.raises(InputError, match="has format 2; upgrade"):
         run()
 
 
@@ -220,7 +221,7 @@ def test_a_bad_last_row_fails_before_the_weights_load(run, tiny_target, tmp_path
 
 def test_devices_work_together_and_are_freed(run, tmp_path, monkeypatch):
     run("generate.batch_size=4", out="one.jsonl")
-    models, real, both = [], local.complete, threading.Barrier(2, timeout=60)
+    models, real, both = [], transformers.complete, threading.Barrier(2, timeout=60)
 
     def load(*arguments):
         model = load_model(*arguments)
@@ -231,10 +232,10 @@ def test_devices_work_together_and_are_freed(run, tmp_path, monkeypatch):
         both.wait()
         return real(*arguments)
 
-    monkeypatch.setattr(local, "default_devices", lambda: ["cpu", "cpu:0"])
-    monkeypatch.setattr(local, "check_devices", lambda names: None)
-    monkeypatch.setattr(local, "load_model", load)
-    monkeypatch.setattr(local, "complete", complete)
+    monkeypatch.setattr(transformers, "default_devices", lambda: ["cpu", "cpu:0"])
+    monkeypatch.setattr(transformers, "check_devices", lambda names: None)
+    monkeypatch.setattr(transformers, "load_model", load)
+    monkeypatch.setattr(transformers, "complete", complete)
     gc.disable()
     try:
         run("generate.batch_size=4")
@@ -247,7 +248,7 @@ def test_devices_work_together_and_are_freed(run, tmp_path, monkeypatch):
 def test_two_lanes_on_one_model_write_what_one_does(run, tmp_path, monkeypatch):
     cores, written = torch.get_num_threads(), []
     for lanes in (1, 2):
-        monkeypatch.setattr(local, "cpu_lanes", lambda _, lanes=lanes: ["cpu"] * lanes)
+        monkeypatch.setattr(transformers, "cpu_lanes", lambda _, lanes=lanes: ["cpu"] * lanes)
         run("generate.batch_size=2", out=f"{lanes}.jsonl")
         written.append((tmp_path / f"{lanes}.jsonl").read_bytes())
     assert written[0] == written[1]
@@ -262,7 +263,7 @@ def test_invention_continues_a_users_turn_and_gives_up_on_repeats(run, monkeypat
         asked.extend(prompts)
         return [[70, 2]] * len(prompts)
 
-    monkeypatch.setattr(local, "complete", complete)
+    monkeypatch.setattr(transformers, "complete", complete)
     with pytest.raises(RunError, match="gave only 1 whole, distinct prompts of 3"):
         run("data.paths=[]", "data.invent=3")
     assert tiny_tokenizer().decode(asked[0]) == "<|start|>user\n"

@@ -1,4 +1,4 @@
-"""The target behind an OpenAI-compatible chat completions API, such as vLLM's."""
+"""This engine asks a server with an OpenAI-compatible chat completions API, such as vLLM's."""
 
 import email.utils
 import logging
@@ -22,7 +22,7 @@ from asyncdflash.base.errors import InputError, RunError, first_line
 from asyncdflash.config import Config
 from asyncdflash.data.read.conversation import Message
 from asyncdflash.generate.dialogue import Replies, Request
-from asyncdflash.generate.engines import openai_messages as wire
+from asyncdflash.generate.engines.openai_messages import parse_reply, request_body
 
 log = logging.getLogger(__name__)
 
@@ -38,14 +38,20 @@ _CURES = {
 
 
 class _Transient(Exception):
-    """A failure that another try may cure."""
+    """Another try may cure this failure.
+
+    `pause` is the seconds that the server asks us to wait. `empty` is the reply, if its only fault
+    is that it has no text.
+    """
 
     def __init__(self, reason: str, pause: float = 0, empty: Message | None = None) -> None:
         super().__init__(reason)
         self.pause, self.empty = pause, empty
 
 
-class EndpointWriter:
+class OpenAIEngine:
+    """This `Engine` keeps `generate.concurrency` requests in flight, and retries failed ones."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
         self.tokens = 0
@@ -63,9 +69,10 @@ class EndpointWriter:
         self._last_warning = -math.inf
 
     def check(self, request: Request) -> None:
-        """Only the server knows its chat template."""
+        """Check nothing, since only the server knows its chat template."""
 
     def write(self, requests: list[Request], known: Replies) -> Generator[Replies, None, None]:
+        """Yield replies as the server gives them, and `None` for a prompt that is too long."""
         self._has_answered |= any(known.values())
         waiting = [request for request in reversed(requests) if request.key not in known]
         with ExitStack() as stack:
@@ -74,7 +81,7 @@ class EndpointWriter:
             session = stack.enter_context(
                 portal.wrap_async_context_manager(portal.call(self._open))
             )
-            jobs: dict[Any, str] = {}
+            jobs: dict[Any, str] = {}  # the key of each request in flight
             stack.callback(lambda: [job.cancel() for job in jobs])
             while waiting or jobs:
                 while waiting and len(jobs) < self._options.concurrency:
@@ -86,7 +93,7 @@ class EndpointWriter:
                     job.result()  # Raised only now that the others' replies are saved.
 
     def close(self) -> None:
-        """Nothing outlives a call of `write`."""
+        """Do nothing, since no connection outlives a call of `write`."""
 
     def _open(self) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
@@ -96,7 +103,7 @@ class EndpointWriter:
         )
 
     async def _ask(self, session: aiohttp.ClientSession, request: Request) -> Message | None:
-        body = orjson.dumps(wire.body(request, self.config))
+        body = orjson.dumps(request_body(request, self.config))
         tries = 0
         while True:
             tries += 1
@@ -142,7 +149,7 @@ class EndpointWriter:
             cure = _CURES.get(status, "check the URL, the row and the generate.* settings")
             raise InputError(f"{self._shown} refused {source} ({reason}); {cure}")
         try:
-            message, tokens = wire.reply(content)
+            message, tokens = parse_reply(content)
         except ValueError as error:
             raise _Transient(str(error)) from None
         self.tokens += tokens
@@ -152,7 +159,7 @@ class EndpointWriter:
         return message
 
     def _censor(self, text: str) -> str:
-        """Servers and libraries quote keys and URLs in their errors."""
+        """Remove credentials from `text`. Servers and libraries quote keys and URLs in errors."""
         text = re.sub(r"(?<=://)[^/\s]*@", "", text)
         for secret in sorted(self._secrets, key=len, reverse=True):
             text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
@@ -160,7 +167,7 @@ class EndpointWriter:
 
 
 def retry_after(headers: Mapping[str, str]) -> float:
-    """The seconds that the server asks us to wait; 0 if it does not say."""
+    """Return the seconds that the server asks us to wait, or 0 if it does not say."""
     text = headers.get("Retry-After", "")
     try:
         if "retry-after-ms" in headers:
@@ -175,7 +182,7 @@ def retry_after(headers: Mapping[str, str]) -> float:
 
 
 def _parse_url(endpoint: str) -> tuple[str, str, list[str]]:
-    """The URL to post to, one that is safe to show, and the secrets in the first."""
+    """Return the URL to post to, one that is safe to show, and the secrets in the first."""
     try:
         parts = urlsplit(endpoint)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

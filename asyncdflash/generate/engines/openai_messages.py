@@ -1,49 +1,50 @@
-"""Our messages to and from the JSON of the chat completions API."""
+"""These functions turn our messages into the JSON of the chat completions API, and back."""
 
 from typing import Any
 
 import orjson
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import AliasPath, BaseModel, Field, ValidationError
 
 from asyncdflash.config import Config
 from asyncdflash.data.read.conversation import Message
 from asyncdflash.generate.dialogue import Request
-from asyncdflash.generate.invention import inventing, invitation
+from asyncdflash.generate.invention import invitation, sampling_for
 
-
-class _Function(BaseModel):
-    name: str
-    arguments: str | dict[str, Any] | None = None
+_OUR_KEYS = ("finish_reason", "weight")  # A message of the API has no such keys.
 
 
 class _Call(BaseModel):
+    """This is a tool call as the server parsed it."""
+
     id: str | None = None
-    function: _Function
+    name: str = Field(validation_alias=AliasPath("function", "name"))
+    arguments: str | dict[str, Any] | None = Field(
+        None, validation_alias=AliasPath("function", "arguments")
+    )
 
 
 class _Message(BaseModel):
+    """This is the assistant's turn. Servers differ in what they call its reasoning."""
+
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[_Call] | None = None
 
 
-class _Choice(BaseModel):
-    message: _Message
-    finish_reason: str | None = None
-
-
-class _Usage(BaseModel):
-    completion_tokens: int | None = None
-
-
 class _Completion(BaseModel):
-    choices: list[_Choice] = Field(min_length=1)
-    usage: _Usage | None = None
+    """These are the parts of a server's reply that we read."""
+
+    message: _Message = Field(validation_alias=AliasPath("choices", 0, "message"))
+    finish_reason: str | None = Field(
+        None, validation_alias=AliasPath("choices", 0, "finish_reason")
+    )
+    tokens: int | None = Field(None, validation_alias=AliasPath("usage", "completion_tokens"))
 
 
-def body(request: Request, config: Config) -> dict[str, Any]:
-    options = config.generate if request.messages else inventing(config.generate)
+def request_body(request: Request, config: Config) -> dict[str, Any]:
+    """Make the JSON that asks a server for this request's reply."""
+    options = sampling_for(request, config.generate)
     seed = request.seed(config.seed)
     fields: dict[str, Any] = {
         "model": options.endpoint_model or config.target.model,
@@ -68,41 +69,38 @@ def body(request: Request, config: Config) -> dict[str, Any]:
     return fields
 
 
-def reply(content: bytes) -> tuple[Message, int]:
-    """The answer and its number of tokens. Raises ValueError if there is none."""
+def parse_reply(content: bytes) -> tuple[Message, int]:
+    """Return the answer and its number of tokens. Raise `ValueError` if there is no answer."""
     try:
         completion = _Completion.model_validate_json(content)
     except ValidationError:
         raise ValueError("the reply is not a chat completion") from None
-    choice = completion.choices[0]
-    if choice.finish_reason in ("abort", "error"):
-        raise ValueError(f"the answer ended with finish_reason {choice.finish_reason}")
-    message: Message = {"role": "assistant", "content": choice.message.content or ""}
-    if reasoning := choice.message.reasoning_content or choice.message.reasoning:
+    if completion.finish_reason in ("abort", "error"):
+        raise ValueError(f"the answer ended with finish_reason {completion.finish_reason}")
+    message: Message = {"role": "assistant", "content": completion.message.content or ""}
+    if reasoning := completion.message.reasoning_content or completion.message.reasoning:
         message["reasoning_content"] = reasoning
-    if choice.message.tool_calls:
-        message["tool_calls"] = [_received(call) for call in choice.message.tool_calls]
-    if choice.finish_reason in ("length", "content_filter"):
+    if completion.message.tool_calls:
+        message["tool_calls"] = [_received(call) for call in completion.message.tool_calls]
+    if completion.finish_reason in ("length", "content_filter"):
         message["finish_reason"] = "length"  # Either way the target did not close the turn.
-    return message, (completion.usage and completion.usage.completion_tokens) or 0
+    return message, completion.tokens or 0
 
 
 def _received(call: _Call) -> dict[str, Any]:
-    arguments = call.function.arguments or {}
+    arguments = call.arguments or {}
     if not isinstance(arguments, str):
         arguments = orjson.dumps(arguments).decode()
-    function = {"name": call.function.name, "arguments": arguments}
+    function = {"name": call.name, "arguments": arguments}
     return {**({"id": call.id} if call.id else {}), "type": "function", "function": function}
 
 
 def _sendable(messages: list[Message]) -> list[Message]:
-    """The API wants an id on each call and on its result, which many data sets lack."""
+    """Give each tool call and its result an id, which the API wants and many data sets lack."""
     sent = []
     open_calls: list[str] = []
     for turn, message in enumerate(messages):
-        message = {
-            key: value for key, value in message.items() if key not in ("finish_reason", "weight")
-        }
+        message = {key: value for key, value in message.items() if key not in _OUR_KEYS}
         if calls := message.get("tool_calls"):
             message["tool_calls"] = [
                 {"id": f"c{turn:04}{index:04}"} | call for index, call in enumerate(calls)

@@ -1,4 +1,8 @@
-"""The target in this process: a copy of the model on each device, and a thread on each lane."""
+"""This engine runs the target in this process, through transformers.
+
+Each device holds a copy of the model. A lane is a thread that decodes one batch at a time: a GPU
+has one, and a CPU may have two that share its copy.
+"""
 
 import threading
 from collections.abc import Generator
@@ -14,7 +18,7 @@ from asyncdflash.config import Config, GenerateConfig
 from asyncdflash.data.read.conversation import Message
 from asyncdflash.decoding.batched import Capture, complete, plan_batches
 from asyncdflash.generate.dialogue import Replies, Request
-from asyncdflash.generate.invention import inventing
+from asyncdflash.generate.invention import sampling_for
 from asyncdflash.generate.prompts import Prompter
 from asyncdflash.model.target.features import Tap
 from asyncdflash.model.target.pretrained import load_model, stop_tokens
@@ -28,7 +32,9 @@ from asyncdflash.runtime.devices import (
 )
 
 
-class LocalWriter:
+class TransformersEngine:
+    """This `Engine` decodes in batches, and loads the weights only once it has one to decode."""
+
     def __init__(self, config: Config, capture: Capture | None = None) -> None:
         self.config, self._capture = config, capture
         self.tokens = 0
@@ -40,15 +46,17 @@ class LocalWriter:
         shareable = self._devices == ["cpu"] and not self._prompter.target.rope_follows_length
         self._lanes = cpu_lanes(self._cores) if shareable else self._devices
         self._stop: list[int] = []  # known once the model is loaded
-        self._idle: SimpleQueue[Any] = SimpleQueue()
+        self._idle: SimpleQueue[Any] = SimpleQueue()  # the model and tap of each free lane
         self._counting = threading.Lock()
         self._ending = threading.Event()
 
     def check(self, request: Request) -> None:
+        """Raise `InputError` if the chat template refuses the request."""
         self._prompter.tokens(request)
 
     def write(self, requests: list[Request], known: Replies) -> Generator[Replies, None, None]:
-        options = self.config.generate if requests[0].messages else inventing(self.config.generate)
+        """Yield the replies of each batch as it ends, and `None` for a prompt that is unfit."""
+        options = sampling_for(requests[0], self.config.generate)
         fitting: list[tuple[Request, list[int]]] = []
         for request in requests:
             if prompt := self._prompter.tokens(request):
@@ -61,7 +69,7 @@ class LocalWriter:
         if not any(batches):
             return
         self._load()
-        # Planned batches again, since the number of threads can change the rounding.
+        # A lane's share of the cores can change the rounding, so it too follows the whole plan.
         lanes = min(len(self._lanes), len(plan))
         share = max(1, self._cores // lanes)
         with ThreadPoolExecutor(lanes, "target", limit_threads, (share,)) as threads:
@@ -83,6 +91,7 @@ class LocalWriter:
                 limit_threads(self._cores)  # for threads that start later
 
     def close(self) -> None:
+        """Drop the models, and give their memory back."""
         if self._stop:
             self._idle = SimpleQueue()
             release_memory()
@@ -111,6 +120,7 @@ class LocalWriter:
     def _run(
         self, batch: list[tuple[Request, list[int]]], options: GenerateConfig
     ) -> list[list[int]]:
+        """Decode one batch on a free lane."""
         prompts = [prompt for _, prompt in batch]
         seeds = [request.seed(self.config.seed) for request, _ in batch]
 
@@ -127,6 +137,7 @@ class LocalWriter:
             self._idle.put((model, tap))
 
     def _count(self, tokens: int) -> None:
+        """Count one pass's tokens, or end the lane's batch if `write` has been stopped."""
         if self._ending.is_set():
             raise CancelledError
         with self._counting:
