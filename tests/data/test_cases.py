@@ -10,7 +10,7 @@ from asyncdflash.base.errors import InputError
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.store.tokenise import prepare
-from asyncdflash.generate.dialogue import Script
+from asyncdflash.generate.dialogue import Dialogue
 from tests.data.chats import answers, assistant, read, reasons, sequences, template, user
 from tests.targets import SMOLLM2
 
@@ -131,7 +131,7 @@ def test_results_alone_ask_for_their_requests():
 def test_rewriting_a_split_turn_keeps_its_calls():
     (conversation,) = case("split_turn")
     assert (
-        Script("0", conversation, regenerate=True).request().messages == conversation.messages[:4]
+        Dialogue("0", conversation, regenerate=True).request().messages == conversation.messages[:4]
     )
 
 
@@ -160,7 +160,7 @@ def test_row_thinking_off(thinking):
 @pytest.mark.parametrize("regenerate", [False, True])
 def test_ends_on_question(regenerate):
     (conversation,) = case("ends_on_question")
-    script = Script("0", conversation, regenerate)
+    script = Dialogue("0", conversation, regenerate)
     while not script.finished:
         script.accept(assistant("New."))
     texts = [message["content"] for message in script.row()["messages"]]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from asyncdflash.base.errors import InputError
 from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.store.tokenise import prepare
-from asyncdflash.generate.dialogue import Script
+from asyncdflash.generate.dialogue import Dialogue
 from tests.data import writers
 from tests.data.chats import (
     answers,
@@ -207,7 +207,7 @@ def test_branches_and_dropped_reasoning_are_learned_once_too(rows):
     assert learned(found) == ["<think>\nwhy\n</think>\n\na1", "a2", "a3", "a4"]
     written = 0
     for one in found:
-        script = Script("0", one, regenerate=True)
+        script = Dialogue("0", one, regenerate=True)
         while not script.finished:
             script.accept(assistant("new"))
             written += 1
@@ -262,7 +262,7 @@ def test_an_answer_that_the_row_rejects_is_skipped_for_that_reason(rows, tmp_pat
 def test_a_rows_thinking_switch_reaches_the_prompt_and_survives_generate(rows, switch):
     ((found,), _), chosen = rows({"messages": PAIR[:1]} | switch), template("drops_old_reasoning")
     served = template("drops_old_reasoning", False).prompt(PAIR[:1])
-    script = Script("0", found, regenerate=False)
+    script = Dialogue("0", found, regenerate=False)
     assert chosen.prompt(PAIR[:1], None, script.request().options) == served
     script.accept(PAIR[1])
     assert answers(sequences(chosen, rows(script.row())[0][0]))[0][0] == served
@@ -335,7 +335,7 @@ MASK = [0] * (len(IDS) - 4) + [1] * 4
 )
 def test_a_finished_sequence_keeps_its_tokens_and_its_prompt(rows, row, tmp_path):
     (found,), _ = rows(row)
-    (copied,), _ = rows(Script("0", found, regenerate=True).row())
+    (copied,), _ = rows(Dialogue("0", found, regenerate=True).row())
     store = prepare([found, copied, chat(*PAIR)], template(), 99, tmp_path, Counts())
     for index in (0, 1):
         assert [part.tolist() for part in store[index]] == [IDS, MASK]
