@@ -124,7 +124,7 @@ class Assembly:
             if device not in placed:
                 placed[device] = embedding.to(device), head.to(device)
             parts = placement.shapes, kernels, recipe.objective, placement.checkpointing
-            replica = Replica(spec, *placed[device], *parts)
+            replica = Replica(spec, placed[device][0], placed[device][1], *parts)
             return Shard(replica, shares, index, recipe, partial(self.cluster.sum_gradients, index))
 
         for index, worker in enumerate(self.crew.drafters):
