@@ -2,6 +2,8 @@
 
 import signal
 
+from asyncdflash_cache.errors import printable as printable
+
 
 class Error(Exception):
     """A failure whose message is complete: the command prints it with no traceback."""
@@ -34,8 +36,3 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
-
-
-def printable(text: str) -> str:
-    """Text from data, with whatever a terminal would obey spelled out."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Self
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-from asyncdflash_cache.errors import UsageError, printable
+from asyncdflash_cache.errors import UsageError, excerpt
 
 
 def redact(url: str, *, marked: bool = True) -> str:
@@ -62,4 +62,4 @@ class Address:
                 # A short one, such as the 1 of "?v=1", would otherwise riddle the message.
                 edge = r"[\w.]" if len(form) < 6 else "(?!)"
                 text = re.sub(f"(?<!{edge}){re.escape(form)}(?!{edge})", "***", text)
-        return f"{type(error).__name__}: {printable(text, 300)}".removesuffix(": ")
+        return f"{type(error).__name__}: {excerpt(text, 300)}".removesuffix(": ")

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from asyncdflash_cache.errors import Refused, UsageError, printable
+from asyncdflash_cache.errors import Refused, UsageError, excerpt
 
 
 def pack(folder: Path, files: Iterable[Path]) -> tuple[bytes, int, int]:
@@ -58,7 +58,7 @@ class Archive:
 def _check(members: list[tarfile.TarInfo]) -> None:
     taken = {str(parent) for member in members for parent in PurePosixPath(member.name).parents}
     for member in members:
-        name = f"its member '{printable(member.name)}'"
+        name = f"its member '{excerpt(member.name)}'"
         if member.issym() or member.islnk():
             raise Refused(f"{name} is a link")
         if not member.isreg() or member.issparse():

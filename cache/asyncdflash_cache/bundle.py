@@ -16,7 +16,7 @@ from typing import Self
 import orjson
 
 from asyncdflash_cache.archive import Archive, pack
-from asyncdflash_cache.errors import FutureVersion, Refused, printable
+from asyncdflash_cache.errors import FutureVersion, Refused, excerpt
 from asyncdflash_cache.key import Fields, are_fields_of, key_of
 from asyncdflash_cache.signing import Signature, fingerprint
 
@@ -159,7 +159,7 @@ def _check_version(line: bytes) -> None:
 
 def _check_manifest(key: str, manifest: Manifest) -> None:
     if manifest.key != key:
-        raise Refused(f"renamed: it was built as {printable(str(manifest.key))}")
+        raise Refused(f"renamed: it was built as {excerpt(str(manifest.key))}")
     if not are_fields_of(key, manifest.fields):
         raise Refused("renamed: its fields do not give its key")
     numbers = (manifest.created, manifest.files, manifest.payload_bytes, manifest.unpacked_bytes)

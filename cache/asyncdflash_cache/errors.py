@@ -1,5 +1,7 @@
 """The cache's errors."""
 
+import re
+
 
 class CacheError(Exception):
     """A failure whose message is complete. `status` is the command's exit status."""
@@ -29,7 +31,11 @@ class FutureVersion(Refused):
     """A bundle in a format that only a newer release reads. It may well be intact."""
 
 
-def printable(text: str, limit: int = 200) -> str:
-    """Text that came from a store, made safe to show on a terminal."""
-    shown = "".join(letter if letter.isprintable() else " " for letter in text[:limit])
-    return shown + "..." if len(text) > limit else shown
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey, but for line ends and tabs."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def excerpt(text: str, limit: int = 200) -> str:
+    """Make text that came from a store into one printable line, cut after `limit` characters."""
+    return printable(re.sub(r"\s", " ", text[:limit])) + ("..." if len(text) > limit else "")

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 import orjson
 
-from asyncdflash_cache.errors import UsageError, printable
+from asyncdflash_cache.errors import UsageError, excerpt
 
 Fields = Mapping[str, str]
 
@@ -56,8 +56,8 @@ def resolve(prefix: str, keys: Collection[str], where: str) -> str:
 
 def _differences(here: Fields, there: Fields) -> list[str]:
     return [
-        f"{printable(name)} {printable(here.get(name, 'unset'))} here, "
-        f"{printable(there.get(name, 'unset'))} in the bundle"
+        f"{excerpt(name)} {excerpt(here.get(name, 'unset'))} here, "
+        f"{excerpt(there.get(name, 'unset'))} in the bundle"
         for name in {**here, **there}
         if here.get(name) != there.get(name)
     ]

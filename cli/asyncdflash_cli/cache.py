@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from asyncdflash_cache import Cache, CacheError, Remote
-from asyncdflash_cache.errors import UsageError, printable
+from asyncdflash_cache.errors import UsageError, excerpt
 from asyncdflash_cli.options import Json, print_result
 
 if TYPE_CHECKING:
@@ -244,7 +244,7 @@ def _state(one: "Description") -> str:
 
 def _aligned(rows: dict[str, str]) -> str:
     width = max(map(len, rows))
-    return "\n".join(printable(f"{name:{width}}  {text}", 4096) for name, text in rows.items())
+    return "\n".join(excerpt(f"{name:{width}}  {text}", 4096) for name, text in rows.items())
 
 
 def _bundles(count: int) -> str:
