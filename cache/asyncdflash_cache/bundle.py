@@ -1,4 +1,4 @@
-"""The bundle format: three lines of text (version, manifest, seal), then the payload.
+"""The bundle format: three lines of text (version, manifest, proofs), then the payload.
 
 The signatures travel in the same file as what they sign, so one rename or one PUT publishes both
 and no race can pair one publisher's payload with another's signature. A bundle is held in memory,
@@ -8,7 +8,7 @@ so the bytes that were verified are the bytes that get unpacked.
 import hashlib
 import re
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -66,7 +66,7 @@ class Header:
             )
         except (ValueError, TypeError, KeyError):
             raise Refused("damaged: its header cannot be read") from None
-        # Encoding recomputes the seal, so this leaves no byte of the header unchecked.
+        # Encoding recomputes the checksum, so this leaves no byte of the header unchecked.
         if not start.startswith(header.encode()):
             raise Refused("damaged: its manifest does not match its checksum")
         _check_manifest(key, header.manifest)
@@ -76,14 +76,14 @@ class Header:
         return header
 
     def encode(self) -> bytes:
-        seal = {
+        proofs = {
             "sha256": hashlib.sha256(self.signed).hexdigest(),
             "signatures": [
                 {"public_key": one.public.hex(), "signature": one.value.hex()}
                 for one in self.signatures
             ],
         }
-        return self.signed + orjson.dumps(seal) + b"\n"
+        return self.signed + orjson.dumps(proofs) + b"\n"
 
     @property
     def signers(self) -> frozenset[bytes]:
@@ -92,12 +92,6 @@ class Header:
     @property
     def fingerprints(self) -> list[str]:
         return sorted(map(fingerprint, self.signers))
-
-    def require_signer(self, trusted: Collection[bytes]) -> None:
-        if not self.signers:
-            raise Refused("unsigned")
-        if self.signers.isdisjoint(trusted):
-            raise Refused(f"signed by an untrusted key ({', '.join(self.fingerprints)})")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from asyncdflash_cache.archive import Archive
 from asyncdflash_cache.bundle import Bundle, Header
 from asyncdflash_cache.errors import FutureVersion, Refused, StoreError
 from asyncdflash_cache.key import Fields, file_name, key_of, keys_in
-from asyncdflash_cache.locks import is_held, locked
+from asyncdflash_cache.locks import is_held, locked_if_possible
 from asyncdflash_cache.remote import Remote
 from asyncdflash_cache.scratch import scratch_folder, sweep_scratch
 from asyncdflash_cache.search import Search
@@ -36,27 +36,21 @@ class Entry:
 
     def publish(self, files: Iterable[Path]) -> None:
         """Make these files of `folder` the key's bundle, and let waiting processes go on."""
-        try:
+        with self._build_lock, self._keeping():
             bundle = Bundle.build(self._fields, self.folder, files)
             # Never store what a reader would refuse, such as a bundle past the size limit.
             Header.parse(self.key, bundle.header.encode())
-        except (OSError, Refused) as error:
-            self._not_kept(error)
-        else:
-            self._keep(bundle)
-        finally:
-            self._build_lock.close()
-
-    def _keep(self, bundle: Bundle) -> None:
-        try:
             self._store.put(bundle)
-        except StoreError as error:
-            self._not_kept(error)
 
-    def _not_kept(self, error: Exception) -> None:
-        if not self._warned:
-            log.warning("bundle %s was not kept for the next run: %s", self.key, error)
-        self._warned = True
+    @contextmanager
+    def _keeping(self) -> Iterator[None]:
+        """Turn a failure to store the bundle into one warning, since this run can do without."""
+        try:
+            yield
+        except (OSError, Refused, StoreError) as error:
+            if not self._warned:
+                log.warning("bundle %s was not kept for the next run: %s", self.key, error)
+            self._warned = True
 
 
 class Cache:
@@ -118,9 +112,7 @@ class Cache:
         with ExitStack() as held:
             build_lock = held.enter_context(ExitStack())
             entry = Entry(self.store, fields, build_lock)
-            # Where no lock can be made, as in a read-only cache, the run goes on without.
-            with suppress(OSError):
-                held.enter_context(locked(self.lock_path(entry.key, "use"), shared=True))
+            held.enter_context(locked_if_possible(self.lock_path(entry.key, "use"), shared=True))
             archive = None
             # A damaged bundle is left to whoever gets the build lock, so it is reported once.
             with suppress(Refused, StoreError):
@@ -150,12 +142,12 @@ class Cache:
             os.utime(self.path(key))
 
     def _wait_for_turn(self, key: str, build_lock: ExitStack) -> None:
-        with suppress(OSError):
-            try:
-                build_lock.enter_context(locked(self.lock_path(key, "build"), wait=False))
-            except BlockingIOError:
-                log.info("waiting for another process that is building bundle %s", key)
-                build_lock.enter_context(locked(self.lock_path(key, "build")))
+        path = self.lock_path(key, "build")
+        try:
+            build_lock.enter_context(locked_if_possible(path, wait=False))
+        except BlockingIOError:
+            log.info("waiting for another process that is building bundle %s", key)
+            build_lock.enter_context(locked_if_possible(path))
 
     def _find(self, entry: Entry, fields: Fields, remote: Remote | None) -> Archive | None:
         reasons = []
@@ -170,7 +162,9 @@ class Cache:
                     self.path(entry.key).unlink()
         search = Search(self.store, fields, remote, reasons)
         if fetched := search.fetch():
-            entry._keep(fetched[0])
-            return fetched[1]
+            bundle, archive = fetched
+            with entry._keeping():
+                self.store.put(bundle)
+            return archive
         entry.why_not = search.why_not()
         return None

@@ -40,10 +40,10 @@ class Deadline:
         self._end = time.monotonic() + seconds
         self._late = f"{store} took more than {seconds:g} s"
 
-    def run(self, job: Callable[[], T]) -> T:
+    def run(self, job: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         left = min(self._end - time.monotonic(), threading.TIMEOUT_MAX)
         if left > 0:
-            future = DaemonExecutor().submit(job)
+            future = DaemonExecutor().submit(job, *args, **kwargs)
             if wait([future], left).done:
                 return future.result()
         raise StoreError(self._late)

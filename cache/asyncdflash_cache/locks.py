@@ -7,7 +7,7 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from asyncdflash_cache.ownership import is_lock
@@ -37,6 +37,22 @@ def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[N
             return
         finally:
             os.close(descriptor)
+
+
+@contextmanager
+def locked_if_possible(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
+    """Hold the lock as `locked` does, or go on without it where none can be made.
+
+    That is so on a read-only or full disk, and on some network filesystems. Renames keep a store
+    whole without locks, and a full disk is when pruning is needed most.
+    """
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(path, shared=shared, wait=wait))
+        except OSError as error:
+            if isinstance(error, BlockingIOError) and not wait:
+                raise
+        yield
 
 
 def is_held(path: Path) -> bool:

@@ -30,7 +30,7 @@ class Remote:
 
     def offers(self, key: str, deadline: Deadline) -> bool:
         """Whether a trusted bundle is there, going by its header alone."""
-        header = deadline.run(lambda: self.store.header(key))
+        header = deadline.run(self.store.header, key)
         if header:
             self._admit(header)
         return header is not None
@@ -40,27 +40,22 @@ class Remote:
         # The header first, so that a bundle which will be refused is not downloaded.
         if not self.offers(key, deadline):
             return None
-        bundle = deadline.run(lambda: self.store.bundle(key))
+        bundle = deadline.run(self.store.bundle, key)
         if bundle:
             # It may have been replaced between the two reads.
             self._admit(bundle.header)
         return bundle
 
     def _admit(self, header: Header) -> None:
-        if self._allow_unsigned:
+        if self._allow_unsigned or header.signers & self._trusted:
             return
-        try:
-            header.require_signer(self._trusted)
-        except Refused as reason:
-            cure = (
+        fault = "unsigned: push it with --sign"
+        if header.signers:
+            fault = (
+                f"signed by an untrusted key ({', '.join(header.fingerprints)}): "
                 "name its publisher's .pub file in --trust or cache.trust"
-                if header.signers
-                else "push it with --sign"
             )
-            raise Refused(
-                f"{reason}: {cure}, or accept the risk with --allow-unsigned or "
-                "cache.allow_unsigned"
-            ) from None
+        raise Refused(f"{fault}, or accept the risk with --allow-unsigned or cache.allow_unsigned")
 
 
 def _store(url: str, timeout_seconds: float) -> Store:

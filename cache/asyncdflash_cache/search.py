@@ -55,7 +55,7 @@ class Search:
         if self._remote and not self._trouble:
             remote, deadline = self._remote
             with self._asking(remote), suppress(NoIndex):
-                yield from filter(None, deadline.run(lambda: catalog(remote.store)).values())
+                yield from filter(None, deadline.run(catalog, remote.store).values())
 
     @contextmanager
     def _asking(self, remote: Remote) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Push and pull. A bundle that is refused does not stop the others; a store that fails does."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -18,11 +18,13 @@ from asyncdflash_cache.upkeep import select
 
 log = logging.getLogger(__name__)
 
+Result = Literal["pushed", "pulled", "present", "refused"]
+
 
 @dataclass(frozen=True)
 class Transfer:
     key: str
-    result: Literal["pushed", "pulled", "present", "refused"]
+    result: Result
     reason: str | None = None
 
 
@@ -33,43 +35,37 @@ def push(
     keys = select(cache, prefixes)
     if not keys:
         raise UsageError(f"{cache.root} holds no bundle: run `asyncdflash warmup`, or pass --dir")
-    remote.deadline().run(partial(index.require_replaceable, remote.store))
-    transfers = []
-    for key in keys:
-        try:
-            sent = _push(cache, remote, key, signer)
-            transfers.append(Transfer(key, "pushed" if sent else "present"))
-        except Refused as reason:
-            transfers.append(Transfer(key, "refused", str(reason)))
+    remote.deadline().run(index.require_replaceable, remote.store)
+    transfers = [_transfer(key, partial(_push, cache, remote, signer)) for key in keys]
     # Last, so that the index never names a bundle that is not there. And even if nothing was
     # sent, so that pushing again makes up for a publisher that was killed just before this.
-    remote.deadline().run(partial(index.refresh, remote.store))
+    remote.deadline().run(index.refresh, remote.store)
     return transfers
 
 
-def _push(cache: Cache, remote: Remote, key: str, signer: Signer | None) -> bool:
+def _push(cache: Cache, remote: Remote, signer: Signer | None, key: str) -> Result:
     ours = cache.store.bundle(key)
     if ours is None:
         raise Refused("it has just been pruned")
-    ours.archive()  # never sign what readers would refuse
+    ours.archive()  # Checks its members, so that we never sign what readers would refuse.
     if signer:
         ours = ours.with_signatures([signer.sign(ours.header.signed)])
     if theirs := _published(remote, key):
         if theirs.header.signed == ours.header.signed:
             ours = ours.with_signatures(theirs.header.signatures)
         if not _supersedes(ours.header, theirs.header):
-            return False
+            return "present"
         for lost in theirs.header.signers - ours.header.signers:
             log.warning("replacing another build of %s, signed by %s", key, fingerprint(lost))
     if not ours.header.signers:
         log.warning("bundle %s is unsigned, so readers will refuse it: see --sign", key)
-    remote.deadline().run(partial(remote.store.put, ours))
-    return True
+    remote.deadline().run(remote.store.put, ours)
+    return "pushed"
 
 
 def _published(remote: Remote, key: str) -> Bundle | None:
     try:
-        return remote.deadline().run(partial(remote.store.bundle, key))
+        return remote.deadline().run(remote.store.bundle, key)
     except FutureVersion as reason:
         raise Refused(f"the remote's bundle was left alone, as {reason}") from None
     except Refused as reason:
@@ -87,32 +83,33 @@ def _supersedes(ours: Header, theirs: Header) -> bool:
 def pull(cache: Cache, remote: Remote, prefixes: Sequence[str]) -> list[Transfer]:
     if isinstance(remote.store, FolderStore):
         remote.deadline().run(remote.store.require_folder)
-    transfers = []
-    for key in _wanted(remote, prefixes):
-        try:
-            transfers.append(Transfer(key, "pulled" if _pull(cache, remote, key) else "present"))
-        except Refused as reason:
-            transfers.append(Transfer(key, "refused", str(reason)))
-    return transfers
+    return [_transfer(key, partial(_pull, cache, remote)) for key in _wanted(remote, prefixes)]
+
+
+def _transfer(key: str, move: Callable[[str], Result]) -> Transfer:
+    try:
+        return Transfer(key, move(key))
+    except Refused as reason:
+        return Transfer(key, "refused", str(reason))
 
 
 def _wanted(remote: Remote, prefixes: Sequence[str]) -> list[str]:
     if prefixes and all(map(is_key, prefixes)):
         return list(dict.fromkeys(prefixes))
-    keys = list(remote.deadline().run(partial(index.catalog, remote.store)))
+    keys = list(remote.deadline().run(index.catalog, remote.store))
     chosen = [one if is_key(one) else resolve(one, keys, remote.name) for one in prefixes]
     return list(dict.fromkeys(chosen)) or keys
 
 
-def _pull(cache: Cache, remote: Remote, key: str) -> bool:
+def _pull(cache: Cache, remote: Remote, key: str) -> Result:
     try:
         if cache.store.bundle(key):
-            return False
+            return "present"
     except Refused as reason:
         log.warning("cannot use %s: %s. Fetching it again", cache.path(key), reason)
     bundle = remote.fetch(key, remote.deadline())
     if bundle is None:
         raise Refused(f"it is not in {remote.name}")
-    bundle.archive()
+    bundle.archive()  # Checks its members, so that a bad bundle is never kept.
     cache.store.put(bundle)
-    return True
+    return "pulled"

@@ -3,14 +3,13 @@
 import os
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from asyncdflash_cache.bundle import MAX_BYTES, MAX_HEADER_BYTES, Bundle, Header
 from asyncdflash_cache.errors import StoreError, UsageError
 from asyncdflash_cache.key import file_name
-from asyncdflash_cache.locks import locked, sweep
+from asyncdflash_cache.locks import locked_if_possible, sweep
 from asyncdflash_cache.ownership import is_half_written
 
 
@@ -73,7 +72,7 @@ class FolderStore(Store):
         partial = self.folder / f".{name}.{secrets.token_hex(8)}.partial"
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with _locked_if_possible(partial.with_suffix(".lock")):
+            with locked_if_possible(partial.with_suffix(".lock")):
                 try:
                     with partial.open("xb") as file:
                         file.write(content)
@@ -92,7 +91,7 @@ class FolderStore(Store):
             raise StoreError(f"cannot read {self.folder}: {error.strerror}") from None
 
     def alone(self) -> AbstractContextManager[None]:
-        return _locked_if_possible(self.folder / ".index.lock")
+        return locked_if_possible(self.folder / ".index.lock")
 
     def require_folder(self) -> None:
         if not os.path.isdir(self.folder):
@@ -105,12 +104,3 @@ class FolderStore(Store):
         except OSError:
             return []
         return sweep((path.with_suffix(".lock") for path in left), ".partial", dry_run)
-
-
-@contextmanager
-def _locked_if_possible(path: Path) -> Iterator[None]:
-    # Some network filesystems have no locks. Renames keep a store whole without them.
-    with ExitStack() as stack:
-        with suppress(OSError):
-            stack.enter_context(locked(path))
-        yield

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,7 +10,7 @@ from pathlib import Path
 from asyncdflash_cache.cache import Cache
 from asyncdflash_cache.errors import Refused, StoreError, UsageError
 from asyncdflash_cache.key import resolve
-from asyncdflash_cache.locks import is_held, locked, sweep
+from asyncdflash_cache.locks import is_held, locked_if_possible, sweep
 from asyncdflash_cache.ownership import is_foreign, is_key_lock, is_token_file, refusal
 
 
@@ -138,14 +138,11 @@ def _token_stores(cache: Cache) -> list[tuple[float, int, Path]]:
 
 
 def _remove(cache: Cache, key: str) -> bool:
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(locked(cache.lock_path(key, "use"), wait=False))
-        except BlockingIOError:
-            return False
-        except OSError:
-            pass  # A full disk has no room for a lock, and is when pruning is needed most.
-        _unlink(cache.path(key))
+    try:
+        with locked_if_possible(cache.lock_path(key, "use"), wait=False):
+            _unlink(cache.path(key))
+    except BlockingIOError:
+        return False
     return True
 
 

@@ -3,17 +3,15 @@
 import math
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from asyncdflash_cache import Cache, CacheError, Remote
+from asyncdflash_cache import Cache, CacheError, Remote, sharing, upkeep
 from asyncdflash_cache.errors import UsageError, excerpt
+from asyncdflash_cache.signing import Signer, fingerprint, generate_keys, read_public_key
+from asyncdflash_cache.upkeep import Description, describe, select
 from asyncdflash_cli.options import Json, print_result
-
-if TYPE_CHECKING:
-    from asyncdflash_cache.sharing import Transfer
-    from asyncdflash_cache.upkeep import Description
 
 app = typer.Typer(
     help="Look after the compile cache, and share it between machines.",
@@ -51,8 +49,6 @@ def _example(arguments: str) -> str:
 @app.command("list", epilog=_example("list --json"))
 def list_bundles(folder: Folder = None, as_json: Json = False) -> None:
     """List the local bundles, last used first."""
-    from asyncdflash_cache.upkeep import describe
-
     cache = _cache(folder)
     bundles = describe(cache, cache.keys())
     lines = [
@@ -73,8 +69,6 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show a bundle's manifest, with the fields of its key."""
-    from asyncdflash_cache.upkeep import describe, select
-
     cache = _cache(folder)
     for one in describe(cache, select(cache, [key]), verify=True):
         rows = {"key": one.key, "path": one.path, "state": _state(one), "size": _size(one.bytes)}
@@ -91,8 +85,6 @@ def show(
 @app.command(epilog=_example("verify --key 3f9a"))
 def verify(keys: Keys = None, folder: Folder = None, as_json: Json = False) -> None:
     """Check every byte of the local bundles. The status is 1 if one is unusable."""
-    from asyncdflash_cache.upkeep import describe, select
-
     cache = _cache(folder)
     bundles = describe(cache, select(cache, keys or []), verify=True)
     value = [{"key": one.key, "ok": not one.problem, "problem": one.problem} for one in bundles]
@@ -119,8 +111,6 @@ def prune(
 
     With no limit and no --key, the limits are 30 days and 10 GB.
     """
-    from asyncdflash_cache import upkeep
-
     for flag, limit in (("--max-age-days", max_age_days), ("--max-gb", max_gb)):
         if limit is not None and not 0 <= limit < math.inf:
             raise UsageError(f"{flag} must be a number from 0 up, not {limit:g}")
@@ -129,7 +119,7 @@ def prune(
     cache = _cache(folder)
     pruned = upkeep.prune(
         cache,
-        keys=upkeep.select(cache, keys) if keys else [],
+        keys=select(cache, keys) if keys else [],
         max_age_days=max_age_days,
         max_bytes=None if max_gb is None else max_gb * 1e9,
         dry_run=dry_run,
@@ -156,8 +146,6 @@ def keygen(
     as_json: Json = False,
 ) -> None:
     """Write NAME.key, to sign with, and NAME.pub, for others to trust."""
-    from asyncdflash_cache.signing import fingerprint, generate_keys, read_public_key
-
     private, public = generate_keys(name)
     short = fingerprint(read_public_key(public))
     print_result(
@@ -179,9 +167,6 @@ def push(
     as_json: Json = False,
 ) -> None:
     """Copy local bundles to a store. Without --key, all of them."""
-    from asyncdflash_cache import sharing
-    from asyncdflash_cache.signing import Signer
-
     store = Remote(remote, [], False, timeout)
     transfers = sharing.push(_cache(folder), store, keys or [], Signer(sign) if sign else None)
     _report_transfers(transfers, store, as_json)
@@ -207,8 +192,6 @@ def pull(
     as_json: Json = False,
 ) -> None:
     """Copy a store's bundles to the local cache. Without --key, all of them."""
-    from asyncdflash_cache import sharing
-
     store = Remote(remote, trust or [], allow_unsigned, timeout)
     _report_transfers(sharing.pull(_cache(folder), store, keys or []), store, as_json)
 
@@ -224,20 +207,20 @@ def _cache(folder: Path | None) -> Cache:
     return cache
 
 
-def _report_transfers(transfers: "list[Transfer]", store: Remote, as_json: bool) -> None:
+def _report_transfers(transfers: list[sharing.Transfer], store: Remote, as_json: bool) -> None:
     text = "\n".join(f"{one.key}  {one.result}" for one in transfers)
     print_result(transfers, text or f"no bundles in {store.name}", as_json)
     if refused := [one for one in transfers if one.result == "refused"]:
         raise CacheError("\n".join(f"refused bundle {one.key}: {one.reason}" for one in refused))
 
 
-def _fail_if_unusable(bundles: "list[Description]") -> None:
+def _fail_if_unusable(bundles: list[Description]) -> None:
     if lines := [f"cannot use {one.path}: {one.problem}" for one in bundles if one.problem]:
         lines.append("The next warmup rebuilds it, and `cache prune --key KEY` removes it.")
         raise CacheError("\n".join(lines))
 
 
-def _state(one: "Description") -> str:
+def _state(one: Description) -> str:
     signed = f"signed by {', '.join(one.signed_by)}" if one.signed_by else "unsigned"
     return (one.problem or signed) + (", in use" if one.in_use else "")
 

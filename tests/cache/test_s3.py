@@ -27,12 +27,12 @@ def server(tmp_path_factory):
         pytest.skip("needs seaweedfs: `weed` is not on PATH")
     s3fs = pytest.importorskip("s3fs")
     folder = tmp_path_factory.mktemp("weed")
-    identity = {
+    account = {
         "name": "tester",
         "credentials": [{"accessKey": ACCESS, "secretKey": SECRET}],
         "actions": ["Admin", "Read", "List", "Write"],
     }
-    (folder / "s3.json").write_bytes(orjson.dumps({"identities": [identity]}))
+    (folder / "s3.json").write_bytes(orjson.dumps({"identities": [account]}))
     ports = {}
     with contextlib.ExitStack() as stack:
         for part in ("master", "volume", "filer", "s3"):
