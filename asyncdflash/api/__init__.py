@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from asyncdflash import make_compile_flags_thread_local
-from asyncdflash.api.call import Call, awaitable, blocking
 from asyncdflash.api.results import EvalResult, TrainResult, WarmupResult
+from asyncdflash.api.waiting import Call, awaitable, blocking
 from asyncdflash.base.errors import Error, InputError, Interrupted, RunError
 from asyncdflash.config import load_config
 from asyncdflash.config.load import load_eval_config

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from asyncdflash.base.errors import first_line
 from asyncdflash.run.history import Entry, device_use, entries, step_of, tokens_per_second
+from asyncdflash.run.trackers.clients import TensorBoard, WeightsAndBiases
 from asyncdflash.run.trackers.tracker import FINISHED
-from asyncdflash.run.trackers.writers import TensorBoard, WeightsAndBiases
 
 _POLL_SECONDS = 1.0
 _BATCH_BYTES = 2**18

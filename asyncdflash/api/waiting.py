@@ -26,7 +26,7 @@ T = TypeVar("T")
 class Call(Generic[T]):
     def __init__(self, name: str, *arguments: object) -> None:
         self._outcome: Future[T] = Future()
-        self._process = start_module("asyncdflash.api.child", stdout=subprocess.PIPE)
+        self._process = start_module("asyncdflash.api.jobs", stdout=subprocess.PIPE)
         request = pickle.dumps((name, arguments))
         threading.Thread(target=self._talk, args=(request,), name=name, daemon=True).start()
 
