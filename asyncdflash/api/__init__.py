@@ -9,8 +9,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from asyncdflash import make_compile_flags_thread_local
+from asyncdflash.api import jobs
 from asyncdflash.api.results import EvalResult, TrainResult, WarmupResult
-from asyncdflash.api.waiting import Call, awaitable, blocking
+from asyncdflash.api.waiting import awaitable, blocking
+from asyncdflash.base.call import Call
 from asyncdflash.base.errors import Error, InputError, Interrupted, RunError
 from asyncdflash.config import load_config
 from asyncdflash.config.load import load_eval_config
@@ -53,7 +55,7 @@ def _train(
         )
     loaded = load_config(Path(config) if config else None, flags=_flags(settings, target, data))
     check_installed(loaded.track)
-    return Call("train", loaded, Path(out))
+    return Call(jobs.run_training, loaded, Path(out))
 
 
 def _warmup(
@@ -61,7 +63,7 @@ def _warmup(
 ) -> Call[WarmupResult]:
     """Compile all that `train` will run, and store it. Needs only the target's config.json."""
     loaded = load_config(Path(config) if config else None, flags=_flags(settings, target))
-    return Call("warmup", loaded)
+    return Call(jobs.run_warmup, loaded)
 
 
 def _evaluate(
@@ -76,7 +78,7 @@ def _evaluate(
     if limit is not None and limit < 1:
         raise InputError(f"limit = {limit}: it should be 1 or more, or None for all")
     loaded = load_eval_config([], _flags(settings, target, data))
-    return Call("evaluate", loaded, os.fspath(drafter), limit)
+    return Call(jobs.run_evaluation, loaded, os.fspath(drafter), limit)
 
 
 def _flags(

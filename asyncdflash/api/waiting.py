@@ -1,79 +1,21 @@
-"""The caller's side of a call: its process, its log, and waiting for it or stopping it.
+"""Turns a function that starts a `Call` into the two public ones that wait for its result.
 
-The two sides are the same code, run by the same user, so they exchange pickles over their pipes.
+If the wait is interrupted or cancelled, the call is asked to save and stop, and is waited for once
+more. If that wait is interrupted too, the call is killed.
 """
 
 import inspect
-import logging
-import pickle
-import subprocess
-import threading
 from collections.abc import Callable, Coroutine, Iterator
-from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
-from typing import Any, Generic, ParamSpec, TypeVar, get_args
+from contextlib import contextmanager
+from typing import Any, ParamSpec, TypeVar, get_args
 
 import anyio
 import anyio.to_thread
 
-from asyncdflash.base.errors import RunError
-from asyncdflash.base.process import start_module
+from asyncdflash.base.call import Call
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-class Call(Generic[T]):
-    def __init__(self, name: str, *arguments: object) -> None:
-        self._outcome: Future[T] = Future()
-        self._process = start_module("asyncdflash.api.jobs", stdout=subprocess.PIPE)
-        request = pickle.dumps((name, arguments))
-        threading.Thread(target=self._talk, args=(request,), name=name, daemon=True).start()
-
-    def wait(self) -> None:
-        wait([self._outcome])
-
-    def result(self) -> T:
-        return self._outcome.result()
-
-    @contextmanager
-    def stopping(self) -> Iterator[None]:
-        """Ask it to save and stop. Wait inside this; if that is interrupted too, it is killed."""
-        self._process.terminate()
-        try:
-            yield
-        finally:
-            self._process.kill()
-
-    def _talk(self, request: bytes) -> None:
-        try:
-            with self._process:
-                reply = self._exchange(request)
-        except Exception as error:  # such as one from the caller's log handler
-            reply = error
-        if reply is None:
-            status = self._process.returncode
-            reply = RunError(
-                f"the call's process ended with status {status}; see its standard error"
-            )
-        if isinstance(reply, Exception):
-            self._outcome.set_exception(reply)
-        else:
-            self._outcome.set_result(reply)
-
-    def _exchange(self, request: bytes) -> Any:
-        """The result or the error, or None if the process ended with neither."""
-        process = self._process
-        assert process.stdin and process.stdout
-        with suppress(BrokenPipeError, EOFError, pickle.UnpicklingError):
-            process.stdin.write(request)
-            process.stdin.flush()
-            while isinstance(message := pickle.load(process.stdout), tuple):
-                name, level, text = message
-                logging.getLogger(name).log(level, "%s", text)
-            process.wait()  # closing its input first would read as a request to stop
-            return message
-        return None
 
 
 def blocking(start: Callable[P, Call[T]]) -> Callable[P, T]:
@@ -82,7 +24,7 @@ def blocking(start: Callable[P, Call[T]]) -> Callable[P, T]:
         try:
             call.wait()
         except BaseException:
-            with call.stopping():
+            with _stopping(call):
                 call.wait()
             raise
         return call.result()
@@ -97,13 +39,23 @@ def awaitable(start: Callable[P, Call[T]]) -> Callable[P, Coroutine[Any, Any, T]
         try:
             await anyio.to_thread.run_sync(call.wait, abandon_on_cancel=True)
         except BaseException:
-            with call.stopping(), anyio.CancelScope(shield=True):
+            with _stopping(call), anyio.CancelScope(shield=True):
                 await anyio.to_thread.run_sync(call.wait, abandon_on_cancel=True)
             raise
         return call.result()
 
     _describe(function, start, "_async")
     return function
+
+
+@contextmanager
+def _stopping(call: Call[T]) -> Iterator[None]:
+    """Ask the call to save and stop. It is killed if it is still running after the block."""
+    call.process.terminate()
+    try:
+        yield
+    finally:
+        call.kill()
 
 
 def _describe(function: Any, start: Callable[..., Any], suffix: str) -> None:

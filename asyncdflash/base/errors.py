@@ -1,7 +1,9 @@
 """The errors that users see, each with the exit status that the command gives it."""
 
 import signal
+import traceback
 
+from asyncdflash_cache.errors import CacheError
 from asyncdflash_cache.errors import printable as printable
 
 
@@ -36,3 +38,16 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def as_public(error: BaseException, how_to_go_on: str = "run the same command to go on") -> Error:
+    """Turn any error into one of this module's, which another process can always unpickle."""
+    if isinstance(error, Interrupted):
+        return error
+    if isinstance(error, SystemExit):  # SIGTERM raises this outside training.
+        return Interrupted(signal.SIGTERM, how_to_go_on)
+    if isinstance(error, Error | CacheError):
+        return (InputError if error.status == InputError.status else RunError)(str(error))
+    unexpected = RunError(first_line(error))
+    unexpected.add_note("".join(traceback.format_exception(error)))
+    return unexpected

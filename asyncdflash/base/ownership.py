@@ -25,10 +25,11 @@ LOG_HEADING = b"asyncdflash tracker log\n"
 PROMPTS_HEADING = b"asyncdflash-prompts "
 _HEAD_BYTES = 2**20
 _MOST_JSON_BYTES = 2**28
-# A model card from before cards were sealed, as a whole, so that an edited one does not match.
+# A model card from before cards had a checksum. The pattern covers the whole text, so that a card
+# which somebody has edited does not match.
 _CARD_WITHOUT_CHECKSUM = re.compile(
     r"---\n(base_model: .*\n)?tags: \[dflash, speculative-decoding\]\n---\n\n"
-    r"# A DFlash (2 )?drafter for `.*`\n\nTrained with asyncdflash for .* beside its target\.\n\n"
+    r"# A DFlash( \d+)? drafter for `.*`\n\nTrained with asyncdflash for .* beside its target\.\n\n"
     r"## Acceptance length\n\n(.* pooled\)|Not measured: .* eval`)\.\n\n## Serving\n\n"
     r"(\S+:\n\n    .*\n\n){3}`target\.gguf` .* script\.\n\n"
     r"## Recipe\n\n\| Key \| Value \|\n\|---\|---\|\n(\| `.*` \| .* \|\n)+"

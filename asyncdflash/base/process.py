@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from typing import Any, NoReturn
 
 
@@ -44,6 +45,30 @@ def quieten_libraries() -> None:
     """Their bars and advice would bury ours. A user's own settings win."""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+
+def set_up_child() -> None:
+    """Set up a process that reports to its parent. Call it before torch is imported."""
+    set_up()
+    quieten_libraries()
+    os.dup2(2, 1)  # A library's print must not mix with the parent's result, or with a message.
+
+
+def stop_self() -> None:
+    """From any thread, ask this process to save and stop, by a SIGTERM to its main thread."""
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+
+def kill_own_group() -> None:
+    """Kill this process and the compilers that it has started. It must lead its own group."""
+    os.killpg(0, signal.SIGKILL)
+
+
+def how_it_ended(status: int) -> str:
+    """Put a process's exit status into words that can follow its name."""
+    if status < 0:
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"ended with status {status}"
 
 
 def end(status: int) -> NoReturn:

@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers
 
-from asyncdflash.base.errors import Error, InputError, first_line
+from asyncdflash.base.errors import InputError, as_public
 from asyncdflash.base.files import expanded
 from asyncdflash.base.progress import silence
 from asyncdflash.config import Config, load_config
@@ -53,7 +53,7 @@ def _steps(like: Any, devices: list[str], can_compile: bool) -> Iterator[Check]:
             yield from _steps_in(Path(name), like, devices)
     except Exception as error:
         cure = "Mend any failure above, or install asyncdflash again in a new virtual environment"
-        yield Check("eager steps on cpu", "failed", f"{_told(error)}. {cure}")
+        yield Check("eager steps on cpu", "failed", f"{as_public(error)}. {cure}")
 
 
 def _steps_in(folder: Path, like: Any, devices: list[str]) -> Iterator[Check]:
@@ -62,7 +62,7 @@ def _steps_in(folder: Path, like: Any, devices: list[str]) -> Iterator[Check]:
     except Exception as error:
         if like is None:
             raise
-        why = f"a small {like.model_type} model could not be made and run ({_told(error)})"
+        why = f"a small {like.model_type} model could not be made and run ({as_public(error)})"
         yield Check("the target's layers", "skipped", f"{why}, so the steps use Qwen3's")
         config, expected = _reference(None, folder)
     yield from check_steps(config, expected, devices, folder)
@@ -97,7 +97,3 @@ def _model_config(config: Config) -> Any:
         raise
     TargetSpec.of(found)  # It refuses a model that can have no drafter.
     return found
-
-
-def _told(error: Exception) -> str:
-    return str(error) if isinstance(error, Error) else first_line(error)

@@ -3,22 +3,20 @@
 Each GPU has a process of its own, in which it is cuda:0. So cards of one kind compile only once.
 """
 
-import os
-import pickle
-import signal
-import subprocess
+import logging
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import torch
 
-from asyncdflash.base.process import start_module
+from asyncdflash.base.call import Call
+from asyncdflash.base.errors import as_public
+from asyncdflash.base.process import how_it_ended, kill_own_group
 from asyncdflash.base.progress import phase
 from asyncdflash.config import Config
 from asyncdflash.doctor.check import Check
-from asyncdflash.doctor.trial import STEPS, Trial, on_device
+from asyncdflash.doctor.trial import STEPS, Trial, on_device, take_steps
 from asyncdflash.runtime.devices import visible_names
 
 # The largest relative errors that pass, by dtype. docs/doctor.md has what rounding alone gives.
@@ -38,16 +36,16 @@ def check_steps(config: Config, expected: Trial, devices: list[str], folder: Pat
     names = [""] if devices == ["cpu"] else visible_names()
     config, checks = on_device(config, devices[0], compiled=True), []
     with ExitStack() as stack, phase("compiling and stepping", len(devices), "devices") as progress:
-        waits = [
-            stack.enter_context(_started(config, names[index], folder / str(index)))
+        attempts = [
+            stack.enter_context(closing(_Attempt(config, names[index], folder / f"{index}.log")))
             for index in range(len(devices))
         ]
-        for device, wait in zip(devices, waits, strict=True):
-            outcome, warnings = wait()
+        for device, attempt in zip(devices, attempts, strict=True):
+            outcome = attempt.outcome()
             check = Check(f"steps on {device}", "failed", f"{outcome}. {_CURE}")
             if isinstance(outcome, Trial):
                 check = compare(check.name, outcome, expected)
-            notes = "".join(f". Warning: {warning}" for warning in warnings)
+            notes = "".join(f". Warning: {warning}" for warning in attempt.warnings)
             checks.append(Check(check.name, check.status, check.detail + notes))
             progress.advance()
     return checks
@@ -80,37 +78,45 @@ def _error(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     return (found - expected).norm() / expected.norm()
 
 
-@contextmanager
-def _started(
-    config: Config, gpu: str, out: Path
-) -> Iterator[Callable[[], tuple[Trial | str, list[str]]]]:
-    """Gives a way to wait for the process's outcome and warnings. It is killed at the end."""
-    log, deadline = out.with_suffix(".log"), time.monotonic() + _MOST_SECONDS
-    with log.open("wb") as file:
-        child = start_module(
-            *("asyncdflash.doctor.child", str(out)),
-            variables={"CUDA_VISIBLE_DEVICES": gpu},
-            stdout=file,
-            stderr=file,
-        )
+class _Attempt:
+    """One device's steps, in a process of their own so that a crash or a hang is a finding."""
 
-    def wait() -> tuple[Trial | str, list[str]]:
-        try:
-            status = child.wait(deadline - time.monotonic())
-        except subprocess.TimeoutExpired:
-            return f"they did not end within {_MOST_SECONDS} seconds", []
-        if status == 0:
-            return pickle.loads(out.read_bytes())
-        if status < 0:
-            return f"their process was killed by signal {-status} ({signal.strsignal(-status)})", []
-        last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-        return f"their process ended with status {status} ({last})", []
+    def __init__(self, config: Config, gpu: str, log: Path) -> None:
+        self.warnings: list[str] = []
+        self._log, self._deadline = log, time.monotonic() + _MOST_SECONDS
+        with log.open("wb") as file:
+            self._call = Call(
+                _try_steps,
+                config,
+                on_log=self._note,
+                when_orphaned=kill_own_group,
+                variables={"CUDA_VISIBLE_DEVICES": gpu},
+                stderr=file,
+            )
 
-    with child:
-        try:
-            assert child.stdin
-            os.write(child.stdin.fileno(), pickle.dumps(config))
-            yield wait
-        finally:
-            if child.poll() is None:
-                os.killpg(child.pid, signal.SIGKILL)
+    def outcome(self) -> Trial | str:
+        """Wait for what the steps computed, or for the reason why they failed."""
+        if not self._call.wait(self._deadline - time.monotonic()):
+            return f"they did not end within {_MOST_SECONDS} seconds"
+        if (status := self._call.process.returncode) == 0:
+            return self._call.result()
+        last = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+        return f"their process {how_it_ended(status)}" + (f" ({last})" if status > 0 else "")
+
+    def close(self) -> None:
+        """Kill the process if it is still running, and wait until it has gone."""
+        self._call.kill()
+        self._call.wait()
+
+    def _note(self, logger: str, level: int, text: str) -> None:
+        # The trial's cache is thrown away, so its warnings say nothing about a real run.
+        if level >= logging.WARNING and not logger.startswith("asyncdflash_cache"):
+            self.warnings.append(text)
+
+
+def _try_steps(config: Config) -> Trial | str:
+    """Take the steps, or return the error's message without its advice to run the doctor."""
+    try:
+        return take_steps(config)
+    except Exception as error:
+        return str(as_public(error)).partition("\nRun `asyncdflash doctor`")[0]

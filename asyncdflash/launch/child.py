@@ -14,8 +14,10 @@ from pathlib import Path
 from typing import Any, NoReturn, TextIO, cast
 
 from asyncdflash.base import process
+from asyncdflash.base.errors import as_public
+from asyncdflash.base.logs import LineStream, logging_to
 from asyncdflash.config import Config
-from asyncdflash.launch.messages import SOCKET, Ended, Logged, Printed, Warned, portable
+from asyncdflash.launch.messages import SOCKET, Ended, Logged, Printed, Warned
 
 _FOR_THE_VIEW = ("phase", "entries", "step")
 
@@ -25,7 +27,7 @@ class _Parent(logging.Handler):
 
     def __init__(self, connection: Connection, rank: int) -> None:
         super().__init__()
-        self._connection, self._rank, self._unfinished = connection, rank, ""
+        self._connection, self._rank = connection, rank
 
     def send(self, message: object) -> None:
         assert self.lock
@@ -49,30 +51,18 @@ class _Parent(logging.Handler):
         built_in = next(base for base in category.__mro__ if base.__module__ == "builtins")
         self.send(Warned(str(text), built_in, file, line))
 
-    def write(self, text: str) -> int:
-        *lines, self._unfinished = (self._unfinished + text).split("\n")
-        for line in lines:
-            self.send(Printed(line))
-        return len(text)
-
-    def isatty(self) -> bool:
-        return False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(sys.__stderr__, name)
-
 
 def _obey(connection: Connection, folder: Path) -> None:
     """Any message from the parent asks for a stop. When the parent has gone, so does this."""
     with suppress(EOFError, OSError):
         while connection.recv():
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+            process.stop_self()
     _vanish(folder)
 
 
 def _vanish(folder: Path) -> NoReturn:
     shutil.rmtree(folder, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)  # The launcher gave this process a group of its own.
+    process.kill_own_group()  # The launcher gave this process a group of its own.
     os._exit(1)
 
 
@@ -90,16 +80,14 @@ def _work(job: str, config: Config, out: Path) -> Ended:
     except Interrupt as stop:
         raise SystemExit(128 + stop.number) from None
     except Echo as error:
-        return Ended(error=portable(error, ""), echo=True)
+        return Ended(error=as_public(error), echo=True)
 
 
 def main(folder: Path, rank: int) -> None:
     """Do the job that the parent sends: `prepare` a run, or `train` in it."""
     # A SIGINT sent to every process would otherwise count twice, with the parent's request.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    process.set_up()
-    process.quieten_libraries()
-    os.dup2(2, 1)  # Only the parent prints a result.
+    process.set_up_child()
     try:
         connection = Client(str(folder / SOCKET))
         connection.send(rank)
@@ -107,19 +95,17 @@ def main(folder: Path, rank: int) -> None:
     except (EOFError, OSError):
         _vanish(folder)
     parent = _Parent(connection, rank)
-    for name in ("asyncdflash", "asyncdflash_cache"):
-        logging.getLogger(name).setLevel(logging.DEBUG)
-        logging.getLogger(name).addHandler(parent)
-    warnings.showwarning, sys.stderr = cast(Any, parent.warn), cast(TextIO, parent)
+    warnings.showwarning = cast(Any, parent.warn)
+    sys.stderr = cast(TextIO, LineStream(sys.stderr, lambda line: parent.send(Printed(line))))
     try:
         try:
             threading.Thread(target=_obey, args=(connection, folder), daemon=True).start()
-            ended = _work(*request)
+            with logging_to(parent, logging.DEBUG):
+                ended = _work(*request)
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # There is nothing left to stop.
     except (Exception, SystemExit) as error:
-        failure = portable(error, "run the same command to go on")
-        ended = Ended(error=failure, traceback="".join(traceback.format_exception(error)))
+        ended = Ended(error=as_public(error), traceback="".join(traceback.format_exception(error)))
     parent.send(ended)
     process.end(ended.error.status if ended.error else 0)
 

@@ -21,7 +21,7 @@ from typing import Any, cast
 from torch.distributed.elastic import multiprocessing as elastic
 
 from asyncdflash.base.errors import RunError
-from asyncdflash.base.process import import_path
+from asyncdflash.base.process import how_it_ended, import_path
 from asyncdflash.launch.messages import SOCKET, Ended
 from asyncdflash.runtime.cluster import MEETING_PLACE
 from asyncdflash.runtime.signals import Signals
@@ -93,11 +93,10 @@ def run_group(
 
 
 def _death(status: int) -> RunError:
-    how = f"it ended with status {status}; its reason may be above"
-    if status < 0:
-        hint = ", as when the host runs out of memory" if status == -signal.SIGKILL else ""
-        how = f"it was killed by signal {-status} ({signal.strsignal(-status)}){hint}"
-    return RunError(f"{how}. Run the same command to go on")
+    hint = ", as when the host runs out of memory" if status == -signal.SIGKILL else ""
+    if status >= 0:
+        hint = "; its reason may be above"
+    return RunError(f"it {how_it_ended(status)}{hint}. Run the same command to go on")
 
 
 @contextmanager

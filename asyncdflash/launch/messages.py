@@ -3,13 +3,10 @@
 Both run the same code as the same user, and talk in a private folder, so they exchange pickles.
 """
 
-import signal
-import traceback
 from dataclasses import dataclass
 from typing import Any
 
-from asyncdflash.base.errors import Error, InputError, Interrupted, RunError, first_line
-from asyncdflash_cache import CacheError
+from asyncdflash.base.errors import Error
 
 SOCKET = "socket"  # its name in the folder
 
@@ -50,16 +47,3 @@ class Ended:
     error: Error | None = None
     echo: bool = False  # whether the error only reports another process's
     traceback: str = ""
-
-
-def portable(error: BaseException, how_to_go_on: str) -> Error:
-    """As one of the public errors, which any process can unpickle."""
-    if isinstance(error, Interrupted):
-        return error
-    if isinstance(error, SystemExit):  # what SIGTERM raises outside training
-        return Interrupted(signal.SIGTERM, how_to_go_on)
-    if isinstance(error, Error | CacheError):
-        return (InputError if error.status == InputError.status else RunError)(str(error))
-    unexpected = RunError(first_line(error))
-    unexpected.add_note("".join(traceback.format_exception(error)))
-    return unexpected

@@ -2,21 +2,23 @@
 
 import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import orjson
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from asyncdflash.base.errors import InputError, first_line
+from asyncdflash.base.stored import Damaged, read_stored
 from asyncdflash.report.course import Course
 from asyncdflash.run.folder import RunFolder
 from asyncdflash.run.history import read_entries
 from asyncdflash_cache.locks import is_held
 
-FORMAT = 1  # the newest of summary.json and sample.json that is understood
+M = TypeVar("M", bound=BaseModel)
+
+FORMAT = 1  # the newest format of summary.json and sample.json that the report reads
 
 
 class Ending(BaseModel):
@@ -64,12 +66,12 @@ def read_facts(run: RunFolder) -> Facts:
             f"the run in {run.path} stopped while it prepared its data; resume it first"
         )
     target = run.record()["target"]
-    with _reading(run.config):
+    with reading(run.config):
         text = run.config.read_text()
         config = tomllib.loads(text)
     ending = _stored(run.summary, Ending)
-    course = Course(ending and ending.best_step)
-    with _reading(run.metrics, "is not as training left it"):
+    course = Course(ending.best_step if ending else None)
+    with reading(run.metrics, "is not as training left it"):
         for entry in read_entries(run.metrics):
             course.add(entry)
     return Facts(
@@ -83,22 +85,20 @@ def read_facts(run: RunFolder) -> Facts:
     )
 
 
-def _stored(path: Path, model: type[Any]) -> Any:
-    with _reading(path):
-        try:
-            values = orjson.loads(path.read_bytes())
-        except FileNotFoundError:
-            return None
-        if values["format"] > FORMAT:
-            raise InputError(f"{path} has format {values['format']}; upgrade asyncdflash")
-        return model.model_validate(values)
+def _stored(path: Path, model: type[M]) -> M | None:
+    with reading(path), suppress(FileNotFoundError):
+        return model.model_validate(read_stored(path, FORMAT))
+    return None
 
 
 @contextmanager
-def _reading(path: Path, fault: str = "is damaged") -> Iterator[None]:
+def reading(what: Path | str, fault: str = "is damaged") -> Iterator[None]:
+    """Turn an error in reading a run's file into an `InputError` that names it."""
     try:
         yield
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (ValidationError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} {fault} ({first_line(error)}); restore it from a copy") from None
+        raise InputError(f"cannot read {what}: {error.strerror}") from None
+    except Damaged as error:
+        raise InputError(f"{error}; restore it from a copy") from None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{what} {fault} ({first_line(error)}); restore it from a copy") from None

@@ -11,11 +11,12 @@ from typing import Any
 import jinja2
 
 from asyncdflash.base import ownership
-from asyncdflash.base.errors import InputError, RunError, first_line, printable
+from asyncdflash.base.errors import RunError, printable
 from asyncdflash.base.files import write_atomically
+from asyncdflash.base.stored import with_fields_of
 from asyncdflash.report import charts
 from asyncdflash.report.course import Course
-from asyncdflash.report.facts import Facts, read_facts
+from asyncdflash.report.facts import Facts, read_facts, reading
 from asyncdflash.run.card import serving_commands
 from asyncdflash.run.figures import Figures
 from asyncdflash.run.folder import RunFolder
@@ -42,14 +43,8 @@ def write_report(folder: Path) -> Reported:
     path = run.path / "report.html"
     ownership.require_ours({path: ownership.is_report}, "move it, and write the report again")
     facts = read_facts(run)
-    try:
-        reported = _headline(facts, path)
-        values = _values(facts)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(
-            f"{facts.run.metrics} or {facts.run.config} is not as training left it "
-            f"({first_line(error)}); restore it from a copy"
-        ) from error
+    with reading(f"{run.metrics} or {run.config}", "is not as training left it"):
+        reported, values = _headline(facts, path), _values(facts)
     page = _template().render(values, head=reported)
     try:
         write_atomically(path, page.encode())
@@ -73,12 +68,13 @@ def _headline(facts: Facts, path: Path) -> Reported:
 
 def _values(facts: Facts) -> dict[str, Any]:
     run, course, drafter = facts.run, facts.course, facts.config["drafter"]
-    measured = course.holdout or {}
-    figures = Figures(**{key: measured[key] for key in vars(Figures()) if key in measured})
+    figures = with_fields_of(Figures, course.holdout or {})
     return {
         "name": run.path.resolve().name,
         "facts": facts,
         "drafter": drafter,
+        # A kind's key is the family's name and then its version, if it has one.
+        "kind": f"DFlash {drafter.get('kind', '').removeprefix('dflash')}".rstrip(),
         "holdout": course.holdout,
         "comparisons": figures.comparisons(),
         "findings": facts.ending.findings or figures.findings,

@@ -7,9 +7,11 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
+from functools import partial
 from typing import Any, TextIO, cast
 
 from asyncdflash.base.errors import printable
+from asyncdflash.base.logs import LineStream, logging_to
 from asyncdflash.base.process import quieten_libraries
 
 log = logging.getLogger("asyncdflash.libraries")
@@ -23,28 +25,10 @@ class _Lines(logging.Formatter):
         return label + printable(record.getMessage())
 
 
-class _AboveTheView:
-    """Standard error as libraries see it: their lines go above the view, and their bars nowhere.
-
-    The descriptor stays the terminal's, so that a dump of the stacks needs no live thread.
-    """
-
-    def __init__(self, terminal: TextIO, show: Callable[[str], None]) -> None:
-        self._terminal, self._show, self._unfinished = terminal, show, ""
-
-    def write(self, text: str) -> int:
-        *lines, rest = (self._unfinished + text).replace("\r\n", "\n").split("\n")
-        self._unfinished = rest[max(0, rest.rfind("\r")) :]
-        for line in lines:
-            if "\r" not in line and (plain := _COLOUR_OR_MOVE.sub("", line)).strip():
-                self._show(plain)
-        return len(text)
-
-    def isatty(self) -> bool:
-        return False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._terminal, name)
+def _show_plain(show: Callable[[str], None], line: str) -> None:
+    """Show a library's line without its colours, unless it is blank or a progress bar."""
+    if "\r" not in line and (plain := _COLOUR_OR_MOVE.sub("", line)).strip():
+        show(plain)
 
 
 @contextmanager
@@ -58,13 +42,10 @@ def _brief_warnings() -> Iterator[None]:
             seen.add(line)
             log.warning("%s", line)
 
-    before = warnings.showwarning
-    if not sys.warnoptions:
-        warnings.showwarning = cast(Any, show)
-    try:
+    with warnings.catch_warnings():
+        if not sys.warnoptions:
+            warnings.showwarning = cast(Any, show)
         yield
-    finally:
-        warnings.showwarning = before
 
 
 @contextmanager
@@ -78,17 +59,13 @@ def showing_logs() -> Iterator[None]:
             from asyncdflash_cli.view import View
 
             handler = view = View(sys.stderr)
-            stack.enter_context(
-                redirect_stderr(cast(TextIO, _AboveTheView(sys.stderr, view.print)))
-            )
+            above_the_view = LineStream(sys.stderr, partial(_show_plain, view.print))
+            stack.enter_context(redirect_stderr(cast(TextIO, above_the_view)))
         else:
             handler = logging.StreamHandler(sys.stderr)
             handler.setLevel(logging.WARNING if quiet else logging.INFO)
         handler.setFormatter(_Lines())
         stack.callback(handler.close)
-        for logger in map(logging.getLogger, ("asyncdflash", "asyncdflash_cache")):
-            logger.setLevel(logging.DEBUG)
-            logger.addHandler(handler)
-            stack.callback(logger.removeHandler, handler)
+        stack.enter_context(logging_to(handler, logging.DEBUG))
         stack.enter_context(_brief_warnings())
         yield

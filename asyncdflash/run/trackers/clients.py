@@ -5,12 +5,10 @@ import time
 import tomllib
 from pathlib import Path
 
-import orjson
-
 from asyncdflash.base.errors import InputError
-from asyncdflash.base.files import write_json
+from asyncdflash.base.stored import Damaged, read_stored, write_stored
 
-FORMAT = 1
+FORMAT = 1  # of wandb.json
 
 
 class TensorBoard:
@@ -21,23 +19,23 @@ class TensorBoard:
         folder = run / "tensorboard"
         known = resumed_after and any(folder.glob("events.*"))
         self.first_step = resumed_after + 1 if known else 0
-        self._event, self._writer = event_pb2.Event, EventFileWriter(str(folder))
+        self._event, self._file = event_pb2.Event, EventFileWriter(str(folder))
         # Readers then drop what an earlier process wrote about the steps that are taken again.
         restart = self._event(step=self.first_step, wall_time=time.time())
         restart.session_log.status = event_pb2.SessionLog.START
-        self._writer.add_event(restart)
+        self._file.add_event(restart)
 
     def write(self, step: int, moment: float, values: dict[str, float]) -> None:
         event = self._event(step=step, wall_time=moment)
         for name, value in values.items():
             event.summary.value.add(tag=name, simple_value=value)
-        self._writer.add_event(event)
+        self._file.add_event(event)
 
     def flush(self) -> None:
-        self._writer.flush()
+        self._file.flush()
 
     def close(self, finished: bool) -> None:
-        self._writer.close()
+        self._file.close()
 
 
 class WeightsAndBiases:
@@ -62,7 +60,7 @@ class WeightsAndBiases:
                 x_disable_machine_info=True,
             ),
         )
-        write_json(record, {"format": FORMAT, "project": project, "id": self._run.id})
+        write_stored(record, FORMAT, {"project": project, "id": self._run.id})
         # Its steps only go up. Online it knows how far it got; offline it does not.
         offline = self._run.settings.mode == "offline"
         self.first_step = resumed_after + 1 if known and offline else self._run.step
@@ -81,9 +79,7 @@ def _earlier_id(record: Path, project: str) -> str | None:
     if not record.exists():
         return None
     try:
-        earlier = orjson.loads(record.read_bytes())
-        if earlier["format"] > FORMAT:
-            raise InputError(f"{record} has format {earlier['format']}; upgrade asyncdflash")
-        return earlier["id"] if earlier["project"] == project else None
-    except (ValueError, KeyError, TypeError):
+        earlier = read_stored(record, FORMAT, "project", "id")
+    except Damaged:
         raise InputError(f"{record} is damaged; delete it to begin another W&B run") from None
+    return earlier["id"] if earlier["project"] == project else None

@@ -51,14 +51,14 @@ def follow(name: str, metrics: Path, resumed_after: int, hung_seconds: int) -> N
     faulthandler.register(signal.SIGALRM, chain=True)
     signal.alarm(hung_seconds)
     kind = TensorBoard if name == "tensorboard" else WeightsAndBiases
-    writer = kind(metrics.parent, resumed_after)
+    client = kind(metrics.parent, resumed_after)
     for lines in _batches(metrics):
         signal.alarm(hung_seconds)
         for entry in entries(lines):
-            if step_of(entry) >= writer.first_step and (values := scalars(entry)):
-                writer.write(step_of(entry), entry["time"], values)
-        writer.flush()
-    writer.close(finished=sys.stdin.buffer.read() == FINISHED)
+            if step_of(entry) >= client.first_step and (values := scalars(entry)):
+                client.write(step_of(entry), entry["time"], values)
+        client.flush()
+    client.close(finished=sys.stdin.buffer.read() == FINISHED)
 
 
 if __name__ == "__main__":
