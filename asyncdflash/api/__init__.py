@@ -1,7 +1,8 @@
 """The public Python API: all that `__all__` lists, and nothing else. See docs/api.md.
 
-Each call works in a process of its own. A run seals torch.compile, sets thread counts and ends its
-process if it hangs; none of that may happen to a notebook, which also wants its GPU memory back.
+Each call works in a process of its own. A run forbids compiling after warmup, sets thread counts
+and ends its process if it hangs. None of that may happen to a notebook, which also wants its GPU
+memory back.
 """
 
 import os
@@ -84,12 +85,14 @@ def _evaluate(
 def _flags(
     settings: _Settings | None, target: _Place | None, data: _Data | None = None
 ) -> dict[str, object]:
+    """Turn the arguments into config keys, as the command does with its flags."""
     given = {"target.model": target, "data.paths": data}
     flags = {**(settings or {}), **{key: one for key, one in given.items() if one is not None}}
     return {key: _as_in_toml(value) for key, value in flags.items()}
 
 
 def _as_in_toml(value: object) -> object:
+    """Give a value the type that it would have in a config file: a path becomes a string."""
     if isinstance(value, list | tuple):
         return [_as_in_toml(item) for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value

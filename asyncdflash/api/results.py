@@ -1,4 +1,4 @@
-"""What the API returns. These outlast changes to the trainer's own types, and need no torch."""
+"""The API's results. They stay the same when the trainer's own types change, and need no torch."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,6 +7,8 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class TrainResult:
+    """What `train` returns: where the drafter is, how good it is, and how to serve it."""
+
     drafter: Path
     steps: int
     acceptance_length: float | None  # held-out; None if nothing was held out
@@ -17,6 +19,8 @@ class TrainResult:
 
 @dataclass(frozen=True, kw_only=True)
 class WarmupResult:
+    """What `warmup` returns: the bundle's key, and whether the cache already held it."""
+
     key: str
     cache: str  # "hit" or "miss"
     graphs: int
@@ -25,6 +29,8 @@ class WarmupResult:
 
 @dataclass(frozen=True, kw_only=True)
 class EvalResult:
+    """What `evaluate` returns: how the drafter did in real speculative decoding."""
+
     acceptance_length: float | None  # None if every answer ended at its first token
     lookup_acceptance_length: float | None
     acceptance_by_slot: list[float]

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 
 def blocking(start: Callable[P, Call[T]]) -> Callable[P, T]:
+    """Make the function that starts the call and blocks until it has a result."""
+
     def function(*arguments: P.args, **options: P.kwargs) -> T:
         call = start(*arguments, **options)
         try:
@@ -34,6 +36,8 @@ def blocking(start: Callable[P, Call[T]]) -> Callable[P, T]:
 
 
 def awaitable(start: Callable[P, Call[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """Make the coroutine function that starts the call and leaves the event loop free."""
+
     async def function(*arguments: P.args, **options: P.kwargs) -> T:
         call = start(*arguments, **options)
         try:

@@ -24,7 +24,7 @@ class RunError(Error):
 
 
 class Interrupted(Error):
-    """The run stopped because a signal asked it to."""
+    """The run stopped because a signal asked it to. Its status is 128 plus the signal's number."""
 
     def __init__(self, number: int, message: str) -> None:
         super().__init__(f"stopped by {signal.Signals(number).name}: {message}")
@@ -35,7 +35,7 @@ class Interrupted(Error):
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote in one of ours."""
+    """Return an error's class and first line, which is short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 

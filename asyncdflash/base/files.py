@@ -14,7 +14,7 @@ PARTIAL = ".asyncdflash-partial"  # ends the name of a file that is being writte
 
 
 def expanded(path: Path | str) -> Path:
-    """The path with a leading `~` expanded as a shell would, unless it exists only as typed."""
+    """Expand a leading `~` as a shell would, unless the path exists only as it was typed."""
     meant = Path(os.path.expanduser(path))
     if os.path.exists(path) and not os.path.exists(meant):
         log.warning("using %s, as there is no %s", os.path.abspath(path), meant)

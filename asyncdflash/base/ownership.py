@@ -1,7 +1,9 @@
-"""The signs by which the trainer's files are told from other people's files of the same names.
+"""Tells the trainer's files from other people's files of the same names.
 
-`asyncdflash_cache.ownership` has the rule that these serve. A sign is in a file's own content, so
-it survives a move or a copy, and it holds for what every release has written.
+We replace or delete only what we can tell that we wrote; `asyncdflash_cache.ownership` enforces
+that rule. A *sign* is a function that says whether the file at a path is ours. Those here go by a
+file's own content, so they survive a move or a copy, and they hold for what every release has
+written. A sign may raise on a file that it cannot parse, which counts as no.
 """
 
 import re
@@ -37,12 +39,12 @@ _CARD_WITHOUT_CHECKSUM = re.compile(
 
 
 def require_ours(signs: Mapping[Path, Sign], cure: str) -> None:
-    """Raise `InputError`, naming the paths, unless each is free or bears its sign."""
+    """Raise `InputError`, naming the paths, unless each is free or holds a file of ours."""
     ownership.require_ours(signs, cure, InputError)
 
 
 def never(_: Path) -> bool:
-    """The sign of a place at which nothing of ours can be."""
+    """Say no: this is the sign for a path at which nothing of ours can be."""
     return False
 
 
@@ -63,12 +65,12 @@ def _json(path: Path) -> Any:
 
 
 def _with_fields(*names: str) -> Sign:
-    """The sign of a versioned JSON object that has these fields."""
+    """Make the sign of a JSON object that has a `format` and these fields."""
     return lambda path: type((values := _json(path))["format"]) is int and {*names} <= {*values}
 
 
 def _holding_only(*names: str) -> Sign:
-    """The sign of a folder with no files but these and our unfinished writes."""
+    """Make the sign of a folder with no files but these and our unfinished writes."""
     return lambda path: all(
         one.name in names or one.name.endswith(PARTIAL) for one in path.iterdir()
     )
@@ -87,13 +89,13 @@ holds_only_a_checkpoint = _holding_only(
 
 
 def is_config(path: Path) -> bool:
-    """A resolved config states its format and has every section."""
+    """Whether this is a run's config.toml, which states its format and has every section."""
     sections = {"format", "seed", "target", "drafter", "data", "train", "workers", "compile"}
     return sections <= tomllib.loads(_head(path, path.stat().st_size).decode()).keys()
 
 
 def is_metrics(path: Path) -> bool:
-    """The log's first line is an event or a step of ours, unless a crash tore it."""
+    """Whether a log's first line is an event or a step of ours, even one that a crash tore."""
     line, whole, _ = _head(path).partition(b"\n")
     if not whole and _begins(path, b'{"event":"start","after_step":'):
         return True
@@ -102,38 +104,38 @@ def is_metrics(path: Path) -> bool:
 
 
 def is_traceback(path: Path) -> bool:
-    """Ours pass through our own source. A full disk may have left one empty."""
+    """Whether a traceback passes through our source. A full disk may have left ours empty."""
     return not (text := _head(path)) or bool(re.search(rb'File ".*asyncdflash/[\w/]+\.py"', text))
 
 
 def is_reserve(path: Path) -> bool:
-    """The room that is kept for a summary holds only zeros."""
+    """Whether this is the file of zeros that keeps room on the disk for a run's summary."""
     return not _head(path).strip(b"\0")
 
 
 def is_timeline(path: Path) -> bool:
-    """A timeline begins by naming our first worker."""
+    """Whether this is our timeline, which begins by naming the first target worker."""
     return _begins(path, b'[{"ph":"M","name":"thread_name","pid":0,"tid":0,"args":{"name":"target-')
 
 
 def is_tracker_log(path: Path) -> bool:
-    """A log has our heading or, from before logs had one, only what our tracker's process said."""
+    """Whether a log has our heading or, if it is from before the heading, a tracker's words."""
     text = _head(path)
     return not text or bool(re.search(rb"asyncdflash[ /]tracker|^wandb: |tensorflow/", text, re.M))
 
 
 def is_prompt_list(path: Path) -> bool:
-    """The list of the prompts that a run trained on begins with our name."""
+    """Whether this is our list of the prompts that a run trained on, going by its heading."""
     return _head(path, len(PROMPTS_HEADING)) == PROMPTS_HEADING
 
 
 def is_report(path: Path) -> bool:
-    """Our page has our name in its title."""
+    """Whether this is our report, which has our name in its title."""
     return " · asyncdflash</title>".encode() in _head(path)
 
 
 def is_checkpoint(path: Path) -> bool:
-    """A checkpoint is known by either of its files, since the other may be damaged."""
+    """Whether a folder is a checkpoint. Either file will do, since the other may be damaged."""
     marks = {"checkpoint.json": b'"record_sha256"', "state.safetensors": b'{"feature_scale":'}
     return not any(path.iterdir()) or any(
         (path / name).is_file() and mark in _head(path / name) for name, mark in marks.items()
@@ -141,7 +143,10 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def is_generate_folder(path: Path) -> bool:
-    """`generate` keeps a state, a journal and a lock. It writes the state before any reply."""
+    """Whether this is `generate`'s working folder, with only its state, journal and lock.
+
+    The state is written before any reply, so a journal with no state beside it must be empty.
+    """
     journal = _is_journal if (path / "state.json").exists() else is_lock
     signs = {"state.json": _is_generate_state, "journal": journal, "lock": is_lock}
     return _holding_only(*signs, ".state.json.partial")(path) and not any(
@@ -150,18 +155,18 @@ def is_generate_folder(path: Path) -> bool:
 
 
 def _is_journal(path: Path) -> bool:
-    """A line is keyed by the number of a row or a made-up prompt, unless a crash tore it."""
+    """Whether the first line is keyed by a row's or a made-up prompt's number, or is torn."""
     line, whole, _ = _head(path).partition(b"\n")
     return bool(re.match(rb'\{"(prompt )?\d', line)) if whole else _begins(path, b'{"')
 
 
 def with_checksum(card: str) -> str:
-    """A model card with a last line by which any later edit shows."""
+    """Add a last line to a model card, with a checksum by which any later edit shows."""
     return f"{card}\n<!-- asyncdflash card, format 1, {zlib.crc32(card.encode()):08x} -->\n"
 
 
 def is_card(path: Path) -> bool:
-    """A model card is ours only for as long as nobody has edited it."""
+    """Whether this is a model card that we wrote and that nobody has edited since."""
     text = _head(path).decode()
     return text == with_checksum(text.rpartition("\n<!--")[0]) or bool(
         _CARD_WITHOUT_CHECKSUM.fullmatch(text)
@@ -169,7 +174,10 @@ def is_card(path: Path) -> bool:
 
 
 def is_drafter_config(path: Path) -> bool:
-    """Ours has our section. transformers keeps that when it saves a drafter, and adds its own."""
+    """Whether a drafter's config.json has our section and was not saved again by transformers.
+
+    transformers keeps our section when it saves a drafter, and adds its own version.
+    """
     values = _json(path)
     return "format" in values["asyncdflash"] and "transformers_version" not in values
 
@@ -183,7 +191,9 @@ def has_drafter_tensors(path: Path) -> bool:
 
 
 def drafter_signs(folder: Path, lone_weights: Sign) -> dict[Path, Sign]:
-    """The signs for all that an export to `folder` would replace, or would be loaded in its place.
+    """Give the signs of the files that an export to `folder` would replace.
+
+    Other weights there, which a server might load in place of ours, are never ours.
 
     Weights are known by the config beside them. An export that was killed may have left them with
     none, and then `lone_weights` decides.

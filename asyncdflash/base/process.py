@@ -1,4 +1,4 @@
-"""A process that is ours alone: how one is started, set up and ended."""
+"""Starts, sets up and ends our own processes. None of this is for a process that a user owns."""
 
 import faulthandler
 import gc
@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 
 def import_path() -> dict[str, str]:
-    """The environment variable that gives another Python this one's import path."""
+    """Return the environment variable that gives another Python this one's import path."""
     return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
@@ -29,7 +29,7 @@ def start_module(
 
 
 def set_up() -> None:
-    """Call it before torch is imported."""
+    """Set up crash dumps, the collector, the allocator and SIGTERM, before torch is imported."""
     faulthandler.enable()
     # torch and transformers make millions of objects that never die. Looking for cycles among
     # them every 700 allocations, and again at exit, costs seconds.
@@ -42,7 +42,7 @@ def set_up() -> None:
 
 
 def quieten_libraries() -> None:
-    """Their bars and advice would bury ours. A user's own settings win."""
+    """Hide the libraries' bars and advice, which would bury ours. A user's own settings win."""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
@@ -72,10 +72,11 @@ def how_it_ended(status: int) -> str:
 
 
 def end(status: int) -> NoReturn:
+    """End this process with the status, without the slow or unsafe parts of a normal exit."""
     if status:
         # A worker stuck in torch or in a collective would block a normal exit, or abort it.
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
-    gc.freeze()
+    gc.freeze()  # Collecting torch's objects at exit would take seconds.
     sys.exit(status)

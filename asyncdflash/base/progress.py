@@ -15,6 +15,8 @@ SECONDS_BETWEEN_LINES = 10.0
 
 
 class Phase:
+    """One long stretch of work, such as tokenising, and how much of it is done."""
+
     def __init__(self, name: str, total: int | None, unit: str, done: int) -> None:
         self.name, self.total, self.unit, self.done = name, total, unit, done
         self.note = ""
@@ -22,7 +24,7 @@ class Phase:
         self._last_line = time.monotonic()
 
     def advance(self, count: int = 1, note: str = "", quietly: bool = False) -> None:
-        """Count work done, per batch; `quietly` if the caller logs lines of its own."""
+        """Count a batch of work as done. Pass `quietly` if the caller logs lines of its own."""
         self.done += count
         self.note = note
         now = time.monotonic()
@@ -33,6 +35,7 @@ class Phase:
 
     @property
     def count(self) -> str:
+        """The work done in words, such as `12/100 steps`."""
         count = f"{self.done:,}" if self.total is None else f"{self.done:,}/{self.total:,}"
         return f"{count} {self.unit}"
 
@@ -42,6 +45,7 @@ class Phase:
 
 @contextmanager
 def phase(name: str, total: int | None = None, unit: str = "", done: int = 0) -> Iterator[Phase]:
+    """Log the start and the end of a phase, and yield it so that the caller can advance it."""
     current = Phase(name, total, unit, done)
     log.info("%s", name, extra={"phase": current})
     try:

@@ -1,1 +1,1 @@
-"""`doctor`: whether this machine can train, found with no network and no weights."""
+"""The `doctor` command's checks of whether this machine can train, with no network or weights."""

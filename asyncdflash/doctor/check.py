@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Check:
-    """What was found. The detail of a failure ends with its cure."""
+    """The outcome of one check. The detail of a failure ends with its cure."""
 
     name: str
     status: Literal["passed", "failed", "skipped"]
@@ -14,5 +14,5 @@ class Check:
 
 
 def judged(name: str, found: str, faults: list[str]) -> Check:
-    """A check that passes with what was `found`, unless there are faults."""
+    """Make a check that fails with the faults or, with none, passes with what was `found`."""
     return Check(name, "failed", ". ".join(faults)) if faults else Check(name, "passed", found)

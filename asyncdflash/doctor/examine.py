@@ -22,7 +22,11 @@ from asyncdflash.plan.planner import plan_machine
 
 
 def examine(target: str | None) -> Iterator[Check]:
-    """With a target, also whether its default run fits, and the steps use its kinds of layer."""
+    """Yield each check in turn.
+
+    With a target, it also checks that a default run on it fits, and the trial steps use that
+    target's kinds of layer.
+    """
     config = load_config(flags={"target.model": _folder_of(target)}) if target else Config()
     like = _model_config(config) if target else None
     driver, gpus = machine.find_gpus()
@@ -40,7 +44,7 @@ def examine(target: str | None) -> Iterator[Check]:
     yield machine.check_memory(gpus, plan)
     yield machine.check_disk(config, plan)
     yield from _steps(like, list(gpus) or ["cpu"], can_compile=compiler.status == "passed")
-    # Last, since it takes the cards for this process, and some allow only one.
+    # This comes last since it opens the GPUs here, and a GPU may allow only one process.
     yield machine.check_peers(gpus)
 
 
@@ -69,13 +73,14 @@ def _steps_in(folder: Path, like: Any, devices: list[str]) -> Iterator[Check]:
 
 
 def _reference(like: Any, folder: Path) -> tuple[Config, Trial]:
-    with silence():  # It would tell of a run that the user did not ask for.
+    """Make a small target like the config `like`, and take the eager steps on the CPU."""
+    with silence():  # The log would tell of a run that the user did not ask for.
         config = save_target(like, folder)
         return config, take_steps(on_device(config, "cpu", compiled=False))
 
 
 def _folder_of(target: str) -> str:
-    """A hub name is looked for only among the files that have been downloaded."""
+    """Find the target's folder. A hub name is looked for only among the downloaded files."""
     if expanded(target).exists():
         return target
     try:

@@ -1,4 +1,4 @@
-"""The checks that take no steps: the compilers, the driver, the cards, memory and disk."""
+"""The checks that take no training steps: the compilers, the driver, the GPUs, memory and disk."""
 
 import itertools
 import math
@@ -20,19 +20,19 @@ from asyncdflash.plan.gpus import Gpu, visible_gpus
 from asyncdflash.plan.placement import gb
 from asyncdflash.plan.planner import Plan
 
-_LEAST_BYTES = 2 * 2**30  # of any memory or disk, whatever the target
+_LEAST_BYTES = 2 * 2**30  # the least free memory or disk that passes, whatever the target
 _NO_DRIVER = pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED
 _INSTALL_TORCH = "Install a CUDA build of torch that suits it"
 
 
 def check_compiler(cuda: bool) -> Check:
-    """Whether the programs that compiling calls are there. The steps then try them."""
+    """Check that the programs which compiling calls are there. The steps then try them."""
     found = "a C++ compiler and Python's headers" + ", with a C compiler and Triton" * cuda
     return judged("compiler", found, toolchain.missing(cuda))
 
 
 def find_gpus() -> tuple[Check, dict[str, Gpu]]:
-    """The check of the NVIDIA driver, and the cards that torch can use through it."""
+    """Check the NVIDIA driver. Returns that check, and the GPUs that torch can use."""
     cure = f"{_INSTALL_TORCH}, or update the driver"
     try:
         pynvml.nvmlInit()
@@ -62,7 +62,7 @@ def find_gpus() -> tuple[Check, dict[str, Gpu]]:
 
 
 def check_gpus(gpus: Mapping[str, Gpu]) -> Check:
-    """Whether each card computes in bf16, and this torch has kernels for it."""
+    """Check that each GPU computes in bf16, and that this torch has kernels for it."""
     if not gpus:
         return Check("cards", "skipped", "there is no GPU that torch can use")
     found, faults = [], []
@@ -79,7 +79,7 @@ def check_gpus(gpus: Mapping[str, Gpu]) -> Check:
 
 
 def check_memory(gpus: Mapping[str, Gpu], plan: Plan | None) -> Check:
-    """Whether the host and the cards have room. A plan has been held against the cards already."""
+    """Check for free memory. Making the plan has already checked that the run fits the GPUs."""
     free = {"the host": psutil.virtual_memory().available}
     free |= {device: gpu.free for device, gpu in gpus.items()}
     needed = dict.fromkeys(free, _LEAST_BYTES)
@@ -98,7 +98,7 @@ def check_memory(gpus: Mapping[str, Gpu], plan: Plan | None) -> Check:
 
 
 def check_peers(gpus: Mapping[str, Gpu]) -> Check:
-    """Whether a copy between each pair of cards arrives whole. Some boards corrupt direct ones."""
+    """Check that a copy between any two GPUs arrives whole. Some boards corrupt direct copies."""
     pairs = list(itertools.permutations(gpus, 2))
     if not pairs:
         return Check("peer access", "skipped", "there are fewer than two GPUs")
@@ -122,7 +122,7 @@ def _arrives(source: str, destination: str) -> bool:
 
 
 def check_disk(config: Config, plan: Plan | None) -> Check:
-    """Whether there is room for the cache, for temporary files and, with a plan, for the run."""
+    """Check for room for the cache, for temporary files and, with a plan, for the checkpoints."""
     places = [
         (config.cache.folder, "the cache", _LEAST_BYTES, "point ASYNCDFLASH_CACHE_DIR"),
         (Path(tempfile.gettempdir()), "temporary files", _LEAST_BYTES // 4, "point TMPDIR"),

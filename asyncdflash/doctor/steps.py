@@ -1,6 +1,6 @@
-"""Holds each device's compiled steps against the CPU's eager ones.
+"""Compares a few compiled training steps on each device with the same steps, eager, on the CPU.
 
-Each GPU has a process of its own, in which it is cuda:0. So cards of one kind compile only once.
+Each GPU has a process of its own, in which it is cuda:0, so GPUs of one kind compile only once.
 """
 
 import logging
@@ -32,7 +32,7 @@ _CURE = (
 
 
 def check_steps(config: Config, expected: Trial, devices: list[str], folder: Path) -> list[Check]:
-    """A check for each device. They all run at once, and keep their files in `folder`."""
+    """Return a check for each device. They all run at once, and keep their logs in `folder`."""
     names = [""] if devices == ["cpu"] else visible_names()
     config, checks = on_device(config, devices[0], compiled=True), []
     with ExitStack() as stack, phase("compiling and stepping", len(devices), "devices") as progress:
@@ -52,7 +52,7 @@ def check_steps(config: Config, expected: Trial, devices: list[str], folder: Pat
 
 
 def compare(name: str, found: Trial, expected: Trial) -> Check:
-    """Hold every step's loss and gradient norm, and every tensor's gradients, against the CPU's."""
+    """Compare each step's loss and gradient norm, and each tensor's gradients, with the CPU's."""
     by_tensor = [_error(found.gradients[key], one) for key, one in expected.gradients.items()]
     errors = {
         "loss": (torch.tensor(found.losses) / torch.tensor(expected.losses) - 1).abs(),

@@ -1,4 +1,4 @@
-"""The installed packages, read from their metadata so that a broken one can still be named."""
+"""Checks the installed packages by their metadata, so that even a broken one can be named."""
 
 import platform
 from importlib import metadata
@@ -12,13 +12,13 @@ _ABSENT = "(not installed)"
 
 
 def versions() -> str:
-    """Ours, torch's and transformers', as `--version` prints them."""
+    """Name our version, torch's and transformers', as `--version` prints them."""
     names = "asyncdflash", "torch", "transformers"
     return ", ".join(f"{name} {_version(name)}" for name in names)
 
 
 def check_versions() -> Check:
-    """Whether each dependency is one that we accept. A bare checkout has no list of those."""
+    """Check each dependency's version. A checkout that is not installed has no list of them."""
     faults = []
     listed = metadata.requires("asyncdflash") if _version("asyncdflash") != _ABSENT else None
     for wanted in map(Requirement, listed or []):

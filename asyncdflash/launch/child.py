@@ -1,4 +1,4 @@
-"""A launched process: it takes its job from its parent, and sends back all that it would show."""
+"""One launched process. It takes its job from its parent, and sends back all that it would show."""
 
 import logging
 import os
@@ -19,17 +19,19 @@ from asyncdflash.base.logs import LineStream, logging_to
 from asyncdflash.config import Config
 from asyncdflash.launch.messages import SOCKET, Ended, Logged, Printed, Warned
 
+# The attributes of a log record that the live view reads.
 _FOR_THE_VIEW = ("phase", "entries", "step")
 
 
 class _Parent(logging.Handler):
-    """The way to the parent, for the log, the warnings and standard error."""
+    """The connection to the parent, which carries the log, the warnings and standard error."""
 
     def __init__(self, connection: Connection, rank: int) -> None:
         super().__init__()
         self._connection, self._rank = connection, rank
 
     def send(self, message: object) -> None:
+        """Send one whole message, from any thread. It is dropped if the parent has gone."""
         assert self.lock
         # A signal's handler may raise, and half a message would garble the rest.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
@@ -40,6 +42,7 @@ class _Parent(logging.Handler):
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Send a log record, unless the first process says the same for the whole run."""
         extra = {name: getattr(record, name) for name in _FOR_THE_VIEW if hasattr(record, name)}
         # The first process speaks for the run. The others add their warnings and their devices.
         watched = any(entry.get("event") == "monitor" for entry in extra.get("entries", ()))
@@ -48,12 +51,13 @@ class _Parent(logging.Handler):
             self.send(Logged(record.name, record.levelno, record.getMessage(), extra, phase_id))
 
     def warn(self, text: object, category: type[Warning], file: str, line: int, *_: Any) -> None:
+        """Send a Python warning. This takes the place of `warnings.showwarning`."""
         built_in = next(base for base in category.__mro__ if base.__module__ == "builtins")
         self.send(Warned(str(text), built_in, file, line))
 
 
 def _obey(connection: Connection, folder: Path) -> None:
-    """Any message from the parent asks for a stop. When the parent has gone, so does this."""
+    """Stop when the parent sends any message, and die when the parent has gone."""
     with suppress(EOFError, OSError):
         while connection.recv():
             process.stop_self()
@@ -61,6 +65,7 @@ def _obey(connection: Connection, folder: Path) -> None:
 
 
 def _vanish(folder: Path) -> NoReturn:
+    """Remove the launch's folder, which a dead parent cannot, and kill this process."""
     shutil.rmtree(folder, ignore_errors=True)
     process.kill_own_group()  # The launcher gave this process a group of its own.
     os._exit(1)

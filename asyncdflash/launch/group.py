@@ -40,6 +40,7 @@ def run_group(
 ) -> dict[int, Ended]:
     """Run a process in each environment. Returns how each ended, by rank, in order of ending.
 
+    Each is sent the `request`, and `show` gets the rank and the message of all that they send back.
     Once `signals` has received one, they are asked to stop, and have as long as they need.
     """
     with ExitStack() as stack:
@@ -93,6 +94,7 @@ def run_group(
 
 
 def _death(status: int) -> RunError:
+    """Make the error for a process that ended without a last message."""
     hint = ", as when the host runs out of memory" if status == -signal.SIGKILL else ""
     if status >= 0:
         hint = "; its reason may be above"
@@ -103,14 +105,18 @@ def _death(status: int) -> RunError:
 def _started(
     folder: Path, environments: list[dict[str, str]]
 ) -> Iterator[Callable[[], dict[int, int]]]:
-    """Gives a way to ask for the statuses of those that have exited. The rest die at the end."""
+    """Start the processes, and yield a function that gives the statuses of those that exited.
+
+    Any that still run at the end are killed.
+    """
     size = len(environments)
     shared = import_path() | {"WORLD_SIZE": str(size)}
     shared |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
     meeting = f"file://{folder / 'store'}?world_size={size}"
-    # It would log each failure, which the caller reports in its own words.
+    # The launcher would log each failure, which the caller reports in its own words.
     logging.getLogger(elastic.api.__name__).disabled = True
-    # On the main thread it would take the signals over. Each process gets a session of its own.
+    # On the main thread the launcher would replace our signal handlers, so it runs on another.
+    # It gives each process a session of its own.
     with ThreadPoolExecutor(1) as thread:
         started = thread.submit(
             elastic.start_processes,

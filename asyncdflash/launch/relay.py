@@ -13,17 +13,18 @@ from asyncdflash.runtime.signals import NOTICE
 
 
 class Relay:
-    """One voice for all the processes of a launch."""
+    """Passes the messages of a launch's processes on to this process's log and standard error."""
 
     def __init__(self, gpus_each: int) -> None:
         self._gpus_each = gpus_each
-        # Who first said each line. This process gives its own notice of a signal.
+        # The job and rank that first said each line. This process logs NOTICE itself.
         self._said: dict[str, tuple[str, int]] = {NOTICE: ("", 0)}
         self._phases: dict[int | None, Phase] = {}
         self._monitors: dict[int, Entry] = {}
 
     def show(self, job: str, rank: int, message: Logged | Printed | Warned) -> None:
         """Pass one message on, unless another process has said the same."""
+        # The live view's records are updates, so a repeated text must still get through.
         drawn = isinstance(message, Logged) and message.extra and message.level < logging.WARNING
         if not drawn and self._said.setdefault(message.text, (job, rank)) != (job, rank):
             return
@@ -37,8 +38,9 @@ class Relay:
             logger.log(message.level, "%s%s", source, message.text, extra=extra)
 
     def _extra(self, rank: int, message: Logged) -> dict[str, Any]:
+        """Rebuild the attributes that the live view reads, as a lone process would log them."""
         if arrived := message.extra.get("phase"):
-            # The view knows a phase by its identity.
+            # The view needs the same object in every record of a phase, and each arrives as a copy.
             phase = self._phases.setdefault(message.phase_id, arrived)
             vars(phase).update(vars(arrived))
             if phase.ended:
@@ -56,7 +58,7 @@ class Relay:
         return {"entries": entries}
 
     def _all_devices(self) -> Entry:
-        """The latest figures of every process, under the names that the machine gives its GPUs."""
+        """Merge every process's latest readings, with the GPUs numbered as on the whole machine."""
         workers: Entry = {}
         gpus: Entry = {}
         for rank, monitor in sorted(self._monitors.items()):

@@ -46,7 +46,7 @@ def train(config: Config, out: Path) -> Trained | None:
 
 
 def _may_be_several(config: Config) -> bool:
-    """False where that is plain without a plan, which `train` would only make again."""
+    """Whether the run might use several processes. If not, no plan is needed to know it."""
     workers = config.workers
     if workers.processes:
         return workers.processes > 1
@@ -54,6 +54,7 @@ def _may_be_several(config: Config) -> bool:
 
 
 def _launch(config: Config, out: Path, plan: Plan, signals: Signals) -> Trained:
+    """Prepare the run in one child process, then train in `plan.processes` of them."""
     count, names = plan.processes, visible_names() if plan.gpus else []
     folder, each = RunFolder(out), len(names) // count
     relay = Relay(each)
@@ -77,7 +78,7 @@ def _launch(config: Config, out: Path, plan: Plan, signals: Signals) -> Trained:
 
 
 def _in_one(config: Config, plan: Plan) -> Config:
-    """The config of one process that has the devices of them all."""
+    """Return the config with which one process would use the devices of them all."""
     placements = plan.machine_placements if plan.gpus else [plan.placement]
     return _with_workers(
         config,
@@ -99,6 +100,7 @@ def _raise_the_cause(ended: dict[int, Ended], signals: Signals, run: RunFolder) 
     ]
     if not failures:
         return
+    # A process's own error comes before an echo of another's, and a failure before a stop.
     *_, rank, error = min(failures)
     if isinstance(error, Interrupted):
         # They are always asked to stop with SIGTERM, whichever signal this process got.
@@ -111,7 +113,7 @@ def _raise_the_cause(ended: dict[int, Ended], signals: Signals, run: RunFolder) 
 
 
 def _record_the_cause(run: RunFolder, error: str, traceback: str) -> None:
-    """The first process wrote the summary, and knew only that it had lost another."""
+    """Put the real error into the summary, whose author knew only that it had lost a process."""
     if is_foreign(run.summary, is_summary) or is_foreign(run.traceback, is_traceback):
         return
     with suppress(OSError, ValueError):

@@ -1,4 +1,4 @@
-"""`report`: one HTML page about a run, with no script and nothing to fetch."""
+"""The `report` command's work: one HTML page about a run, with no script and nothing to fetch."""
 
 from asyncdflash.report.page import Reported, write_report
 

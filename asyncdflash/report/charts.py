@@ -15,6 +15,8 @@ _TICKS = 4
 
 @dataclass(frozen=True)
 class Line:
+    """One line of a chart, in the picture's coordinates."""
+
     name: str
     path: str
     dots: list[tuple[float, float, str]]  # x, y, and what hovering says
@@ -22,6 +24,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
+    """A chart's lines, and the position and label of each tick on its axes."""
+
     lines: list[Line]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
@@ -29,6 +33,8 @@ class Chart:
 
 @dataclass(slots=True)
 class _Bucket:
+    """The values of some neighbouring steps, which are drawn as one point."""
+
     step: int = 0  # the last
     count: int = 0
     total: float = 0.0
@@ -36,6 +42,7 @@ class _Bucket:
     peak: float = -math.inf
 
     def add(self, step: int, count: int, total: float, weight: float, peak: float) -> None:
+        """Take in a value, or another bucket's fields."""
         self.step, self.count, self.peak = step, self.count + count, max(self.peak, peak)
         self.total, self.weight = self.total + total, self.weight + weight
 
@@ -48,7 +55,7 @@ class Series:
         self._width = 1
 
     def add(self, step: int, value: float, weight: float = 1.0) -> None:
-        """A mean is the sum of the values over the sum of the weights."""
+        """Add a step's value. A mean is the sum of the values over the sum of the weights."""
         buckets = self._buckets
         if not buckets or buckets[-1].count == self._width:
             if len(buckets) == _MOST_POINTS:
@@ -80,11 +87,11 @@ class Series:
         return max((one.peak for one in self._buckets), default=None)
 
     def means(self, scale: float = 1.0) -> list[Point]:
-        """A point for the mean of each run of neighbours."""
+        """Return a point for the mean of each group of neighbouring steps."""
         return [(one.step, scale * one.total / one.weight) for one in self._buckets if one.weight]
 
     def peaks(self) -> list[Point]:
-        """A point for the largest of each run of neighbours."""
+        """Return a point for the largest value in each group of neighbouring steps."""
         return [(one.step, one.peak) for one in self._buckets]
 
 
@@ -96,7 +103,10 @@ def chart(
     ceiling: float | None = None,
     unit: str = "",
 ) -> Chart | None:
-    """Over steps. What lies above `ceiling` leaves the top of the picture."""
+    """Lay the named lines out over the steps, or return None if none has a point.
+
+    A value above `ceiling` goes off the top of the picture.
+    """
     series = {name: points for name, points in series.items() if points}
     if not series:
         return None
@@ -132,7 +142,7 @@ def chart(
 
 
 def _pitch(span: float) -> float:
-    """A round distance between ticks."""
+    """Choose a round distance between ticks."""
     rough = (span if span > 1e-6 else 1.0) / (_TICKS + 1)
     power = 10.0 ** math.floor(math.log10(rough))
     return next(power * times for times in (1, 2, 5, 10) if power * times >= rough)

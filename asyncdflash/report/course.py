@@ -10,7 +10,8 @@ from asyncdflash.run.history import Entry, device_use, step_of
 
 _RECENT_STEPS = 20
 _MOST_EVENTS = 100
-_KINDS = ("routine", "trouble", "beginning")  # in a long list, each makes way for the next
+# When there are too many events, those of an earlier kind here are left out first.
+_KINDS = ("routine", "trouble", "beginning")
 
 
 class Event(NamedTuple):
@@ -33,7 +34,7 @@ class Device:
 
 
 class Course:
-    """All that the page shows of the log. `served_step` is the one in the drafter's folder."""
+    """All that the page shows from the log. `served_step` is the step in the drafter's folder."""
 
     def __init__(self, served_step: int | None) -> None:
         self.loss, self.throughput, self.acceptance = Series(), Series(), Series()
@@ -47,7 +48,7 @@ class Course:
 
     @property
     def events(self) -> list[Event]:
-        """All but the measurements, as far as there is room, in the order of the steps."""
+        """The events to list, in the order of the steps. A long list keeps the weightier kinds."""
         return sorted(event for _, _, event in self._events)
 
     def add(self, entry: Entry) -> None:
@@ -85,7 +86,7 @@ class Course:
 
 
 def _told(entry: Entry) -> tuple[str, str]:
-    """What happened, and its kind."""
+    """Put an event into words, and give its kind."""
     match name := entry["event"]:
         case "start" | "resume":
             verb = "Started" if name == "start" else "Resumed"

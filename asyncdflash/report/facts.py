@@ -1,4 +1,4 @@
-"""What a run's folder says, whether the run is live, was killed or has ended."""
+"""Reads what the report needs from a run's folder, whether the run is live, killed or ended."""
 
 import tomllib
 from collections.abc import Iterator
@@ -34,11 +34,15 @@ class Ending(BaseModel):
 
 
 class Block(BaseModel):
+    """One verification in a sample answer: the accepted draft, then the target's own token."""
+
     drafted: str
     target: str
 
 
 class SampleAnswer(BaseModel):
+    """The held-out answer in `sample.json`, split into its blocks."""
+
     step: int
     prompt: str
     first: str
@@ -47,6 +51,8 @@ class SampleAnswer(BaseModel):
 
 @dataclass(frozen=True)
 class Facts:
+    """All that the report has read from a run's folder."""
+
     run: RunFolder
     target: str
     config: dict[str, Any]

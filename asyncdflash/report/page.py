@@ -1,4 +1,4 @@
-"""Filling the template in, and writing the page."""
+"""Fills the report's template in, and writes the page."""
 
 import time
 from dataclasses import dataclass
@@ -21,7 +21,8 @@ from asyncdflash.run.card import serving_commands
 from asyncdflash.run.figures import Figures
 from asyncdflash.run.folder import RunFolder
 
-_OPENING = 0.03  # the share of a run whose loss would flatten the rest of the chart
+# The loss chart is scaled without this first share of the run, which would flatten the rest.
+_OPENING = 0.03
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,18 @@ from typing import Any, NamedTuple, Self
 
 NEW_TOKENS = 128  # the most that a held-out answer has
 FEWEST_PROMPTS = 8  # under this, even the error is too uncertain to go by
-_LOOP_RUN = 8  # tokens
+# An answer loops if more than this share of its runs of this many tokens repeat an earlier run.
+_LOOP_RUN = 8
 _LOOP_SHARE = 1 / 3
-_INFLATED = 1.05
-_GAIN = 1.02
+_INFLATED = 1.05  # loops are named if they raise the acceptance length by more than this factor
+_GAIN = 1.02  # a warm start must raise it by at least this factor
 
 
 class Answer(NamedTuple):
-    """One answer, with the tokens that each verification commits under each kind of drafting."""
+    """One answer's tokens, and how many of them each verification committed.
+
+    `rounds` has those counts with the drafter, and `lookup_rounds` with prompt lookup in its place.
+    """
 
     tokens: Sequence[int]
     rounds: Sequence[int]
@@ -38,7 +42,7 @@ class Figures:
         return cls(**{name: getattr(holder, name) for name in cls.__dataclass_fields__})
 
     def comparisons(self) -> list[str]:
-        """The phrases that put the acceptance length in proportion."""
+        """Put the known figures that the acceptance length is compared with into words."""
         known = {
             "standard error": self.acceptance_error,
             "prompt lookup": self.lookup_acceptance_length,
@@ -48,7 +52,11 @@ class Figures:
 
 
 def judge(answers: Sequence[Answer], initial: float | None = None, warm: bool = False) -> Figures:
-    """Pool the answers. `initial` is the figure that a run began with, from a drafter if `warm`."""
+    """Pool the answers into figures, and add a finding for each reason to doubt them.
+
+    `initial` is the acceptance length before the first step, and `warm` says whether the run began
+    from an existing drafter.
+    """
     lookup = pooled([answer.lookup_rounds for answer in answers])
     answers = [answer for answer in answers if answer.rounds]
     if (length := pooled([answer.rounds for answer in answers])) is None:
@@ -76,7 +84,7 @@ def judge(answers: Sequence[Answer], initial: float | None = None, warm: bool = 
 def apart(
     answers: Sequence[Answer], entries: Sequence[int], names: Sequence[str]
 ) -> dict[str, dict[str, Any]]:
-    """The figures of each source, by its name. `entries` has each answer's place in `names`."""
+    """Give each data source's figures, by name. `entries` has each answer's index in `names`."""
     sources = {}
     for entry, name in enumerate(names):
         own = [answer for answer, at in zip(answers, entries, strict=True) if at == entry]
@@ -91,7 +99,7 @@ def apart(
 
 
 def against_lookup(length: float, lookup: float | None) -> list[str]:
-    """The finding, if the drafter is no better than prompt lookup."""
+    """Return a finding if the drafter is no better than prompt lookup, and otherwise none."""
     if lookup is None or length > lookup:
         return []
     return [
@@ -101,7 +109,7 @@ def against_lookup(length: float, lookup: float | None) -> list[str]:
 
 
 def pooled(rounds: Sequence[Sequence[int]]) -> float | None:
-    """The tokens committed per verification, over all the answers' rounds."""
+    """Return the tokens committed per verification over all the answers, or None with no round."""
     count = sum(map(len, rounds))
     return sum(map(sum, rounds)) / count if count else None
 

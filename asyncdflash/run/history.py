@@ -1,4 +1,4 @@
-"""Reading `metrics.jsonl`, for a resume, the live view, the trackers and the report."""
+"""Reads `metrics.jsonl`, for a resume, the live view, the trackers and the report."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ Entry = dict[str, Any]
 
 
 def entries(lines: Iterable[bytes]) -> Iterator[Entry]:
-    """Less any line that a kill has torn, or that is still being written."""
+    """Parse the log's lines, and skip any that a kill has torn or that is still being written."""
     for line in lines:
         try:
             entry = orjson.loads(line)
@@ -23,18 +23,19 @@ def entries(lines: Iterable[bytes]) -> Iterator[Entry]:
 
 
 def read_entries(path: Path) -> Iterator[Entry]:
-    """A log's entries one at a time, as it may be far larger than the memory. It may be absent."""
+    """Read a log's entries one at a time, as it may not fit in memory. An absent log has none."""
     if path.exists():
         with path.open("rb") as file:
             yield from entries(file)
 
 
 def step_of(entry: Entry) -> int:
-    """A step's own number, or that of the last step before an event."""
+    """Return a step's own number or, for an event, that of the last step before it."""
     return entry.get("step") or entry["after_step"]
 
 
 def tokens_per_second(steps: Iterable[Entry]) -> float:
+    """Return the rate of training over these steps, or 0 if they took no time."""
     tokens = seconds = 0.0
     for step in steps:
         tokens, seconds = tokens + step["tokens"], seconds + step["seconds"]
@@ -43,18 +44,23 @@ def tokens_per_second(steps: Iterable[Entry]) -> float:
 
 @dataclass(frozen=True)
 class DeviceUse:
+    """How one device was used between two `monitor` events."""
+
     workers: dict[str, float]  # the share of its time that each was busy
     memory_gb: float | None
     utilisation: float | None
 
     @property
     def busy(self) -> float | None:
-        """None on the later GPUs of a span, which have no worker of their own."""
+        """The mean of its workers' busy shares.
+
+        It is None where a target spans several GPUs, on all but the first: they have no worker.
+        """
         return fmean(self.workers.values()) if self.workers else None
 
 
 def device_use(monitor: Entry) -> dict[str, DeviceUse]:
-    """By device, from a `monitor` event. The memory of `cpu` is this process's."""
+    """Sort a `monitor` event's readings by device. The memory of `cpu` is the process's own."""
     workers: dict[str, dict[str, float]] = {device: {} for device in monitor["gpus"]}
     for name, seen in monitor["workers"].items():
         seconds = seen["busy"] + seen["waiting"]

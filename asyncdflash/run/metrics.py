@@ -1,4 +1,4 @@
-"""Writing `metrics.jsonl`: a line per step, and lines with no `loss` for other events.
+"""Writes `metrics.jsonl`: a line per step, and lines with no `loss` for other events.
 
 What is written is also logged, as `record.entries` at DEBUG level, for the live view.
 """
@@ -23,10 +23,10 @@ _RECENT_ENTRIES = 200
 
 
 class Metrics:
-    """The writer of a run's `metrics.jsonl`."""
+    """A run's `metrics.jsonl`, open for more lines, with the trackers that follow it."""
 
     def __init__(self, path: Path, resumed_after: int) -> None:
-        """Lines about steps after the checkpoint go, since those steps will be taken again."""
+        """Drop the lines about steps after the checkpoint, since those will be taken again."""
         self.trackers: list[Tracker] = []
         self._path = path
         self._waiting: deque[bytes] = deque()
@@ -44,11 +44,11 @@ class Metrics:
         _announce([*measured, *recent])
 
     def add(self, entry: Entry) -> None:
-        """From any thread; it touches no file."""
+        """Queue an entry for the next `flush`. Any thread may call this; it touches no file."""
         self._waiting.append(_line(entry))
 
     def flush(self) -> bool:
-        """Returns whether every line is in the file. On a full disk they wait for the next try."""
+        """Append the queued lines, and return whether that worked. If not, they stay queued."""
         for tracker in self.trackers:
             tracker.check()
         lines = [self._waiting.popleft() for _ in range(len(self._waiting))]
@@ -74,15 +74,13 @@ class Metrics:
 
 @contextmanager
 def open_metrics(path: Path, resumed_after: int, config: Config, leads: bool) -> Iterator[Metrics]:
+    """Open the log and, in the process that `leads`, start the trackers. The exit flushes all."""
     metrics, finished = Metrics(path, resumed_after), False
-
-    def close(tracker: Tracker) -> None:
-        tracker.close(finished)
-
     with ExitStack() as stack:
         for name in wanted(config.track) if leads else []:
             metrics.trackers.append(Tracker(name, path, resumed_after))
-            stack.callback(close, metrics.trackers[-1])
+            # `finished` is read when the stack unwinds, not now.
+            stack.callback(lambda tracker: tracker.close(finished), metrics.trackers[-1])
         stack.callback(metrics.flush)
         yield metrics
         finished = True

@@ -1,4 +1,4 @@
-"""A store's URL, and keeping its credentials out of everything that is shown."""
+"""Parses a store's URL, and keeps its credentials out of everything that is shown."""
 
 import re
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from asyncdflash_cache.errors import UsageError, excerpt
 
 
 def redact(url: str, *, marked: bool = True) -> str:
-    """`url` without its user, password, query and fragment, even if it is malformed.
+    """Return `url` without its user, password, query and fragment, even if it is malformed.
 
     If `marked`, stars show where they were; if not, what is left is still a usable URL.
     """
@@ -26,6 +26,8 @@ def redact(url: str, *, marked: bool = True) -> str:
 
 @dataclass(frozen=True)
 class Address:
+    """A store's URL, with the parts that may be secret held apart from those that can be shown."""
+
     scheme: str
     bare: str  # the URL with no credentials, and no slash at its end
     user: str = field(repr=False)
@@ -34,6 +36,7 @@ class Address:
 
     @classmethod
     def parse(cls, url: str) -> Self:
+        """Split a URL, or raise `UsageError` if it is malformed."""
         try:
             parts = urlsplit(url)
             # Reading the port checks it. An "@" further on means a password was cut short.
@@ -54,12 +57,12 @@ class Address:
         )
 
     def describe(self, error: BaseException) -> str:
-        """A library's error in one line, with no credentials."""
+        """Put a library's error into one line, with this address's credentials taken out."""
         text = re.sub(r"(?<=://)[^/\s]*@|\?[^\s'\"]+", "", str(error))
         secrets = [self.user, self.password, *(value or name for name, value in self.query)]
         for secret in sorted(filter(None, secrets), key=len, reverse=True):
             for form in (secret, quote(secret, safe="")):
-                # A short one, such as the 1 of "?v=1", would otherwise riddle the message.
+                # A short one, such as the 1 of "?v=1", is starred out only as a whole word.
                 edge = r"[\w.]" if len(form) < 6 else "(?!)"
                 text = re.sub(f"(?<!{edge}){re.escape(form)}(?!{edge})", "***", text)
         return f"{type(error).__name__}: {excerpt(text, 300)}".removesuffix(": ")

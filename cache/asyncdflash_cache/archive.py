@@ -12,7 +12,7 @@ from asyncdflash_cache.errors import Refused, UsageError, excerpt
 
 
 def pack(folder: Path, files: Iterable[Path]) -> tuple[bytes, int, int]:
-    """Return the payload, the number of files, and the tar's size before compression."""
+    """Pack these files of the folder. Returns the payload, their count and the unpacked size."""
     root = folder.resolve()
     paths = sorted({(folder / file).parent.resolve() / file.name for file in files})
     tar = io.BytesIO()
@@ -46,6 +46,7 @@ class Archive:
         _check(self.members)
 
     def unpack(self, folder: Path) -> None:
+        """Write the files into the folder."""
         tar = memoryview(self._tar)
         for member in self.members:
             path = folder / member.name

@@ -1,4 +1,7 @@
-"""The bundle format: three lines of text (version, manifest, proofs), then the payload.
+"""The bundle format: three lines of text, then the payload.
+
+The lines are the format's version, the manifest, and the proofs: a checksum of the first two lines,
+and the signatures over them.
 
 The signatures travel in the same file as what they sign, so one rename or one PUT publishes both
 and no race can pair one publisher's payload with another's signature. A bundle is held in memory,
@@ -31,6 +34,8 @@ _YEAR_10000 = 253402300800
 
 @dataclass(frozen=True)
 class Manifest:
+    """A bundle's description of itself: its key, the key's fields, and its payload's hash."""
+
     key: str
     created: int  # Unix seconds
     files: int
@@ -42,6 +47,8 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Header:
+    """A bundle's three lines of text, which can be checked without its payload."""
+
     manifest: Manifest
     # The first two lines, as stored. They hold the key and the payload's hash, so a signature
     # over them binds the one to the other.
@@ -76,6 +83,7 @@ class Header:
         return header
 
     def encode(self) -> bytes:
+        """Return the three lines as they are stored."""
         proofs = {
             "sha256": hashlib.sha256(self.signed).hexdigest(),
             "signatures": [
@@ -87,24 +95,30 @@ class Header:
 
     @property
     def signers(self) -> frozenset[bytes]:
+        """The public keys that signed the bundle."""
         return frozenset(signature.public for signature in self.signatures)
 
     @property
     def fingerprints(self) -> list[str]:
+        """The signers' short names, in order."""
         return sorted(map(fingerprint, self.signers))
 
 
 @dataclass(frozen=True)
 class Bundle:
+    """The compiled code of one key, as one file: a header and a packed payload."""
+
     header: Header
     payload: bytes
 
     @classmethod
     def build(cls, fields: Fields, folder: Path, files: Iterable[Path]) -> Self:
+        """Pack these files of the folder into an unsigned bundle."""
         return cls.around(fields, *pack(folder, files))
 
     @classmethod
     def around(cls, fields: Fields, payload: bytes, files: int, unpacked_bytes: int) -> Self:
+        """Make an unsigned bundle from a payload that is already packed."""
         manifest = Manifest(
             key=key_of(fields),
             created=int(time.time()),
@@ -130,13 +144,16 @@ class Bundle:
         return cls(header, payload)
 
     def encode(self) -> bytes:
+        """Return the bundle as it is stored."""
         return self.header.encode() + self.payload
 
     def with_signatures(self, more: Iterable[Signature]) -> Self:
+        """Return the bundle with these signatures added, and one at most from each signer."""
         by_key = {one.public: one for one in (*self.header.signatures, *more)}
         return replace(self, header=replace(self.header, signatures=tuple(by_key.values())))
 
     def archive(self) -> Archive:
+        """Decompress the payload, and raise `Refused` unless every member is safe to write."""
         return Archive(self.payload, self.header.manifest.unpacked_bytes)
 
 

@@ -21,7 +21,11 @@ log = logging.getLogger(__name__)
 
 
 class Entry:
-    """One process's use of one key. `Cache.open` makes it."""
+    """One process's use of one key, which `Cache.open` makes.
+
+    `found` says whether `folder` holds the key's bundle. If it does not, `why_not` gives the
+    reason.
+    """
 
     folder: Path  # private: the verified bundle unpacked, or empty
 
@@ -54,6 +58,8 @@ class Entry:
 
 
 class Cache:
+    """The local cache's folder, which any number of processes may use at once."""
+
     def __init__(self, root: Path) -> None:
         self.root = Path(os.path.expanduser(root)).absolute()
         self.store = FolderStore(self.root / "bundles")
@@ -62,15 +68,19 @@ class Cache:
         self.weights = self.root / "weights"  # the trainer's checksums of targets' files
 
     def keys(self) -> list[str]:
+        """List the keys of the bundles that are here."""
         return keys_in(self.store.names()) if os.path.isdir(self.store.folder) else []
 
     def path(self, key: str) -> Path:
+        """Return where the key's bundle is, or would be."""
         return self.store.folder / file_name(key)
 
     def lock_path(self, key: str, purpose: Literal["build", "use"]) -> Path:
+        """Return the lock that one process holds to build the key, or that all share to use it."""
         return self.locks / f"{key}.{purpose}"
 
     def in_use(self, key: str) -> bool:
+        """Whether a live process has the key open."""
         return is_held(self.lock_path(key, "use"))
 
     def sweep(self, dry_run: bool = False) -> list[Path]:
@@ -78,7 +88,7 @@ class Cache:
         return sweep_scratch(self.root, dry_run) + self.store.sweep(dry_run)
 
     def explain(self, fields: Fields, remote: Remote | None = None) -> str | None:
-        """None if a bundle is there, else why not. Writes nothing."""
+        """Say why opening these fields would miss, or return None for a hit. Writes nothing."""
         key = key_of(fields)
         reasons = []
         try:
@@ -90,7 +100,7 @@ class Cache:
         return None if search.is_offered() else search.why_not()
 
     def export(self, key: str) -> bytes | None:
-        """The key's bundle, if it is here and whole, for a trusted peer to `adopt`."""
+        """Return the key's bundle, if it is here and whole, for a trusted peer to `adopt`."""
         with suppress(Refused, StoreError):
             if bundle := self.store.bundle(key):
                 return bundle.encode()
@@ -107,7 +117,10 @@ class Cache:
 
     @contextmanager
     def open(self, fields: Fields, remote: Remote | None = None) -> Iterator[Entry]:
-        """The key's entry. After a miss, others who open the key wait until `publish` or exit."""
+        """Yield the key's entry, with its bundle unpacked if this cache or the remote has one.
+
+        After a miss, others who open the key wait until this process publishes it or leaves.
+        """
         self.sweep()
         with ExitStack() as held:
             build_lock = held.enter_context(ExitStack())
@@ -124,7 +137,7 @@ class Cache:
                 entry.found = True
                 build_lock.close()
             entry.folder = held.enter_context(scratch_folder(self.root, archive))
-            del archive  # a run lasts days, and this frame with it
+            del archive  # Otherwise this frame would keep its memory for the whole run.
             self._touch(entry.key)
             held.callback(self._touch, entry.key)
             yield entry
@@ -150,6 +163,7 @@ class Cache:
             build_lock.enter_context(locked_if_possible(path))
 
     def _find(self, entry: Entry, fields: Fields, remote: Remote | None) -> Archive | None:
+        """With the build lock held, look here once more and then ask the remote."""
         reasons = []
         try:
             if archive := self._archive(entry.key):

@@ -17,9 +17,10 @@ T = TypeVar("T")
 
 
 class DaemonExecutor(ThreadPoolExecutor):
-    """A thread per job that exit does not wait for. asyncio insists on the base class."""
+    """Runs each job on a thread that exit does not wait for. asyncio insists on the base class."""
 
     def submit(self, job: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        """Start the job at once, on a new daemon thread."""
         future: Future[T] = Future()
 
         def work() -> None:
@@ -34,13 +35,14 @@ class DaemonExecutor(ThreadPoolExecutor):
 
 
 class Deadline:
-    """One allowance of time, from now, for any number of jobs."""
+    """An allowance of time, from now, that any number of jobs share."""
 
     def __init__(self, store: str, seconds: float) -> None:
         self._end = time.monotonic() + seconds
         self._late = f"{store} took more than {seconds:g} s"
 
     def run(self, job: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Return the job's result, or abandon it and raise `StoreError` when the time is up."""
         left = min(self._end - time.monotonic(), threading.TIMEOUT_MAX)
         if left > 0:
             future = DaemonExecutor().submit(job, *args, **kwargs)

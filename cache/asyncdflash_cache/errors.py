@@ -1,4 +1,4 @@
-"""The cache's errors."""
+"""The cache's errors, and how text from elsewhere is made safe to quote in a message."""
 
 import re
 

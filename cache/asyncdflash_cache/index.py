@@ -22,7 +22,7 @@ _MAX_BYTES = 2**26
 
 
 def catalog(store: Store) -> Catalog:
-    """The store's bundles. A listing, where there is one, overrules the index."""
+    """Give the fields of each bundle in a store. A listing, if it has one, overrules the index."""
     names = store.names()
     if names is None:
         return _read(store)

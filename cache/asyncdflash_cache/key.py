@@ -1,4 +1,4 @@
-"""Keys: how fields become one, and how a miss is explained by the fields that differ."""
+"""A bundle's key is a hash of *fields*: the named strings that describe its compiled code."""
 
 import hashlib
 import re
@@ -16,11 +16,13 @@ _MOST_DIFFERENCES = 8
 
 
 def key_of(fields: Fields) -> str:
+    """Return the key of these fields. Their order does not matter."""
     encoded = orjson.dumps(dict(fields), option=orjson.OPT_SORT_KEYS)
     return hashlib.sha256(encoded).hexdigest()[:_LENGTH]
 
 
 def is_key(text: str) -> bool:
+    """Whether the text is a whole key, and not only the start of one."""
     return re.fullmatch(f"[0-9a-f]{{{_LENGTH}}}", text) is not None
 
 
@@ -34,17 +36,18 @@ def are_fields_of(key: str, fields: object) -> bool:
 
 
 def file_name(key: str) -> str:
+    """Return the name of the key's bundle in a store."""
     return key + _SUFFIX
 
 
 def keys_in(names: Iterable[str]) -> list[str]:
-    """The keys of the bundles among a store's file names."""
+    """Pick the bundles' keys out of a store's file names."""
     stems = (name.removesuffix(_SUFFIX) for name in names if name.endswith(_SUFFIX))
     return sorted(filter(is_key, stems))
 
 
 def resolve(prefix: str, keys: Collection[str], where: str) -> str:
-    """The one key that starts with `prefix`."""
+    """Return the one key that starts with `prefix`. An error names the store as `where`."""
     matches = [key for key in keys if prefix and key.startswith(prefix)]
     if not matches:
         known = ", ".join(sorted(keys)[:5]) + (", ..." if len(keys) > 5 else "")
@@ -64,7 +67,7 @@ def _differences(here: Fields, there: Fields) -> list[str]:
 
 
 def explain_miss(fields: Fields, others: Iterable[Fields]) -> str:
-    """How `fields` differ from the nearest of `others`."""
+    """Say how `fields` differ from the nearest of `others`."""
     candidates = [found for other in others if (found := _differences(fields, other))]
     if not candidates:
         return "no bundle has been stored yet"

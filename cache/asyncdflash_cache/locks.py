@@ -1,6 +1,7 @@
 """File locks that die with their holder and leave no file behind.
 
-These are flock(2) directly, because the in-use mark has many holders at once.
+These use flock(2) directly, because the lock that marks a bundle as in use has many holders at
+once.
 """
 
 import fcntl

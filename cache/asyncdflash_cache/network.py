@@ -23,7 +23,7 @@ _ATOMIC = (*_S3, "gs", "gcs", "az", "abfs")
 
 
 def network_store(url: str, timeout_seconds: float) -> Store:
-    """Checks that the URL can be served, without connecting."""
+    """Make the store for a URL. This checks that its kind is supported, and does not connect."""
     address = Address.parse(url)
     try:
         fsspec.get_filesystem_class(address.scheme)
@@ -45,6 +45,8 @@ def network_store(url: str, timeout_seconds: float) -> Store:
 
 
 class _UrlStore(Store):
+    """What the stores behind a URL share: connecting, and errors with no credentials in them."""
+
     def __init__(self, address: Address, timeout_seconds: float) -> None:
         self.name = address.bare
         self._address = address
@@ -69,7 +71,7 @@ class _UrlStore(Store):
 
 
 class _Enough(Exception):
-    pass
+    """A download has reached its limit."""
 
 
 class _Sink(io.BytesIO):
@@ -80,6 +82,7 @@ class _Sink(io.BytesIO):
         self._limit = limit
 
     def write(self, chunk: Any, /) -> int:
+        """Keep the chunk, and raise `_Enough` at the limit."""
         written = super().write(chunk[: self._limit - self.tell()])
         if self.tell() == self._limit:
             raise _Enough
@@ -87,6 +90,8 @@ class _Sink(io.BytesIO):
 
 
 class HttpStore(_UrlStore):
+    """A store behind a static web server, which can be neither written nor listed."""
+
     read_only = True
 
     @cached_property
@@ -104,6 +109,7 @@ class HttpStore(_UrlStore):
         return self._connect(self.name, **options)[0]
 
     def read(self, name: str, limit: int) -> bytes | None:
+        """Download at most `limit` bytes of a file, or return None if it is not there."""
         sink = _Sink(limit)
         with self._trying_to("read"), suppress(_Enough):
             try:
@@ -113,13 +119,17 @@ class HttpStore(_UrlStore):
         return sink.getvalue()
 
     def write(self, name: str, content: bytes) -> None:
+        """Refuse, since the store is read-only."""
         self.require_writable()
 
     def names(self) -> None:
-        return None
+        """Return None, since a web server need not give listings."""
+        return
 
 
 class ObjectStore(_UrlStore):
+    """A store in S3, or in any other filesystem that fsspec can write to."""
+
     @cached_property
     def _place(self) -> tuple[Any, str]:
         address = self._address
@@ -131,6 +141,7 @@ class ObjectStore(_UrlStore):
         return self._connect(self.name.replace("://", f"://{login}@", 1))
 
     def read(self, name: str, limit: int) -> bytes | None:
+        """Download at most `limit` bytes of a file, or return None if it is not there."""
         with self._trying_to("read"):
             files, root = self._place
             path = f"{root}/{name}"
@@ -141,6 +152,7 @@ class ObjectStore(_UrlStore):
                 return None
 
     def write(self, name: str, content: bytes) -> None:
+        """Upload a file in one PUT or, where that is not atomic, under another name first."""
         with self._trying_to("write to"):
             files, root = self._place
             if self._address.scheme in _ATOMIC:
@@ -152,6 +164,7 @@ class ObjectStore(_UrlStore):
             files.mv(partial, f"{root}/{name}")
 
     def names(self) -> list[str]:
+        """List the files' names. A missing bucket is an error."""
         with self._trying_to("read"):
             files, root = self._place
             try:

@@ -1,9 +1,9 @@
 """The rule for every write and delete: replace or remove only what we can tell that we wrote.
 
-Each kind of file has a sign by which it is known. In a cache the sign is the name, which holds a
-hash that nobody types. `asyncdflash.base.ownership` has the signs of the trainer's files, whose
-names are ordinary ones. Whatever lacks its sign is left alone, and a command that needs its place
-stops.
+Each kind of file has a *sign*: a function that says whether the file at a path is ours. In a cache
+the sign goes by the name, which holds a hash that nobody types. The trainer's files have ordinary
+names, and their signs are in `asyncdflash.base.ownership`. Whatever lacks its sign is left alone,
+and a command that needs its place stops.
 """
 
 import os
@@ -25,7 +25,7 @@ def is_foreign(path: Path, sign: Sign) -> bool:
 
 
 def refusal(paths: Iterable[Path | str], cure: str) -> str:
-    """The message that names what is in the way."""
+    """Write the message that names the files which are in the way."""
     names = list(map(str, paths))
     listed = ", ".join(names[:8]) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
     return (
@@ -43,12 +43,12 @@ def require_ours(
 
 
 def named(pattern: str) -> Sign:
-    """The sign of a file whose name holds a hash."""
+    """Make the sign of a file whose whole name matches the pattern."""
     return lambda path: bool(re.fullmatch(pattern, path.name)) and not path.is_dir()
 
 
 def is_lock(path: Path) -> bool:
-    """Our locks are always empty."""
+    """Whether this could be one of our lock files, which are always empty."""
     return path.is_file() and not path.stat().st_size
 
 

@@ -12,7 +12,10 @@ from asyncdflash_cache.store import FolderStore, Store
 
 
 class Remote:
-    """Constructing one checks the URL and the key files, and connects to nothing."""
+    """A remote store, with the keys that are trusted and the longest wait for it.
+
+    Constructing one checks the URL and the key files, and connects to nothing.
+    """
 
     def __init__(
         self, url: str, trust: Sequence[Path], allow_unsigned: bool, timeout_seconds: float
@@ -26,6 +29,7 @@ class Remote:
         self._timeout_seconds = timeout_seconds
 
     def deadline(self) -> Deadline:
+        """Start one allowance of the timeout."""
         return Deadline(self.name, self._timeout_seconds)
 
     def offers(self, key: str, deadline: Deadline) -> bool:
@@ -36,7 +40,7 @@ class Remote:
         return header is not None
 
     def fetch(self, key: str, deadline: Deadline) -> Bundle | None:
-        """The bundle, whole and trusted, or None if it is not there."""
+        """Download the key's bundle, or return None if it is not there. A bad one is `Refused`."""
         # The header first, so that a bundle which will be refused is not downloaded.
         if not self.offers(key, deadline):
             return None
@@ -47,6 +51,7 @@ class Remote:
         return bundle
 
     def _admit(self, header: Header) -> None:
+        """Raise `Refused` unless a trusted key signed the bundle, or no signature is asked for."""
         if self._allow_unsigned or header.signers & self._trusted:
             return
         fault = "unsigned: push it with --sign"

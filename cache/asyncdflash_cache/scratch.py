@@ -38,7 +38,10 @@ def _drawbacks(place: Path) -> tuple[bool, bool]:
 
 @contextmanager
 def scratch_folder(root: Path, archive: Archive | None) -> Iterator[Path]:
-    """A new folder that holds the archive's files: under `root` if that will do."""
+    """Yield a private folder with the archive's files, and remove it afterwards.
+
+    It is under `root`, unless the temporary folder is the better place to compile and load code.
+    """
     problems = []
     for place in sorted(_places(root), key=_drawbacks):
         folder = place / (_PREFIX + secrets.token_hex(8))

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class Search:
-    """All of the remote's trouble is one warning, within one wait."""
+    """The search for one key. A failing remote costs one warning, and one timeout in all."""
 
     def __init__(
         self, local: Store, fields: Fields, remote: Remote | None, reasons: list[str]
@@ -26,9 +26,10 @@ class Search:
         self._key = key_of(fields)
         self._remote = (remote, remote.deadline()) if remote else None
         self._reasons = reasons  # why a bundle with this very key would not do
-        self._trouble: list[str] = []
+        self._trouble: list[str] = []  # the remote's failures
 
     def is_offered(self) -> bool:
+        """Whether the remote has a trusted bundle for the key, going by its header."""
         if self._remote:
             remote, deadline = self._remote
             with self._asking(remote):
@@ -36,6 +37,7 @@ class Search:
         return False
 
     def fetch(self) -> tuple[Bundle, Archive] | None:
+        """Download and check the remote's bundle, or return None if it has no usable one."""
         if self._remote:
             remote, deadline = self._remote
             with self._asking(remote):
@@ -46,6 +48,7 @@ class Search:
         return None
 
     def why_not(self) -> str:
+        """Say why the key's bundle was refused, or else how the nearest bundle differs."""
         reasons = self._reasons or [explain_miss(self._fields, self._others())]
         return "; ".join(reasons + self._trouble)
 

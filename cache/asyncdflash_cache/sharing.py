@@ -23,6 +23,8 @@ Result = Literal["pushed", "pulled", "present", "refused"]
 
 @dataclass(frozen=True)
 class Transfer:
+    """What became of one bundle in a push or a pull."""
+
     key: str
     result: Result
     reason: str | None = None
@@ -31,6 +33,7 @@ class Transfer:
 def push(
     cache: Cache, remote: Remote, prefixes: Sequence[str], signer: Signer | None
 ) -> list[Transfer]:
+    """Copy the named local bundles, or all of them, to the remote, and update its index."""
     remote.store.require_writable()
     keys = select(cache, prefixes)
     if not keys:
@@ -64,6 +67,7 @@ def _push(cache: Cache, remote: Remote, signer: Signer | None, key: str) -> Resu
 
 
 def _published(remote: Remote, key: str) -> Bundle | None:
+    """Return the remote's bundle for the key, or None if it has none worth keeping."""
     try:
         return remote.deadline().run(remote.store.bundle, key)
     except FutureVersion as reason:
@@ -74,13 +78,14 @@ def _published(remote: Remote, key: str) -> Bundle | None:
 
 
 def _supersedes(ours: Header, theirs: Header) -> bool:
-    """Ours must bring a new signature, or be a later build with the same ones."""
+    """Whether ours has a signer that theirs lacks, or has the same signers and is later."""
     if ours.signers == theirs.signers:
         return ours.manifest.created > theirs.manifest.created
     return not ours.signers < theirs.signers
 
 
 def pull(cache: Cache, remote: Remote, prefixes: Sequence[str]) -> list[Transfer]:
+    """Copy the named bundles of the remote, or all of them, to the local cache."""
     if isinstance(remote.store, FolderStore):
         remote.deadline().run(remote.store.require_folder)
     return [_transfer(key, partial(_pull, cache, remote)) for key in _wanted(remote, prefixes)]
@@ -94,9 +99,8 @@ def _transfer(key: str, move: Callable[[str], Result]) -> Transfer:
 
 
 def _wanted(remote: Remote, prefixes: Sequence[str]) -> list[str]:
-    if prefixes and all(map(is_key, prefixes)):
-        return list(dict.fromkeys(prefixes))
-    keys = list(remote.deadline().run(index.catalog, remote.store))
+    whole = prefixes and all(map(is_key, prefixes))  # Whole keys need no index.
+    keys = [] if whole else list(remote.deadline().run(index.catalog, remote.store))
     chosen = [one if is_key(one) else resolve(one, keys, remote.name) for one in prefixes]
     return list(dict.fromkeys(chosen)) or keys
 

@@ -14,16 +14,19 @@ _CURE = "`asyncdflash cache keygen NAME` writes a pair"
 
 
 def fingerprint(public: bytes) -> str:
-    """A short name for a public key, for people. Trust always compares the whole key."""
+    """Give a public key a short name, for people to read. Trust always compares the whole key."""
     return hashlib.sha256(public).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
 class Signature:
+    """An Ed25519 signature, with the public key that made it."""
+
     public: bytes
     value: bytes
 
     def matches(self, message: bytes) -> bool:
+        """Whether this is a valid signature of the message."""
         from cryptography.exceptions import InvalidSignature
         from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
@@ -35,6 +38,8 @@ class Signature:
 
 
 class Signer:
+    """A private key, read from a file to which only its owner has access."""
+
     def __init__(self, path: Path) -> None:
         from cryptography.exceptions import UnsupportedAlgorithm
         from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -55,10 +60,12 @@ class Signer:
         self._key = key
 
     def sign(self, message: bytes) -> Signature:
+        """Sign the message."""
         return Signature(self._key.public_key().public_bytes_raw(), self._key.sign(message))
 
 
 def read_public_key(path: Path) -> bytes:
+    """Return the raw bytes of the Ed25519 public key in a PEM file."""
     from cryptography.exceptions import UnsupportedAlgorithm
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
     from cryptography.hazmat.primitives.serialization import load_pem_public_key

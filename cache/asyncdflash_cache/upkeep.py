@@ -16,7 +16,7 @@ from asyncdflash_cache.ownership import is_foreign, is_key_lock, is_token_file, 
 
 @dataclass
 class Description:
-    """A bundle as `--json` shows it. With a `problem`, only what its file tells is filled in."""
+    """A bundle as `--json` shows it. With a `problem`, the header's fields may be missing."""
 
     key: str
     path: str
@@ -33,7 +33,7 @@ class Description:
 
 @dataclass
 class Pruned:
-    """What `prune` removed and kept, or would."""
+    """What `prune` removed and kept or, in a dry run, what it would have."""
 
     removed: list[str]
     freed_bytes: int
@@ -46,14 +46,14 @@ class Pruned:
 
 
 def select(cache: Cache, prefixes: Sequence[str]) -> list[str]:
-    """The keys that the prefixes name, or all of them if none is given."""
+    """Return the keys that the prefixes name, or all of them if none is given."""
     keys = cache.keys()
     chosen = [resolve(prefix, keys, str(cache.root)) for prefix in prefixes]
     return list(dict.fromkeys(chosen)) or keys
 
 
 def describe(cache: Cache, keys: Sequence[str], *, verify: bool = False) -> list[Description]:
-    """The bundles, last used first. Only headers are checked, unless `verify` is set."""
+    """Describe the bundles, last used first. Only headers are checked, unless `verify` is set."""
     found = []
     for key in keys:
         with suppress(FileNotFoundError):  # pruned meanwhile
@@ -138,6 +138,7 @@ def _token_stores(cache: Cache) -> list[tuple[float, int, Path]]:
 
 
 def _remove(cache: Cache, key: str) -> bool:
+    """Remove a bundle unless a live run uses it. Returns whether it went."""
     try:
         with locked_if_possible(cache.lock_path(key, "use"), wait=False):
             _unlink(cache.path(key))
@@ -154,7 +155,7 @@ def _unlink(path: Path) -> None:
 
 
 def _key_locks(cache: Cache) -> list[Path]:
-    """The bundles' locks. A folder that holds only other people's files is refused as no cache."""
+    """List the bundles' locks. A folder with only other people's files is refused as no cache."""
     locks, tokens = sorted(cache.locks.glob("[!.]*")), sorted(cache.tokens.glob("[!.]*"))
     others = [path for path in locks if is_foreign(path, is_key_lock)]
     others += [path for path in tokens if is_foreign(path, is_token_file)]

@@ -1,3 +1,5 @@
+"""Lets `python -m asyncdflash_cli` run the command."""
+
 from asyncdflash_cli.main import main
 
 if __name__ == "__main__":

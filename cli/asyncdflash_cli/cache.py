@@ -1,4 +1,4 @@
-"""The `cache` commands. None of them imports torch, and `--help` imports none of their work."""
+"""The `cache` commands. None of them imports torch."""
 
 import math
 from datetime import datetime

@@ -84,7 +84,7 @@ def command(
 
 
 def _sample(store: "TokenStore", index: int, tokenizer: Any) -> list[dict[str, Any]]:
-    """A sequence as runs of text that is supervised or not."""
+    """Split a conversation's text into runs that are supervised or not."""
     tokens, supervised = store[index]
     runs, end, before = [], 0, ""
     for learned, run in itertools.groupby(supervised.tolist()):
@@ -97,6 +97,7 @@ def _sample(store: "TokenStore", index: int, tokenizer: Any) -> list[dict[str, A
 
 
 def _shown(sample: list[dict[str, Any]]) -> str:
+    """Join a sample's runs, with the supervised ones in brackets and, on a terminal, in colour."""
     from rich.console import Console
     from rich.text import Text
 

@@ -20,7 +20,10 @@ _COLOUR_OR_MOVE = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 
 
 class _Lines(logging.Formatter):
+    """Formats a record as its plain message, with a label only for a warning or an error."""
+
     def format(self, record: logging.LogRecord) -> str:
+        """Return the record's line, safe to show on a terminal."""
         label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         return label + printable(record.getMessage())
 
@@ -33,7 +36,10 @@ def _show_plain(show: Callable[[str], None], line: str) -> None:
 
 @contextmanager
 def _brief_warnings() -> Iterator[None]:
-    """One line each, once, and none that only a programmer can act on; unless -W asks for more."""
+    """Log each Python warning once and in one line, unless -W asks for more.
+
+    Deprecations are left out, since only a programmer can act on them.
+    """
     seen: set[str] = set()
 
     def show(message: Warning | str, category: type[Warning], *_: Any) -> None:
@@ -50,6 +56,7 @@ def _brief_warnings() -> Iterator[None]:
 
 @contextmanager
 def showing_logs() -> Iterator[None]:
+    """Show the log and the libraries' messages on standard error while a command runs."""
     quieten_libraries()
     handler: logging.Handler
     with ExitStack() as stack:

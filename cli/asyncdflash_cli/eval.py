@@ -65,6 +65,8 @@ def command(
 
 
 def describe(result: "Evaluation") -> str:
+    """Write an evaluation out as the text that the command prints."""
+
     def length(value: float | None) -> str:
         return "none: every answer ended at its first token" if value is None else f"{value:.2f}"
 

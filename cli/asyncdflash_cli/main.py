@@ -80,5 +80,6 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    """Run the command that this process was started with, and end the process."""
     process.set_up()
     process.end(run(sys.argv[1:]))

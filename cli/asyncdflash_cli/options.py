@@ -30,7 +30,10 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and not
 
 
 def print_result(value: Any, text: str, as_json: bool, *, styled: bool = False) -> None:
-    """All that ever goes to standard output. `styled` text is printable but for our colours."""
+    """Print a command's result, as JSON or as text. Nothing else goes to standard output.
+
+    Pass `styled` for text that is already safe for a terminal and has our own colours in it.
+    """
     text = text if styled else printable(text)
     # JSON is UTF-8 whatever the locale; text makes do with what the terminal can show.
     encoded = (
@@ -42,7 +45,7 @@ def print_result(value: Any, text: str, as_json: bool, *, styled: bool = False) 
 
 
 def serving(drafter: str, figures: Figures, commands: dict[str, str]) -> str:
-    """What `train` and `export` end with: the figures, the findings and how to serve."""
+    """Write the text that ends `train` and `export`: the figures, the findings and how to serve."""
     measured = "not measured"
     if figures.acceptance_length is not None:
         beside = f" ({'; '.join(figures.comparisons())})" if figures.comparisons() else ""

@@ -32,16 +32,24 @@ _STYLES = {logging.WARNING: "yellow", logging.ERROR: "red"}
 
 
 class _Left(TimeRemainingColumn):
+    """The column with a phase's remaining time."""
+
     def render(self, task: Task) -> Text:
+        """Draw the estimate, or nothing until there is one."""
         return super().render(task) + " left" if task.time_remaining else Text()
 
 
 class _Note(ProgressColumn):
+    """The column with a phase's latest note."""
+
     def render(self, task: Task) -> Text:
+        """Draw the note, cut to the room that is left."""
         return Text(task.fields["note"], no_wrap=True, overflow="ellipsis")
 
 
 class View(logging.Handler):
+    """The log handler that draws the live view at the foot of a terminal."""
+
     def __init__(self, terminal: TextIO) -> None:
         super().__init__()
         self._console = Console(file=terminal, markup=False, emoji=False, highlight=False)
@@ -63,22 +71,24 @@ class View(logging.Handler):
         self._training: list[RenderableType] = []  # replaced whole, as another thread draws it
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Update the view from a record of progress or metrics, and print any other above it."""
         try:
             if phase := getattr(record, "phase", None):
                 self._show(phase)
             elif hasattr(record, "entries"):
                 self._learn(record.entries)
-            # The view shows what a step's line would.
+            # A step's own line is left out, since the view shows the same figures.
             elif record.levelno >= logging.INFO and not hasattr(record, "step"):
                 self.print(self.format(record), _STYLES.get(record.levelno, ""))
         except OSError:
             pass  # The terminal has gone, which is no reason to end a run.
 
     def print(self, line: str, style: str = "") -> None:
-        """Above the view."""
+        """Print a line above the view."""
         self._console.print(Text(printable(line), style), soft_wrap=True)
 
     def close(self) -> None:
+        """End any phases that are still open, and with them the view."""
         for phase in list(self._tasks):
             self._end(phase)
         super().close()

@@ -1,4 +1,4 @@
-"""What each tracker's library is told. `first_step` is the first that it does not hold yet."""
+"""A client for each tracker's library. Its `first_step` is the first step that it lacks."""
 
 import secrets
 import time
@@ -12,6 +12,8 @@ FORMAT = 1  # of wandb.json
 
 
 class TensorBoard:
+    """Writes event files into the run's `tensorboard/` folder."""
+
     def __init__(self, run: Path, resumed_after: int) -> None:
         from tensorboard.compat.proto import event_pb2
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
@@ -26,19 +28,24 @@ class TensorBoard:
         self._file.add_event(restart)
 
     def write(self, step: int, moment: float, values: dict[str, float]) -> None:
+        """Record a step's values, with the time at which the trainer logged them."""
         event = self._event(step=step, wall_time=moment)
         for name, value in values.items():
             event.summary.value.add(tag=name, simple_value=value)
         self._file.add_event(event)
 
     def flush(self) -> None:
+        """Write what has been recorded to the file."""
         self._file.flush()
 
     def close(self, finished: bool) -> None:
+        """Close the file. TensorBoard has no record of how a run ended."""
         self._file.close()
 
 
 class WeightsAndBiases:
+    """Logs to a W&B run, whose id is kept in `wandb.json` so that a resume continues it."""
+
     def __init__(self, run: Path, resumed_after: int) -> None:
         import wandb
 
@@ -52,7 +59,7 @@ class WeightsAndBiases:
             name=None if wandb.setup().settings.run_name else run.absolute().name,
             dir=run,
             config=config,
-            # Its own probes would describe this small process, not the trainer.
+            # W&B's own probes would describe this small process, not the trainer.
             settings=wandb.Settings(
                 console="off",
                 x_disable_stats=True,
@@ -61,21 +68,24 @@ class WeightsAndBiases:
             ),
         )
         write_stored(record, FORMAT, {"project": project, "id": self._run.id})
-        # Its steps only go up. Online it knows how far it got; offline it does not.
+        # W&B's steps may only go up. Online it knows how far it got; offline it does not.
         offline = self._run.settings.mode == "offline"
         self.first_step = resumed_after + 1 if known and offline else self._run.step
 
     def write(self, step: int, moment: float, values: dict[str, float]) -> None:
+        """Record a step's values. W&B gives them its own time."""
         self._run.log(values, step=step)
 
     def flush(self) -> None:
-        """It sends in the background."""
+        """Do nothing, since W&B sends in the background."""
 
     def close(self, finished: bool) -> None:
+        """End the W&B run, as failed unless training finished."""
         self._run.finish(exit_code=0 if finished else 1)
 
 
 def _earlier_id(record: Path, project: str) -> str | None:
+    """Return the id of the W&B run to continue, if there is one in the same project."""
     if not record.exists():
         return None
     try:

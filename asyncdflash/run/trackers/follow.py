@@ -19,6 +19,7 @@ _BATCH_BYTES = 2**18
 
 
 def scalars(entry: Entry) -> dict[str, float]:
+    """Return the numbers to chart from a line of the log, by the names that trackers show."""
     values: dict[str, float | None] = {}
     if "loss" in entry:
         values = {f"train/{name}": entry.get(name) for name in ("loss", "grad_norm", "lr", "epoch")}
@@ -36,7 +37,10 @@ def scalars(entry: Entry) -> dict[str, float]:
 
 
 def _batches(metrics: Path) -> Iterator[list[bytes]]:
-    """Whole lines, and none while the file stands still."""
+    """Yield the file's new whole lines, until it is read out and standard input says to end.
+
+    While the file does not grow, an empty batch comes at each poll.
+    """
     rest, ended = b"", False
     with metrics.open("rb", buffering=0) as file:
         while (chunk := file.read(_BATCH_BYTES)) or not ended:
@@ -47,6 +51,7 @@ def _batches(metrics: Path) -> Iterator[list[bytes]]:
 
 
 def follow(name: str, metrics: Path, resumed_after: int, hung_seconds: int) -> None:
+    """Pass the log on to the tracker of this name, and close it when the trainer has ended."""
     # An alarm that is not put off in time dumps the stacks, and ends this process.
     faulthandler.register(signal.SIGALRM, chain=True)
     signal.alarm(hung_seconds)

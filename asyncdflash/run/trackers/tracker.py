@@ -20,11 +20,12 @@ FINISHED = b"finished"
 
 
 def wanted(track: TrackConfig) -> list[str]:
-    """Each name is a config key, an extra, a package and a folder in the run."""
+    """Name the trackers that are on. Each name is also an extra, a package and a subfolder."""
     return [name for name, value in track if value]
 
 
 def check_installed(track: TrackConfig) -> None:
+    """Raise `InputError` if a tracker is switched on and its package is missing."""
     for name in wanted(track):
         try:
             # Not by import, which would take a stray `wandb/` folder for the package.
@@ -37,6 +38,8 @@ def check_installed(track: TrackConfig) -> None:
 
 
 class Tracker:
+    """A tracker's process, as the trainer sees it. Its failure is only ever a warning."""
+
     def __init__(self, name: str, metrics: Path, resumed_after: int) -> None:
         self._name, self._log = name, metrics.with_name(f"{name}.log")
         self._process: subprocess.Popen[bytes] | None = None
@@ -52,7 +55,7 @@ class Tracker:
             self._warn(f"it cannot start: {error.strerror}")
 
     def check(self) -> None:
-        """It never waits."""
+        """Warn, once, if the process has failed. This never waits."""
         if self._warned or not (self._process and (status := self._process.poll())):
             return
         reason = f"its process ended with status {status}"
@@ -64,7 +67,7 @@ class Tracker:
         self._warn(reason)
 
     def close(self, finished: bool) -> None:
-        """Let it catch up with the file, within limits."""
+        """Tell the process whether the run finished, give it a while to catch up, and end it."""
         if not self._process:
             return
         try:
