@@ -17,8 +17,9 @@ def run_training(config: Config, out: Path) -> TrainResult:
 
     trained = train(config, out)
     assert trained  # Only a process under torchrun gets no result, and the API refuses those.
-    values = asdict(trained.summary) | {"drafter": trained.drafter, "serve": trained.serve}
-    return with_fields_of(TrainResult, values | {"findings": tuple(values["findings"])})
+    findings = tuple(trained.summary.findings)
+    added = {"drafter": trained.drafter, "serve": trained.serve, "findings": findings}
+    return with_fields_of(TrainResult, asdict(trained.summary) | added)
 
 
 def run_warmup(config: Config) -> WarmupResult:

@@ -123,7 +123,7 @@ def test_the_figures_are_the_runs_own_and_nothing_else_changes(run, page):
         "tokens_per_second": pytest.approx(rate),
         "cache": "off",
     }
-    assert "data.holdout is 0" in html
+    assert "data.holdout is 0" in html and "-layer DFlash 2\n" in html
     (run.out / "report.html").unlink()
     assert contents(run.out) == before
 
