@@ -1,7 +1,8 @@
 """The public Python API: all that `__all__` lists, and nothing else. See docs/api.md.
 
-Each call works in a process of its own. A run seals torch.compile, sets thread counts and ends its
-process if it hangs; none of that may happen to a notebook, which also wants its GPU memory back.
+Each call works in a process of its own. A run forbids compiling after warmup, sets thread counts
+and ends its process if it hangs. None of that may happen to a notebook, which also wants its GPU
+memory back.
 """
 
 import os
@@ -9,8 +10,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from asyncdflash import make_compile_flags_thread_local
-from asyncdflash.api.call import Call, awaitable, blocking
+from asyncdflash.api import jobs
 from asyncdflash.api.results import EvalResult, TrainResult, WarmupResult
+from asyncdflash.api.waiting import awaitable, blocking
+from asyncdflash.base.call import Call
 from asyncdflash.base.errors import Error, InputError, Interrupted, RunError
 from asyncdflash.config import load_config
 from asyncdflash.config.load import load_eval_config
@@ -53,7 +56,7 @@ def _train(
         )
     loaded = load_config(Path(config) if config else None, flags=_flags(settings, target, data))
     check_installed(loaded.track)
-    return Call("train", loaded, Path(out))
+    return Call(jobs.run_training, loaded, Path(out))
 
 
 def _warmup(
@@ -61,7 +64,7 @@ def _warmup(
 ) -> Call[WarmupResult]:
     """Compile all that `train` will run, and store it. Needs only the target's config.json."""
     loaded = load_config(Path(config) if config else None, flags=_flags(settings, target))
-    return Call("warmup", loaded)
+    return Call(jobs.run_warmup, loaded)
 
 
 def _evaluate(
@@ -76,18 +79,20 @@ def _evaluate(
     if limit is not None and limit < 1:
         raise InputError(f"limit = {limit}: it should be 1 or more, or None for all")
     loaded = load_eval_config([], _flags(settings, target, data))
-    return Call("evaluate", loaded, os.fspath(drafter), limit)
+    return Call(jobs.run_evaluation, loaded, os.fspath(drafter), limit)
 
 
 def _flags(
     settings: _Settings | None, target: _Place | None, data: _Data | None = None
 ) -> dict[str, object]:
+    """Turn the arguments into config keys, as the command does with its flags."""
     given = {"target.model": target, "data.paths": data}
     flags = {**(settings or {}), **{key: one for key, one in given.items() if one is not None}}
     return {key: _as_in_toml(value) for key, value in flags.items()}
 
 
 def _as_in_toml(value: object) -> object:
+    """Give a value the type that it would have in a config file: a path becomes a string."""
     if isinstance(value, list | tuple):
         return [_as_in_toml(item) for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value

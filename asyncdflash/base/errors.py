@@ -1,6 +1,10 @@
 """The errors that users see, each with the exit status that the command gives it."""
 
 import signal
+import traceback
+
+from asyncdflash_cache.errors import CacheError
+from asyncdflash_cache.errors import printable as printable
 
 
 class Error(Exception):
@@ -20,7 +24,7 @@ class RunError(Error):
 
 
 class Interrupted(Error):
-    """The run stopped because a signal asked it to."""
+    """The run stopped because a signal asked it to. Its status is 128 plus the signal's number."""
 
     def __init__(self, number: int, message: str) -> None:
         super().__init__(f"stopped by {signal.Signals(number).name}: {message}")
@@ -31,11 +35,19 @@ class Interrupted(Error):
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote in one of ours."""
+    """Return an error's class and first line, which is short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 
 
-def printable(text: str) -> str:
-    """Text from data, with whatever a terminal would obey spelled out."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+def as_public(error: BaseException, how_to_go_on: str = "run the same command to go on") -> Error:
+    """Turn any error into one of this module's, which another process can always unpickle."""
+    if isinstance(error, Interrupted):
+        return error
+    if isinstance(error, SystemExit):  # SIGTERM raises this outside training.
+        return Interrupted(signal.SIGTERM, how_to_go_on)
+    if isinstance(error, Error | CacheError):
+        return (InputError if error.status == InputError.status else RunError)(str(error))
+    unexpected = RunError(first_line(error))
+    unexpected.add_note("".join(traceback.format_exception(error)))
+    return unexpected

@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers
 
-from asyncdflash.base.errors import Error, InputError, first_line
+from asyncdflash.base.errors import InputError, as_public
 from asyncdflash.base.files import expanded
 from asyncdflash.base.progress import silence
 from asyncdflash.config import Config, load_config
@@ -22,7 +22,11 @@ from asyncdflash.plan.planner import plan_machine
 
 
 def examine(target: str | None) -> Iterator[Check]:
-    """With a target, also whether its default run fits, and the steps use its kinds of layer."""
+    """Yield each check in turn.
+
+    With a target, it also checks that a default run on it fits, and the trial steps use that
+    target's kinds of layer.
+    """
     config = load_config(flags={"target.model": _folder_of(target)}) if target else Config()
     like = _model_config(config) if target else None
     driver, gpus = machine.find_gpus()
@@ -40,7 +44,7 @@ def examine(target: str | None) -> Iterator[Check]:
     yield machine.check_memory(gpus, plan)
     yield machine.check_disk(config, plan)
     yield from _steps(like, list(gpus) or ["cpu"], can_compile=compiler.status == "passed")
-    # Last, since it takes the cards for this process, and some allow only one.
+    # This comes last since it opens the GPUs here, and a GPU may allow only one process.
     yield machine.check_peers(gpus)
 
 
@@ -53,7 +57,7 @@ def _steps(like: Any, devices: list[str], can_compile: bool) -> Iterator[Check]:
             yield from _steps_in(Path(name), like, devices)
     except Exception as error:
         cure = "Mend any failure above, or install asyncdflash again in a new virtual environment"
-        yield Check("eager steps on cpu", "failed", f"{_told(error)}. {cure}")
+        yield Check("eager steps on cpu", "failed", f"{as_public(error)}. {cure}")
 
 
 def _steps_in(folder: Path, like: Any, devices: list[str]) -> Iterator[Check]:
@@ -62,20 +66,21 @@ def _steps_in(folder: Path, like: Any, devices: list[str]) -> Iterator[Check]:
     except Exception as error:
         if like is None:
             raise
-        why = f"a small {like.model_type} model could not be made and run ({_told(error)})"
+        why = f"a small {like.model_type} model could not be made and run ({as_public(error)})"
         yield Check("the target's layers", "skipped", f"{why}, so the steps use Qwen3's")
         config, expected = _reference(None, folder)
     yield from check_steps(config, expected, devices, folder)
 
 
 def _reference(like: Any, folder: Path) -> tuple[Config, Trial]:
-    with silence():  # It would tell of a run that the user did not ask for.
+    """Make a small target like the config `like`, and take the eager steps on the CPU."""
+    with silence():  # The log would tell of a run that the user did not ask for.
         config = save_target(like, folder)
         return config, take_steps(on_device(config, "cpu", compiled=False))
 
 
 def _folder_of(target: str) -> str:
-    """A hub name is looked for only among the files that have been downloaded."""
+    """Find the target's folder. A hub name is looked for only among the downloaded files."""
     if expanded(target).exists():
         return target
     try:
@@ -97,7 +102,3 @@ def _model_config(config: Config) -> Any:
         raise
     TargetSpec.of(found)  # It refuses a model that can have no drafter.
     return found
-
-
-def _told(error: Exception) -> str:
-    return str(error) if isinstance(error, Error) else first_line(error)

@@ -1,4 +1,7 @@
-"""The bundle format: three lines of text (version, manifest, seal), then the payload.
+"""The bundle format: three lines of text, then the payload.
+
+The lines are the format's version, the manifest, and the proofs: a checksum of the first two lines,
+and the signatures over them.
 
 The signatures travel in the same file as what they sign, so one rename or one PUT publishes both
 and no race can pair one publisher's payload with another's signature. A bundle is held in memory,
@@ -8,7 +11,7 @@ so the bytes that were verified are the bytes that get unpacked.
 import hashlib
 import re
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -16,7 +19,7 @@ from typing import Self
 import orjson
 
 from asyncdflash_cache.archive import Archive, pack
-from asyncdflash_cache.errors import FutureVersion, Refused, printable
+from asyncdflash_cache.errors import FutureVersion, Refused, excerpt
 from asyncdflash_cache.key import Fields, are_fields_of, key_of
 from asyncdflash_cache.signing import Signature, fingerprint
 
@@ -31,6 +34,8 @@ _YEAR_10000 = 253402300800
 
 @dataclass(frozen=True)
 class Manifest:
+    """A bundle's description of itself: its key, the key's fields, and its payload's hash."""
+
     key: str
     created: int  # Unix seconds
     files: int
@@ -42,6 +47,8 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Header:
+    """A bundle's three lines of text, which can be checked without its payload."""
+
     manifest: Manifest
     # The first two lines, as stored. They hold the key and the payload's hash, so a signature
     # over them binds the one to the other.
@@ -66,7 +73,7 @@ class Header:
             )
         except (ValueError, TypeError, KeyError):
             raise Refused("damaged: its header cannot be read") from None
-        # Encoding recomputes the seal, so this leaves no byte of the header unchecked.
+        # Encoding recomputes the checksum, so this leaves no byte of the header unchecked.
         if not start.startswith(header.encode()):
             raise Refused("damaged: its manifest does not match its checksum")
         _check_manifest(key, header.manifest)
@@ -76,41 +83,42 @@ class Header:
         return header
 
     def encode(self) -> bytes:
-        seal = {
+        """Return the three lines as they are stored."""
+        proofs = {
             "sha256": hashlib.sha256(self.signed).hexdigest(),
             "signatures": [
                 {"public_key": one.public.hex(), "signature": one.value.hex()}
                 for one in self.signatures
             ],
         }
-        return self.signed + orjson.dumps(seal) + b"\n"
+        return self.signed + orjson.dumps(proofs) + b"\n"
 
     @property
     def signers(self) -> frozenset[bytes]:
+        """The public keys that signed the bundle."""
         return frozenset(signature.public for signature in self.signatures)
 
     @property
     def fingerprints(self) -> list[str]:
+        """The signers' short names, in order."""
         return sorted(map(fingerprint, self.signers))
-
-    def require_signer(self, trusted: Collection[bytes]) -> None:
-        if not self.signers:
-            raise Refused("unsigned")
-        if self.signers.isdisjoint(trusted):
-            raise Refused(f"signed by an untrusted key ({', '.join(self.fingerprints)})")
 
 
 @dataclass(frozen=True)
 class Bundle:
+    """The compiled code of one key, as one file: a header and a packed payload."""
+
     header: Header
     payload: bytes
 
     @classmethod
     def build(cls, fields: Fields, folder: Path, files: Iterable[Path]) -> Self:
+        """Pack these files of the folder into an unsigned bundle."""
         return cls.around(fields, *pack(folder, files))
 
     @classmethod
     def around(cls, fields: Fields, payload: bytes, files: int, unpacked_bytes: int) -> Self:
+        """Make an unsigned bundle from a payload that is already packed."""
         manifest = Manifest(
             key=key_of(fields),
             created=int(time.time()),
@@ -136,13 +144,16 @@ class Bundle:
         return cls(header, payload)
 
     def encode(self) -> bytes:
+        """Return the bundle as it is stored."""
         return self.header.encode() + self.payload
 
     def with_signatures(self, more: Iterable[Signature]) -> Self:
+        """Return the bundle with these signatures added, and one at most from each signer."""
         by_key = {one.public: one for one in (*self.header.signatures, *more)}
         return replace(self, header=replace(self.header, signatures=tuple(by_key.values())))
 
     def archive(self) -> Archive:
+        """Decompress the payload, and raise `Refused` unless every member is safe to write."""
         return Archive(self.payload, self.header.manifest.unpacked_bytes)
 
 
@@ -159,7 +170,7 @@ def _check_version(line: bytes) -> None:
 
 def _check_manifest(key: str, manifest: Manifest) -> None:
     if manifest.key != key:
-        raise Refused(f"renamed: it was built as {printable(str(manifest.key))}")
+        raise Refused(f"renamed: it was built as {excerpt(str(manifest.key))}")
     if not are_fields_of(key, manifest.fields):
         raise Refused("renamed: its fields do not give its key")
     numbers = (manifest.created, manifest.files, manifest.payload_bytes, manifest.unpacked_bytes)

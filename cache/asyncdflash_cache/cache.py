@@ -11,7 +11,7 @@ from asyncdflash_cache.archive import Archive
 from asyncdflash_cache.bundle import Bundle, Header
 from asyncdflash_cache.errors import FutureVersion, Refused, StoreError
 from asyncdflash_cache.key import Fields, file_name, key_of, keys_in
-from asyncdflash_cache.locks import is_held, locked
+from asyncdflash_cache.locks import is_held, locked_if_possible
 from asyncdflash_cache.remote import Remote
 from asyncdflash_cache.scratch import scratch_folder, sweep_scratch
 from asyncdflash_cache.search import Search
@@ -21,7 +21,11 @@ log = logging.getLogger(__name__)
 
 
 class Entry:
-    """One process's use of one key. `Cache.open` makes it."""
+    """One process's use of one key, which `Cache.open` makes.
+
+    `found` says whether `folder` holds the key's bundle. If it does not, `why_not` gives the
+    reason.
+    """
 
     folder: Path  # private: the verified bundle unpacked, or empty
 
@@ -36,30 +40,26 @@ class Entry:
 
     def publish(self, files: Iterable[Path]) -> None:
         """Make these files of `folder` the key's bundle, and let waiting processes go on."""
-        try:
+        with self._build_lock, self._keeping():
             bundle = Bundle.build(self._fields, self.folder, files)
             # Never store what a reader would refuse, such as a bundle past the size limit.
             Header.parse(self.key, bundle.header.encode())
-        except (OSError, Refused) as error:
-            self._not_kept(error)
-        else:
-            self._keep(bundle)
-        finally:
-            self._build_lock.close()
-
-    def _keep(self, bundle: Bundle) -> None:
-        try:
             self._store.put(bundle)
-        except StoreError as error:
-            self._not_kept(error)
 
-    def _not_kept(self, error: Exception) -> None:
-        if not self._warned:
-            log.warning("bundle %s was not kept for the next run: %s", self.key, error)
-        self._warned = True
+    @contextmanager
+    def _keeping(self) -> Iterator[None]:
+        """Turn a failure to store the bundle into one warning, since this run can do without."""
+        try:
+            yield
+        except (OSError, Refused, StoreError) as error:
+            if not self._warned:
+                log.warning("bundle %s was not kept for the next run: %s", self.key, error)
+            self._warned = True
 
 
 class Cache:
+    """The local cache's folder, which any number of processes may use at once."""
+
     def __init__(self, root: Path) -> None:
         self.root = Path(os.path.expanduser(root)).absolute()
         self.store = FolderStore(self.root / "bundles")
@@ -68,15 +68,19 @@ class Cache:
         self.weights = self.root / "weights"  # the trainer's checksums of targets' files
 
     def keys(self) -> list[str]:
+        """List the keys of the bundles that are here."""
         return keys_in(self.store.names()) if os.path.isdir(self.store.folder) else []
 
     def path(self, key: str) -> Path:
+        """Return where the key's bundle is, or would be."""
         return self.store.folder / file_name(key)
 
     def lock_path(self, key: str, purpose: Literal["build", "use"]) -> Path:
+        """Return the lock that one process holds to build the key, or that all share to use it."""
         return self.locks / f"{key}.{purpose}"
 
     def in_use(self, key: str) -> bool:
+        """Whether a live process has the key open."""
         return is_held(self.lock_path(key, "use"))
 
     def sweep(self, dry_run: bool = False) -> list[Path]:
@@ -84,7 +88,7 @@ class Cache:
         return sweep_scratch(self.root, dry_run) + self.store.sweep(dry_run)
 
     def explain(self, fields: Fields, remote: Remote | None = None) -> str | None:
-        """None if a bundle is there, else why not. Writes nothing."""
+        """Say why opening these fields would miss, or return None for a hit. Writes nothing."""
         key = key_of(fields)
         reasons = []
         try:
@@ -96,7 +100,7 @@ class Cache:
         return None if search.is_offered() else search.why_not()
 
     def export(self, key: str) -> bytes | None:
-        """The key's bundle, if it is here and whole, for a trusted peer to `adopt`."""
+        """Return the key's bundle, if it is here and whole, for a trusted peer to `adopt`."""
         with suppress(Refused, StoreError):
             if bundle := self.store.bundle(key):
                 return bundle.encode()
@@ -113,14 +117,15 @@ class Cache:
 
     @contextmanager
     def open(self, fields: Fields, remote: Remote | None = None) -> Iterator[Entry]:
-        """The key's entry. After a miss, others who open the key wait until `publish` or exit."""
+        """Yield the key's entry, with its bundle unpacked if this cache or the remote has one.
+
+        After a miss, others who open the key wait until this process publishes it or leaves.
+        """
         self.sweep()
         with ExitStack() as held:
             build_lock = held.enter_context(ExitStack())
             entry = Entry(self.store, fields, build_lock)
-            # Where no lock can be made, as in a read-only cache, the run goes on without.
-            with suppress(OSError):
-                held.enter_context(locked(self.lock_path(entry.key, "use"), shared=True))
+            held.enter_context(locked_if_possible(self.lock_path(entry.key, "use"), shared=True))
             archive = None
             # A damaged bundle is left to whoever gets the build lock, so it is reported once.
             with suppress(Refused, StoreError):
@@ -132,7 +137,7 @@ class Cache:
                 entry.found = True
                 build_lock.close()
             entry.folder = held.enter_context(scratch_folder(self.root, archive))
-            del archive  # a run lasts days, and this frame with it
+            del archive  # Otherwise this frame would keep its memory for the whole run.
             self._touch(entry.key)
             held.callback(self._touch, entry.key)
             yield entry
@@ -150,14 +155,15 @@ class Cache:
             os.utime(self.path(key))
 
     def _wait_for_turn(self, key: str, build_lock: ExitStack) -> None:
-        with suppress(OSError):
-            try:
-                build_lock.enter_context(locked(self.lock_path(key, "build"), wait=False))
-            except BlockingIOError:
-                log.info("waiting for another process that is building bundle %s", key)
-                build_lock.enter_context(locked(self.lock_path(key, "build")))
+        path = self.lock_path(key, "build")
+        try:
+            build_lock.enter_context(locked_if_possible(path, wait=False))
+        except BlockingIOError:
+            log.info("waiting for another process that is building bundle %s", key)
+            build_lock.enter_context(locked_if_possible(path))
 
     def _find(self, entry: Entry, fields: Fields, remote: Remote | None) -> Archive | None:
+        """With the build lock held, look here once more and then ask the remote."""
         reasons = []
         try:
             if archive := self._archive(entry.key):
@@ -170,7 +176,9 @@ class Cache:
                     self.path(entry.key).unlink()
         search = Search(self.store, fields, remote, reasons)
         if fetched := search.fetch():
-            entry._keep(fetched[0])
-            return fetched[1]
+            bundle, archive = fetched
+            with entry._keeping():
+                self.store.put(bundle)
+            return archive
         entry.why_not = search.why_not()
         return None
