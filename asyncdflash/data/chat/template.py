@@ -21,9 +21,9 @@ from numpy.typing import NDArray
 
 from asyncdflash.base.errors import InputError, printable
 from asyncdflash.data.chat.adapt import adapt
+from asyncdflash.data.chat.chains import Run, runs
 from asyncdflash.data.chat.dialect import Dialect, Tools
 from asyncdflash.data.chat.fit import require_fit
-from asyncdflash.data.chat.runs import Run, runs
 from asyncdflash.data.chat.turns import learnable
 from asyncdflash.data.read.conversation import Conversation, Message, Pieces
 from asyncdflash.data.read.counts import Reason
