@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from asyncdflash.base.errors import InputError, first_line
+from asyncdflash.data.read.csv_rows import arrow_rows, csv_rows, find_header
 from asyncdflash.data.read.json_rows import GAP, json_rows, numbered_lines
 from asyncdflash.data.read.row import Row, undecodable
 from asyncdflash.data.read.sources import kind_of
-from asyncdflash.data.read.tables import arrow_rows, csv_rows, find_header
 
 _HEAD = 2**16
 _JSON_START = re.compile(r'\s*(\[\s*)*(\{\s*["\'}]|\]\s*$)')
