@@ -62,3 +62,8 @@ class Conversation:
             return {"segments": [{"text": piece, "label": label} for piece, label in pairs]}
         extras = {"tools": self.tools, "chat_template_kwargs": self.options}
         return text or {"messages": self.messages} | {k: v for k, v in extras.items() if v}
+
+
+def is_learned(message: Message) -> bool:
+    """Say whether a message is the assistant's, and is not marked as context only."""
+    return message["role"] == "assistant" and message.get("weight") != 0

@@ -99,11 +99,8 @@ class Counts:
         self.reasons.setdefault(reason, Tally(0, source)).count += count
 
     def add(self, later: "Counts") -> None:
-        self.conversations += later.conversations
-        self.sequences += later.sequences
-        self.prompts_only += later.prompts_only
-        self.tokens += later.tokens
-        self.supervised_tokens += later.supervised_tokens
+        for name in _TOTALS:
+            setattr(self, name, getattr(self, name) + getattr(later, name))
         for reason, tally in later.reasons.items():
             self.note(reason, tally.first, tally.count)
 

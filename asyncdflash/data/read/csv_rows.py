@@ -4,19 +4,12 @@ import csv
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 
-from asyncdflash.base.errors import InputError, first_line, printable
+from asyncdflash.base.errors import InputError, printable
 from asyncdflash.data.read.fields import plain_name
 from asyncdflash.data.read.names import NAMES, is_known
-from asyncdflash.data.read.row import (
-    MAX_ROW_SIZE,
-    Malformed,
-    Row,
-    too_large,
-    undecodable,
-    without_nulls,
-)
+from asyncdflash.data.read.row import MAX_ROW_SIZE, Malformed, Row, too_large, undecodable
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +17,14 @@ _SEPARATORS = ",\t;|"
 _TITLE_LINES = 20
 
 
-class Header(NamedTuple):
+class CsvHeader(NamedTuple):
     line: int
     separator: str
     names: list[str]
     padded: bool  # a space follows each separator
 
 
-def find_header(head: str, columns: Mapping[str, str], maybe_prose: bool) -> Header | None:
+def find_header(head: str, columns: Mapping[str, str], maybe_prose: bool) -> CsvHeader | None:
     """The first line that names known columns. Titles and `sep=` lines may come before it."""
     others = {*NAMES["answer"], "id"}
     lines = [(n, line) for n, line in enumerate(head.split("\n"), 1) if line.strip()]
@@ -45,11 +38,11 @@ def find_header(head: str, columns: Mapping[str, str], maybe_prose: bool) -> Hea
         named = [n for n in splits[best] if is_known(n, columns) or plain_name(n) in others]
         if hits[best] and (not maybe_prose or len(named) > 1):
             padded = best in line and not re.search(f"{re.escape(best)}[^ ]", line)
-            return Header(number, best, splits[best], padded)
+            return CsvHeader(number, best, splits[best], padded)
     return None
 
 
-def csv_rows(text: TextIO, header: Header, name: str) -> Iterator[Row]:
+def csv_rows(text: TextIO, header: CsvHeader, name: str) -> Iterator[Row]:
     names = [column.strip() for column in header.names]
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     if header.line > 1:
@@ -104,27 +97,3 @@ def _named(cells: list[str], names: list[str], separator: str) -> dict[str, str]
         if name and row.setdefault(name, cell) != cell:
             return Malformed(f"two columns are named {name!r}; rename one")
     return row
-
-
-def arrow_rows(file: Any, start: bytes, name: str) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        if start.startswith(b"PAR1"):
-            # Buffered and in small batches, so that a huge row group is never in memory whole.
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            batches = table.iter_batches(256, use_threads=False)
-        elif start.startswith(b"ARROW1"):
-            reader = pyarrow.ipc.open_file(file)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            batches = pyarrow.ipc.open_stream(file)
-        number = 0
-        for batch in batches:
-            for offset in range(0, len(batch), 256):
-                for value in batch.slice(offset, 256).to_pylist():
-                    number += 1
-                    yield Row(f"{name}, row {number}", without_nulls(value))
-    except pyarrow.ArrowException as error:
-        raise InputError(f"cannot read {name}: it is damaged ({first_line(error)})") from None

@@ -1,9 +1,9 @@
 """The rows of one file. Its compression, encoding and format are told from its content."""
 
 import bz2
-import codecs
 import gzip
 import io
+import json
 import lzma
 import re
 import zlib
@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from asyncdflash.base.errors import InputError, first_line
-from asyncdflash.data.read.csv_rows import arrow_rows, csv_rows, find_header
-from asyncdflash.data.read.json_rows import GAP, json_rows, numbered_lines
+from asyncdflash.data.read.arrow_rows import arrow_rows
+from asyncdflash.data.read.csv_rows import csv_rows, find_header
+from asyncdflash.data.read.json_rows import GAP, json_rows, line_rows
 from asyncdflash.data.read.row import Row, undecodable
 from asyncdflash.data.read.sources import kind_of
 
@@ -29,7 +30,7 @@ def file_rows(path: Path, columns: Mapping[str, str]) -> Iterator[Row]:
             if start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
                 yield from arrow_rows(_open(path, stack), start, str(path))
                 return
-            encoding = _encoding(start)
+            encoding = json.detect_encoding(start)
             head = re.sub(r"\r\n?", "\n", start.decode(encoding, "replace"))
             if "\0" in head.partition("\n")[0] or start.startswith(b"PK\3\4"):
                 raise InputError(
@@ -52,15 +53,7 @@ def _text_rows(text: TextIO, head: str, path: Path, columns: Mapping[str, str]) 
     if kind in (".json", ".jsonl", ".ndjson") or not head.strip():
         return json_rows(text, head, name)
     if kind == ".txt":
-        return (
-            Row(
-                f"{name}, line {number}",
-                (undecodable(line) or {"text": line.rstrip("\n")})
-                if isinstance(line, str)
-                else line,
-            )
-            for number, line in numbered_lines(text)
-        )
+        return line_rows(text, name, lambda line: undecodable(line) or {"text": line.rstrip("\n")})
     first = head.strip().partition("\n")[0][:100]
     if first.startswith("version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the data; run: git lfs pull")
@@ -87,14 +80,3 @@ def _open(path: Path, stack: ExitStack) -> Any:
 
         return stack.enter_context(pyarrow.CompressedInputStream(file, "zstd"))
     return file
-
-
-def _encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # With no mark, the zero bytes of the first ASCII characters give UTF-16 away.
-    unmarked = {(False, True, False, True): "utf-16-le", (True, False, True, False): "utf-16-be"}
-    zeros: Any = tuple(byte == 0 for byte in start[:4])
-    return unmarked.get(zeros, "utf-8-sig")

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from asyncdflash.data.read.fields import first_of
 from asyncdflash.data.read.names import ASKING
 from asyncdflash.data.read.reading import Reading
-from asyncdflash.data.read.requests import filled_parts
 from asyncdflash.data.read.row import Malformed
 
 _IDS = ("custom_id", "request_id")
@@ -22,7 +21,7 @@ def with_halves_joined(
         if name in (None, "") or not (row.wrapped or row.failed):
             yield row
             continue
-        parts = filled_parts(row)
+        parts = row.filled_parts()
         asks = not parts.keys().isdisjoint(ASKING)
         if asks == (row.reply is not None or row.failed or "answer" in parts):
             yield row

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from asyncdflash.base.errors import InputError, RunError, first_line
-from asyncdflash.data.read.row import Row, without_nulls
+from asyncdflash.data.read.row import Row, table_rows
 
 _NAME = re.compile(r"(hf://(?:datasets/)?)?((\w[\w.-]*)/[\w.-]+)(?::([\w.-]+))?(?:@([\w.-]+))?")
 
@@ -58,7 +58,6 @@ class HubSet:
 
     def _rows(self, rows: Any) -> Iterator[Row]:
         try:
-            for number, value in enumerate(rows, 1):
-                yield Row(f"{self.name}, row {number}", without_nulls(value))
+            yield from table_rows(self.name, rows)
         except Exception as error:
             raise RunError(f"reading {self.name} failed ({first_line(error)})") from error

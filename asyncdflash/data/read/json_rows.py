@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 import orjson
@@ -18,20 +18,25 @@ GAP = re.compile(f"(?:[{_BLANK},]+|(?://|#|```).*)*+")
 
 
 def json_rows(text: TextIO, head: str, name: str) -> Iterator[Row]:
-    return _lines(text, name) if _is_jsonl(head) else _values(_Scanner(text, name))
+    if _is_jsonl(head):
+        return line_rows(text, name, _parse, skipped=GAP)
+    return _values(_Scanner(text, name))
 
 
-def numbered_lines(text: TextIO) -> Iterator[tuple[int, str | Malformed]]:
-    """The lines that are not blank. One over the limit is never held whole."""
-    number = 0
-    while line := text.readline(MAX_ROW_SIZE + 1):
-        number += 1
+def line_rows(
+    text: TextIO, name: str, parse: Callable[[str], Any], skipped: re.Pattern[str] | None = None
+) -> Iterator[Row]:
+    """Yield a row for each line that is neither blank nor matched by `skipped`.
+
+    A line over the size limit is never held in memory whole.
+    """
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_SIZE + 1), ""), 1):
         if len(line) > MAX_ROW_SIZE and not line.endswith("\n"):
-            yield number, too_large()
+            yield Row(f"{name}, line {number}", too_large())
             while line and not line.endswith("\n"):
                 line = text.readline(_CHUNK)
-        elif line.strip(_BLANK).strip():
-            yield number, line
+        elif line.strip(_BLANK).strip() and not (skipped and skipped.fullmatch(line)):
+            yield Row(f"{name}, line {number}", parse(line))
 
 
 def _is_jsonl(head: str) -> bool:
@@ -46,14 +51,6 @@ def _is_jsonl(head: str) -> bool:
     except (ValueError, RecursionError):
         return first.strip() != "{" and not rest.lstrip().startswith('"')
     return end <= len(first) and not first[end:].strip(_BLANK + ",")
-
-
-def _lines(text: TextIO, name: str) -> Iterator[Row]:
-    for number, line in numbered_lines(text):
-        if isinstance(line, Malformed):
-            yield Row(f"{name}, line {number}", line)
-        elif not GAP.fullmatch(line):
-            yield Row(f"{name}, line {number}", _parse(line))
 
 
 def _parse(line: str) -> Any:
@@ -117,11 +114,9 @@ class _Scanner:
                     raise self.fatal(_invalid(error)) from None
             except ValueError as error:
                 raise self.fatal(_invalid(error)) from None
-        row = Row(
-            f"{self.name}, line {self.line}", undecodable(self.window[self.at : end]) or value
-        )
+        source, text = f"{self.name}, line {self.line}", self.window[self.at : end]
         self.move(end)
-        return row
+        return Row(source, undecodable(text) or value)
 
     def fatal(self, problem: Malformed) -> InputError:
         return InputError(

@@ -11,7 +11,6 @@ from asyncdflash.data.read.messages import is_chat, is_message, joined, read_cha
 from asyncdflash.data.read.names import MAIN, NAMES, PART, REPLIES, REQUESTS, choose, is_bookkeeping
 from asyncdflash.data.read.pieces import read_segments, read_tokens
 from asyncdflash.data.read.reading import Reading
-from asyncdflash.data.read.requests import filled_parts
 from asyncdflash.data.read.row import Malformed, Row
 from asyncdflash.data.read.switches import is_rejected, template_options
 from asyncdflash.data.read.thoughts import CLOSE, OPEN, reasoning_end
@@ -74,7 +73,7 @@ def read_layout(reading: Reading) -> Conversation | None:
         raise Malformed('the row is a single message; group each chat as {"messages": [...]}')
     logged = reading.wrapped or not _OF_A_LOG.isdisjoint(fields)
     options = template_options(reading)
-    filled = filled_parts(reading)
+    filled = reading.filled_parts()
     parts = choose(fields, reading.columns) | filled
     if filled.keys().isdisjoint(("messages", "prompt", "input")):
         if "tokens" in filled:

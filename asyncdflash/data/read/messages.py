@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from asyncdflash.data.read.conversation import Message
+from asyncdflash.data.read.conversation import Message, is_learned
 from asyncdflash.data.read.counts import Reason
 from asyncdflash.data.read.fields import (
     Fields,
@@ -67,9 +67,8 @@ def read_chat(value: Any, reading: Reading) -> list[Message]:
     turns = nested(value)
     if isinstance(turns, dict) and turns and all(isinstance(v, list) for v in turns.values()):
         # `datasets` stores a sequence of structs as a struct of sequences.
-        turns = [
-            dict(zip(turns, cells, strict=False)) for cells in zip(*turns.values(), strict=False)
-        ]
+        by_turn = zip(*turns.values(), strict=False)
+        turns = [dict(zip(turns, cells, strict=False)) for cells in by_turn]
     if not isinstance(turns, list):
         raise Malformed(f"the messages should be a JSON list, not {value!r:.60}")
     if all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
@@ -94,7 +93,7 @@ def joined(messages: Iterable[Message], reading: Reading) -> list[Message]:
             continue
         reading.notes.add(Reason.JOINED)
         first = turns.pop()
-        if _is_learned(first) != _is_learned(message):
+        if is_learned(first) != is_learned(message):
             reading.notes.add(Reason.PARTLY_OFF)
         turn = {key: item for key, item in first.items() if key != "finish_reason"} | message
         for key in ("content", "reasoning_content"):
@@ -104,10 +103,6 @@ def joined(messages: Iterable[Message], reading: Reading) -> list[Message]:
             turn["tool_calls"] = first.get("tool_calls", []) + message.get("tool_calls", [])
         turns.append(turn)
     return turns
-
-
-def _is_learned(message: Message) -> bool:
-    return message.get("weight") != 0
 
 
 def _followed(first: str, second: str) -> str:
@@ -235,7 +230,7 @@ def _text(reasoning: Any, message: Message, reading: Reading) -> str:
     reading.spellings.add("reasoning in parts")
     inner: Message = {"role": "assistant"}
     _read_content(reasoning, inner, reading)
-    if not _is_learned(inner):
+    if not is_learned(inner):
         message["weight"] = 0
     return inner["content"] or inner.get("reasoning_content", "")
 

@@ -1,5 +1,6 @@
 """Rows that are a finished sequence: token ids with a mask, or axolotl's segments of text."""
 
+from itertools import compress
 from typing import Any
 
 from asyncdflash.data.read.conversation import Pieces
@@ -29,12 +30,8 @@ def read_tokens(name: str, reading: Reading) -> Pieces | None:
             flags[mask] = [value != (_IGNORED if mask == "labels" else 0) for value in values]
     present = flags.pop("attention_mask", [True] * len(ids))
     supervised = map(all, zip(present, *flags.values(), strict=True))
-    kept = [
-        pair
-        for pair, there in zip(zip(ids, supervised, strict=True), present, strict=True)
-        if there
-    ]
-    return Pieces([token for token, _ in kept], [flag for _, flag in kept]) if kept else None
+    kept = Pieces([*compress(ids, present)], [*compress(supervised, present)])
+    return kept if kept.values else None
 
 
 def read_segments(name: str, reading: Reading) -> Pieces | None:

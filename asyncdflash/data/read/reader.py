@@ -7,7 +7,7 @@ rows, name the parts and join the turns, and drop what a later row of a log repe
 import itertools
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from asyncdflash.base.errors import InputError, printable
@@ -52,28 +52,26 @@ def read_conversations(
     )
 
 
+@dataclass
 class _Pass:
     """One reading of the data, from its first row to its last."""
 
-    def __init__(
-        self,
-        data: DataConfig,
-        sources: Sources,
-        counts: Counts,
-        generated: bool = False,
-        quiet: bool = False,
-    ) -> None:
-        self._data, self._sources, self._counts = data, sources, counts
-        self._generated, self._quiet = generated, quiet
-        self._columns = checked_columns(data.columns)
+    data: DataConfig
+    sources: Sources
+    counts: Counts
+    generated: bool = False
+    quiet: bool = False  # the first pass gives the warnings, so a second one does not
+
+    def __post_init__(self) -> None:
+        self._columns = checked_columns(self.data.columns)
         self._unseen, self._responses = dict(self._columns), Responses()
         self._readers = [
             file_rows(source, self._columns) if isinstance(source, Path) else source.open()
-            for source in sources.found
+            for source in self.sources.found
         ]
 
     def conversations(self) -> Iterator[Conversation]:
-        counts = self._counts
+        counts = self.counts
         for reading in with_halves_joined(self._unwrapped(), self._refuse):
             try:
                 conversation = self._conversation(reading)
@@ -93,17 +91,17 @@ class _Pass:
             )
 
     def _rows(self) -> Iterator[tuple[int, Row]]:
-        sources = self._sources
+        sources = self.sources
         for source, entry, rows in zip(sources.found, sources.entries, self._readers, strict=True):
             row = None
             for row in rows:
                 yield from ((entry, inner) for inner in rows_inside(row, self._columns))
-            if row is None and not self._quiet:
+            if row is None and not self.quiet:
                 log.warning("%s has no rows", printable(str(source)))
 
     def _unwrapped(self) -> Iterator[Reading]:
-        for entry, row in itertools.islice(self._rows(), self._data.limit):
-            reading = Reading(row.source, entry, self._columns, self._data.unpack_json)
+        for entry, row in itertools.islice(self._rows(), self.data.limit):
+            reading = Reading(row.source, entry, self._columns, self.data.unpack_json)
             self._see(row.value)
             try:
                 if isinstance(row.value, Malformed):
@@ -128,17 +126,13 @@ class _Pass:
             return None
         self._responses.remember(reading, conversation)
         for name in unread_columns(reading, conversation.unanswered):
-            self._counts.note_unread(name, reading.source)
-        entry = entry if self._generated else reading.entry
-        last = conversation.messages[-1] if conversation.messages else {}
-        asks = last.get("role") == "tool" or (
-            last.get("role") == "user" and last["content"].strip()
-        )
-        answer_last = self._data.answer_last and bool(asks) and not conversation.unanswered
+            self.counts.note_unread(name, reading.source)
+        answer_last = self.data.answer_last and _ends_on_question(conversation)
         if answer_last:
             reading.notes.add(Reason.LAST_QUESTION)
-        logged = conversation.logged and self._data.learn_once
-        if entry or answer_last or logged != conversation.logged:
+        logged = conversation.logged and self.data.learn_once
+        entry = entry if self.generated else reading.entry
+        if entry or answer_last or logged != conversation.logged:  # `replace` is slow
             return replace(conversation, entry=entry, answer_last=answer_last, logged=logged)
         return conversation
 
@@ -148,6 +142,14 @@ class _Pass:
             self._unseen = {part: name for part, name in self._unseen.items() if name not in names}
 
     def _refuse(self, source: str, problem: Malformed) -> None:
-        if not self._data.skip_malformed:
+        if not self.data.skip_malformed:
             raise unusable(source, problem) from None
-        self._counts.note(Reason.MALFORMED, source)
+        self.counts.note(Reason.MALFORMED, source)
+
+
+def _ends_on_question(conversation: Conversation) -> bool:
+    """Say whether a chat has answers, and ends on a user's or a tool's turn that has none."""
+    if conversation.verbatim or conversation.unanswered:
+        return False
+    last = conversation.messages[-1]
+    return last["role"] == "tool" or (last["role"] == "user" and bool(last["content"].strip()))

@@ -6,7 +6,8 @@ from typing import Any
 
 from asyncdflash.data.read.conversation import Message
 from asyncdflash.data.read.counts import Reason
-from asyncdflash.data.read.fields import Fields, nested
+from asyncdflash.data.read.fields import Fields, is_filled, nested
+from asyncdflash.data.read.names import choose
 
 
 @dataclass(slots=True)
@@ -32,6 +33,10 @@ class Reading:
         """A column's value, which from now on counts as read."""
         self.spellings.add(name)
         return self.fields.pop(name)
+
+    def filled_parts(self) -> dict[str, str]:
+        """Map each part of a conversation to the unread column that has something for it."""
+        return choose((name for name, cell in self.fields.items() if is_filled(cell)), self.columns)
 
     def unpacked(self, value: Any, fits: Callable[[Any], bool], likely: bool) -> Any:
         """The structure that a text holds as JSON, if it `fits` and is meant so; else the text.

@@ -4,6 +4,7 @@ An answer is logged again if one row ends with it and another goes on after it. 
 simply the same are separate requests, and all stay.
 """
 
+import functools
 import hashlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +14,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from asyncdflash.data.read.conversation import Conversation, Message
+from asyncdflash.data.read.conversation import Conversation, is_learned
 from asyncdflash.data.read.counts import Counts, Reason
 from asyncdflash.data.read.fields import nested
 from asyncdflash.data.read.thoughts import reasoning_end
@@ -25,21 +26,17 @@ def learned_once(
     counts: Counts,
 ) -> Iterator[Conversation]:
     """`again` reads the same data from its start. It is called only if the data has a log."""
-    repeats: NDArray[np.int64] | None = None
+    repeats = functools.cache(lambda: _repeats(again()))
     for number, conversation in enumerate(conversations):
-        if not conversation.logged:
-            yield conversation
-            continue
-        if repeats is None:
-            repeats = _repeats(again())
-        start, end = repeats[0].searchsorted([number, number + 1])
+        bounds = [number, number + 1]
+        start, end = repeats()[0].searchsorted(bounds) if conversation.logged else (0, 0)
         if start == end:
             yield conversation
             continue
         messages = [*conversation.messages]
-        for index in repeats[1, start:end]:
+        for index in repeats()[1, start:end]:
             messages[index] = messages[index] | {"weight": 0}
-        if conversation.unanswered or any(map(_is_learned, messages)):
+        if conversation.unanswered or any(map(is_learned, messages)):
             counts.note(Reason.PARTLY_RELOGGED, conversation.source)
             yield replace(conversation, messages=messages)
         else:
@@ -76,10 +73,6 @@ def _answers(conversation: Conversation) -> Iterator[tuple[int, int, bool]]:
         functions = [call["function"] for call in message.get("tool_calls", ())]
         calls = [[one["name"], repr(nested(one["arguments"]))] for one in functions]
         chat.update(orjson.dumps([message["role"], message["content"][end:].strip(), calls]))
-        if _is_learned(message):
+        if is_learned(message):
             more = end or "reasoning_content" in message or message.get("finish_reason") == "length"
             yield int.from_bytes(chat.digest(), signed=True), index, bool(more)
-
-
-def _is_learned(message: Message) -> bool:
-    return message["role"] == "assistant" and message.get("weight") != 0

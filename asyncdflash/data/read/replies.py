@@ -8,7 +8,6 @@ from asyncdflash.data.read.fields import Fields, fields_of, first_of, is_filled,
 from asyncdflash.data.read.messages import is_chat, is_message
 from asyncdflash.data.read.names import ASKING, MAIN, NAMES, REPLIES
 from asyncdflash.data.read.reading import Reading
-from asyncdflash.data.read.requests import filled_parts
 from asyncdflash.data.read.row import Malformed
 from asyncdflash.data.read.streams import assembled, events, is_stream
 
@@ -29,7 +28,7 @@ _OPENS_A_REPLY = re.compile(r'\s*\{\s*"(id": ?"(chatcmpl-|resp_|msg_)|choices": 
 
 def unwrap_reply(reading: Reading) -> None:
     """Set `reading.reply` or `reading.failed`. An answer that is plain text stays in its column."""
-    fields, filled = reading.fields, filled_parts(reading)
+    fields, filled = reading.fields, reading.filled_parts()
     asked = [fields[filled[part]] for part in ASKING if part in filled]
     if not asked and not filled.keys().isdisjoint(MAIN):
         return  # Plain text, or token ids.
@@ -54,7 +53,7 @@ def unwrap_reply(reading: Reading) -> None:
 
 def _open_column(reading: Reading, asked: list[Any], levels: list[Fields]) -> None:
     """Take the reply from the answer's column, or else from any column that holds one."""
-    fields, answer = reading.fields, filled_parts(reading).get("answer")
+    fields, answer = reading.fields, reading.filled_parts().get("answer")
     found: dict[str, Any] = {}
     if answer:
         likely = reading.wrapped or not asked or is_chat(nested(asked[0]))

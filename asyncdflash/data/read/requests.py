@@ -4,16 +4,7 @@ from typing import Any
 
 from asyncdflash.data.read.fields import Fields, fields_of, is_filled, nested
 from asyncdflash.data.read.messages import is_chat
-from asyncdflash.data.read.names import (
-    ASKING,
-    ENVELOPES,
-    MAIN,
-    NAMES,
-    PART,
-    REPLIES,
-    REQUESTS,
-    choose,
-)
+from asyncdflash.data.read.names import ASKING, ENVELOPES, MAIN, NAMES, PART, REPLIES, REQUESTS
 from asyncdflash.data.read.reading import Reading
 from asyncdflash.data.read.row import Malformed
 
@@ -36,9 +27,8 @@ def unwrap_request(reading: Reading) -> None:
         reading.fields |= inner
         reading.columns = {part: key for part, key in reading.columns.items() if key != name}
     fields = reading.fields
-    if bare := [
-        name for name in REQUESTS if name in fields and name not in reading.columns.values()
-    ]:
+    bare = [name for name in REQUESTS if name in fields and name not in reading.columns.values()]
+    if bare:
         _take_bare(bare[0], reading)
     for name in _SETTINGS:
         if name in fields and (lifted := _settings(nested(fields[name]))):
@@ -53,20 +43,15 @@ def unwrap_request(reading: Reading) -> None:
             reading.take("text")
 
 
-def filled_parts(reading: Reading) -> dict[str, str]:
-    """Part -> the column that has something for it."""
-    return choose((k for k, item in reading.fields.items() if is_filled(item)), reading.columns)
-
-
 def _envelope(reading: Reading) -> tuple[str, Fields] | None:
     """The column that the request is in, with that column's fields."""
-    if "." in "".join(reading.fields) and filled_parts(reading).keys().isdisjoint(MAIN):
+    if "." in "".join(reading.fields) and reading.filled_parts().keys().isdisjoint(MAIN):
         reading.fields = _undotted(reading.fields)
     fields = reading.fields
     objects = [name for name, item in fields.items() if _may_be_object(item)]
     if not objects:
         return None
-    filled = filled_parts(reading)
+    filled = reading.filled_parts()
     asking = [filled[part] for part in ASKING if part in filled]
     names = [name for name in asking if name in objects]
     if reading.columns.keys().isdisjoint(MAIN) and not is_chat(nested(fields.get("messages"))):
@@ -89,7 +74,7 @@ def _envelope(reading: Reading) -> tuple[str, Fields] | None:
 def _take_bare(name: str, reading: Reading) -> None:
     """A request that is only its messages or its text is the prompt, unless the row has one."""
     value = nested(reading.fields[name])
-    if not filled_parts(reading).keys().isdisjoint(MAIN) or isinstance(value, dict):
+    if not reading.filled_parts().keys().isdisjoint(MAIN) or isinstance(value, dict):
         return
     if _may_be_object(value):
         raise Malformed(f"the {name} is not valid JSON; the log may have cut it short")

@@ -1,5 +1,6 @@
 """What every file format yields, and the limits on it."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from asyncdflash.base.errors import InputError, printable
@@ -68,3 +69,9 @@ def without_nulls(value: Any) -> Any:
     if isinstance(value, list):
         return [without_nulls(item) for item in value]
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+
+
+def table_rows(name: str, values: Iterable[Any]) -> Iterator[Row]:
+    """Yield the rows of an Arrow table, numbered from 1 and without the nulls that pad them."""
+    for number, value in enumerate(values, 1):
+        yield Row(f"{name}, row {number}", without_nulls(value))

@@ -13,14 +13,13 @@ _MAY_BE_NULL = ("default", "const", "example", "examples")  # in a JSON schema
 
 def read_tools(value: Any, reading: Reading) -> list[dict[str, Any]] | None:
     """The schemas of the tools that a request offers."""
-    tools = []
-    for tool in map(nested, listed(value)):
+    tools = [*map(nested, listed(value))]
+    for tool in tools:
         if not isinstance(tool, dict):
             raise Malformed(f"a tool should be a JSON schema, not {tool!r:.60}")
-        if _is_padded(tool):
-            reading.padded = True
-            reading.notes.add(Reason.NULLS)
-        tools.append(tool)
+    if _is_padded(tools):
+        reading.padded = True
+        reading.notes.add(Reason.NULLS)
     tools = [_schema(without_nulls(tool) if reading.padded else tool) for tool in tools]
     as_json(tools)
     return tools or None

@@ -70,6 +70,7 @@ BYTES = {
     "marked": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "unmarked utf-16": lambda text: text.encode("utf-16-be"),
+    "unmarked little-endian utf-16": lambda text: text.encode("utf-16-le"),
     "utf-32": lambda text: text.encode("utf-32"),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
