@@ -69,13 +69,11 @@ class Dialect:
 
     @cached_property
     def _around_question(self) -> tuple[str, str]:
-        if not self.tokenizer.chat_template:
+        probe = [_USER, _ANSWER, _USER | {"content": MARK}]
+        chat = self.tokenizer.chat_template and self.try_render(probe, prompt=True)
+        if not chat or MARK not in chat:
             return "", ""
-        try:
-            chat = self.render([_USER, _ANSWER, _USER | {"content": MARK}], prompt=True)
-            *_, header, after = chat.split(MARK)
-        except (Malformed, ValueError):
-            return "", ""
+        *_, header, after = chat.split(MARK)
         if not self.ending.missing:
             header = header.removeprefix(self.ending.generated).lstrip()
         token = self._added.search(after)
@@ -101,6 +99,15 @@ class Dialect:
         if self._wants_parts:
             messages = list(map(_in_parts, messages))
         return self._apply(messages, tools, prompt)
+
+    def try_render(
+        self, messages: list[Message], tools: Tools = None, prompt: bool = False
+    ) -> str | None:
+        """Render as `render` does, but return None if the template refuses the messages."""
+        try:
+            return self.render(messages, tools, prompt)
+        except Malformed:
+            return None
 
     def _apply(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         try:
@@ -133,13 +140,9 @@ class Dialect:
 
     @cached_property
     def has_thinking_switch(self) -> bool:
-        try:
-            on, off = (
-                Dialect(self.tokenizer, on).render([_USER], prompt=True) for on in (True, False)
-            )
-        except Malformed:
-            return False
-        return on != off
+        dialects = (Dialect(self.tokenizer, thinking) for thinking in (True, False))
+        prompts = {dialect.try_render([_USER], prompt=True) for dialect in dialects}
+        return len(prompts - {None}) == 2
 
     @cached_property
     def has_system(self) -> bool:
@@ -190,14 +193,11 @@ class Dialect:
                 f"the chat template of {self.tokenizer.name_or_path} leaves the assistant's "
                 "answer out; give the target the template that it is served with"
             )
-        try:
-            between = self.render([_USER, _ANSWER, _USER], prompt=True).rpartition(MARK)[2]
-        except Malformed:
-            between = last
+        followed = self.try_render([_USER, _ANSWER, _USER], prompt=True)
+        between = last if followed is None else followed.rpartition(MARK)[2]
         # What only closes the whole text is not the model's: Phi adds an end of text there.
-        if end := self._end_of_turn(last[: shared_length(last, between)]) or self._end_of_turn(
-            last
-        ):
+        in_both = last[: shared_length(last, between)]
+        if end := self._end_of_turn(in_both) or self._end_of_turn(last):
             return Ending(last[:end], last[end:], missing=False)
         # GLM ends its turn by writing the user's header.
         if header := re.match(rf"\s*(?:{self._added.pattern})", between):
@@ -219,10 +219,7 @@ class Dialect:
         return first.end() if first else 0
 
     def _shows(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> bool:
-        try:
-            return MARK in self.render(messages, tools, prompt)
-        except Malformed:
-            return False
+        return MARK in (self.try_render(messages, tools, prompt) or "")
 
 
 def shared_length(first: str, second: str) -> int:

@@ -10,6 +10,7 @@ import itertools
 import logging
 import sys
 from collections.abc import Generator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
@@ -21,7 +22,7 @@ from numpy.typing import NDArray
 
 from asyncdflash.base.errors import InputError, printable
 from asyncdflash.data.chat.adapt import adapt
-from asyncdflash.data.chat.chains import Run, runs
+from asyncdflash.data.chat.chains import Chain, chains
 from asyncdflash.data.chat.dialect import Dialect, Tools
 from asyncdflash.data.chat.fit import require_fit
 from asyncdflash.data.chat.turns import learnable
@@ -70,11 +71,8 @@ class ChatTemplate:
         """`today` is for templates that print the date: a run keeps the one that it began on."""
         self.tokenizer, self.thinking = tokenizer, thinking
         self._dialect = Dialect(tokenizer, thinking, today)
-        if (
-            thinking is not None
-            and tokenizer.chat_template
-            and not self._dialect.has_thinking_switch
-        ):
+        switched = thinking is not None and tokenizer.chat_template
+        if switched and not self._dialect.has_thinking_switch:
             log.warning(
                 "data.thinking has no effect: the target's chat template has no such switch"
             )
@@ -110,10 +108,8 @@ class ChatTemplate:
             tokens = iter(self._tokenise([t for _, texts in waiting for t in texts], max_length))
             served, waiting = waiting, []
             for encoder, texts in served:
-                try:
+                with suppress(StopIteration):
                     waiting.append((encoder, encoder.send([next(tokens) for _ in texts])))
-                except StopIteration:
-                    continue
         return results
 
     @cached_property
@@ -135,9 +131,9 @@ class ChatTemplate:
         if pieces := conversation.pieces:
             if pieces.are_tokens:
                 require_fit(self.tokenizer, pieces, conversation.text, conversation.source)
-            each = (
-                [[token] for token in pieces.values] if pieces.are_tokens else (yield pieces.values)
-            )
+                each = [[token] for token in pieces.values]
+            else:
+                each = yield pieces.values
             if (sequence := _end_to_end(each, pieces)).spans:
                 result.sequences.append(sequence)
             else:
@@ -168,33 +164,33 @@ class ChatTemplate:
         messages, tools = adapt(conversation.messages, conversation.tools, dialect, notes, as_text)
         if dialect.spells_a_special_token(conversation.messages):
             notes.add(Reason.MARKER)
-        for run in runs(messages, learnable(messages, notes), tools, dialect):
-            if not (yield from self._encode_run(run, max_length, result)):
+        for chain in chains(messages, learnable(messages, notes), tools, dialect):
+            if not (yield from self._encode_chain(chain, max_length, result)):
                 notes.add(Reason.TOO_LONG)
                 return
 
-    def _encode_run(
-        self, run: Run, max_length: int, result: Encoded
+    def _encode_chain(
+        self, chain: Chain, max_length: int, result: Encoded
     ) -> Generator[list[str], list[list[int]], bool]:
-        """Add a run's answers to the sequences. False once a prompt fills `max_length`."""
-        texts, end = [run.text, run.text[: run.answers[0].start]], run.answers[0].start
-        for answer in run.answers:
-            for start, text in ((end, run.text[end : answer.start]), (answer.start, answer.text)):
-                seam = run.text[max(start - _SEAM, 0) : start]
+        """Add a chain's answers to the sequences. False once a prompt fills `max_length`."""
+        texts, end = [chain.text, chain.text[: chain.answers[0].start]], chain.answers[0].start
+        for answer in chain.answers:
+            for start, text in ((end, chain.text[end : answer.start]), (answer.start, answer.text)):
+                seam = chain.text[max(start - _SEAM, 0) : start]
                 texts += [seam, seam + text]
             end = answer.start + len(answer.text)
         served, first, *seams = yield texts
         pieces = map(_behind, seams[::2], seams[1::2])
         sequences, in_step = result.sequences, False  # whether the last sequence begins `served`
-        for answer, gap, tokens in zip(run.answers, pieces, pieces, strict=True):
+        for answer, gap, tokens in zip(chain.answers, pieces, pieces, strict=True):
             result.notes |= answer.notes
             end = sequences[-1].spans[-1][1] if sequences else 0
             goes_on = in_step and gap is not None and served[end : end + len(gap)] == gap
             if not goes_on:
-                if answer is run.answers[0]:
+                if answer is chain.answers[0]:
                     prompt = first
                 else:
-                    (prompt,) = yield [run.text[: answer.start]]
+                    (prompt,) = yield [chain.text[: answer.start]]
                 in_step = served[: len(prompt)] == prompt
                 goes_on = bool(sequences) and prompt[:end] == sequences[-1].tokens[:end]
                 gap, end = (prompt[end:], end) if goes_on else (prompt, 0)
@@ -232,9 +228,8 @@ class ChatTemplate:
     def _continuation(self, text: str, max_length: int) -> list[int]:
         """Tokens for text in mid-sequence, where SentencePiece would add no leading space."""
         for lead in ("0", "\n"):
-            before, tokens = self._tokenise([lead, lead + text], max_length)
-            if tokens[: len(before)] == before:
-                return tokens[len(before) :]
+            if (tokens := _behind(*self._tokenise([lead, lead + text], max_length))) is not None:
+                return tokens
         return self._tokenise([text], max_length)[0]
 
     @cached_property
@@ -261,11 +256,10 @@ def _behind(seam: list[int], both: list[int]) -> list[int] | None:
 def _end_to_end(each: list[list[int]], pieces: Pieces) -> Spanned:
     """One sequence from each piece's tokens. Its first token has no context, so is not learned."""
     sequence = Spanned([], [])
-    for learned, run in itertools.groupby(
-        zip(pieces.supervised, each, strict=True), lambda p: p[0]
-    ):
+    labelled = zip(pieces.supervised, each, strict=True)
+    for learned, group in itertools.groupby(labelled, lambda pair: pair[0]):
         start = max(len(sequence.tokens), 1)
-        sequence.tokens += [token for _, tokens in run for token in tokens]
+        sequence.tokens += [token for _, tokens in group for token in tokens]
         if learned and start < len(sequence.tokens):
             sequence.spans.append((start, len(sequence.tokens)))
     return sequence

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from asyncdflash.data.chat.adapt import without_reasoning
 from asyncdflash.data.chat.dialect import MARK, Dialect, Tools, shared_length
-from asyncdflash.data.read.conversation import Message
+from asyncdflash.data.read.conversation import Message, is_learned
 from asyncdflash.data.read.counts import Reason
 from asyncdflash.data.read.row import Malformed
 from asyncdflash.data.read.thoughts import CLOSE, OPEN, reasoning_end
@@ -18,53 +18,44 @@ _DISGUISES = {OPEN: f"({MARK}(", CLOSE: f"){MARK})"}
 
 
 class Turn(NamedTuple):
-    prompt: str
-    answer: str
+    """A turn holds one answer as the text that the model writes after its prompt."""
+
+    start: int  # the length of its prompt, in characters
+    text: str
     closed: bool  # it ends with the usual end-of-turn token
+    notes: set[Reason]
 
 
 def learnable(messages: list[Message], notes: set[Reason]) -> list[int]:
     """The indices of the answers to learn."""
     answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-    chosen = [i for i in answers if i and messages[i].get("weight") != 0 and _says(messages[i])]
+    chosen = [i for i in answers if i and is_learned(messages[i]) and _says(messages[i])]
     if len(chosen) < len(answers):
         notes.add(Reason.UNLEARNED_TURN)
-    if answers and all(messages[i].get("weight") == 0 for i in answers):
+    if answers and not any(map(is_learned, messages)):
         notes.add(Reason.UNWANTED)
     if answers and answers[-1] < len(messages) - 1:
         notes.add(Reason.LAST_TURNS)
     return chosen
 
 
-def render_turn(
-    history: list[Message],
-    message: Message,
-    tools: Tools,
-    dialect: Dialect,
-    notes: set[Reason],
-    prompt: str | None = None,
-) -> Turn:
-    """`prompt` is that of `history`, where the caller has rendered it already."""
-    prompt = dialect.render(history, tools, prompt=True) if prompt is None else prompt
+def render_turn(prompt: str, chat: list[Message], tools: Tools, dialect: Dialect) -> Turn:
+    """Render the answer that ends `chat`. `prompt` is the rendering of the messages before it."""
+    *history, message = chat
     end = reasoning_end(message)
     thought, text = message["content"][:end], message["content"][end:]
     for tag, disguise in _DISGUISES.items():
         text = text.replace(tag, disguise)
-    turn = _turn(prompt, history, message | {"content": thought + text}, tools, dialect, notes)
-    answer = turn.answer
+    turn = _turn(prompt, history, message | {"content": thought + text}, tools, dialect)
     for tag, disguise in _DISGUISES.items():
-        answer = answer.replace(disguise, tag)
-    return Turn(prompt, answer, turn.closed)
+        turn = turn._replace(text=turn.text.replace(disguise, tag))
+    return turn
 
 
 def _turn(
-    prompt: str,
-    history: list[Message],
-    message: Message,
-    tools: Tools,
-    dialect: Dialect,
-    notes: set[Reason],
+    prompt: str, history: list[Message], message: Message, tools: Tools, dialect: Dialect
 ) -> Turn:
+    notes: set[Reason] = set()
     whole = dialect.render([*history, message], tools)
     tail = prompt[-32:].rstrip()
     thinking = tail.endswith(OPEN)
@@ -94,12 +85,13 @@ def _turn(
         notes.add(Reason.TEXT_BESIDE_CALL)
     if unfinished:
         notes.add(Reason.UNFINISHED)
-        return Turn(prompt, _cut_off(answer, message, dialect), closed=False)
-    if ending.missing:
-        end = "" if message.get("tool_calls") else ending.generated
-        return Turn(prompt, answer.removesuffix(ending.trailer) + end, closed=False)
-    answer = answer.removesuffix(ending.trailer)
-    return Turn(prompt, answer, closed=answer.endswith(ending.generated))
+        answer = _cut_off(answer, message, dialect)
+    else:
+        answer = answer.removesuffix(ending.trailer)
+        if ending.missing and not message.get("tool_calls"):
+            answer += ending.generated
+    closed = not (unfinished or ending.missing) and answer.endswith(ending.generated)
+    return Turn(len(prompt), answer, closed, notes)
 
 
 def _says(message: Message) -> bool:
