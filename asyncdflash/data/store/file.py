@@ -10,6 +10,7 @@ A store of format 1 has no entries, and may have no prompts.
 
 import copy
 import hashlib
+import io
 import logging
 import mmap
 import os
@@ -28,7 +29,7 @@ from asyncdflash.base.errors import RunError
 from asyncdflash.data.chat.template import Mask, Tokens
 from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.store import prompts
-from asyncdflash.data.store.pack import FLAG, WORD, Packed
+from asyncdflash.data.store.pack import FLAG, WORD, Packed, keys_and_entries
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +126,7 @@ def load(path: Path) -> TokenStore | None:
     return None
 
 
-class Writer:
+class StoreBuilder:
     """Writes beside `path` and renames. With no `path`, the store lasts only while it is open.
 
     The caller holds the lock on `path`.
@@ -134,24 +135,19 @@ class Writer:
     def __init__(self, folder: Path, path: Path | None) -> None:
         self.folder, self.path = folder, path
         self.partial = path.with_suffix(".partial") if path else None
-        self.lengths, self.checksum = bytearray(), hashlib.sha256()
-        self.prompts, self.unanswered = bytearray(), bytearray()
-        self.entries, self.unanswered_entries = bytearray(), bytearray()
-        self.moved = False
-        self.file: IO[bytes]
+        self.lengths, self.prompts, self.checksum = bytearray(), bytearray(), hashlib.sha256()
+        self.moved = False  # to the system's temporary folder
+        self.file: IO[bytes] = io.BytesIO()  # stands in until a file opens
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self.file = self.partial.open("w+b", 0) if self.partial else _unnamed(folder)
         except OSError as error:
-            self.file = self._elsewhere(error)
+            self._move_after(error)
 
     def add(self, packed: Packed) -> None:
         self._write(packed.tokens)
         self.lengths += packed.lengths
         self.prompts += packed.prompts
-        self.unanswered += packed.unanswered
-        self.entries += packed.entries
-        self.unanswered_entries += packed.unanswered_entries
 
     def finish(self, counts: Counts, files: list[str]) -> TokenStore:
         digest = self.checksum.copy()
@@ -159,8 +155,9 @@ class Writer:
         about: dict[str, Any] = {"counts": counts.to_json(), "digest": digest.hexdigest()}
         about |= {"format": FORMAT, "prompts": prompts.FORMAT, "misread": counts.misread}
         text = orjson.dumps(about | {"files": files})
-        self._write(bytes(self.lengths + self.prompts + self.unanswered))
-        self._write(bytes(self.entries + self.unanswered_entries) + text + _SIZE.pack(len(text)))
+        keys, entries = keys_and_entries(self.prompts)
+        self._write(b"".join([self.lengths, keys.tobytes(), entries.tobytes()]))
+        self._write(text + _SIZE.pack(len(text)))
         self._write(self.checksum.digest())
         if self.partial and self.path and not self.moved:
             try:
@@ -185,36 +182,32 @@ class Writer:
             try:
                 left = left[self.file.write(left) :]
             except OSError as error:
-                # The conversations are a stream, so what is written so far must come along.
-                spare = self._elsewhere(error)
-                try:
-                    self.file.seek(0)
-                    shutil.copyfileobj(self.file, spare)
-                except OSError as again:
-                    spare.close()
-                    raise self._no_room(again) from None
+                self._move_after(error)
+
+    def _move_after(self, error: OSError) -> None:
+        """Go on in the temporary folder after a failed write. A second failure is fatal."""
+        try:
+            if self.moved:
+                raise error
+            self.moved = True
+            log.warning(
+                "cannot write to %s (%s); the tokens go to a temporary file, for this run only",
+                self.folder,
+                error.strerror,
+            )
+            spare = _unnamed(None)
+            try:
+                # The conversations cannot be read again, so what is written so far must come along.
+                self.file.seek(0)
+                shutil.copyfileobj(self.file, spare)
+            finally:
                 self.close()
                 self.file = spare
-
-    def _elsewhere(self, error: OSError) -> IO[bytes]:
-        if self.moved:
-            raise self._no_room(error) from None
-        self.moved = True
-        log.warning(
-            "cannot write to %s (%s); the tokens go to a temporary file, for this run only",
-            self.folder,
-            error.strerror,
-        )
-        try:
-            return _unnamed(None)
         except OSError as again:
-            raise self._no_room(again) from None
-
-    def _no_room(self, error: OSError) -> RunError:
-        return RunError(
-            f"cannot write the tokens to {self.folder} or to a temporary folder "
-            f"({error.strerror}); free some space, or set cache.dir or TMPDIR"
-        )
+            raise RunError(
+                f"cannot write the tokens to {self.folder} or to a temporary folder "
+                f"({again.strerror}); free some space, or set cache.dir or TMPDIR"
+            ) from None
 
 
 def _unnamed(folder: Path | None) -> IO[bytes]:

@@ -1,21 +1,23 @@
 """A batch of conversations as the bytes that the store keeps, with its counts."""
 
+import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from asyncdflash.data.chat.template import ChatTemplate, Encoded, Spanned
 from asyncdflash.data.read.conversation import Conversation
 from asyncdflash.data.read.counts import Counts, Reason
 from asyncdflash.data.read.row import unusable
-from asyncdflash.data.store.prompts import KEY, prompt_key, text_key
+from asyncdflash.data.store.prompts import KEY, Keys, prompt_key, text_key
 
 WORD = np.dtype("<u4")
 # On a token: it is supervised. On a length: the sequence is not its conversation's first.
 FLAG = np.uint32(1 << 31)
 
-_BATCH_ROWS = 256
+_BATCH_CONVERSATIONS = 256
 _BATCH_CHARACTERS = 2**18
 
 
@@ -25,10 +27,7 @@ class Packed:
 
     tokens: bytes
     lengths: bytes
-    prompts: bytes  # the key of each conversation that was kept
-    unanswered: bytes  # the key of each prompt that has no answer
-    entries: bytes  # the source of each of `prompts`
-    unanswered_entries: bytes
+    prompts: bytes  # a `prompt_record` for each conversation that was kept or has no answer
     counts: Counts
 
 
@@ -46,14 +45,13 @@ class Packer:
         tokens: list[int] = []
         spans: list[tuple[int, int]] = []
         lengths: list[int] = []
-        prompts: list[int] = []
-        entries: list[int] = []
+        prompts = [prompt_record(one, prompt_key(one)) for one in conversations if one.unanswered]
         results = self.template.encode_batch(answered, self.max_length)
         for conversation, encoded in zip(answered, results, strict=True):
             if kept := self._kept(encoded, conversation.source, counts):
                 question = self.template.question_of(kept[0]) if conversation.pieces else None
-                prompts.append(prompt_key(conversation) if question is None else text_key(question))
-                entries.append(conversation.entry)
+                key = prompt_key(conversation) if question is None else text_key(question)
+                prompts.append(prompt_record(conversation, key))
             for number, sequence in enumerate(kept):
                 spans += [(len(tokens) + start, len(tokens) + end) for start, end in sequence.spans]
                 tokens += sequence.tokens
@@ -63,16 +61,7 @@ class Packer:
         words[supervised] |= FLAG
         counts.sequences, counts.tokens = len(lengths), len(tokens)
         counts.supervised_tokens = int(supervised.sum())
-        unanswered = [prompt_key(one) for one in conversations if one.unanswered]
-        return Packed(
-            words.tobytes(),
-            np.array(lengths, WORD).tobytes(),
-            np.array(prompts, KEY).tobytes(),
-            np.array(unanswered, KEY).tobytes(),
-            np.array(entries, WORD).tobytes(),
-            np.array([one.entry for one in conversations if one.unanswered], WORD).tobytes(),
-            counts,
-        )
+        return Packed(words.tobytes(), np.array(lengths, WORD).tobytes(), b"".join(prompts), counts)
 
     def _kept(self, encoded: Encoded, source: str, counts: Counts) -> list[Spanned]:
         """The sequences that still have an anchor once they are cut to length."""
@@ -99,6 +88,18 @@ class Packer:
         return kept
 
 
+def prompt_record(conversation: Conversation, key: int) -> bytes:
+    """Pack what the store keeps about a conversation's prompt, for `keys_and_entries` to read."""
+    return struct.pack("<?QI", conversation.unanswered, key, conversation.entry)
+
+
+def keys_and_entries(records: bytearray) -> tuple[Keys, NDArray[np.uint32]]:
+    """Unpack prompt records in the store's order, where the prompts with no answer come last."""
+    table = np.frombuffer(records, [("unanswered", "?"), ("key", KEY), ("entry", WORD)])
+    order = table["unanswered"].argsort(kind="stable")
+    return table["key"][order], table["entry"][order]
+
+
 def batches(conversations: Iterable[Conversation]) -> Iterator[list[Conversation]]:
     """Bounded in text as well as in rows, so that long conversations take no more memory."""
     batch: list[Conversation] = []
@@ -108,7 +109,7 @@ def batches(conversations: Iterable[Conversation]) -> Iterator[list[Conversation
         size += len(conversation.text or "") + len(str(conversation.tools))
         size += len(str(conversation.pieces.values)) if conversation.pieces else 0
         size += sum(len(str(value)) for m in conversation.messages for value in m.values())
-        if len(batch) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
+        if len(batch) == _BATCH_CONVERSATIONS or size >= _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
     if batch:

@@ -1,7 +1,7 @@
-"""Packing batches in worker processes, since rendering a chat template holds the GIL.
+"""This module packs batches in child processes, since rendering a chat template holds the GIL.
 
-Workers are fresh interpreters, not forks of a process that may hold threads and CUDA, and they
-never import the caller's script. Each reads from a pipe and ends when it closes, so none
+The children are fresh interpreters, not forks of a process that may hold threads and CUDA, and
+they never import the caller's script. Each reads from a pipe and ends when it closes, so none
 outlives this process however it dies.
 """
 
@@ -18,61 +18,57 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from asyncdflash.base.errors import Error, RunError, first_line
+from asyncdflash.base.process import start_module
 from asyncdflash.data.read.conversation import Conversation
 from asyncdflash.data.store.pack import Packed, Packer
 
 log = logging.getLogger(__name__)
 
-# About as much work as starting a worker takes, so that small data never pays for one.
-BATCHES_BEFORE_WORKERS = 64
+# About as much work as starting a child takes, so that small data never pays for one.
+BATCHES_BEFORE_CHILDREN = 64
 # Each holds a tokenizer, and the tokenizer's own threads use the remaining cores.
-MOST_WORKERS = 3
-WORKERS_MIB = 500  # for all of them together
-
-_START = (
-    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
-    # Without torch, transformers starts in a fraction of the time and memory.
-    "sys.modules['torch'] = None; "
-    "from asyncdflash.data.store.parallel import serve; serve()"
-)
+MOST_CHILDREN = 3
+CHILDREN_MIB = 500  # for all of them together
 
 
 def pack_all(
     batches: Iterator[list[Conversation]], packer: Packer
 ) -> Generator[Packed, None, None]:
     """In the order of `batches`."""
-    yield from map(packer, itertools.islice(batches, BATCHES_BEFORE_WORKERS))
+    yield from map(packer, itertools.islice(batches, BATCHES_BEFORE_CHILDREN))
     if (following := next(batches, None)) is None:
         return
     batches = itertools.chain([following], batches)
     with ExitStack() as stack:
-        workers = _start(packer, stack)
-        if not workers:
+        children = _start(packer, stack)
+        if not children:
             yield from map(packer, batches)
             return
-        # One batch a worker at a time: it never writes while we do, so no full pipe deadlocks.
-        busy: deque[_Worker] = deque()
-        for worker, batch in zip(itertools.cycle(workers), batches):
-            done = busy.popleft().receive() if len(busy) == len(workers) else None
-            worker.send(batch)
-            busy.append(worker)
+        # One batch a child at a time: it never writes while we do, so no full pipe deadlocks.
+        busy: deque[_Child] = deque()
+        for child, batch in zip(itertools.cycle(children), batches):
+            done = busy.popleft().receive() if len(busy) == len(children) else None
+            child.send(batch)
+            busy.append(child)
             if done:
                 yield done
-        for worker in busy:
-            yield worker.receive()
+        for child in busy:
+            yield child.receive()
 
 
-def worker_count(tokenizer_bytes: int) -> int:
+def child_count(tokenizer_bytes: int) -> int:
     """Zero where there is room for only one, which would gain nothing."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # Roughly the interpreter, and the tokenizer once it is loaded.
     each_mib = 100 + 22 * tokenizer_bytes // 2**20
-    count = min(cores or 1, MOST_WORKERS, WORKERS_MIB // each_mib)
+    count = min(cores or 1, MOST_CHILDREN, CHILDREN_MIB // each_mib)
     return count if count > 1 else 0
 
 
-def serve() -> None:
-    """A worker's whole life."""
+def _serve() -> None:
+    """A child's whole life."""
+    # Without torch, transformers starts in a fraction of the time and memory.
+    sys.modules["torch"] = None  # type: ignore[assignment]
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that a library's print cannot corrupt a reply
@@ -95,18 +91,12 @@ def serve() -> None:
         replies.flush()
 
 
-class _Worker:
+class _Child:
     def __init__(self) -> None:
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"TRANSFORMERS_VERBOSITY": "error", "OPENBLAS_NUM_THREADS": "1"},
-            process_group=0,  # Ctrl-C is for the parent, which then ends its workers
-        )
+        variables = {"TRANSFORMERS_VERBOSITY": "error", "OPENBLAS_NUM_THREADS": "1"}
+        self.process = start_module(__name__, variables=variables, stdout=subprocess.PIPE)
         assert self.process.stdin and self.process.stdout
         self.requests, self.replies = self.process.stdin, self.process.stdout
-        self.send(sys.path)
 
     def send(self, value: Any) -> None:
         with suppress(BrokenPipeError):  # `receive` reports the death
@@ -131,17 +121,21 @@ class _Worker:
             self.requests.close()
 
 
-def _start(packer: Packer, stack: ExitStack) -> list[_Worker]:
+def _start(packer: Packer, stack: ExitStack) -> list[_Child]:
     try:
         pickled = pickle.dumps(packer)
-        count = worker_count(len(pickled))
-        workers = [stack.enter_context(closing(_Worker())) for _ in range(count)]
-        for worker in workers:
-            worker.send(pickled)
-        for worker in workers:
-            worker.receive()
+        count = child_count(len(pickled))
+        children = [stack.enter_context(closing(_Child())) for _ in range(count)]
+        for child in children:
+            child.send(pickled)
+        for child in children:
+            child.receive()
     except Exception as error:  # a tokenizer with its own code may not survive the journey
-        log.warning("tokenising in one process, as workers cannot start (%s)", first_line(error))
+        log.warning("tokenising in one process, as others cannot start (%s)", first_line(error))
         stack.close()
         return []
-    return workers
+    return children
+
+
+if __name__ == "__main__":
+    _serve()

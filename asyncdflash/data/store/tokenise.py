@@ -2,14 +2,12 @@
 
 import hashlib
 import logging
-from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 import filelock
-import numpy as np
 import orjson
 
 from asyncdflash.base.errors import InputError
@@ -21,19 +19,9 @@ from asyncdflash.data.read.counts import Counts, Reason
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.read.sources import find_sources, kind_of
 from asyncdflash.data.store import prompts
-from asyncdflash.data.store.file import FORMAT, TokenStore, Writer, load
-from asyncdflash.data.store.pack import WORD, Packer, batches
+from asyncdflash.data.store.file import FORMAT, StoreBuilder, TokenStore, load
+from asyncdflash.data.store.pack import Packer, batches, keys_and_entries, prompt_record
 from asyncdflash.data.store.parallel import pack_all
-from asyncdflash.data.store.prompts import KEY, prompt_key
-
-__all__ = [
-    "TokenStore",
-    "content_key",
-    "default_max_length",
-    "first_release_store",
-    "open_data",
-    "prepare",
-]
 
 log = logging.getLogger(__name__)
 
@@ -126,14 +114,14 @@ def prepare(
                 vars(counts).update(vars(store.counts))
                 return store
             path = path if locked else None
-        writer = stack.enter_context(closing(Writer(folder, path)))
+        builder = stack.enter_context(closing(StoreBuilder(folder, path)))
         packer = Packer(template, max_length, skip_malformed)
         progress = stack.enter_context(phase("tokenising", unit="conversations"))
         for packed in stack.enter_context(closing(pack_all(batches(conversations), packer))):
-            writer.add(packed)
+            builder.add(packed)
             counts.add(packed.counts)
             progress.advance(packed.counts.conversations)
-        return writer.finish(counts, list(files))
+        return builder.finish(counts, list(files))
 
 
 def _path(
@@ -144,19 +132,19 @@ def _path(
 
 def _brought_up_to_date(store: TokenStore, data: DataConfig, generated: bool) -> bool:
     """Give a store of format 1 its keys and entries. False if the data now gives other rows."""
-    keys, entries, counts = (array("Q"), array("Q")), (array("I"), array("I")), Counts()
+    records, counts = bytearray(), Counts()
     with phase("reading the prompts"):
         for one in read_conversations(data, counts, generated):
             if counts.misread or one.answer_last or Reason.PARTLY_RELOGGED in counts.reasons:
                 return False
-            keys[one.unanswered].append(prompt_key(one))
-            entries[one.unanswered].append(one.entry)
-    # A store that skipped rows cannot say which.
-    kept = [store.counts.conversations, store.counts.prompts_only]
-    if counts.misread or Reason.RELOGGED in counts.reasons or [*map(len, keys)] != kept:
+            records += prompt_record(one, prompts.prompt_key(one))
+            counts.prompts_only += one.unanswered
+    keys, entries = keys_and_entries(records)
+    # A store that skipped rows does not record which, so the keys could not be matched to it.
+    all_kept = (len(keys), counts.prompts_only) == (store.rows, store.counts.prompts_only)
+    if counts.misread or Reason.RELOGGED in counts.reasons or not all_kept:
         return False
-    store.keys = np.array(keys[0] + keys[1], KEY)
-    store.entries = np.array(entries[0] + entries[1], WORD)
+    store.keys, store.entries = keys, entries
     store.counts.reasons |= counts.reasons
     store.counts.unread = counts.unread
     return True

@@ -188,56 +188,56 @@ def test_a_disk_that_fills_midway_loses_nothing(tmp_path, caplog, monkeypatch):
     assert not [path for path in tmp_path.iterdir() if path.suffix != ".lock"]
 
 
-def test_workers_give_the_same_store(tmp_path, monkeypatch, caplog):
+def test_children_give_the_same_store(tmp_path, monkeypatch, caplog):
     expected, others = build(tmp_path, max_length=30), set(psutil.Process().children())
-    monkeypatch.setattr(pack, "_BATCH_ROWS", 3)
-    monkeypatch.setattr(parallel, "BATCHES_BEFORE_WORKERS", 1)
-    monkeypatch.setattr(parallel, "worker_count", lambda size: 2)
-    workers = set()
+    monkeypatch.setattr(pack, "_BATCH_CONVERSATIONS", 3)
+    monkeypatch.setattr(parallel, "BATCHES_BEFORE_CHILDREN", 1)
+    monkeypatch.setattr(parallel, "child_count", lambda size: 2)
+    children = set()
 
     def watching():
         yield from CHATS
-        workers.update(set(psutil.Process().children()) - others)
+        children.update(set(psutil.Process().children()) - others)
 
     store = build(tmp_path, watching(), max_length=30)
     assert (store.digest, store.counts) == (expected.digest, expected.counts)
-    assert len(workers) == 2
-    assert not any(worker.is_running() for worker in workers)
+    assert len(children) == 2
+    assert not any(child.is_running() for child in children)
     assert "one process" not in caplog.text
 
 
-def test_large_tokenizers_get_fewer_workers(monkeypatch):
+def test_large_tokenizers_get_fewer_children(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
-    assert [parallel.worker_count(mib * 2**20) for mib in (2, 5, 15)] == [3, 2, 0]
+    assert [parallel.child_count(mib * 2**20) for mib in (2, 5, 15)] == [3, 2, 0]
 
 
 KILLED = """
 import contextlib, pickle, sys, time
 sys.modules["torch"] = None
 from asyncdflash.data.store import parallel
-parallel.worker_count = lambda size: 1
+parallel.child_count = lambda size: 1
 stack = contextlib.ExitStack()
-(worker,) = parallel._start(pickle.loads(sys.stdin.buffer.read()), stack)
-print(worker.process.pid, flush=True)
+(child,) = parallel._start(pickle.loads(sys.stdin.buffer.read()), stack)
+print(child.process.pid, flush=True)
 time.sleep(600)
 """
 
 
-def test_workers_do_not_outlive_a_killed_parent():
+def test_children_do_not_outlive_a_killed_parent():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", KILLED], **pipes) as parent:
         try:
             parent.stdin.write(pickle.dumps("never called"))
             parent.stdin.close()
-            worker = psutil.Process(int(parent.stdout.readline()))
-            assert worker.status() != psutil.STATUS_ZOMBIE
+            child = psutil.Process(int(parent.stdout.readline()))
+            assert child.status() != psutil.STATUS_ZOMBIE
         finally:
             parent.kill()
     deadline = time.monotonic() + 60
     with pytest.raises(psutil.NoSuchProcess):
         while time.monotonic() < deadline:
-            if worker.status() == psutil.STATUS_ZOMBIE:  # where nothing reaps orphans
-                raise psutil.NoSuchProcess(worker.pid)
+            if child.status() == psutil.STATUS_ZOMBIE:  # where nothing reaps orphans
+                raise psutil.NoSuchProcess(child.pid)
             time.sleep(0.02)
 
 
