@@ -1,4 +1,4 @@
-"""`plan`: what a run would do, without loading any weights."""
+"""This module serves the `plan` command: it says what a run would do, and loads no weights."""
 
 from collections import ChainMap
 from typing import Any
@@ -16,7 +16,7 @@ from asyncdflash_cache import Cache, key_of
 
 
 def preview(config: Config) -> dict[str, Any]:
-    """The plan as `plan --json` prints it. Workers and devices are those of all the processes."""
+    """Return the plan as `plan --json` prints it, with the workers and devices of all processes."""
     plan = plan_machine(config)
     config, placement, placements = plan.config, plan.placement, plan.machine_placements
     return {
@@ -55,7 +55,7 @@ def _memory(plan: Plan) -> dict[str, dict[str, Any]]:
 
 
 def _steps(config: Config) -> int | None:
-    """None where it depends on data that was not given, or on answers not yet written."""
+    """Count the run's steps. None if that needs data that was not given, or unwritten answers."""
     data = config.data
     if not data.paths or data.regenerate or data.invent:
         return config.train.steps

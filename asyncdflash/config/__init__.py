@@ -1,4 +1,4 @@
-"""The config: its keys (`schema`), and how files and flags become one (`load`)."""
+"""This package defines the config's keys (`schema`), and reads files and flags (`load`)."""
 
 from asyncdflash.config.load import dump_config, load_config
 from asyncdflash.config.schema import (

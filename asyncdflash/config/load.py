@@ -1,4 +1,4 @@
-"""A TOML file and command-line flags in, a checked `Config` out; and back to TOML."""
+"""This module makes a checked `Config` from a TOML file and flags, and writes one as TOML."""
 
 import difflib
 import json
@@ -16,14 +16,17 @@ from asyncdflash.base.files import expanded
 from asyncdflash.config.schema import Config
 from asyncdflash_cache import redact
 
+# Setting one of these on the command line drops the other from the file.
 _EITHER = {"train.steps": "epochs", "train.epochs": "steps"}
 _WEIGHT = "data.weights."
 _URLS = (("cache", "remote"), ("generate", "endpoint"))
 _DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
+# Slips in pasted TOML are mended or dropped, but never inside a quoted string.
 _SLIPS = {"\xa0": " ", "True": "true", "False": "false"}
 _STRING_OR_SLIP = re.compile(
     r"""("(?:\\.|[^"\\\n])*"|'[^'\n]*')|^```.*|[\xa0\ufeff\u200b\x1a]|\b(?:True|False)\b""", re.M
 )
+# The advice for a line that is not TOML is that of the first pattern to match it.
 _CURES = (
     ("[\u201c\u201d\u2018\u2019]", 'use straight quotes (") in place of curly ones'),
     (r"\\", "write a Windows path in single quotes, or with forward slashes"),
@@ -38,7 +41,7 @@ def load_config(
     settings: Sequence[str] = (),
     flags: Mapping[str, Any] | None = None,
 ) -> Config:
-    """The file, then each `KEY=VALUE` setting, then the flags that were given; later ones win."""
+    """Read the file, then each `KEY=VALUE` setting, then the given flags. Later ones win."""
     tree = _read(expanded(path)) if path else {}
     overrides = dict(_parse(setting) for setting in settings)
     overrides |= {key: value for key, value in (flags or {}).items() if value not in (None, [])}
@@ -55,7 +58,7 @@ def load_config(
 
 
 def load_eval_config(settings: Sequence[str], flags: Mapping[str, Any]) -> Config:
-    """Measuring needs prompts, and shorter answers than training does."""
+    """Load the config for `eval`, which needs prompts and writes shorter answers than training."""
     config = load_config(None, ["generate.max_new_tokens=128", *settings], flags)
     if not config.data.paths:
         raise InputError("no prompts: pass --data PATH, with some that the drafter never saw")
@@ -63,7 +66,7 @@ def load_eval_config(settings: Sequence[str], flags: Mapping[str, Any]) -> Confi
 
 
 def dump_config(config: Config) -> str:
-    """TOML that `load_config` reads back, less any credentials in URLs."""
+    """Return TOML that `load_config` reads back, less any credentials in URLs."""
     tree = config.model_dump(exclude_none=True)
     for section, key in _URLS:
         if key in tree[section]:
@@ -72,6 +75,7 @@ def dump_config(config: Config) -> str:
 
 
 def known_keys() -> list[str]:
+    """List every key of the config, as `section.key` or as a bare name."""
     keys = []
     for name, field in Config.model_fields.items():
         if isinstance(field.default, BaseModel):
@@ -99,7 +103,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _read_pasted(text: str, path: Path) -> dict[str, Any]:
-    """TOML as it comes off a web page or a chat: fenced, with odd spaces or Python's `True`."""
+    """Read TOML that was pasted from a page or a chat: fenced, with odd spaces or `True`."""
     text = _STRING_OR_SLIP.sub(lambda match: match[1] or _SLIPS.get(match[0], ""), text)
     try:
         return tomllib.loads(text)
@@ -126,7 +130,7 @@ def _plain_keys(tree: dict[str, Any], path: Path) -> dict[str, Any]:
     for key, value in tree.items():
         if _plain_key(key) in plain:
             raise InputError(f"{path}: {key} is given twice, in two spellings; keep one")
-        has_keys = isinstance(value, dict) and _plain_key(key) != "weights"  # Those are paths.
+        has_keys = isinstance(value, dict) and _plain_key(key) != "weights"  # its keys are paths
         plain[_plain_key(key)] = _plain_keys(value, path) if has_keys else value
     return plain
 
@@ -148,7 +152,7 @@ def _parse(setting: str) -> tuple[str, Any]:
 
 
 def _validate(tree: dict[str, Any]) -> Config:
-    """Strict, but for values that can mean only one thing, such as "3e-4", 1e4 or "AdamW"."""
+    """Validate strictly, but accept a value with only one meaning, such as "3e-4" or "AdamW"."""
     try:
         return Config.model_validate(tree)
     except ValidationError as error:
@@ -164,6 +168,7 @@ def _validate(tree: dict[str, Any]) -> Config:
 
 
 def _meant(problem: Any) -> Any:
+    """Return the value that a refused one must stand for, or None if that is not certain."""
     kind, value = problem["type"], problem["input"]
     if kind == "string_type" and type(value) is int:
         return str(value)
@@ -193,6 +198,7 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
 
 
 def _explain(problem: Any, path: Path | None, overrides: Mapping[str, Any]) -> str:
+    """Word one of pydantic's problems for the user, with the nearest key if it is unknown."""
     key = ".".join(part for part in problem["loc"] if isinstance(part, str))
     value = problem["input"]
     unknown = problem["type"] == "extra_forbidden"

@@ -1,4 +1,4 @@
-"""A micro-batch as flat host arrays: contexts end to end, and blocks end to end."""
+"""This module lays a micro-batch out as flat arrays on the host."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +10,12 @@ from asyncdflash.data.steps import Sample
 
 
 class Batch:
+    """A batch holds its samples' contexts end to end, and their blocks end to end.
+
+    Each anchor has a block of `block_size` slots, of which slot 0 is the anchor itself. `pad` gives
+    the length to which an array is padded with zeros.
+    """
+
     def __init__(
         self, samples: Sequence[Sample], block_size: int, pad: Callable[[int], int]
     ) -> None:
@@ -28,7 +34,8 @@ class Batch:
         self._positions = (anchors[:, None] + np.arange(block_size)).ravel()
         self.row_positions = padded(self._positions)
 
-        # Per trained slot. Padding repeats row 0.
+        # Per trained slot: its index among all slots, the token before it, and its label.
+        # Padding points at the first slot.
         trained = [sample.trained(block_size) for sample in samples]
         block, ahead = np.concatenate(trained).nonzero()
         self.trained_rows = padded(block * block_size + ahead + 1)
@@ -39,7 +46,7 @@ class Batch:
         self.previous, self.labels = map(padded, np.concatenate(pairs, 1))
 
     def first(self, window: int | None) -> NDArray[np.int64]:
-        """Per slot, the first context token that it sees; it sees up to `stop`."""
+        """Return for each slot the first context token that it sees. It sees up to `stop`."""
         if window is None:
             return self._start
         return self._start + np.maximum(self._positions - window + 1, 0)

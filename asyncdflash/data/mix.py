@@ -1,8 +1,8 @@
-"""Which sequences an epoch has, so that each source gives its share of the supervised tokens.
+"""This module draws each epoch so that every source gives its share of the supervised tokens.
 
-A source's sequences stand in a ring, in a seeded order, and each epoch takes the next stretch of
-it. So a small source is repeated, a large one is gone through over several epochs, and an epoch
-follows from its number alone.
+A source's sequences are put in a seeded order that wraps around (a ring), and each epoch takes the
+next stretch of it. So a small source is repeated, a large one is gone through over several epochs,
+and an epoch follows from its number alone.
 """
 
 from collections.abc import Sequence
@@ -10,12 +10,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-_TOLERANCE = 0.015  # of a share
-_GROWTH = 1.1
+_TOLERANCE = 0.015  # how far a source may be from its share
+_GROWTH = 1.1  # an epoch that misses the shares is drawn again, this much longer
 
 
 class Mix:
-    """The sources of a run's sequences, with their shares."""
+    """A mix chooses each epoch's sequences from several sources, by their shares."""
 
     def __init__(
         self,
@@ -24,7 +24,10 @@ class Mix:
         shares: Sequence[float],
         seed: int,
     ) -> None:
-        """Each sequence has its source and its count of tokens. No source with a share is empty."""
+        """Take each sequence's source (`entries`) and its count of `supervised` tokens.
+
+        Every source that has a share must have a sequence.
+        """
         self._count, self._total = len(entries), int(supervised.sum())
         self._shares = np.array([share for share in shares if share])
         self._rings = [
@@ -35,10 +38,10 @@ class Mix:
         self._before = [np.concatenate(([0], supervised[ring].cumsum())) for ring in self._rings]
 
     def epoch(self, epoch: int) -> NDArray[np.int64]:
-        """The epoch's draws. The `k`th repeat of sequence `i` of `n` is the draw `i + k * n`.
+        """Return the epoch's draws. Repeat `k` of sequence `i` of `n` is `i + k * n`.
 
-        It has as many supervised tokens as the data, or more where whole sequences are too coarse
-        to make up the shares.
+        The epoch has as many supervised tokens as the data, or more where whole sequences are too
+        coarse to make up the shares.
         """
         budgets, scale = self._shares * self._total, 1.0
         while True:
@@ -58,7 +61,11 @@ class Mix:
 
 
 def _stretch(before: NDArray[np.int64], start: int, budget: float) -> tuple[int, int, int]:
-    """The first sequence, the count and the tokens of the stretch that is nearest to `budget`."""
+    """Choose the sequences from token `start` of a ring that come nearest to `budget` tokens.
+
+    `before` has the count of tokens before each sequence. Returns the first sequence, how many
+    there are, and their tokens.
+    """
     size, total = len(before) - 1, int(before[-1])
 
     def nearest(position: float) -> int:

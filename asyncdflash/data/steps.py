@@ -1,7 +1,8 @@
-"""What each optimiser step learns from: a pure function of the seed, the data and its number.
+"""This module decides what each optimiser step learns from.
 
-So the result does not depend on the workers, the micro-batch size or an interruption, and a
-checkpoint need only record the step. `RandomState` is the generator whose stream numpy has frozen.
+A step is a pure function of the seed, the data and its number. So the result does not depend on the
+workers, the micro-batch size or an interruption, and a checkpoint need only record the step.
+`RandomState` is used because numpy has frozen its stream of numbers.
 """
 
 import bisect
@@ -23,15 +24,18 @@ _FEWEST_COUNTED, _MOST_COUNTED, _MOST_SHUFFLED = 10, 1000, 10**7
 
 
 class Conversations(Protocol):
+    """This is what steps are drawn from: tokens [T], and which are supervised [T], by index."""
+
     @property
-    def lengths(self) -> NDArray[np.int64]: ...
+    def lengths(self) -> NDArray[np.int64]:
+        """Return the length of each conversation, in tokens."""
 
     def __getitem__(self, index: int) -> tuple[NDArray[np.int32], NDArray[np.bool_]]: ...
 
 
 @dataclass(frozen=True)
 class Sample:
-    """A conversation, with the ascending positions of its anchors."""
+    """A sample is one tokenised conversation, with the ascending positions of its anchors."""
 
     tokens: NDArray[np.int32]
     supervised: NDArray[np.bool_]
@@ -39,22 +43,22 @@ class Sample:
 
     @property
     def context(self) -> NDArray[np.int32]:
-        """The tokens whose features some slot sees."""
+        """Return the tokens whose features some slot sees: all those before the last anchor."""
         return self.tokens[: self.anchors[-1]]
 
     def trained(self, block_size: int) -> NDArray[np.bool_]:
-        """[anchors, B - 1]: slots 1 and up that lie inside their anchor's own answer."""
+        """Mark the slots after slot 0 that lie inside their anchor's answer: [anchors, B - 1]."""
         ahead = self.anchors[:, None] + np.arange(1, block_size)
         return np.logical_and.accumulate(np.pad(self.supervised, (0, block_size))[ahead], axis=1)
 
 
 def possible_anchors(supervised: NDArray[np.bool_]) -> NDArray[np.int64]:
-    """Supervised tokens that have a context, and whose next token is supervised too."""
+    """Return the supervised positions, but for the first, whose next token is supervised too."""
     return np.flatnonzero(supervised[1:-1] & supervised[2:]) + 1
 
 
 def seen_tokens(conversations: Conversations, count: int, vocab_size: int) -> NDArray[np.int64]:
-    """The ascending tokens that the first `count` conversations supervise."""
+    """Return the ascending ids of the tokens that the first `count` conversations supervise."""
     seen = np.zeros(vocab_size, np.bool_)
     # Token 0 pads the labels, and a selector needs candidates however dull the data is.
     seen[:_ALWAYS_SEEN] = True
@@ -65,7 +69,7 @@ def seen_tokens(conversations: Conversations, count: int, vocab_size: int) -> ND
 
 
 class Steps:
-    """The conversations and anchors of every step of a run. One thread at a time may draw them."""
+    """This draws the conversations and anchors of each step of a run, for one thread at a time."""
 
     def __init__(
         self,
@@ -82,8 +86,8 @@ class Steps:
     ) -> None:
         """Train on the first `count` conversations, for `steps` if given and else for `epochs`.
 
-        Very many epochs are each taken to be as long as the first ones, unless `count_all` is set.
-        An epoch has each conversation once, or else what `mix` draws.
+        With very many epochs, the total of steps is estimated from the first ones, unless
+        `count_all` is set. An epoch has each conversation once, or else what `mix` draws.
         """
         self._mix = mix
         self._conversations, self._lengths = conversations, conversations.lengths[:count]
@@ -102,11 +106,11 @@ class Steps:
         )
 
     def epoch(self, step: int) -> int:
-        """Steps and epochs both count from 1."""
+        """Return the epoch that a step is in. Steps and epochs both count from 1."""
         return self.place(step)[0]
 
     def place(self, step: int) -> tuple[int, int]:
-        """A step's epoch, and the number of steps before that epoch."""
+        """Return a step's epoch, and the number of steps before that epoch."""
         if step <= self._before[0]:
             self._first, self._before = 1, array("q", [0])
         self._count_while(lambda: self._before[-1] < step, slow=step - self._before[-1] > 10**4)
@@ -114,7 +118,7 @@ class Steps:
         return self._first + index, self._before[index]
 
     def skip_to(self, epoch: int, before: int) -> None:
-        """Take up a `place` that was stored, so that the epochs before it need no shuffling."""
+        """Go on from a stored result of `place`, so that earlier epochs need no shuffling."""
         if before > self._before[-1]:
             self._first, self._before = epoch, array("q", [before])
 
@@ -127,14 +131,17 @@ class Steps:
                     progress.advance()
 
     def samples(self, step: int) -> list[Sample]:
-        """The conversations of a step, with their anchors."""
+        """Return the conversations of a step, with their anchors."""
         epoch, before = self.place(step)
         order, cuts = self._cut(epoch)
         chosen = order[cuts[step - before - 1] : cuts[step - before]]
         return [self.sample(epoch, int(index)) for index in chosen]
 
     def _cut(self, epoch: int) -> tuple[NDArray[np.int64], list[int]]:
-        """The epoch's shuffle, and its steps' bounds. A conversation over the budget is alone."""
+        """Return the epoch's shuffled order, and where in it each step starts.
+
+        A conversation that is longer than a step's budget of tokens gets a step to itself.
+        """
         if not self._cached or self._cached[0] != epoch:
             random, count = np.random.RandomState([self._seed, epoch]), len(self._lengths)
             order = random.permutation(self._mix.epoch(epoch) if self._mix else count)
@@ -147,7 +154,7 @@ class Steps:
         return self._cached[1:]
 
     def sample(self, epoch: int, index: int) -> Sample:
-        """A conversation with the anchors that it has in this epoch. A mix's repeats get others."""
+        """Draw a conversation's anchors for this epoch. Each repeat in a mix gets its own."""
         tokens, supervised = self._conversations[index % len(self._lengths)]
         self._random.seed([self._seed, epoch, index])
         anchors = self._random.permutation(possible_anchors(supervised))[: self._anchors]
@@ -156,7 +163,7 @@ class Steps:
 
 @dataclass(frozen=True)
 class Budget:
-    """What one micro-batch may hold. A conversation over it still goes through, alone."""
+    """A budget limits one micro-batch. A conversation over it gets a micro-batch to itself."""
 
     tokens: int
     anchors: int
@@ -165,7 +172,10 @@ class Budget:
 def share_out(
     samples: Sequence[Sample], replicas: int, budget: Budget, anchor_cost: float
 ) -> list[list[list[Sample]]]:
-    """For each replica its micro-batches, balanced by work, where a token costs 1."""
+    """Split a step's samples into each replica's micro-batches, so that the work is even.
+
+    A token of context counts as 1 unit of work, and an anchor as `anchor_cost` units.
+    """
 
     def cost(sample: Sample) -> float:
         return len(sample.context) + anchor_cost * len(sample.anchors)

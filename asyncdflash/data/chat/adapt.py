@@ -1,4 +1,4 @@
-"""Messages in the form that one chat template takes. What it cannot express becomes text."""
+"""This module fits messages to one chat template. What that cannot express becomes text."""
 
 import json
 from typing import Any
@@ -16,6 +16,10 @@ def adapt(
     notes: set[Reason],
     tools_as_text: bool = False,
 ) -> tuple[list[Message], Tools]:
+    """Return the messages and tools as the template takes them, and add each change to `notes`.
+
+    `tools_as_text` writes tools, calls and results as text even if the template knows them.
+    """
     messages = [_assistant(m, dialect, notes) if m["role"] == "assistant" else m for m in messages]
     most_calls = max((len(m.get("tool_calls") or ()) for m in messages), default=0)
     if (most_calls or any(m["role"] == "tool" for m in messages)) and (
@@ -40,12 +44,14 @@ def adapt(
 
 
 def without_reasoning(message: Message) -> Message:
+    """Return an answer less its reasoning, whether that is in a field or in the text."""
     plain = {k: v for k, v in message.items() if k not in ("reasoning_content", "thinking")}
     _, closed, rest = message["content"].partition(CLOSE)
     return plain | {"content": rest.lstrip("\n")} if closed else plain
 
 
 def _assistant(message: Message, dialect: Dialect, notes: set[Reason]) -> Message:
+    """Move an answer's reasoning to where the template looks for it, and parse its calls."""
     message = dict(message)
     content, reasoning = message["content"], message.get("reasoning_content")
     if reasoning_end(message):
@@ -72,7 +78,7 @@ def _assistant(message: Message, dialect: Dialect, notes: set[Reason]) -> Messag
 
 
 def _parsed(call: dict[str, Any]) -> dict[str, Any]:
-    """Servers hand a template the arguments as an object."""
+    """Parse a call's arguments if they are JSON, as servers do before they apply a template."""
     try:
         arguments = json.loads(call["function"]["arguments"])
         _json(arguments).encode()
@@ -95,7 +101,7 @@ def _calls_as_text(messages: list[Message]) -> list[Message]:
 
 
 def _as_user(messages: list[Message], role: str) -> list[Message]:
-    """Turns of `role` become the user's, merged with their neighbours so that roles alternate."""
+    """Give the turns of `role` to the user, merged with neighbours so that roles alternate."""
     merged: list[Message] = []
     moved_last = False
     for message in messages:

@@ -1,6 +1,7 @@
-"""What a chat template can express and how it ends a turn, found by trying it.
+"""This module finds out what a chat template can express, and how it ends a turn.
 
-No table of families: each question is answered by rendering a marked conversation.
+There is no table of model families. Each question is answered by rendering a small conversation
+that holds `MARK`, and looking for the mark in the result.
 """
 
 import inspect
@@ -26,7 +27,7 @@ _ANSWER = {"role": "assistant", "content": MARK}
 
 
 class Ending(NamedTuple):
-    """What follows an answer's text."""
+    """An ending is the text that follows an answer's own."""
 
     generated: str  # by the model, up to and including its end-of-turn token
     trailer: str  # by the template, after that
@@ -34,6 +35,8 @@ class Ending(NamedTuple):
 
 
 class Dialect:
+    """A dialect renders messages with one chat template, and says what the template can do."""
+
     def __init__(self, tokenizer: Any, thinking: bool | None, today: date | None = None) -> None:
         self.tokenizer, self.today = tokenizer, today or date.today()
         # Templates know the switch by one name or the other.
@@ -42,7 +45,7 @@ class Dialect:
         self._variants: dict[str, Dialect] = {}
 
     def given(self, options: Mapping[str, Any]) -> "Dialect":
-        """The dialect of a request that has its own template variables, which win over ours."""
+        """Return the dialect for a request whose own template variables override ours."""
         template = str(self.tokenizer.chat_template) if options else ""
         used = {k: v for k, v in options.items() if k in template and k not in self._reserved}
         if not used:
@@ -57,18 +60,19 @@ class Dialect:
 
     @cached_property
     def _reserved(self) -> set[str]:
-        """The names that steer transformers or hold the chat, which data must not set."""
+        """Return the names that steer transformers or hold the chat, which data must not set."""
         steering = inspect.signature(self.tokenizer.apply_chat_template).parameters
         return {*steering, *self.tokenizer.special_tokens_map, "messages", "conversations", "self"}
 
     def first_question(self, text: str) -> str | None:
-        """The first user's turn of a chat that this template has rendered, if it can be found."""
+        """Find the first user's turn in a chat that this template rendered; None if it cannot."""
         header, end = self._around_question
         _, found, rest = text.partition(header) if header else ("", "", "")
         return rest.partition(end)[0] if found and end else None
 
     @cached_property
     def _around_question(self) -> tuple[str, str]:
+        """Return the text before and after a user's turn, or empty strings if it is unknown."""
         probe = [_USER, _ANSWER, _USER | {"content": MARK}]
         chat = self.tokenizer.chat_template and self.try_render(probe, prompt=True)
         if not chat or MARK not in chat:
@@ -80,7 +84,7 @@ class Dialect:
         return header, token[0] if token else after
 
     def spells_a_special_token(self, messages: list[Message]) -> bool:
-        """Whether any text holds a marker that the tokenizer takes for its own."""
+        """Say whether any message has text that the tokenizer would turn into a special token."""
         return any(self._special.search(message["content"]) for message in messages)
 
     @cached_property
@@ -90,6 +94,10 @@ class Dialect:
         return re.compile("|".join(map(re.escape, special)) or "(?!)")
 
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
+        """Render the messages, followed by the header of the next answer if `prompt` is set.
+
+        Raises `Malformed` if the template refuses them.
+        """
         if not self.tokenizer.chat_template:
             raise InputError(
                 f"the target {self.tokenizer.name_or_path} has no chat template, which "
@@ -125,7 +133,7 @@ class Dialect:
             ) from None
 
     def _dated(self, template: str) -> str:
-        """The template with `today` written in; transformers lets no caller replace its clock."""
+        """Write `today` into the template, since transformers lets no caller replace its clock."""
         return _CLOCK.sub(lambda call: repr(self.today.strftime(call[2])), template)
 
     @cached_property
@@ -140,50 +148,57 @@ class Dialect:
 
     @cached_property
     def has_thinking_switch(self) -> bool:
+        """Say whether turning thinking on or off changes the prompt."""
         dialects = (Dialect(self.tokenizer, thinking) for thinking in (True, False))
         prompts = {dialect.try_render([_USER], prompt=True) for dialect in dialects}
         return len(prompts - {None}) == 2
 
     @cached_property
     def has_system(self) -> bool:
+        """Say whether the template shows a system turn."""
         return self._shows([{"role": "system", "content": MARK}, _USER], prompt=True)
 
     @cached_property
     def has_reasoning(self) -> bool:
+        """Say whether the template shows the reasoning field of the last answer."""
         thought = {"content": "answer", "reasoning_content": MARK, "thinking": MARK}
         return self._shows([_USER, _ANSWER | thought])
 
     @cached_property
     def has_tool_list(self) -> bool:
+        """Say whether the template shows the tools that a request offers."""
         parameters = {"type": "object", "properties": {}, "required": []}
         function = {"name": MARK, "description": "a tool", "parameters": parameters}
         return self._shows([_USER], [{"type": "function", "function": function}], prompt=True)
 
     @cached_property
     def has_tool_calls(self) -> bool:
+        """Say whether the template shows a tool call and its result."""
         return self._shows([_USER, _calling(MARK)]) and self._shows(
             [_USER, _calling("f"), {"role": "tool", "content": MARK, "tool_call_id": "call00000"}]
         )
 
     @cached_property
     def has_parallel_calls(self) -> bool:
+        """Say whether the template shows a second tool call in the same turn."""
         return self._shows([_USER, _calling("f", MARK)])
 
     @cached_property
     def refuses_text_with_reasoned_call(self) -> bool:
-        """gpt-oss has one place for both the reasoning and the text before a call."""
+        """Say whether a call may not have both reasoning and text: gpt-oss has room for one."""
         call = _calling(MARK) | {"content": "text", "reasoning_content": "why", "thinking": "why"}
         return self.has_tool_calls and not self._shows([_USER, call])
 
     @cached_property
     def lead(self) -> str:
-        """What the model writes before the text of an answer, such as gpt-oss's channel."""
+        """Return what the model writes before an answer's text, such as gpt-oss's channel."""
         prompt = self.render([_USER], prompt=True)
         before = self.render([_USER, _ANSWER]).rpartition(MARK)[0]
         return before[len(prompt) :] if before.startswith(prompt) else ""
 
     @cached_property
     def ending(self) -> Ending:
+        """Return what the model, and then the template, write after an answer's text."""
         try:
             _, found, last = self.render([_USER, _ANSWER]).rpartition(MARK)
         except Malformed as problem:
@@ -195,7 +210,7 @@ class Dialect:
             )
         followed = self.try_render([_USER, _ANSWER, _USER], prompt=True)
         between = last if followed is None else followed.rpartition(MARK)[2]
-        # What only closes the whole text is not the model's: Phi adds an end of text there.
+        # The model does not write what appears only after the last turn, as Phi's end of text does.
         in_both = last[: shared_length(last, between)]
         if end := self._end_of_turn(in_both) or self._end_of_turn(last):
             return Ending(last[:end], last[end:], missing=False)
@@ -210,7 +225,11 @@ class Dialect:
         return re.compile("|".join(map(re.escape, sorted(tokens, key=len)[::-1])) or "(?!)")
 
     def _end_of_turn(self, text: str) -> int:
-        """After the first added token, or after an end-of-sequence token in a run with it."""
+        """Return where the end-of-turn token ends in `text`, or 0 if there is none.
+
+        It is the first added token, unless an end-of-sequence token follows with only added tokens
+        between.
+        """
         first = token = self._added.search(text)
         while token:
             if token[0] == self.tokenizer.eos_token:
@@ -223,7 +242,7 @@ class Dialect:
 
 
 def shared_length(first: str, second: str) -> int:
-    """How many characters both start with."""
+    """Count the characters that both texts start with."""
     differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))
 

@@ -1,4 +1,4 @@
-"""Whether token ids that came in a file are those of the target's tokenizer."""
+"""This module checks that token ids from a file belong to the target's tokenizer."""
 
 import re
 from itertools import pairwise
@@ -8,13 +8,14 @@ from asyncdflash.base.errors import InputError, printable
 from asyncdflash.data.read.conversation import Pieces
 
 _MOST_TOKENS = 512
-# A prompt was tokenised, so tokenising its text again gives the same ids but for a seam or two.
-# A model that samples does spell some words in other pieces. Foreign ids differ in 5 to 20%.
+# Ids are decoded and tokenised again, and the neighbouring pairs that changed are counted. A prompt
+# came from the tokenizer, so it changes only where texts were joined. An answer was sampled, and
+# may split some words in another way. Another tokenizer's ids change in 5 to 20% of the pairs.
 _SEAMS, _ODD_IN_A_PROMPT, _ODD_IN_AN_ANSWER = 4, 0.03, 0.25
 
 
 def require_fit(tokenizer: Any, pieces: Pieces, text: str | None, source: str) -> None:
-    """Refuse ids that the tokenizer lacks, that do not spell the row's `text`, or are nonsense."""
+    """Refuse ids that the tokenizer lacks, that do not spell `text`, or that it would not write."""
     if problem := _problem(tokenizer, pieces, text):
         raise InputError(
             printable(

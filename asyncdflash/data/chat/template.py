@@ -1,4 +1,4 @@
-"""Conversations as tokens, with the ones that the model itself would generate marked.
+"""This module tokenises conversations, and marks the tokens that the model itself would write.
 
 Every supervised turn follows exactly the tokens that a server would feed the model for it. Turns
 share a sequence for as long as that holds; where the template rewrites an earlier turn, as Qwen3
@@ -41,12 +41,13 @@ _CHARACTERS_PER_TOKEN = 16  # generous: a text is tokenised this far first, and 
 
 @dataclass
 class Spanned:
-    """One sequence, and the [start, end) of each answer in it."""
+    """This is one sequence of tokens, with the [start, end) of each answer in it."""
 
     tokens: list[int]
     spans: list[tuple[int, int]]
 
     def arrays(self) -> tuple[Tokens, Mask]:
+        """Return the tokens [T], and which of them are supervised [T]."""
         supervised = np.zeros(len(self.tokens), np.bool_)
         for start, end in self.spans:
             supervised[start:end] = True
@@ -55,16 +56,21 @@ class Spanned:
 
 @dataclass
 class Encoded:
+    """This holds one conversation's sequences and notes, or the template's refusal of it."""
+
     sequences: list[Spanned] = field(default_factory=list)
     notes: set[Reason] = field(default_factory=set)
     refusal: Malformed | None = None
 
 
-# Yields the texts that it needs as tokens, so that many conversations share a tokenizer's call.
+# An encoder yields the texts that it needs and is sent their tokens, so that `encode_batch` can
+# serve many conversations with one call of the tokenizer.
 _Encoder = Generator[list[str], list[list[int]], None]
 
 
 class ChatTemplate:
+    """This turns conversations into the tokens that a server of the target would use."""
+
     def __init__(
         self, tokenizer: Any, thinking: bool | None = None, today: date | None = None
     ) -> None:
@@ -80,7 +86,7 @@ class ChatTemplate:
     def prompt(
         self, messages: list[Message], tools: Tools = None, options: Mapping[str, Any] | None = None
     ) -> list[int]:
-        """The tokens that a server feeds the model to get the next assistant turn."""
+        """Return the tokens that a server feeds the model to get the next assistant turn."""
         dialect = self._dialect.given(options or {})
         for as_text in (False, True):
             try:
@@ -91,13 +97,16 @@ class ChatTemplate:
         raise InputError(printable(f"cannot build a prompt: {refusal}"))
 
     def question_of(self, sequence: Spanned) -> str:
-        """The first user's turn of a sequence, or else all the text before its first answer."""
+        """Return a sequence's first user's turn, or else all the text before its first answer."""
         start = sequence.spans[0][0]
         text = self.tokenizer.decode(sequence.tokens[:start] if start > 1 else sequence.tokens)
         return self._dialect.first_question(text) or text
 
     def encode_batch(self, conversations: Sequence[Conversation], max_length: int) -> list[Encoded]:
-        """Sequences are complete up to `max_length`; the caller cuts what lies beyond."""
+        """Encode the conversations together, so that they share the tokenizer's calls.
+
+        Sequences are correct up to `max_length` tokens. The caller cuts what lies beyond.
+        """
         results = [Encoded() for _ in conversations]
         encoders = [
             self._encode(conversation, max_length, result)
@@ -114,10 +123,10 @@ class ChatTemplate:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with anything in the tokenizer or the template that can change the tokens."""
+        """Return a digest of all in the tokenizer and the template that can change the tokens."""
         tokenizer = self.tokenizer
         if backend := getattr(tokenizer, "backend_tokenizer", None):
-            # Each call sets these two anew.
+            # Each call of the tokenizer sets these two anew, so they must not count.
             rules = orjson.loads(backend.to_str()) | {"padding": None, "truncation": None}
         else:
             rules = tokenizer.get_vocab()
@@ -172,7 +181,12 @@ class ChatTemplate:
     def _encode_chain(
         self, chain: Chain, max_length: int, result: Encoded
     ) -> Generator[list[str], list[list[int]], bool]:
-        """Add a chain's answers to the sequences. False once a prompt fills `max_length`."""
+        """Add a chain's answers to the sequences. Return False if a prompt fills `max_length`.
+
+        Each answer, and each gap of prompt between two answers, is tokenised behind the last
+        characters before it (its seam), so that the work stays linear. A gap is used only if it
+        agrees with the tokens of the whole text; otherwise that answer's prompt is tokenised whole.
+        """
         texts, end = [chain.text, chain.text[: chain.answers[0].start]], chain.answers[0].start
         for answer in chain.answers:
             for start, text in ((end, chain.text[end : answer.start]), (answer.start, answer.text)):
@@ -208,7 +222,10 @@ class ChatTemplate:
         return True
 
     def _tokenise(self, texts: list[str], max_length: int = sys.maxsize) -> list[list[int]]:
-        """Right up to `max_length` tokens, and longer than that only if the whole text is."""
+        """Tokenise each text, correctly for its first `max_length` tokens.
+
+        A huge text is cut first to save time, but always keeps more than `max_length` tokens.
+        """
         enough = max_length + 64  # the last few tokens of a cut text may be wrong
         size = enough * _CHARACTERS_PER_TOKEN
         distinct = list(dict.fromkeys(texts))
@@ -226,7 +243,7 @@ class ChatTemplate:
         return [found[text] for text in texts]
 
     def _continuation(self, text: str, max_length: int) -> list[int]:
-        """Tokens for text in mid-sequence, where SentencePiece would add no leading space."""
+        """Tokenise text as in mid-sequence, where SentencePiece would add no leading space."""
         for lead in ("0", "\n"):
             if (tokens := _behind(*self._tokenise([lead, lead + text], max_length))) is not None:
                 return tokens
@@ -234,7 +251,7 @@ class ChatTemplate:
 
     @cached_property
     def _trailer(self) -> list[int]:
-        """The line break that many templates put after the end token."""
+        """Return the tokens of the line break that many templates put after the end token."""
         generated, trailer, _ = self._dialect.ending
         if not generated or trailer.strip():
             return []
@@ -243,18 +260,18 @@ class ChatTemplate:
 
     @cached_property
     def _text_start(self) -> list[int]:
-        """What a completions endpoint puts before plain text."""
+        """Return the tokens that a completions endpoint puts before plain text."""
         bos = self.tokenizer.bos_token_id
         return [bos] if self.tokenizer("a")["input_ids"][:1] == [bos] else []
 
 
 def _behind(seam: list[int], both: list[int]) -> list[int] | None:
-    """The tokens of a text that was tokenised behind a seam, unless one token spans the two."""
+    """Return the tokens of `both` that follow the seam's, or None if one token spans the two."""
     return both[len(seam) :] if both[: len(seam)] == seam else None
 
 
 def _end_to_end(each: list[list[int]], pieces: Pieces) -> Spanned:
-    """One sequence from each piece's tokens. Its first token has no context, so is not learned."""
+    """Join the pieces' tokens into a sequence. The first has no context, so is not learned."""
     sequence = Spanned([], [])
     labelled = zip(pieces.supervised, each, strict=True)
     for learned, group in itertools.groupby(labelled, lambda pair: pair[0]):

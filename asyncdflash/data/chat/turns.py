@@ -1,7 +1,7 @@
-"""Each assistant turn as text: the prompt that a server builds, and what the model then writes.
+"""This module renders an answer as the text that the model writes after a server's prompt.
 
-Generation tags are not used. Few templates have them, and those that do mark how a turn looks in
-the history, which is not always how it was generated.
+A template's generation tags are not used. Few templates have them, and those that do mark how a
+turn looks in the history, which is not always how it was generated.
 """
 
 from typing import NamedTuple
@@ -27,7 +27,7 @@ class Turn(NamedTuple):
 
 
 def learnable(messages: list[Message], notes: set[Reason]) -> list[int]:
-    """The indices of the answers to learn."""
+    """Return the indices of the answers to learn, and note why any others are left out."""
     answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
     chosen = [i for i in answers if i and is_learned(messages[i]) and _says(messages[i])]
     if len(chosen) < len(answers):
@@ -101,7 +101,7 @@ def _says(message: Message) -> bool:
 
 
 def _own_part(whole: str, history: list[Message], tools: Tools, dialect: Dialect) -> str:
-    """The last turn's text, where the template words what comes before it unlike the prompt."""
+    """Return the last turn's text, where the whole chat's text does not begin with its prompt."""
     marked = dialect.render([*history, {"role": "assistant", "content": MARK}], tools)
     before, found, _ = marked.rpartition(MARK)
     if not found:
@@ -127,7 +127,7 @@ def _with_reasoning(answer: str, message: Message, thinking: bool, unfinished: b
 
 
 def _cut_off(answer: str, message: Message, dialect: Dialect) -> str:
-    """Up to the last thing that the model wrote, without what the template closes it with."""
+    """End an unfinished answer at the last thing that the model wrote, with no closing tokens."""
     answer = answer.removesuffix(dialect.ending.trailer).removesuffix(dialect.ending.generated)
     last = message["content"].strip() or message.get("reasoning_content", "").strip()
     if message["content"].strip() or message.get("tool_calls") or last not in answer:

@@ -8,6 +8,7 @@ from asyncdflash.data.read.row import Row, table_rows
 
 
 def arrow_rows(file: Any, start: bytes, name: str) -> Iterator[Row]:
+    """Yield the rows of a Parquet file, Arrow file or Arrow stream that begins with `start`."""
     import pyarrow
     import pyarrow.parquet
 

@@ -1,4 +1,4 @@
-"""The history of a request that names an earlier response, as the Responses API lets it."""
+"""This module restores the history of a Responses API request that has `previous_response_id`."""
 
 from collections import OrderedDict
 
@@ -9,13 +9,13 @@ _REMEMBERED = 4096  # responses
 
 
 class Responses:
-    """The chats that ended with the log's latest responses, as the server stored them."""
+    """This remembers the chats behind a log's latest responses, as the server did."""
 
     def __init__(self) -> None:
         self._chats: OrderedDict[str, list[Message]] = OrderedDict()
 
     def recall(self, reading: Reading) -> bool:
-        """Give a request the turns that it goes on from. False if they are not known."""
+        """Give a request the turns that it goes on from. Return False if they are not known."""
         if not reading.fields.get("previous_response_id"):
             return True
         reading.history = self._chats.get(str(reading.take("previous_response_id")), [])

@@ -1,4 +1,4 @@
-"""The one form that every layout of data is read into."""
+"""This module defines the one form that every layout of a row is read into."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,20 +8,20 @@ ENTRY = "data_entry"  # the field of `generate`'s rows that keeps `Conversation.
 
 
 class Pieces(NamedTuple):
-    """A sequence that needs no chat template, and which of its pieces are supervised."""
+    """Pieces make a sequence that needs no chat template. Each is supervised or not."""
 
     values: list[Any]  # all token ids, or all texts
     supervised: list[bool]
 
     @property
     def are_tokens(self) -> bool:
-        """Whether the pieces are token ids."""
+        """Say whether the pieces are token ids."""
         return isinstance(self.values[0], int)
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """OpenAI-style messages, or plain text with no roles, or the pieces of a finished sequence.
+    """A conversation is OpenAI-style messages, plain text, or the pieces of a finished sequence.
 
     A message has `role` (system, user, assistant or tool) and a string `content`, and may have
     `reasoning_content`, `tool_calls`, `tool_call_id` and `name`. An assistant message with
@@ -36,23 +36,23 @@ class Conversation:
     pieces: Pieces | None = None
     options: dict[str, Any] = field(default_factory=dict)  # the row's own, for the chat template
     entry: int = 0  # which of `data.paths` it came from
-    logged: bool = False  # it is one request, so another row may hold the same chat, further on
+    logged: bool = False  # it is one request of a log, so another row may go on with this chat
     answer_last: bool = False  # it has answers, and ends on a turn that the target is to answer
 
     @property
     def verbatim(self) -> bool:
-        """Whether it is learned as it stands, with no chat template."""
+        """Say whether it is learned as it stands, with no chat template."""
         return self.text is not None or self.pieces is not None
 
     @property
     def unanswered(self) -> bool:
-        """Whether the target must write an answer before this can be learned."""
+        """Say whether the target must write an answer before this can be learned."""
         return self.answer_last or (
             not self.verbatim and all(m["role"] != "assistant" for m in self.messages)
         )
 
     def as_row(self) -> dict[str, Any]:
-        """A row that is read back as this conversation."""
+        """Return a row that is read back as this conversation."""
         text = {} if self.text is None else {"text": self.text}
         if self.pieces and self.pieces.are_tokens:
             mask = list(map(int, self.pieces.supervised))

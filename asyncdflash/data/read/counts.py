@@ -1,4 +1,4 @@
-"""What was kept, and what was skipped, cut or changed on the way, with where it first happened."""
+"""This module counts what was kept, skipped, cut or changed, and where each first happened."""
 
 import shlex
 from dataclasses import asdict, dataclass, field
@@ -13,7 +13,7 @@ _MOST_UNREAD = 20  # columns
 
 
 class Reason(Enum):
-    """Each is what happened to the row, and why."""
+    """A reason says what happened to a row (its `effect`), and `why`."""
 
     MALFORMED = "skipped", "malformed"
     REFUSED = "skipped", "the chat template refuses it"
@@ -75,12 +75,16 @@ class Reason(Enum):
 
 @dataclass
 class Tally:
+    """A tally says how often something happened, and where it first did."""
+
     count: int
     first: str  # "file, line N"
 
 
 @dataclass
 class Counts:
+    """These are the totals of some data, with a tally for each reason and each unread column."""
+
     conversations: int = 0  # those with something to learn
     sequences: int = 0  # more than `conversations` where some were split
     prompts_only: int = 0
@@ -96,9 +100,11 @@ class Counts:
             self.unread.setdefault(column, Tally(0, source)).count += 1
 
     def note(self, reason: Reason, source: str, count: int = 1) -> None:
+        """Count rows to which `reason` applies. Only the first `source` is kept."""
         self.reasons.setdefault(reason, Tally(0, source)).count += count
 
     def add(self, later: "Counts") -> None:
+        """Add the totals and the reasons of a later batch."""
         for name in _TOTALS:
             setattr(self, name, getattr(self, name) + getattr(later, name))
         for reason, tally in later.reasons.items():
@@ -106,9 +112,11 @@ class Counts:
 
     @property
     def skipped(self) -> int:
+        """Return how many rows were skipped, for any reason."""
         return sum(t.count for reason, t in self.reasons.items() if reason.effect == "skipped")
 
     def lines(self) -> list[str]:
+        """Return the summary that the user sees, with a line for each reason and unread column."""
         lines = [
             f"{_many(self.conversations, 'conversation')} to learn from: "
             f"{_many(self.tokens, 'token')}, {self.supervised_tokens:,} supervised"
@@ -130,6 +138,7 @@ class Counts:
         return [printable(line) for line in lines]
 
     def to_json(self) -> dict[str, Any]:
+        """Return the counts as `--json` prints them and the token store keeps them."""
         reasons = {
             reason.name.lower(): {"effect": reason.effect, **asdict(self.reasons[reason])}
             for reason in Reason
@@ -141,6 +150,7 @@ class Counts:
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> Self:
+        """Read back what `to_json` returned."""
         reasons = {
             Reason[name.upper()]: Tally(tally["count"], tally["first"])
             for name, tally in value["reasons"].items()

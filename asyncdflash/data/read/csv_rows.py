@@ -1,4 +1,4 @@
-"""Rows of CSV, Parquet and Arrow files."""
+"""This module finds the header of a CSV or TSV file, and reads the rows below it."""
 
 import csv
 import logging
@@ -18,6 +18,8 @@ _TITLE_LINES = 20
 
 
 class CsvHeader(NamedTuple):
+    """This says where a file's header is, what it names, and how its cells are separated."""
+
     line: int
     separator: str
     names: list[str]
@@ -25,7 +27,10 @@ class CsvHeader(NamedTuple):
 
 
 def find_header(head: str, columns: Mapping[str, str], maybe_prose: bool) -> CsvHeader | None:
-    """The first line that names known columns. Titles and `sep=` lines may come before it."""
+    """Find the first line that names known columns. Titles and `sep=` lines may come before it.
+
+    If the file is `maybe_prose`, only its first line counts, and must name two such columns.
+    """
     others = {*NAMES["answer"], "id"}
     lines = [(n, line) for n, line in enumerate(head.split("\n"), 1) if line.strip()]
     for number, line in lines[: 1 if maybe_prose else _TITLE_LINES]:
@@ -43,6 +48,7 @@ def find_header(head: str, columns: Mapping[str, str], maybe_prose: bool) -> Csv
 
 
 def csv_rows(text: TextIO, header: CsvHeader, name: str) -> Iterator[Row]:
+    """Yield the rows below the header, each as a mapping from column to cell."""
     names = [column.strip() for column in header.names]
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     if header.line > 1:
@@ -74,7 +80,7 @@ def csv_rows(text: TextIO, header: CsvHeader, name: str) -> Iterator[Row]:
             return
         except csv.Error as error:
             if "end of data" in str(error):
-                # Skipping this row would drop all the rest and count one.
+                # The open quote has swallowed the rest of the file, so this is never skipped.
                 raise InputError(f"{source}: a quote opens here and never closes") from None
             yield Row(source, Malformed(f'bad quoting ({error}); write a quote in a cell as ""'))
             continue

@@ -1,4 +1,4 @@
-"""A row's fields and their values, however a file spells or stores them."""
+"""This module reads a row's fields and their values, however a file spells or stores them."""
 
 import ast
 import functools
@@ -18,7 +18,7 @@ _LARGEST_LITERAL = 2**20  # Python's parser takes far more memory than JSON's
 
 @functools.lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
-    """A column's name, whatever its letter case and spacing: `toolCalls` is `tool_calls`."""
+    """Return a name in lower case with underscores, so that `toolCalls` is `tool_calls`."""
     words = re.sub(
         r"(?<=[a-z])(?=[A-Z][a-z])", "_", normalize("NFKC", name).strip().strip("\ufeff")
     )
@@ -26,7 +26,7 @@ def plain_name(name: str) -> str:
 
 
 def fields_of(value: dict[str, Any]) -> dict[str, Any]:
-    """By plain name, less the nulls and the NaNs that pandas writes for them."""
+    """Return an object's fields by plain name, less nulls and the NaNs that pandas writes."""
     fields: dict[str, Any] = {}
     for key, item in value.items():
         if item is None or (isinstance(item, float) and math.isnan(item)):
@@ -39,6 +39,7 @@ def fields_of(value: dict[str, Any]) -> dict[str, Any]:
 
 
 def first_of(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    """Return the value of the first of `keys` that `fields` has, or None."""
     for key in keys:
         if key in fields:
             return fields[key]
@@ -46,7 +47,7 @@ def first_of(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 
 def nested(value: Any) -> Any:
-    """The list or object that a string holds, as JSON or as pandas writes one; else the value."""
+    """Parse a string that holds a list or an object, as JSON or Python. Return others unchanged."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
@@ -66,6 +67,7 @@ def nested(value: Any) -> Any:
 
 
 def text_of(value: Any, what: str) -> str:
+    """Return a string, number or boolean as text. The error for anything else names `what`."""
     if isinstance(value, bool | int | float):
         return json.dumps(value)
     if not isinstance(value, str):
@@ -78,6 +80,7 @@ def text_of(value: Any, what: str) -> str:
 
 
 def as_json(value: Any) -> str:
+    """Return a value as JSON text, or raise `Malformed` if it has no such form."""
     try:
         return text_of(json.dumps(value, ensure_ascii=False), "a tool's JSON")
     except TypeError:
@@ -85,10 +88,11 @@ def as_json(value: Any) -> str:
 
 
 def listed(value: Any) -> list[Any]:
+    """Return a value as a list: itself, the list in its JSON, or else a list of one or of none."""
     value = nested(value)
     return value if isinstance(value, list) else [value] if value else []
 
 
 def is_filled(value: Any) -> bool:
-    """Whether a cell holds anything. In a table with several layouts, the others' cells do not."""
+    """Say whether a cell holds anything. A table that mixes layouts leaves many cells empty."""
     return value not in ("", [], {})

@@ -1,4 +1,4 @@
-"""How release 0.1.0 read data, as far as its runs, answers and token stores need to know.
+"""This module records how release 0.1.0 read data, for the runs and files that it left.
 
 That release misread some rows. Work that it began goes on under its defaults, and what it stored
 is trusted only for data that has no such row.
@@ -20,6 +20,7 @@ _SPELLINGS = {
     *("function_response", "tool_response", "text part", "input_text part", "output_text part"),
     *("refusal part", "thinking part", "reasoning part", "tool_use part", "tool_result part"),
 }
+# A row with one of these notes is handled differently since that release.
 _CORRECTIONS = {
     *(Reason.FAILED, Reason.NO_HISTORY, Reason.JOINED, Reason.NULLS, Reason.PARTLY_OFF),
     *(Reason.HOSTED, Reason.LONE_ANSWER, Reason.TAG_AS_TEXT),
@@ -27,11 +28,11 @@ _CORRECTIONS = {
 
 
 def with_first_defaults(data: DataConfig) -> DataConfig:
-    """The settings under which the same rows are learned as then."""
+    """Return the settings under which the same rows are learned as in release 0.1.0."""
     return data.model_copy(update={"answer_last": False, "learn_once": False})
 
 
 def was_misread(reading: Reading) -> bool:
-    """Whether that release may have made something else of the row."""
+    """Say whether release 0.1.0 may have read this row in another way."""
     known = reading.spellings - {*reading.columns.values()} <= _SPELLINGS
     return reading.wrapped or not known or not reading.notes.isdisjoint(_CORRECTIONS)

@@ -1,4 +1,4 @@
-"""The rows of one file. Its compression, encoding and format are told from its content."""
+"""This module opens one file, and tells its compression, encoding and format from its content."""
 
 import bz2
 import gzip
@@ -24,6 +24,7 @@ _JSON_START = re.compile(r'\s*(\[\s*)*(\{\s*["\'}]|\]\s*$)')
 
 
 def file_rows(path: Path, columns: Mapping[str, str]) -> Iterator[Row]:
+    """Yield the rows of a file. `columns` are the user's own, which help to find a CSV header."""
     try:
         with ExitStack() as stack:
             start = _open(path, stack).read(_HEAD)
@@ -66,7 +67,7 @@ def _text_rows(text: TextIO, head: str, path: Path, columns: Mapping[str, str]) 
 
 
 def _open(path: Path, stack: ExitStack) -> Any:
-    """The file's bytes from the start, decompressed."""
+    """Open the file's bytes from the start, decompressed."""
     file = stack.enter_context(path.open("rb"))
     magic = file.peek(10)
     if magic.startswith(b"\x1f\x8b"):

@@ -1,4 +1,4 @@
-"""Joining requests and replies that are in rows of their own, as in the Batch API's two files."""
+"""This module joins requests and replies that are in separate rows, as the Batch API has them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +14,11 @@ _IDS = ("custom_id", "request_id")
 def with_halves_joined(
     rows: Iterable[Reading], refuse: Callable[[str, Malformed], None]
 ) -> Iterator[Reading]:
-    """Each half waits in memory for the other. Those that find none come last, in their order."""
+    """Yield the rows, with each request joined to the reply that has the same id.
+
+    A half waits in memory for the other. Those that find none come last, in their order. A half
+    whose id fits several others goes to `refuse`.
+    """
     waiting: defaultdict[tuple[str, bool], list[Reading]] = defaultdict(list)
     for row in rows:
         name = first_of(row.fields, _IDS)

@@ -1,4 +1,4 @@
-"""Data sets on the Hugging Face hub, streamed through the optional `datasets` package."""
+"""This module streams data sets from the Hugging Face hub, with the optional `datasets`."""
 
 import os
 import re
@@ -14,13 +14,19 @@ _NAME = re.compile(r"(hf://(?:datasets/)?)?((\w[\w.-]*)/[\w.-]+)(?::([\w.-]+))?(
 
 @dataclass(frozen=True)
 class HubSet:
+    """This names one split of a data set on the hub."""
+
     name: str
     subset: str | None
     split: str | None
 
     @classmethod
     def named(cls, text: str) -> Self | None:
-        """`owner/name[:subset][@split]`, unless it reads as a mistyped path in a local folder."""
+        """Parse `owner/name[:subset][@split]`. Return None if it is not such a name.
+
+        If `owner` is a local folder, the text is taken for a mistyped path, unless it starts with
+        `hf://`.
+        """
         match = _NAME.fullmatch(text)
         if not match or (not match[1] and os.path.exists(match[3])):
             return None
@@ -30,7 +36,7 @@ class HubSet:
         return self.name
 
     def open(self) -> Iterator[Row]:
-        """Fails now, and not at the first row, if there is no such data set."""
+        """Return the rows. If there is no such data set, fail now and not at the first row."""
         try:
             import datasets
         except ImportError:

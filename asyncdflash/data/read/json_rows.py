@@ -1,4 +1,4 @@
-"""JSONL, JSON arrays and runs of indented objects, each read a row at a time."""
+"""This module reads JSONL, JSON arrays and series of indented objects, a row at a time."""
 
 import json
 import re
@@ -18,6 +18,7 @@ GAP = re.compile(f"(?:[{_BLANK},]+|(?://|#|```).*)*+")
 
 
 def json_rows(text: TextIO, head: str, name: str) -> Iterator[Row]:
+    """Yield the rows of a JSON text. Its start, `head`, tells whether each line is a row."""
     if _is_jsonl(head):
         return line_rows(text, name, _parse, skipped=GAP)
     return _values(_Scanner(text, name))
@@ -75,7 +76,7 @@ def _invalid(error: ValueError) -> Malformed:
 
 
 class _Scanner:
-    """A window on the text that holds little more than the value being parsed."""
+    """A scanner parses JSON values in turn, and holds little more text than the current one."""
 
     def __init__(self, text: TextIO, name: str) -> None:
         self.text, self.name = text, name
@@ -83,7 +84,7 @@ class _Scanner:
         self.decoder = json.JSONDecoder(strict=False)
 
     def peek(self) -> str:
-        """The next character after any gap; empty at the end."""
+        """Skip any gap and return the next character, or an empty string at the end."""
         while True:
             gap = GAP.match(self.window, self.at)
             assert gap
@@ -95,10 +96,12 @@ class _Scanner:
                 return self.window[self.at : self.at + 1]
 
     def move(self, to: int) -> None:
+        """Advance to a position in the window, and count the lines on the way."""
         self.line += self.window.count("\n", self.at, to)
         self.at = to
 
     def row(self) -> Row:
+        """Parse the value at the current position, reading more text until it is whole."""
         while True:
             try:
                 value, end = self.decoder.raw_decode(self.window, self.at)
@@ -119,6 +122,7 @@ class _Scanner:
         return Row(source, undecodable(text) or value)
 
     def fatal(self, problem: Malformed) -> InputError:
+        """Return the error for a problem that hides where the next row starts."""
         return InputError(
             f"{self.name}, line {self.line}: {problem}. The next row cannot be found after this, "
             "so it cannot be skipped; correct the file"
@@ -132,6 +136,7 @@ class _Scanner:
 
 
 def _values(scanner: _Scanner) -> Iterator[Row]:
+    """Yield each top-level value, or each item of an array. An array of messages is one row."""
     while character := scanner.peek():
         if character != "[":
             yield scanner.row()

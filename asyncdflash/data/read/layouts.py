@@ -1,4 +1,4 @@
-"""From a row's columns, once any log is unwrapped, to its conversation."""
+"""This module reads a row's columns into a conversation, once any log has been unwrapped."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,9 +25,10 @@ _PROSE = re.compile(r"\S\s+\S|[^\x00-\x7f]{4}")
 
 
 def rows_inside(row: Row, columns: Mapping[str, str]) -> Iterator[Row]:
-    """The rows in `{"data": [...]}`, a table of columns or a table by id; else the row itself."""
+    """Yield the rows in `{"data": [...]}` or in a table by column or by id; else the row itself."""
 
-    def layout(value: dict[str, Any]) -> str | None:
+    def main_of(value: dict[str, Any]) -> str | None:
+        """Return the main part that an object has, if it has the columns of a row."""
         parts = choose(map(plain_name, value), columns)
         return next((part for part in MAIN if part in parts), None)
 
@@ -37,14 +38,14 @@ def rows_inside(row: Row, columns: Mapping[str, str]) -> Iterator[Row]:
         if objects and all(all(map(str.isdigit, v)) for v in value.values()):
             indices = next(iter(value.values()))
             inner = [{name: cells.get(i) for name, cells in value.items()} for i in indices]
-        elif not layout(value) and _words(value).isdisjoint((*REQUESTS, "custom_id")):
+        elif not main_of(value) and _words(value).isdisjoint((*REQUESTS, "custom_id")):
             lists = [v for v in value.values() if isinstance(v, list) and v]
             lists = [v for v in lists if isinstance(v[0], dict) and not is_chat(v)]
             if not _words(value).isdisjoint(_OF_A_REPLY):
-                lists = [v for v in lists if layout(v[0]) and "finish_reason" not in v[0]]
+                lists = [v for v in lists if main_of(v[0]) and "finish_reason" not in v[0]]
             if len(lists) == 1:
                 inner = lists[0]
-            elif objects and len(value) > 1 and len(kinds := {*map(layout, value.values())}) == 1:
+            elif objects and len(value) > 1 and len(kinds := {*map(main_of, value.values())}) == 1:
                 inner = [*value.values()] if None not in kinds else None
     if inner is None:
         yield row
@@ -67,7 +68,7 @@ def take_row(value: Any, reading: Reading) -> None:
 
 
 def read_layout(reading: Reading) -> Conversation | None:
-    """The conversation in a row; None if its fields are empty."""
+    """Return the conversation in a row, or None if its fields are empty."""
     fields, place = reading.fields, reading.source
     if "role" in fields and is_message(fields) and not reading.columns:
         raise Malformed('the row is a single message; group each chat as {"messages": [...]}')
@@ -103,7 +104,11 @@ def read_layout(reading: Reading) -> Conversation | None:
 
 
 def unread_columns(reading: Reading, unanswered: bool) -> Iterator[str]:
-    """The columns left over that have content. Beside a bare prompt, any may be its answer."""
+    """Yield the columns that were not read, and whose content the user may have meant to use.
+
+    Those are the ones with a known name or with prose. Beside a prompt with no answer, any text
+    counts, since it may be the answer.
+    """
     for name, value in (reading.set_aside | reading.fields).items():
         if not is_filled(value) or value in ("{}", "[]") or is_bookkeeping(name):
             continue
@@ -126,7 +131,7 @@ def _has_prose(value: Any) -> bool:
 def _asked(
     parts: dict[str, str], filled: dict[str, str], reading: Reading
 ) -> tuple[list[Message], bool]:
-    """All that comes before the answer's column, and whether it was given as messages."""
+    """Return the messages before the answer's column, and whether they came as messages."""
     if "messages" in filled:
         return read_chat(reading.take(filled["messages"]), reading), True
     if name := filled.get("prompt") or filled.get("input"):
@@ -156,7 +161,7 @@ def _asked(
 
 
 def _inputs(filled: dict[str, str], reading: Reading) -> Iterator[str]:
-    """The texts that follow the prompt: every column that is called like an input."""
+    """Yield the texts that follow the prompt, from every column that is named like an input."""
     first, columns = filled.get("input"), reading.columns
     others = NAMES["input"] if first and "input" not in columns else ()
     for name in dict.fromkeys([first, *others]):
@@ -174,7 +179,7 @@ def _inputs(filled: dict[str, str], reading: Reading) -> Iterator[str]:
 def _answer(
     asked: list[Message], parts: dict[str, str], filled: dict[str, str], reading: Reading
 ) -> list[Message]:
-    """The turns that follow `asked`. It is cut back where they repeat or continue it."""
+    """Return the turns that follow `asked`, and remove from `asked` whatever they repeat."""
     complete = bool(asked) and asked[-1]["role"] == "assistant"
     if reading.reply is not None:
         turns = read_chat(reading.reply, reading)
@@ -211,7 +216,7 @@ def _answer_column(
 def _goes_on(
     asked: list[Message], turns: list[Any], filled: dict[str, str], reading: Reading
 ) -> bool:
-    """Whether messages in an answer's JSON are this chat's own, and not what it asked for."""
+    """Say whether messages in an answer's JSON continue this chat, and are not merely its text."""
     scratch = Reading(reading.source, reading.entry, {}, reading.unpack_json)
     try:
         found = read_chat(turns, scratch)
@@ -237,7 +242,7 @@ def _no_prompt(parts: dict[str, str], filled: dict[str, str], reading: Reading) 
 
 
 def _system(messages: list[Message], filled: dict[str, str], reading: Reading) -> list[Message]:
-    """The turn of the system's column. The Responses API's instructions precede any other."""
+    """Return the system column's turn. Only `instructions` may precede another system turn."""
     name = filled.get("system")
     if not name or (messages[0]["role"] == "system" and "instructions" not in name):
         if name and reading.fields[name] == messages[0]["content"]:

@@ -1,4 +1,4 @@
-"""Messages, as any chat log spells them, in the form that `Conversation` describes."""
+"""This module reads messages, as any log spells them, into the form that `Conversation` has."""
 
 import re
 from collections.abc import Iterable
@@ -39,7 +39,7 @@ _PARTS = {
     "custom_tool_call_output": "result",
 }
 _MEDIA = re.compile("image|audio|video|file|document|inline_data")
-# What a provider did or hid on its own side, and so never was the text of a turn.
+# These types are steps that a provider ran or hid on its side. They were never a turn's text.
 _HOSTED = re.compile(r"\w+_(call|call_output|tool_use|tool_result)|redacted_thinking|mcp_\w+")
 _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
@@ -48,7 +48,7 @@ _BESIDE_CONTENT = {*_ROLE_KEYS, *SWITCHES, "name", "finish_reason", "annotations
 
 
 def is_message(value: Any) -> bool:
-    """Whether a value has a role, and something that was said in it."""
+    """Say whether a value has a role, and content or tool calls."""
     if not isinstance(value, dict):
         return False
     keys = {plain_name(str(key)) for key in value}
@@ -56,14 +56,14 @@ def is_message(value: Any) -> bool:
 
 
 def is_chat(value: Any) -> bool:
-    """Whether a value is a list of messages, or of the Responses API's items."""
+    """Say whether a value is a list of messages, or of the Responses API's items."""
     if not (isinstance(value, list) and value):
         return False
     return is_message(value[0]) or (all(map(_is_item, value)) or any(map(is_message, value)))
 
 
 def read_chat(value: Any, reading: Reading) -> list[Message]:
-    """A list of messages, of pairs, or of strings that alternate from the user."""
+    """Read a list of messages, of pairs, or of strings that alternate from the user."""
     turns = nested(value)
     if isinstance(turns, dict) and turns and all(isinstance(v, list) for v in turns.values()):
         # `datasets` stores a sequence of structs as a struct of sequences.
@@ -80,12 +80,12 @@ def read_chat(value: Any, reading: Reading) -> list[Message]:
 
 
 def said(role: str, content: Any, reading: Reading) -> list[Message]:
-    """One message of text or parts, after any tool results among those parts."""
+    """Read text or parts as a message of `role`. Tool results among the parts come before it."""
     return _read_turn({"role": role, "content": content}, reading)
 
 
 def joined(messages: Iterable[Message], reading: Reading) -> list[Message]:
-    """With each run of the assistant's messages as the one turn that the model wrote."""
+    """Join consecutive messages of the assistant into the one turn that the model wrote."""
     turns: list[Message] = []
     for message in messages:
         if not (turns and turns[-1]["role"] == message["role"] == "assistant"):
@@ -148,7 +148,8 @@ def _read_turn(value: Any, reading: Reading) -> list[Message]:
         if reasoning:
             message["reasoning_content"] = _text(reasoning, message, reading)
         if calls:
-            # Calls that came as one JSON string were out of a table's reach, so they stay strings.
+            # No table has padded calls that came as one JSON string. Passing them on as strings
+            # makes `read_call` keep their nulls.
             each = map(as_json, listed(calls)) if isinstance(calls, str) else listed(calls)
             if found := [read_call(call, reading) for call in each]:
                 message["tool_calls"] = found
@@ -161,7 +162,7 @@ def _read_turn(value: Any, reading: Reading) -> list[Message]:
 
 
 def _read_roleless(fields: Fields, reading: Reading) -> list[Message]:
-    """An item of the Responses API, a message whose type is its role, or a prompt and answer."""
+    """Read a Responses API item, a message whose type is its role, or a prompt and answer."""
     reading.spellings.add("no role")
     kind, pair = str(fields.get("type", "")), choose(fields, {})
     if _is_item(fields) or _HOSTED.fullmatch(kind):
@@ -224,7 +225,7 @@ def _read_content(content: Any, message: Message, reading: Reading) -> list[Mess
 
 
 def _text(reasoning: Any, message: Message, reading: Reading) -> str:
-    """Reasoning as text. A part of it that is not to be learned marks the whole `message`."""
+    """Return reasoning as text. If part of it is not to be learned, mark all of `message` so."""
     if not isinstance(reasoning, list):
         return text_of(reasoning, "the reasoning")
     reading.spellings.add("reasoning in parts")
@@ -236,7 +237,7 @@ def _text(reasoning: Any, message: Message, reading: Reading) -> str:
 
 
 def _are_parts(value: Any) -> bool:
-    """Whether a list is a message's parts, and not just JSON whose objects have a `type`."""
+    """Say whether a list is a message's parts, and not just JSON whose objects have a `type`."""
 
     def is_part(part: Any) -> bool:
         kind = part.get("type") if isinstance(part, dict) else None

@@ -1,4 +1,4 @@
-"""What each part of a conversation may be called, and which of a row's columns holds it."""
+"""This module lists the names of each part of a conversation, and picks a row's column for it."""
 
 import functools
 import re
@@ -56,7 +56,7 @@ _BOOKKEEPING = re.compile(
 
 
 def checked_columns(columns: Mapping[str, str]) -> dict[str, str]:
-    """`data.columns`, as part of a conversation -> the plain name of its column."""
+    """Check `data.columns`, and return it as a map from each part to its column's plain name."""
     parts = PART | {part: part for part in NAMES}
     for key in columns:
         if plain_name(key) not in parts:
@@ -68,7 +68,7 @@ def checked_columns(columns: Mapping[str, str]) -> dict[str, str]:
 
 
 def is_known(column: str, columns: Mapping[str, str]) -> bool:
-    """Whether a table with this column may be data, so that its line is the header."""
+    """Say whether a column has a name that marks its line as the header of a table of data."""
     name = plain_name(column)
     if name in columns.values() or PART.get(name) in MAIN or name in (*REQUESTS, "custom_id"):
         return True
@@ -76,13 +76,13 @@ def is_known(column: str, columns: Mapping[str, str]) -> bool:
 
 
 def choose(present: Any, columns: Mapping[str, str]) -> dict[str, str]:
-    """Part -> the one of the names `present` that holds it. Do not change the result."""
+    """Map each part to the name in `present` that holds it. The result is cached: never edit it."""
     return _choose(tuple(present), tuple(columns.items()))
 
 
 @functools.lru_cache(maxsize=256)
 def _choose(present: tuple[str, ...], columns: tuple[tuple[str, str], ...]) -> dict[str, str]:
-    """Columns that the user named replace the usual layouts."""
+    """Prefer the columns that the user named, and rule out the layouts that would compete."""
     named = dict(columns)
     chosen = {part: name for part, name in columns if name in present}
     barred: set[str] = set()
@@ -99,5 +99,5 @@ def _choose(present: tuple[str, ...], columns: tuple[tuple[str, str], ...]) -> d
 
 @functools.lru_cache(maxsize=1024)
 def is_bookkeeping(name: str) -> bool:
-    """Whether a column describes its row, so that leaving it unread needs no notice."""
+    """Say whether a column only describes its row, so that leaving it unread needs no notice."""
     return name not in NAMES["tokens"] and bool(_BOOKKEEPING.fullmatch(name))

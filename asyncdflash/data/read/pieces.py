@@ -1,4 +1,4 @@
-"""Rows that are a finished sequence: token ids with a mask, or axolotl's segments of text."""
+"""This module reads rows that are a finished sequence: token ids, or axolotl's text segments."""
 
 from itertools import compress
 from typing import Any
@@ -13,7 +13,7 @@ _IGNORED = -100  # in `labels`
 
 
 def read_tokens(name: str, reading: Reading) -> Pieces | None:
-    """The ids in a column, less any padding. A token is supervised if no mask excludes it."""
+    """Read a column's ids, less any padding. A token is supervised if no mask excludes it."""
     ids = _numbers(name, reading)
     if ids and min(ids) < 0:
         raise Malformed(f"{name} should be token ids, and holds {min(ids)}")
@@ -35,7 +35,7 @@ def read_tokens(name: str, reading: Reading) -> Pieces | None:
 
 
 def read_segments(name: str, reading: Reading) -> Pieces | None:
-    """Texts that follow each other with nothing between, each with a `label`."""
+    """Read texts that follow each other directly. Each one's `label` says if it is supervised."""
     segments = nested(reading.take(name))
     if not isinstance(segments, list) or not all(
         isinstance(one, dict) and "text" in one and one.get("label") in (0, 1) for one in segments

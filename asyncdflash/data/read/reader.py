@@ -1,7 +1,8 @@
-"""The user's data as a stream of conversations.
+"""This module reads the user's data as a stream of conversations.
 
-Every row takes the same steps: unwrap the request and the reply, join halves that are in separate
-rows, name the parts and join the turns, and drop what a later row of a log repeats.
+Every row takes the same steps. Its request and reply are unwrapped (`requests`, `replies`), and
+joined if they are in separate rows (`halves`). Its columns become messages (`layouts`). Last, an
+answer that another row of a log repeats is marked to be learned only once (`relogged`).
 """
 
 import itertools
@@ -34,9 +35,11 @@ log = logging.getLogger(__name__)
 def read_conversations(
     data: DataConfig, counts: Counts, generated: bool = False
 ) -> Iterator[Conversation]:
-    """Rows that are skipped or cut are noted in `counts`; the totals are left to the store.
+    """Return the data's conversations as a stream. A bad path fails at once.
 
-    The rows of a file that was `generated` for this run say which entry of its data they are from.
+    Rows that are skipped or cut are noted in `counts`; the totals are left to the store. Set
+    `generated` for the answers that were written for this run, whose rows say which of `data.paths`
+    they are from.
     """
     sources = find_sources(data.paths)
     if others := sources.left_out:
@@ -54,7 +57,7 @@ def read_conversations(
 
 @dataclass
 class _Pass:
-    """One reading of the data, from its first row to its last."""
+    """A pass reads the data once, from its first row to its last."""
 
     data: DataConfig
     sources: Sources
@@ -71,6 +74,7 @@ class _Pass:
         ]
 
     def conversations(self) -> Iterator[Conversation]:
+        """Yield the conversation of each usable row, and count what happens to the others."""
         counts = self.counts
         for reading in with_halves_joined(self._unwrapped(), self._refuse):
             try:
@@ -137,6 +141,7 @@ class _Pass:
         return conversation
 
     def _see(self, value: object) -> None:
+        """Cross off the columns of `data.columns` that this row has."""
         if self._unseen and isinstance(value, dict):
             names = set(map(plain_name, value))
             self._unseen = {part: name for part, name in self._unseen.items() if name not in names}

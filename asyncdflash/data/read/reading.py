@@ -1,4 +1,4 @@
-"""One row on its way to becoming a conversation, with what has been found out about it."""
+"""This module holds the state of one row while it is being read into a conversation."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,10 @@ from asyncdflash.data.read.names import choose
 
 @dataclass(slots=True)
 class Reading:
-    """Each step of reading takes what it understands out of `fields`; the rest is unread."""
+    """A reading is a row's fields, with what has been found out about them.
+
+    Each step takes what it understands out of `fields`. Whatever is left at the end is unread.
+    """
 
     source: str  # "file, line N"
     entry: int  # which of `data.paths` it came from
@@ -27,10 +30,11 @@ class Reading:
     failed: bool = False  # the log says that the request got no reply
     padded: bool = False  # the row has been in a table that filled its gaps with nulls
     notes: set[Reason] = field(default_factory=set)
-    spellings: set[str] = field(default_factory=set)  # the names that it was read by
+    # `first_release` tells from these whether release 0.1.0 read the row in the same way.
+    spellings: set[str] = field(default_factory=set)  # the names and forms that it used
 
     def take(self, name: str) -> Any:
-        """A column's value, which from now on counts as read."""
+        """Remove a column from `fields` and return its value, so that it counts as read."""
         self.spellings.add(name)
         return self.fields.pop(name)
 
@@ -39,7 +43,7 @@ class Reading:
         return choose((name for name, cell in self.fields.items() if is_filled(cell)), self.columns)
 
     def unpacked(self, value: Any, fits: Callable[[Any], bool], likely: bool) -> Any:
-        """The structure that a text holds as JSON, if it `fits` and is meant so; else the text.
+        """Return the structure in a text's JSON, if it `fits` and is meant as such; else the text.
 
         A prompt or an answer may itself be JSON. Unless `data.unpack_json` says which it is, it
         is structure where that is `likely`, and the guess is counted.

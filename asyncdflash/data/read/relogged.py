@@ -1,4 +1,4 @@
-"""A chat that is logged again at every turn: choosing the one row that learns each answer.
+"""This module learns each answer only once, where a log repeats a chat at every turn.
 
 An answer is logged again if one row ends with it and another goes on after it. Rows that are
 simply the same are separate requests, and all stay.
@@ -25,7 +25,11 @@ def learned_once(
     again: Callable[[], Iterable[Conversation]],
     counts: Counts,
 ) -> Iterator[Conversation]:
-    """`again` reads the same data from its start. It is called only if the data has a log."""
+    """Yield the conversations, with each repeated answer marked as context in all rows but one.
+
+    A row with nothing left to learn is dropped. `again` reads the same data from its start, and is
+    called only if the data has a log.
+    """
     repeats = functools.cache(lambda: _repeats(again()))
     for number, conversation in enumerate(conversations):
         bounds = [number, number + 1]
@@ -44,7 +48,7 @@ def learned_once(
 
 
 def _repeats(conversations: Iterable[Conversation]) -> NDArray[np.int64]:
-    """[2, N]: the number of the conversation, ascending, and the index of each answer to skip."""
+    """Return the answers to skip, as [2, N]: ascending conversation numbers, and indices."""
     table = array("q")
     for number, conversation in enumerate(conversations):
         if conversation.logged:
@@ -60,7 +64,10 @@ def _repeats(conversations: Iterable[Conversation]) -> NDArray[np.int64]:
 
 
 def _answers(conversation: Conversation) -> Iterator[tuple[int, int, bool]]:
-    """For each answer, a hash of the chat up to it, its index, and if it has more than its text.
+    """Yield for each answer a hash of the chat up to it, its index, and a flag.
+
+    The flag says that the answer has more than its text: reasoning, or the mark that it was cut
+    off.
 
     The hash leaves out what clients drop or reword when they send an answer back, and the system
     turn and tools, which agents change on the way.

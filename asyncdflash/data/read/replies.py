@@ -1,4 +1,4 @@
-"""Finding the reply in a log's row, or the sign that the request failed."""
+"""This module finds the reply in a log's row, or the sign that the request failed."""
 
 import re
 from typing import Any
@@ -11,7 +11,7 @@ from asyncdflash.data.read.reading import Reading
 from asyncdflash.data.read.row import Malformed
 from asyncdflash.data.read.streams import assembled, events, is_stream
 
-# Where an envelope keeps the next one, and where the last one keeps bare text.
+# An envelope holds the next one in a field of `_INSIDE`. The innermost may hold text in `_TEXT`.
 _INSIDE = (*NAMES["answer"], *REPLIES, "body", "data", "json", "message", "messages")
 _TEXT = ("content", "text", "output_text")
 _OF_A_PART = ("content", "text", "value", "refusal", "thinking", "reasoning")
@@ -59,7 +59,7 @@ def _open_column(reading: Reading, asked: list[Any], levels: list[Fields]) -> No
         likely = reading.wrapped or not asked or is_chat(nested(asked[0]))
         value = events(fields[answer]) if likely else fields[answer]
         value = reading.unpacked(value, _is_reply, likely)
-        # A bare message is an answer like any other, and a bare part is left to `messages` too.
+        # A lone message or content part is no envelope. It stays in its column, as an answer.
         bare = value is fields[answer] and is_message(value) and "stop_reason" not in value
         envelope = (
             isinstance(value, dict)
@@ -87,7 +87,7 @@ def _open_column(reading: Reading, asked: list[Any], levels: list[Fields]) -> No
 
 
 def _opened(value: Any, levels: list[Fields], reading: Reading) -> list[Any] | None:
-    """The messages of a reply. Each envelope on the way is added to `levels`."""
+    """Return the messages of a reply, and add each envelope on the way to `levels`."""
     value = events(value)
     if isinstance(value, str) and (_is_reply(inner := nested(value)) or is_chat(inner)):
         value = inner
@@ -136,7 +136,7 @@ def _choice(choices: Any, levels: list[Fields], reading: Reading) -> list[Any]:
 
 
 def _has_choices(fields: Fields) -> bool:
-    """The choices of a completion, and not those of a multiple-choice question."""
+    """Say whether `choices` are a completion's, and not a multiple-choice question's."""
     choices = nested(fields.get("choices"))
     first = choices[0] if isinstance(choices, list) and choices else None
     return isinstance(first, dict) and not first.keys().isdisjoint(
@@ -145,7 +145,7 @@ def _has_choices(fields: Fields) -> bool:
 
 
 def _is_reply(value: Any) -> bool:
-    """Whether a value has the shape of an API's reply, which other JSON seldom has."""
+    """Say whether a value has the shape of an API's reply, which other JSON seldom has."""
     if not isinstance(value, dict):
         return is_stream(value)
     error = value.get("error")

@@ -1,4 +1,4 @@
-"""Finding the request in a log's row, and lifting its fields up beside the row's own."""
+"""This module finds the request in a log's row, and lifts its fields to the top of the row."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def unwrap_request(reading: Reading) -> None:
         reading.take(name)
         reading.wrapped = True
         if any(PART.get(key) in ASKING for key in inner):
-            # Beside a request, `user` or `query` is the log's own business.
+            # Beside a request, a column such as `user` or `query` is about the log, not the chat.
             for key in [key for key in reading.fields if PART.get(key) in MAIN]:
                 reading.set_aside[key] = reading.fields.pop(key)
         reading.fields |= inner
@@ -44,7 +44,7 @@ def unwrap_request(reading: Reading) -> None:
 
 
 def _envelope(reading: Reading) -> tuple[str, Fields] | None:
-    """The column that the request is in, with that column's fields."""
+    """Return the column that holds the request, with the fields inside it, or None."""
     if "." in "".join(reading.fields) and reading.filled_parts().keys().isdisjoint(MAIN):
         reading.fields = _undotted(reading.fields)
     fields = reading.fields
@@ -72,7 +72,7 @@ def _envelope(reading: Reading) -> tuple[str, Fields] | None:
 
 
 def _take_bare(name: str, reading: Reading) -> None:
-    """A request that is only its messages or its text is the prompt, unless the row has one."""
+    """Take a request that is only messages or text as the prompt, unless the row has one."""
     value = nested(reading.fields[name])
     if not reading.filled_parts().keys().isdisjoint(MAIN) or isinstance(value, dict):
         return
@@ -113,7 +113,7 @@ def _is_api_request(value: Any) -> bool:
 
 
 def _undotted(fields: Fields) -> Fields:
-    """`request.messages` as `messages` inside `request`, as it was before it was flattened."""
+    """Undo flattening, so that `request.messages` becomes `messages` inside `request`."""
     tree: Fields = {}
     for name, value in fields.items():
         outer, dot, inner = name.partition(".")

@@ -1,4 +1,4 @@
-"""What every file format yields, and the limits on it."""
+"""This module defines the row that every file format yields, and the limits on one."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -14,16 +14,20 @@ class Malformed(Exception):
 
 
 class Row(NamedTuple):
+    """A row is one record of a data file, with its place in that file."""
+
     source: str  # "file, line N"
     value: Any  # a `Malformed` in place of a row that could not be parsed
 
 
 def unusable(source: str, problem: Malformed) -> InputError:
+    """Return the error that stops a run at a malformed row, with the cure."""
     cure = "Correct it, or skip such rows with --set data.skip_malformed=true"
     return InputError(printable(f"{source}: {problem}. {cure}"))
 
 
 def too_large() -> Malformed:
+    """Return the problem of a row that is over the limit on size."""
     return Malformed(
         f"the row is over the limit of {MAX_ROW_SIZE:,} characters; "
         "save one conversation per line, as JSONL"
@@ -31,10 +35,12 @@ def too_large() -> Malformed:
 
 
 def too_deep() -> Malformed:
+    """Return the problem of a row that is over the limit on nesting."""
     return Malformed(f"the row is nested deeper than the limit of {MAX_NESTING} levels")
 
 
 def check_limits(value: Any) -> None:
+    """Raise `Malformed` if a value has too much text, or is nested too deeply."""
     size, level = 0, [value]
     for _ in range(MAX_NESTING + 1):
         inner: list[Any] = []
@@ -54,7 +60,10 @@ def check_limits(value: Any) -> None:
 
 
 def undecodable(text: str) -> Malformed | None:
-    """Files are decoded with `surrogateescape`, so that bad bytes spoil one row and no more."""
+    """Return the problem of a text that had undecodable bytes, or None if it had none.
+
+    Files are decoded with `surrogateescape`, so that bad bytes spoil one row and no more.
+    """
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -63,7 +72,10 @@ def undecodable(text: str) -> Malformed | None:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives every row the fields of all rows, and nulls would show in a tool's schema."""
+    """Return a value with its null fields removed and its bytes decoded, at any depth.
+
+    Arrow gives every row the fields of all rows, and those nulls would show in a tool's schema.
+    """
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""From what the user typed (files, folders, globs, hub names) to the list of things to read."""
+"""This module expands the user's paths, globs and hub names into the list of things to read."""
 
 import glob
 import os
@@ -17,12 +17,15 @@ _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 
 @dataclass
 class Sources:
+    """These are the files and hub data sets that `data.paths` stands for, in reading order."""
+
     found: list[Path | HubSet] = field(default_factory=list)
     entries: list[int] = field(default_factory=list)  # for each, which of the paths it is from
     left_out: list[Path] = field(default_factory=list)  # in a folder, but not named like data
 
 
 def find_sources(paths: Sequence[str]) -> Sources:
+    """Expand each of `paths`, and raise `InputError` for one that gives nothing to read."""
     if not paths:
         raise InputError("no data: pass --data PATH, or set data.paths in the config")
     sources = Sources()
@@ -49,7 +52,7 @@ def find_sources(paths: Sequence[str]) -> Sources:
 
 
 def kind_of(path: Path) -> str:
-    """The extension under any compression's. It is only a hint: the content decides."""
+    """Return the extension, less any compression's. It is only a hint: the content decides."""
     suffix = path.suffix.lower()
     return Path(path.stem).suffix.lower() if suffix in _COMPRESSED else suffix
 

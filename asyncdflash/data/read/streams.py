@@ -1,4 +1,4 @@
-"""A reply that was logged as a stream of chunks, put together as the API would return it whole."""
+"""This module assembles a reply that was logged as a stream of chunks into a whole one."""
 
 import re
 from collections import defaultdict
@@ -12,7 +12,7 @@ _BROKEN_OFF = {"error": "the stream broke off"}
 
 
 def events(value: Any) -> Any:
-    """The chunks of a stream that was saved as it came over the wire; else the value."""
+    """Parse a stream that was saved as server-sent events. Return any other value unchanged."""
     if isinstance(value, str) and value.startswith(("data:", "event:")):
         chunks = [nested(event) for event in _EVENT.findall(value)]
         return chunks if is_stream(chunks) else value
@@ -20,7 +20,7 @@ def events(value: Any) -> Any:
 
 
 def is_stream(value: Any) -> bool:
-    """Whether a value is a list of the chunks of one of the three APIs."""
+    """Say whether a value is a list of chunks of Chat Completions, Responses or Anthropic's API."""
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, dict) and (
         first.get("object") == "chat.completion.chunk"
@@ -30,7 +30,7 @@ def is_stream(value: Any) -> bool:
 
 
 def assembled(chunks: list[Any]) -> Fields:
-    """The whole reply. A stream that never reached its end is a failed request."""
+    """Return the whole reply. A stream that never reached its end is a failed request."""
     try:
         match chunks[0].get("type"):
             case "response.created":

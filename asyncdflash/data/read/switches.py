@@ -1,4 +1,4 @@
-"""The switches in a row: which turns are not to be learned, and how the template is to think."""
+"""This module reads a row's switches: which turns not to learn, and whether the model thinks."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ SWITCHES = (*_LEARN, *_LEARN_SPANS)
 
 
 def is_off(fields: Fields, reading: Reading) -> bool:
-    """Whether a message or a part of one is marked, in whole or in part, as not to be learned."""
+    """Say whether a message or a content part is marked, even partly, as not to be learned."""
     off = [name for name in _LEARN if fields.get(name) in (0, "0", "0.0", "false", "False")]
     for name in _LEARN_SPANS:
         spans = [span for span in listed(fields.get(name)) if isinstance(span, dict)]
@@ -29,7 +29,7 @@ def is_off(fields: Fields, reading: Reading) -> bool:
 
 
 def is_rejected(reading: Reading) -> bool:
-    """Whether the row marks its last answer as a bad one. A number there is a class instead."""
+    """Say whether the row labels its last answer false. A number is a class, and no verdict."""
     for name in _VERDICTS:
         if name in reading.fields and str(reading.fields[name]).lower() == "false":
             reading.take(name)
@@ -38,7 +38,7 @@ def is_rejected(reading: Reading) -> bool:
 
 
 def template_options(reading: Reading) -> dict[str, Any]:
-    """The variables that a server would give the chat template for this request."""
+    """Return the variables that a server would give the chat template for this request."""
     fields = reading.fields
     options: dict[str, Any] = {}
     for name in _THINKING:
@@ -58,7 +58,7 @@ def template_options(reading: Reading) -> dict[str, Any]:
 
 
 def _thinking(value: Any) -> dict[str, Any] | None:
-    """The options that a value stands for, or None if it is reasoning itself."""
+    """Return the options that a switch stands for, or None if the value is reasoning itself."""
     inner = nested(value)
     if isinstance(inner, dict):
         settings = fields_of(inner)

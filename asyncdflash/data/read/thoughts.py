@@ -1,4 +1,4 @@
-"""Telling reasoning that is written into an answer's text from a mere mention of its tags."""
+"""This module tells reasoning inside an answer's text from a mere mention of its tags."""
 
 import re
 
@@ -10,7 +10,10 @@ _IN_A_SENTENCE = re.compile(r"""\S[ \t]+\Z|[`'"(\[\u2018\u201c]\Z""")
 
 
 def reasoning_end(message: Message) -> int:
-    """How much of the content is reasoning, with its tags. The rest is text, whatever it holds."""
+    """Return how many characters at the start of the content are reasoning, with its tags.
+
+    The rest is plain text, whatever tags it holds.
+    """
     content = message["content"]
     if message.get("reasoning_content") or "think>" not in content:
         return 0

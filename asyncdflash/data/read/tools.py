@@ -1,4 +1,4 @@
-"""Tools and the calls of them, in the form of OpenAI's chat completions."""
+"""This module reads tools and tool calls into the form of OpenAI's chat completions."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _MAY_BE_NULL = ("default", "const", "example", "examples")  # in a JSON schema
 
 
 def read_tools(value: Any, reading: Reading) -> list[dict[str, Any]] | None:
-    """The schemas of the tools that a request offers."""
+    """Return the schemas of the tools that a request offers, or None if there are none."""
     tools = [*map(nested, listed(value))]
     for tool in tools:
         if not isinstance(tool, dict):
@@ -26,13 +26,13 @@ def read_tools(value: Any, reading: Reading) -> list[dict[str, Any]] | None:
 
 
 def read_call(value: Any, reading: Reading) -> dict[str, Any]:
-    """One call, with its arguments as a string: models do write some that are not valid JSON."""
+    """Read one call. Its arguments stay a string, since models write some that are not JSON."""
     call = nested(value)
     function = nested(call.get("function", call)) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not function.get("name"):
         raise Malformed(f"a tool call should have a name and arguments, not be {value!r:.60}")
     arguments = first_of(fields_of(function), _ARGUMENTS) or {}
-    # A table pads objects, and never the JSON in a string.
+    # A table pads objects with nulls, but cannot pad a call that is JSON in a string.
     if reading.padded and call is value and (bare := without_nulls(arguments)) != arguments:
         reading.notes.add(Reason.NULLS)
         arguments = bare
@@ -58,7 +58,7 @@ def _schema(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_padded(schema: Any) -> bool:
-    """Whether there is a null where a schema has no use for one."""
+    """Say whether there is a null where a schema has no use for one."""
     if isinstance(schema, list):
         return any(map(_is_padded, schema))
     return isinstance(schema, dict) and any(

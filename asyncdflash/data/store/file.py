@@ -1,4 +1,4 @@
-"""The token store's one file.
+"""This module reads and writes the token store, which is one file of these sections:
 
     tokens | lengths | prompts | entries | JSON | the JSON's size | SHA-256 of all before it
 
@@ -33,7 +33,7 @@ from asyncdflash.data.store.pack import FLAG, WORD, Packed, keys_and_entries
 
 log = logging.getLogger(__name__)
 
-# Raise it when the file's layout changes, or the same data would give other tokens or counts.
+# Raise it when the file's sections change, or the same data would give other tokens or counts.
 FORMAT = 2
 _SEQUENCES_AT_ONCE = 512
 _SIZE = struct.Struct("<Q")
@@ -41,7 +41,7 @@ _CHECKSUM = hashlib.sha256().digest_size
 
 
 class TokenStore:
-    """Sequences in the order of the input. Tokens stay on the disk until they are asked for."""
+    """A store gives the tokenised sequences by index. Tokens stay on disk until asked for."""
 
     def __init__(self, file: IO[bytes]) -> None:
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -54,7 +54,7 @@ class TokenStore:
         self._words = np.frombuffer(content, WORD, self.counts.tokens)
         index = np.frombuffer(content, WORD, self.counts.sequences, self._words.nbytes)
         self.lengths = (index & ~FLAG).astype(np.int64)
-        # Which conversation each sequence is from: hold out all of one's sequences, or none.
+        # Each sequence's conversation, so that all of its sequences can be held out together.
         self.conversation = np.cumsum(index < FLAG, dtype=np.int64) - 1
         self._ends = np.cumsum(self.lengths)
         self.keys: prompts.Keys = np.empty(0, prompts.KEY)
@@ -67,21 +67,21 @@ class TokenStore:
 
     @property
     def rows(self) -> int:
-        """How many conversations there are, with the prompts that have no answer."""
+        """Count the rows of data that were kept: conversations, and prompts with no answer."""
         return self.counts.conversations + self.counts.prompts_only
 
     @property
     def prompts(self) -> NDArray[np.uint64]:
-        """The key of each sequence's prompt."""
+        """Return the key of each sequence's prompt."""
         return self.keys[self.conversation]
 
     @property
     def duplicates(self) -> int:
-        """How many of the rows repeat the prompt of an earlier one."""
+        """Count the rows that repeat the prompt of an earlier one."""
         return self.rows - len(np.unique(self.keys))
 
     def supervised_counts(self) -> NDArray[np.int64]:
-        """How many tokens of each sequence are supervised."""
+        """Count the supervised tokens of each sequence."""
         counts = np.zeros(len(self), np.int64)
         on_disk = np.argsort(self._ends)
         for first in range(0, len(self), _SEQUENCES_AT_ONCE):
@@ -92,7 +92,7 @@ class TokenStore:
         return counts
 
     def reordered(self, order: NDArray[np.int64]) -> Self:
-        """The same store, in which sequence `i` is this one's `order[i]`."""
+        """Return a view of the store in which sequence `i` is this one's `order[i]`."""
         other = copy.copy(self)
         other.lengths, other._ends = self.lengths[order], self._ends[order]
         other.conversation = self.conversation[order]
@@ -102,14 +102,14 @@ class TokenStore:
         return len(self.lengths)
 
     def __getitem__(self, index: int) -> tuple[Tokens, Mask]:
-        """Tokens [T], and which are supervised [T]."""
+        """Return a sequence's tokens [T], and which are supervised [T]."""
         end = self._ends[index]
         words = self._words[end - self.lengths[index] : end]
         return (words & ~FLAG).astype(np.int32), words >= FLAG
 
 
 def load(path: Path) -> TokenStore | None:
-    """The store at `path`, if there is one and it is whole."""
+    """Open the store at `path`. Return None if there is none, or if it is damaged."""
     try:
         with path.open("rb") as file:
             left, checksum = os.fstat(file.fileno()).st_size - _CHECKSUM, hashlib.sha256()
@@ -118,7 +118,7 @@ def load(path: Path) -> TokenStore | None:
                 left -= len(chunk)
             if file.read() == checksum.digest():
                 with suppress(OSError):
-                    os.utime(path)  # `cache prune` goes by it
+                    os.utime(path)  # `cache prune` takes this for the time of last use
                 return TokenStore(file)
     except OSError:
         return None
@@ -127,9 +127,10 @@ def load(path: Path) -> TokenStore | None:
 
 
 class StoreBuilder:
-    """Writes beside `path` and renames. With no `path`, the store lasts only while it is open.
+    """A builder writes a store beside `path`, and renames it once it is whole.
 
-    The caller holds the lock on `path`.
+    The caller holds the lock on `path`. With no `path`, or if `folder` cannot take the file, the
+    store lasts only while it is open.
     """
 
     def __init__(self, folder: Path, path: Path | None) -> None:
@@ -145,11 +146,13 @@ class StoreBuilder:
             self._move_after(error)
 
     def add(self, packed: Packed) -> None:
+        """Write a batch's tokens, and keep its lengths and prompts for the end of the file."""
         self._write(packed.tokens)
         self.lengths += packed.lengths
         self.prompts += packed.prompts
 
     def finish(self, counts: Counts, files: list[str]) -> TokenStore:
+        """Write the remaining sections, put the file in place, and return it as a store."""
         digest = self.checksum.copy()
         digest.update((np.frombuffer(self.lengths, WORD) & ~FLAG).tobytes())
         about: dict[str, Any] = {"counts": counts.to_json(), "digest": digest.hexdigest()}
@@ -170,6 +173,7 @@ class StoreBuilder:
         return TokenStore(self.file)
 
     def close(self) -> None:
+        """Close the file, and remove it unless it was put in place."""
         self.file.close()
         if self.partial:
             with suppress(OSError):

@@ -1,4 +1,4 @@
-"""A batch of conversations as the bytes that the store keeps, with its counts."""
+"""This module turns a batch of conversations into the bytes that the store keeps, with counts."""
 
 import struct
 from collections.abc import Iterable, Iterator
@@ -23,7 +23,7 @@ _BATCH_CHARACTERS = 2**18
 
 @dataclass(frozen=True)
 class Packed:
-    """One batch, ready to be written."""
+    """This is one batch, ready to be written to the store."""
 
     tokens: bytes
     lengths: bytes
@@ -33,7 +33,7 @@ class Packed:
 
 @dataclass(frozen=True)
 class Packer:
-    """Tokenises and packs batches, in this process or in a worker."""
+    """A packer tokenises and packs batches, in this process or in a child."""
 
     template: ChatTemplate
     max_length: int
@@ -64,7 +64,7 @@ class Packer:
         return Packed(words.tobytes(), np.array(lengths, WORD).tobytes(), b"".join(prompts), counts)
 
     def _kept(self, encoded: Encoded, source: str, counts: Counts) -> list[Spanned]:
-        """The sequences that still have an anchor once they are cut to length."""
+        """Return the sequences that still have an anchor once they are cut to length."""
         if encoded.refusal:
             if not self.skip_malformed:
                 raise unusable(source, encoded.refusal)
@@ -101,7 +101,7 @@ def keys_and_entries(records: bytearray) -> tuple[Keys, NDArray[np.uint32]]:
 
 
 def batches(conversations: Iterable[Conversation]) -> Iterator[list[Conversation]]:
-    """Bounded in text as well as in rows, so that long conversations take no more memory."""
+    """Group conversations by count and by size, so that long ones take no more memory."""
     batch: list[Conversation] = []
     size = 0
     for conversation in conversations:

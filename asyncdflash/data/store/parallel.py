@@ -34,7 +34,7 @@ CHILDREN_MIB = 500  # for all of them together
 def pack_all(
     batches: Iterator[list[Conversation]], packer: Packer
 ) -> Generator[Packed, None, None]:
-    """In the order of `batches`."""
+    """Pack the batches and yield them in order. Children start only once the data proves large."""
     yield from map(packer, itertools.islice(batches, BATCHES_BEFORE_CHILDREN))
     if (following := next(batches, None)) is None:
         return
@@ -44,7 +44,7 @@ def pack_all(
         if not children:
             yield from map(packer, batches)
             return
-        # One batch a child at a time: it never writes while we do, so no full pipe deadlocks.
+        # A child has one batch at a time. If both sides wrote at once, full pipes could deadlock.
         busy: deque[_Child] = deque()
         for child, batch in zip(itertools.cycle(children), batches):
             done = busy.popleft().receive() if len(busy) == len(children) else None
@@ -57,7 +57,7 @@ def pack_all(
 
 
 def child_count(tokenizer_bytes: int) -> int:
-    """Zero where there is room for only one, which would gain nothing."""
+    """Return how many children the cores and memory allow. One gains nothing, so it gives 0."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # Roughly the interpreter, and the tokenizer once it is loaded.
     each_mib = 100 + 22 * tokenizer_bytes // 2**20
@@ -66,7 +66,7 @@ def child_count(tokenizer_bytes: int) -> int:
 
 
 def _serve() -> None:
-    """A child's whole life."""
+    """Run as a child: receive the pickled packer, then pack batches until the input closes."""
     # Without torch, transformers starts in a fraction of the time and memory.
     sys.modules["torch"] = None  # type: ignore[assignment]
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
@@ -92,6 +92,8 @@ def _serve() -> None:
 
 
 class _Child:
+    """This is the parent's end of one process that packs batches."""
+
     def __init__(self) -> None:
         variables = {"TRANSFORMERS_VERBOSITY": "error", "OPENBLAS_NUM_THREADS": "1"}
         self.process = start_module(__name__, variables=variables, stdout=subprocess.PIPE)
@@ -99,11 +101,13 @@ class _Child:
         self.requests, self.replies = self.process.stdin, self.process.stdout
 
     def send(self, value: Any) -> None:
+        """Send the child its next request."""
         with suppress(BrokenPipeError):  # `receive` reports the death
             pickle.dump(value, self.requests)
             self.requests.flush()
 
     def receive(self) -> Any:
+        """Wait for the child's reply, and raise it if it is an error."""
         try:
             reply = pickle.load(self.replies)
         except (EOFError, pickle.UnpicklingError):
@@ -114,6 +118,7 @@ class _Child:
         return reply
 
     def close(self) -> None:
+        """Kill the child and close its pipes."""
         self.process.kill()
         self.process.wait()
         self.replies.close()
@@ -122,6 +127,7 @@ class _Child:
 
 
 def _start(packer: Packer, stack: ExitStack) -> list[_Child]:
+    """Start the children and give each the packer. Return none if any of them fails."""
     try:
         pickled = pickle.dumps(packer)
         count = child_count(len(pickled))
@@ -130,7 +136,7 @@ def _start(packer: Packer, stack: ExitStack) -> list[_Child]:
             child.send(pickled)
         for child in children:
             child.receive()
-    except Exception as error:  # a tokenizer with its own code may not survive the journey
+    except Exception as error:  # a tokenizer with its own code may fail to pickle or to load
         log.warning("tokenising in one process, as others cannot start (%s)", first_line(error))
         stack.close()
         return []

@@ -1,4 +1,4 @@
-"""Telling which conversations share a prompt, so that its copies are never both trained and tested.
+"""This module tells which conversations share a prompt, so that copies are held out together.
 
 A conversation's prompt is its first user turn. Later turns of a logged chat repeat that turn, so
 they count as copies, and a shared system prompt counts for nothing.
@@ -24,7 +24,7 @@ Keys = NDArray[np.uint64]
 
 
 def prompt_key(conversation: Conversation) -> int:
-    """A 64-bit hash of the prompt's letters and digits, whatever their case."""
+    """Return a 64-bit hash of the prompt's letters and digits, whatever their case."""
     text, messages = conversation.text, conversation.messages
     if text is None:
         asked = next((one for one in messages if one["role"] == "user"), None)
@@ -33,13 +33,13 @@ def prompt_key(conversation: Conversation) -> int:
 
 
 def text_key(text: str) -> int:
-    """The key of a prompt that is this text."""
+    """Return the key of a prompt that is this text."""
     letters = re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text).casefold())
     return int.from_bytes(hashlib.blake2b(letters.encode(), digest_size=8).digest())
 
 
 def choose_held_out(keys: Keys, count: int) -> Keys:
-    """The `count` distinct prompts to hold out: a fair draw, the same in any order of the rows.
+    """Choose `count` distinct prompts to hold out: a fair draw, the same in any order of rows.
 
     The draw is by hash. A prompt that makes up much of the data comes last, since all its copies
     would be lost to training.
@@ -52,7 +52,7 @@ def choose_held_out(keys: Keys, count: int) -> Keys:
 def choose_from_each(
     keys: Keys, entries: NDArray[np.uint32], shares: Sequence[float], count: int
 ) -> Keys:
-    """As `choose_held_out`, from each source by its share, and never over half of one's prompts."""
+    """Hold out prompts from each source by its share, but never over half of a source's."""
     ranked = []
     for entry, share in enumerate(shares):
         own = keys[entries == entry]
@@ -69,7 +69,7 @@ def save_prompts(path: Path, keys: Keys) -> None:
 
 
 def load_prompts(path: Path) -> Keys | None:
-    """The list at `path`, or None if there is none of ours."""
+    """Read the list at `path`, or return None if there is none of ours."""
     try:
         heading, _, keys = path.read_bytes().partition(b"\n")
     except OSError:

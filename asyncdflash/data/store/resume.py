@@ -1,4 +1,4 @@
-"""Finding the tokens that a run of release 0.1.0 began with."""
+"""This module finds the tokens that a run of release 0.1.0 began with."""
 
 import logging
 from pathlib import Path
@@ -17,7 +17,11 @@ log = logging.getLogger(__name__)
 def as_it_began(
     digest: str, data: DataConfig, template: ChatTemplate, folder: Path, generated: bool = False
 ) -> TokenStore:
-    """The tokens of a run that release 0.1.0 began, even where it misread the data."""
+    """Return the tokens of a run that release 0.1.0 began, even where it misread the data.
+
+    `digest` is the start of those tokens' digest. If the data now gives other tokens, the old store
+    is used with a warning. If that is gone and a row was misread, the run is refused.
+    """
     older = first_release_store(data, template, folder, content_key(data))
     older = older if older is not None and older.digest.startswith(digest) else None
     try:
@@ -48,7 +52,7 @@ def as_it_began(
 
 
 def _keys(store: TokenStore, template: ChatTemplate) -> Keys:
-    """The prompts' keys from the tokens, since the rows no longer say what these were made of."""
+    """Compute the prompts' keys from the tokens, since the rows are now read in another way."""
     keys = []
     for index in np.flatnonzero(np.diff(store.conversation, prepend=-1)).tolist():
         tokens, supervised = store[index]

@@ -1,4 +1,4 @@
-"""What each entry of `data.paths` gives, as `data` and `train` show it."""
+"""This module sums up what each entry of `data.paths` gives, for `data` and `train` to show."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from asyncdflash.data.store.file import TokenStore
 
 
 def by_source(data: DataConfig, store: TokenStore) -> dict[str, dict[str, Any]]:
-    """Each source's counts, its `share` of the supervised tokens, and any `weight`."""
+    """Return each source's counts, its `share` of the supervised tokens, and any `weight`."""
     names, counts = data.entries, store.counts
     answered, unanswered = np.split(store.entries, [counts.conversations])
     of_sequences = store.entries[store.conversation]
@@ -31,7 +31,7 @@ def by_source(data: DataConfig, store: TokenStore) -> dict[str, dict[str, Any]]:
 
 
 def source_lines(sources: dict[str, dict[str, Any]]) -> list[str]:
-    """A line for each source, if there are several."""
+    """Return a line about each source, or no lines if there is only one."""
     lines = []
     for name, one in sources.items():
         line = (

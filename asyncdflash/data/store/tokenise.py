@@ -1,4 +1,4 @@
-"""Tokenise once: the same data, tokenizer and template find the store that they left before."""
+"""This module tokenises data once: the same data, tokenizer and template reuse their store."""
 
 import hashlib
 import logging
@@ -29,6 +29,7 @@ DEFAULT_MAX_LENGTH = 3072
 
 
 def default_max_length(model_config: Any) -> int:
+    """Return the default of `data.max_length`, which is at most the target's context length."""
     positions = getattr(model_config.get_text_config(), "max_position_embeddings", None)
     return min(DEFAULT_MAX_LENGTH, positions or DEFAULT_MAX_LENGTH)
 
@@ -36,7 +37,10 @@ def default_max_length(model_config: Any) -> int:
 def open_data(
     data: DataConfig, template: ChatTemplate, folder: Path, generated: bool = False
 ) -> TokenStore:
-    """The data's token store, found in `folder` or else made. See `read_conversations`."""
+    """Return the data's token store, found in `folder` or else made there.
+
+    `generated` is as for `read_conversations`.
+    """
     assert data.max_length is not None, "fill it in with default_max_length"
     counts, sources, key = Counts(), find_sources(data.paths), None
     if content := content_key(data):
@@ -47,7 +51,7 @@ def open_data(
             if older is not None and _brought_up_to_date(older, data, generated):
                 return older
 
-    def conversations() -> Iterator[Conversation]:
+    def conversations() -> Iterator[Conversation]:  # opens nothing if a kept store is found
         yield from read_conversations(data, counts, generated)
 
     return prepare(
@@ -65,7 +69,7 @@ def open_data(
 def first_release_store(
     data: DataConfig, template: ChatTemplate, folder: Path, content: str | None
 ) -> TokenStore | None:
-    """What release 0.1.0 made of the data whose `content_key` this is, if `folder` still has it."""
+    """Return release 0.1.0's store of the data with this `content_key`, if `folder` has it."""
     assert data.max_length is not None
     path = content and _path(folder, 1, content, template, data.max_length, data.skip_malformed)
     if (store := load(path) if path else None) is not None:
@@ -74,7 +78,7 @@ def first_release_store(
 
 
 def content_key(data: DataConfig) -> str | None:
-    """A digest of the files' bytes and how they are read; None with a hub data set among them."""
+    """Return a digest of the files' bytes and how they are read; None if any is on the hub."""
     parts: list[Any] = [data.limit, data.columns, data.skip_malformed]
     for source in find_sources(data.paths).found:
         if not isinstance(source, Path):
@@ -98,7 +102,7 @@ def prepare(
     skip_malformed: bool = False,
     files: Sequence[str] = (),
 ) -> TokenStore:
-    """The store of those conversations that have an anchor; `counts` becomes the store's.
+    """Tokenise the conversations that have an anchor into a store, and fill in `counts`.
 
     With a `key`, the store is kept, and one that was kept before is returned without touching
     `conversations`. `skip_malformed` skips those that the chat template refuses. `files` names
@@ -131,7 +135,7 @@ def _path(
 
 
 def _brought_up_to_date(store: TokenStore, data: DataConfig, generated: bool) -> bool:
-    """Give a store of format 1 its keys and entries. False if the data now gives other rows."""
+    """Add keys and entries to a store of format 1. Return False if the data now reads otherwise."""
     records, counts = bytearray(), Counts()
     with phase("reading the prompts"):
         for one in read_conversations(data, counts, generated):
@@ -151,7 +155,7 @@ def _brought_up_to_date(store: TokenStore, data: DataConfig, generated: bool) ->
 
 
 def _lock(path: Path, stack: ExitStack) -> bool:
-    """Wait for any process that is writing this store. False where nothing can be written."""
+    """Lock a store, waiting for any process that is writing it. Return False if that fails."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(path.with_suffix(".lock"))
@@ -166,6 +170,7 @@ def _lock(path: Path, stack: ExitStack) -> bool:
 
 
 def _point_to(files: Sequence[str], store: TokenStore) -> None:
+    """Make a kept store's counts name the files as they are called now."""
     renamed = dict(zip(store.files, files, strict=False))
     for tally in (*store.counts.reasons.values(), *store.counts.unread.values()):
         for old, new in renamed.items():
