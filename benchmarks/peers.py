@@ -86,7 +86,7 @@ def plain(workload: Workload, target: Any, clock: Clock) -> Peer:
     def loss(samples: Any, ids: Any, mask: Any, features: Any) -> torch.Tensor:
         (sample,) = samples
         batch, length = Batch([sample], spec.block_size, int), ids.shape[1]
-        positions = torch.from_numpy(batch.row_positions).to(device)
+        positions = torch.from_numpy(batch.slot_positions).to(device)
         seen = Visibility(batch.first(None), batch.stop, spec.block_size, len(positions), length)
         if device.type == "cuda":
             attention: Any = SparseAttention(seen, device, kernels.flex)

@@ -32,13 +32,13 @@ class Batch:
         self._start = np.repeat(np.cumsum([0, *lengths[:-1]]), counts).repeat(block_size)
         self.stop = self._start + anchors.repeat(block_size)
         self._positions = (anchors[:, None] + np.arange(block_size)).ravel()
-        self.row_positions = padded(self._positions)
+        self.slot_positions = padded(self._positions)
 
         # Per trained slot: its index among all slots, the token before it, and its label.
         # Padding points at the first slot.
         trained = [sample.trained(block_size) for sample in samples]
         block, ahead = np.concatenate(trained).nonzero()
-        self.trained_rows = padded(block * block_size + ahead + 1)
+        self.trained_slots = padded(block * block_size + ahead + 1)
         pairs = [
             sample.tokens[(sample.anchors[:, None] + np.arange(1, block_size))[mask] - [[1], [0]]]
             for sample, mask in zip(samples, trained, strict=True)

@@ -82,7 +82,7 @@ class Replica:
         scored = cross_entropy(
             hidden, labels, self._softmax_head, self._tile, kernels.fold_tile, rivals
         )
-        rows, blocks = upload(batch.trained_rows, self.device), len(batch.anchor_tokens)
+        rows, blocks = upload(batch.trained_slots, self.device), len(batch.anchor_tokens)
         weights = self._objective.weights(scored.losses, rows, blocks)
         loss = (scored.losses * weights).sum(dtype=torch.float64)
         upstream = scored.gradient.mul_(weights[:, None])
@@ -123,7 +123,7 @@ class Replica:
         hidden = self._hidden(
             self._eager, batch, [features], lambda seen: GroupedAttention(seen, self.device)
         )
-        blocks, slots = np.divmod(batch.trained_rows, size)
+        blocks, slots = np.divmod(batch.trained_slots, size)
         counts = np.zeros(len(sample.anchors), np.int64)
         # The head is most of the work, so a block is dropped at its first miss.
         for slot in range(1, size):
@@ -166,7 +166,7 @@ class Replica:
         size, tokens, rows = (
             self.spec.block_size,
             len(batch.token_positions),
-            len(batch.row_positions),
+            len(batch.slot_positions),
         )
         parts = [receive(one, self.device) for one in features]
         padding = parts[0].new_zeros(tokens - sum(map(len, parts)), parts[0].shape[1])
@@ -174,8 +174,8 @@ class Replica:
         blocks = Blocks(
             size=size,
             anchors=upload(batch.anchor_tokens, self.device),
-            positions=upload(batch.row_positions, self.device),
-            wanted=upload(batch.trained_rows, self.device),
+            positions=upload(batch.slot_positions, self.device),
+            wanted=upload(batch.trained_slots, self.device),
             attention={
                 window: attention(Visibility(batch.first(window), batch.stop, size, rows, tokens))
                 for window in set(self.spec.windows)

@@ -120,7 +120,7 @@ def target(family):
 def half_attention():
     """Heads of 128 in 16 bits take other tile sizes. The interpreter has float16, but no bf16."""
     batch = Batch([random_sample(400, 17), random_sample(150, 6)], 16, SHAPES.pad)
-    rows, tokens, slots = len(batch.row_positions), len(batch.token_positions), len(batch.stop)
+    rows, tokens, slots = len(batch.slot_positions), len(batch.token_positions), len(batch.stop)
     seen, results = Visibility(batch.first(None), batch.stop, 16, rows, tokens), []
     shapes = [(rows, 2), (rows, 1), (rows, 1), (tokens, 1), (tokens, 1), (slots, 2)]
     *inputs, upstream = (torch.randn(*shape, 128).half() for shape in shapes)

@@ -106,7 +106,7 @@ def test_a_block_sees_its_own_context_before_its_anchor_and_nothing_else():
         hidden = replica._hidden(
             replica._eager, batch, features, lambda seen: GroupedAttention(seen, replica.device)
         )
-        return hidden[batch.trained_rows // spec.block_size == block]
+        return hidden[batch.trained_slots // spec.block_size == block]
 
     before = output()
     assert len(before)

@@ -31,7 +31,7 @@ SHAPES = Shapes(512, 512, sparse=True, vocabulary_tile=100)
 
 def visibility(samples, block_size, window):
     batch = Batch(samples, block_size, SHAPES.pad)
-    sizes = len(batch.row_positions), len(batch.token_positions)
+    sizes = len(batch.slot_positions), len(batch.token_positions)
     return Visibility(batch.first(window), batch.stop, block_size, *sizes)
 
 
