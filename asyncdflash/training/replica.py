@@ -80,7 +80,7 @@ class Replica:
         scored = cross_entropy(
             hidden, labels, self._softmax_head, self._tile, kernels.fold_tile, kind.candidates - 1
         )
-        rows, blocks = upload(batch.trained_rows, self.device), len(batch.anchor_tokens)
+        rows, blocks = upload(batch.trained_slots, self.device), len(batch.anchor_tokens)
 
         def total(losses: Tensor) -> Tensor:
             return (losses * self._objective.weights(losses, rows, blocks)).sum(dtype=torch.float64)
@@ -107,7 +107,7 @@ class Replica:
         hidden = self._hidden(
             self._eager, batch, [features], lambda seen: GroupedAttention(seen, self.device)
         )
-        blocks, slots = np.divmod(batch.trained_rows, size)
+        blocks, slots = np.divmod(batch.trained_slots, size)
         counts = np.zeros(len(sample.anchors), np.int64)
         # The head is most of the work, so a block is dropped at its first miss.
         for slot in range(1, size):
@@ -149,15 +149,15 @@ class Replica:
         attention: Callable[[Visibility], Attention],
     ) -> Tensor:
         size = self.spec.block_size
-        tokens, rows = len(batch.token_positions), len(batch.row_positions)
+        tokens, rows = len(batch.token_positions), len(batch.slot_positions)
         parts = [receive(one, self.device) for one in features]
         padding = parts[0].new_zeros(tokens - sum(map(len, parts)), parts[0].shape[1])
         context = torch.cat((*parts, padding)).to(self.feature_scale.dtype).mul_(self.feature_scale)
         blocks = Blocks(
             size=size,
             anchors=upload(batch.anchor_tokens, self.device),
-            positions=upload(batch.row_positions, self.device),
-            wanted=upload(batch.trained_rows, self.device),
+            positions=upload(batch.slot_positions, self.device),
+            wanted=upload(batch.trained_slots, self.device),
             attention={
                 window: attention(Visibility(batch.first(window), batch.stop, size, rows, tokens))
                 for window in set(self.spec.windows)

@@ -1,4 +1,4 @@
-"""Conversations as tokens, with the ones that the model itself would generate marked.
+"""This module tokenises conversations, and marks the tokens that the model itself would write.
 
 Every supervised turn follows exactly the tokens that a server would feed the model for it. Turns
 share a sequence for as long as that holds; where the template rewrites an earlier turn, as Qwen3
@@ -10,6 +10,7 @@ import itertools
 import logging
 import sys
 from collections.abc import Generator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
@@ -21,9 +22,9 @@ from numpy.typing import NDArray
 
 from asyncdflash.base.errors import InputError, printable
 from asyncdflash.data.chat.adapt import adapt
+from asyncdflash.data.chat.chains import Chain, chains
 from asyncdflash.data.chat.dialect import Dialect, Tools
 from asyncdflash.data.chat.fit import require_fit
-from asyncdflash.data.chat.runs import Run, runs
 from asyncdflash.data.chat.turns import learnable
 from asyncdflash.data.read.conversation import Conversation, Message, Pieces
 from asyncdflash.data.read.counts import Reason
@@ -40,12 +41,13 @@ _CHARACTERS_PER_TOKEN = 16  # generous: a text is tokenised this far first, and 
 
 @dataclass
 class Spanned:
-    """One sequence, and the [start, end) of each answer in it."""
+    """This is one sequence of tokens, with the [start, end) of each answer in it."""
 
     tokens: list[int]
     spans: list[tuple[int, int]]
 
     def arrays(self) -> tuple[Tokens, Mask]:
+        """Return the tokens [T], and which of them are supervised [T]."""
         supervised = np.zeros(len(self.tokens), np.bool_)
         for start, end in self.spans:
             supervised[start:end] = True
@@ -54,27 +56,29 @@ class Spanned:
 
 @dataclass
 class Encoded:
+    """This holds one conversation's sequences and notes, or the template's refusal of it."""
+
     sequences: list[Spanned] = field(default_factory=list)
     notes: set[Reason] = field(default_factory=set)
     refusal: Malformed | None = None
 
 
-# Yields the texts that it needs as tokens, so that many conversations share a tokenizer's call.
+# An encoder yields the texts that it needs and is sent their tokens, so that `encode_batch` can
+# serve many conversations with one call of the tokenizer.
 _Encoder = Generator[list[str], list[list[int]], None]
 
 
 class ChatTemplate:
+    """This turns conversations into the tokens that a server of the target would use."""
+
     def __init__(
         self, tokenizer: Any, thinking: bool | None = None, today: date | None = None
     ) -> None:
         """`today` is for templates that print the date: a run keeps the one that it began on."""
         self.tokenizer, self.thinking = tokenizer, thinking
         self._dialect = Dialect(tokenizer, thinking, today)
-        if (
-            thinking is not None
-            and tokenizer.chat_template
-            and not self._dialect.has_thinking_switch
-        ):
+        switched = thinking is not None and tokenizer.chat_template
+        if switched and not self._dialect.has_thinking_switch:
             log.warning(
                 "data.thinking has no effect: the target's chat template has no such switch"
             )
@@ -82,7 +86,7 @@ class ChatTemplate:
     def prompt(
         self, messages: list[Message], tools: Tools = None, options: Mapping[str, Any] | None = None
     ) -> list[int]:
-        """The tokens that a server feeds the model to get the next assistant turn."""
+        """Return the tokens that a server feeds the model to get the next assistant turn."""
         dialect = self._dialect.given(options or {})
         for as_text in (False, True):
             try:
@@ -93,13 +97,16 @@ class ChatTemplate:
         raise InputError(printable(f"cannot build a prompt: {refusal}"))
 
     def question_of(self, sequence: Spanned) -> str:
-        """The first user's turn of a sequence, or else all the text before its first answer."""
+        """Return a sequence's first user's turn, or else all the text before its first answer."""
         start = sequence.spans[0][0]
         text = self.tokenizer.decode(sequence.tokens[:start] if start > 1 else sequence.tokens)
         return self._dialect.first_question(text) or text
 
     def encode_batch(self, conversations: Sequence[Conversation], max_length: int) -> list[Encoded]:
-        """Sequences are complete up to `max_length`; the caller cuts what lies beyond."""
+        """Encode the conversations together, so that they share the tokenizer's calls.
+
+        Sequences are correct up to `max_length` tokens. The caller cuts what lies beyond.
+        """
         results = [Encoded() for _ in conversations]
         encoders = [
             self._encode(conversation, max_length, result)
@@ -110,18 +117,16 @@ class ChatTemplate:
             tokens = iter(self._tokenise([t for _, texts in waiting for t in texts], max_length))
             served, waiting = waiting, []
             for encoder, texts in served:
-                try:
+                with suppress(StopIteration):
                     waiting.append((encoder, encoder.send([next(tokens) for _ in texts])))
-                except StopIteration:
-                    continue
         return results
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with anything in the tokenizer or the template that can change the tokens."""
+        """Return a digest of all in the tokenizer and the template that can change the tokens."""
         tokenizer = self.tokenizer
         if backend := getattr(tokenizer, "backend_tokenizer", None):
-            # Each call sets these two anew.
+            # Each call of the tokenizer sets these two anew, so they must not count.
             rules = orjson.loads(backend.to_str()) | {"padding": None, "truncation": None}
         else:
             rules = tokenizer.get_vocab()
@@ -135,9 +140,9 @@ class ChatTemplate:
         if pieces := conversation.pieces:
             if pieces.are_tokens:
                 require_fit(self.tokenizer, pieces, conversation.text, conversation.source)
-            each = (
-                [[token] for token in pieces.values] if pieces.are_tokens else (yield pieces.values)
-            )
+                each = [[token] for token in pieces.values]
+            else:
+                each = yield pieces.values
             if (sequence := _end_to_end(each, pieces)).spans:
                 result.sequences.append(sequence)
             else:
@@ -168,33 +173,38 @@ class ChatTemplate:
         messages, tools = adapt(conversation.messages, conversation.tools, dialect, notes, as_text)
         if dialect.spells_a_special_token(conversation.messages):
             notes.add(Reason.MARKER)
-        for run in runs(messages, learnable(messages, notes), tools, dialect):
-            if not (yield from self._encode_run(run, max_length, result)):
+        for chain in chains(messages, learnable(messages, notes), tools, dialect):
+            if not (yield from self._encode_chain(chain, max_length, result)):
                 notes.add(Reason.TOO_LONG)
                 return
 
-    def _encode_run(
-        self, run: Run, max_length: int, result: Encoded
+    def _encode_chain(
+        self, chain: Chain, max_length: int, result: Encoded
     ) -> Generator[list[str], list[list[int]], bool]:
-        """Add a run's answers to the sequences. False once a prompt fills `max_length`."""
-        texts, end = [run.text, run.text[: run.answers[0].start]], run.answers[0].start
-        for answer in run.answers:
-            for start, text in ((end, run.text[end : answer.start]), (answer.start, answer.text)):
-                seam = run.text[max(start - _SEAM, 0) : start]
+        """Add a chain's answers to the sequences. Return False if a prompt fills `max_length`.
+
+        Each answer, and each gap of prompt between two answers, is tokenised behind the last
+        characters before it (its seam), so that the work stays linear. A gap is used only if it
+        agrees with the tokens of the whole text; otherwise that answer's prompt is tokenised whole.
+        """
+        texts, end = [chain.text, chain.text[: chain.answers[0].start]], chain.answers[0].start
+        for answer in chain.answers:
+            for start, text in ((end, chain.text[end : answer.start]), (answer.start, answer.text)):
+                seam = chain.text[max(start - _SEAM, 0) : start]
                 texts += [seam, seam + text]
             end = answer.start + len(answer.text)
         served, first, *seams = yield texts
         pieces = map(_behind, seams[::2], seams[1::2])
         sequences, in_step = result.sequences, False  # whether the last sequence begins `served`
-        for answer, gap, tokens in zip(run.answers, pieces, pieces, strict=True):
+        for answer, gap, tokens in zip(chain.answers, pieces, pieces, strict=True):
             result.notes |= answer.notes
             end = sequences[-1].spans[-1][1] if sequences else 0
             goes_on = in_step and gap is not None and served[end : end + len(gap)] == gap
             if not goes_on:
-                if answer is run.answers[0]:
+                if answer is chain.answers[0]:
                     prompt = first
                 else:
-                    (prompt,) = yield [run.text[: answer.start]]
+                    (prompt,) = yield [chain.text[: answer.start]]
                 in_step = served[: len(prompt)] == prompt
                 goes_on = bool(sequences) and prompt[:end] == sequences[-1].tokens[:end]
                 gap, end = (prompt[end:], end) if goes_on else (prompt, 0)
@@ -212,7 +222,10 @@ class ChatTemplate:
         return True
 
     def _tokenise(self, texts: list[str], max_length: int = sys.maxsize) -> list[list[int]]:
-        """Right up to `max_length` tokens, and longer than that only if the whole text is."""
+        """Tokenise each text, correctly for its first `max_length` tokens.
+
+        A huge text is cut first to save time, but always keeps more than `max_length` tokens.
+        """
         enough = max_length + 64  # the last few tokens of a cut text may be wrong
         size = enough * _CHARACTERS_PER_TOKEN
         distinct = list(dict.fromkeys(texts))
@@ -230,16 +243,15 @@ class ChatTemplate:
         return [found[text] for text in texts]
 
     def _continuation(self, text: str, max_length: int) -> list[int]:
-        """Tokens for text in mid-sequence, where SentencePiece would add no leading space."""
+        """Tokenise text as in mid-sequence, where SentencePiece would add no leading space."""
         for lead in ("0", "\n"):
-            before, tokens = self._tokenise([lead, lead + text], max_length)
-            if tokens[: len(before)] == before:
-                return tokens[len(before) :]
+            if (tokens := _behind(*self._tokenise([lead, lead + text], max_length))) is not None:
+                return tokens
         return self._tokenise([text], max_length)[0]
 
     @cached_property
     def _trailer(self) -> list[int]:
-        """The line break that many templates put after the end token."""
+        """Return the tokens of the line break that many templates put after the end token."""
         generated, trailer, _ = self._dialect.ending
         if not generated or trailer.strip():
             return []
@@ -248,24 +260,23 @@ class ChatTemplate:
 
     @cached_property
     def _text_start(self) -> list[int]:
-        """What a completions endpoint puts before plain text."""
+        """Return the tokens that a completions endpoint puts before plain text."""
         bos = self.tokenizer.bos_token_id
         return [bos] if self.tokenizer("a")["input_ids"][:1] == [bos] else []
 
 
 def _behind(seam: list[int], both: list[int]) -> list[int] | None:
-    """The tokens of a text that was tokenised behind a seam, unless one token spans the two."""
+    """Return the tokens of `both` that follow the seam's, or None if one token spans the two."""
     return both[len(seam) :] if both[: len(seam)] == seam else None
 
 
 def _end_to_end(each: list[list[int]], pieces: Pieces) -> Spanned:
-    """One sequence from each piece's tokens. Its first token has no context, so is not learned."""
+    """Join the pieces' tokens into a sequence. The first has no context, so is not learned."""
     sequence = Spanned([], [])
-    for learned, run in itertools.groupby(
-        zip(pieces.supervised, each, strict=True), lambda p: p[0]
-    ):
+    labelled = zip(pieces.supervised, each, strict=True)
+    for learned, group in itertools.groupby(labelled, lambda pair: pair[0]):
         start = max(len(sequence.tokens), 1)
-        sequence.tokens += [token for _, tokens in run for token in tokens]
+        sequence.tokens += [token for _, tokens in group for token in tokens]
         if learned and start < len(sequence.tokens):
             sequence.spans.append((start, len(sequence.tokens)))
     return sequence

@@ -1,8 +1,8 @@
-"""JSONL, JSON arrays and runs of indented objects, each read a row at a time."""
+"""This module reads JSONL, JSON arrays and series of indented objects, a row at a time."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 import orjson
@@ -18,20 +18,26 @@ GAP = re.compile(f"(?:[{_BLANK},]+|(?://|#|```).*)*+")
 
 
 def json_rows(text: TextIO, head: str, name: str) -> Iterator[Row]:
-    return _lines(text, name) if _is_jsonl(head) else _values(_Scanner(text, name))
+    """Yield the rows of a JSON text. Its start, `head`, tells whether each line is a row."""
+    if _is_jsonl(head):
+        return line_rows(text, name, _parse, skipped=GAP)
+    return _values(_Scanner(text, name))
 
 
-def numbered_lines(text: TextIO) -> Iterator[tuple[int, str | Malformed]]:
-    """The lines that are not blank. One over the limit is never held whole."""
-    number = 0
-    while line := text.readline(MAX_ROW_SIZE + 1):
-        number += 1
+def line_rows(
+    text: TextIO, name: str, parse: Callable[[str], Any], skipped: re.Pattern[str] | None = None
+) -> Iterator[Row]:
+    """Yield a row for each line that is neither blank nor matched by `skipped`.
+
+    A line over the size limit is never held in memory whole.
+    """
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_SIZE + 1), ""), 1):
         if len(line) > MAX_ROW_SIZE and not line.endswith("\n"):
-            yield number, too_large()
+            yield Row(f"{name}, line {number}", too_large())
             while line and not line.endswith("\n"):
                 line = text.readline(_CHUNK)
-        elif line.strip(_BLANK).strip():
-            yield number, line
+        elif line.strip(_BLANK).strip() and not (skipped and skipped.fullmatch(line)):
+            yield Row(f"{name}, line {number}", parse(line))
 
 
 def _is_jsonl(head: str) -> bool:
@@ -46,14 +52,6 @@ def _is_jsonl(head: str) -> bool:
     except (ValueError, RecursionError):
         return first.strip() != "{" and not rest.lstrip().startswith('"')
     return end <= len(first) and not first[end:].strip(_BLANK + ",")
-
-
-def _lines(text: TextIO, name: str) -> Iterator[Row]:
-    for number, line in numbered_lines(text):
-        if isinstance(line, Malformed):
-            yield Row(f"{name}, line {number}", line)
-        elif not GAP.fullmatch(line):
-            yield Row(f"{name}, line {number}", _parse(line))
 
 
 def _parse(line: str) -> Any:
@@ -78,7 +76,7 @@ def _invalid(error: ValueError) -> Malformed:
 
 
 class _Scanner:
-    """A window on the text that holds little more than the value being parsed."""
+    """A scanner parses JSON values in turn, and holds little more text than the current one."""
 
     def __init__(self, text: TextIO, name: str) -> None:
         self.text, self.name = text, name
@@ -86,7 +84,7 @@ class _Scanner:
         self.decoder = json.JSONDecoder(strict=False)
 
     def peek(self) -> str:
-        """The next character after any gap; empty at the end."""
+        """Skip any gap and return the next character, or an empty string at the end."""
         while True:
             gap = GAP.match(self.window, self.at)
             assert gap
@@ -98,10 +96,12 @@ class _Scanner:
                 return self.window[self.at : self.at + 1]
 
     def move(self, to: int) -> None:
+        """Advance to a position in the window, and count the lines on the way."""
         self.line += self.window.count("\n", self.at, to)
         self.at = to
 
     def row(self) -> Row:
+        """Parse the value at the current position, reading more text until it is whole."""
         while True:
             try:
                 value, end = self.decoder.raw_decode(self.window, self.at)
@@ -117,13 +117,12 @@ class _Scanner:
                     raise self.fatal(_invalid(error)) from None
             except ValueError as error:
                 raise self.fatal(_invalid(error)) from None
-        row = Row(
-            f"{self.name}, line {self.line}", undecodable(self.window[self.at : end]) or value
-        )
+        source, text = f"{self.name}, line {self.line}", self.window[self.at : end]
         self.move(end)
-        return row
+        return Row(source, undecodable(text) or value)
 
     def fatal(self, problem: Malformed) -> InputError:
+        """Return the error for a problem that hides where the next row starts."""
         return InputError(
             f"{self.name}, line {self.line}: {problem}. The next row cannot be found after this, "
             "so it cannot be skipped; correct the file"
@@ -137,6 +136,7 @@ class _Scanner:
 
 
 def _values(scanner: _Scanner) -> Iterator[Row]:
+    """Yield each top-level value, or each item of an array. An array of messages is one row."""
     while character := scanner.peek():
         if character != "[":
             yield scanner.row()

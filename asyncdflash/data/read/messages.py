@@ -1,10 +1,10 @@
-"""Messages, as any chat log spells them, in the form that `Conversation` describes."""
+"""This module reads messages, as any log spells them, into the form that `Conversation` has."""
 
 import re
 from collections.abc import Iterable
 from typing import Any
 
-from asyncdflash.data.read.conversation import Message
+from asyncdflash.data.read.conversation import Message, is_learned
 from asyncdflash.data.read.counts import Reason
 from asyncdflash.data.read.fields import (
     Fields,
@@ -39,7 +39,7 @@ _PARTS = {
     "custom_tool_call_output": "result",
 }
 _MEDIA = re.compile("image|audio|video|file|document|inline_data")
-# What a provider did or hid on its own side, and so never was the text of a turn.
+# These types are steps that a provider ran or hid on its side. They were never a turn's text.
 _HOSTED = re.compile(r"\w+_(call|call_output|tool_use|tool_result)|redacted_thinking|mcp_\w+")
 _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
@@ -48,7 +48,7 @@ _BESIDE_CONTENT = {*_ROLE_KEYS, *SWITCHES, "name", "finish_reason", "annotations
 
 
 def is_message(value: Any) -> bool:
-    """Whether a value has a role, and something that was said in it."""
+    """Say whether a value has a role, and content or tool calls."""
     if not isinstance(value, dict):
         return False
     keys = {plain_name(str(key)) for key in value}
@@ -56,20 +56,19 @@ def is_message(value: Any) -> bool:
 
 
 def is_chat(value: Any) -> bool:
-    """Whether a value is a list of messages, or of the Responses API's items."""
+    """Say whether a value is a list of messages, or of the Responses API's items."""
     if not (isinstance(value, list) and value):
         return False
     return is_message(value[0]) or (all(map(_is_item, value)) or any(map(is_message, value)))
 
 
 def read_chat(value: Any, reading: Reading) -> list[Message]:
-    """A list of messages, of pairs, or of strings that alternate from the user."""
+    """Read a list of messages, of pairs, or of strings that alternate from the user."""
     turns = nested(value)
     if isinstance(turns, dict) and turns and all(isinstance(v, list) for v in turns.values()):
         # `datasets` stores a sequence of structs as a struct of sequences.
-        turns = [
-            dict(zip(turns, cells, strict=False)) for cells in zip(*turns.values(), strict=False)
-        ]
+        by_turn = zip(*turns.values(), strict=False)
+        turns = [dict(zip(turns, cells, strict=False)) for cells in by_turn]
     if not isinstance(turns, list):
         raise Malformed(f"the messages should be a JSON list, not {value!r:.60}")
     if all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
@@ -81,12 +80,12 @@ def read_chat(value: Any, reading: Reading) -> list[Message]:
 
 
 def said(role: str, content: Any, reading: Reading) -> list[Message]:
-    """One message of text or parts, after any tool results among those parts."""
+    """Read text or parts as a message of `role`. Tool results among the parts come before it."""
     return _read_turn({"role": role, "content": content}, reading)
 
 
 def joined(messages: Iterable[Message], reading: Reading) -> list[Message]:
-    """With each run of the assistant's messages as the one turn that the model wrote."""
+    """Join consecutive messages of the assistant into the one turn that the model wrote."""
     turns: list[Message] = []
     for message in messages:
         if not (turns and turns[-1]["role"] == message["role"] == "assistant"):
@@ -94,7 +93,7 @@ def joined(messages: Iterable[Message], reading: Reading) -> list[Message]:
             continue
         reading.notes.add(Reason.JOINED)
         first = turns.pop()
-        if _is_learned(first) != _is_learned(message):
+        if is_learned(first) != is_learned(message):
             reading.notes.add(Reason.PARTLY_OFF)
         turn = {key: item for key, item in first.items() if key != "finish_reason"} | message
         for key in ("content", "reasoning_content"):
@@ -104,10 +103,6 @@ def joined(messages: Iterable[Message], reading: Reading) -> list[Message]:
             turn["tool_calls"] = first.get("tool_calls", []) + message.get("tool_calls", [])
         turns.append(turn)
     return turns
-
-
-def _is_learned(message: Message) -> bool:
-    return message.get("weight") != 0
 
 
 def _followed(first: str, second: str) -> str:
@@ -153,7 +148,8 @@ def _read_turn(value: Any, reading: Reading) -> list[Message]:
         if reasoning:
             message["reasoning_content"] = _text(reasoning, message, reading)
         if calls:
-            # Calls that came as one JSON string were out of a table's reach, so they stay strings.
+            # No table has padded calls that came as one JSON string. Passing them on as strings
+            # makes `read_call` keep their nulls.
             each = map(as_json, listed(calls)) if isinstance(calls, str) else listed(calls)
             if found := [read_call(call, reading) for call in each]:
                 message["tool_calls"] = found
@@ -166,7 +162,7 @@ def _read_turn(value: Any, reading: Reading) -> list[Message]:
 
 
 def _read_roleless(fields: Fields, reading: Reading) -> list[Message]:
-    """An item of the Responses API, a message whose type is its role, or a prompt and answer."""
+    """Read a Responses API item, a message whose type is its role, or a prompt and answer."""
     reading.spellings.add("no role")
     kind, pair = str(fields.get("type", "")), choose(fields, {})
     if _is_item(fields) or _HOSTED.fullmatch(kind):
@@ -229,19 +225,19 @@ def _read_content(content: Any, message: Message, reading: Reading) -> list[Mess
 
 
 def _text(reasoning: Any, message: Message, reading: Reading) -> str:
-    """Reasoning as text. A part of it that is not to be learned marks the whole `message`."""
+    """Return reasoning as text. If part of it is not to be learned, mark all of `message` so."""
     if not isinstance(reasoning, list):
         return text_of(reasoning, "the reasoning")
     reading.spellings.add("reasoning in parts")
     inner: Message = {"role": "assistant"}
     _read_content(reasoning, inner, reading)
-    if not _is_learned(inner):
+    if not is_learned(inner):
         message["weight"] = 0
     return inner["content"] or inner.get("reasoning_content", "")
 
 
 def _are_parts(value: Any) -> bool:
-    """Whether a list is a message's parts, and not just JSON whose objects have a `type`."""
+    """Say whether a list is a message's parts, and not just JSON whose objects have a `type`."""
 
     def is_part(part: Any) -> bool:
         kind = part.get("type") if isinstance(part, dict) else None

@@ -1,5 +1,6 @@
-"""Rows that are a finished sequence: token ids with a mask, or axolotl's segments of text."""
+"""This module reads rows that are a finished sequence: token ids, or axolotl's text segments."""
 
+from itertools import compress
 from typing import Any
 
 from asyncdflash.data.read.conversation import Pieces
@@ -12,7 +13,7 @@ _IGNORED = -100  # in `labels`
 
 
 def read_tokens(name: str, reading: Reading) -> Pieces | None:
-    """The ids in a column, less any padding. A token is supervised if no mask excludes it."""
+    """Read a column's ids, less any padding. A token is supervised if no mask excludes it."""
     ids = _numbers(name, reading)
     if ids and min(ids) < 0:
         raise Malformed(f"{name} should be token ids, and holds {min(ids)}")
@@ -29,16 +30,12 @@ def read_tokens(name: str, reading: Reading) -> Pieces | None:
             flags[mask] = [value != (_IGNORED if mask == "labels" else 0) for value in values]
     present = flags.pop("attention_mask", [True] * len(ids))
     supervised = map(all, zip(present, *flags.values(), strict=True))
-    kept = [
-        pair
-        for pair, there in zip(zip(ids, supervised, strict=True), present, strict=True)
-        if there
-    ]
-    return Pieces([token for token, _ in kept], [flag for _, flag in kept]) if kept else None
+    kept = Pieces([*compress(ids, present)], [*compress(supervised, present)])
+    return kept if kept.values else None
 
 
 def read_segments(name: str, reading: Reading) -> Pieces | None:
-    """Texts that follow each other with nothing between, each with a `label`."""
+    """Read texts that follow each other directly. Each one's `label` says if it is supervised."""
     segments = nested(reading.take(name))
     if not isinstance(segments, list) or not all(
         isinstance(one, dict) and "text" in one and one.get("label") in (0, 1) for one in segments

@@ -1,13 +1,14 @@
-"""The user's data as a stream of conversations.
+"""This module reads the user's data as a stream of conversations.
 
-Every row takes the same steps: unwrap the request and the reply, join halves that are in separate
-rows, name the parts and join the turns, and drop what a later row of a log repeats.
+Every row takes the same steps. Its request and reply are unwrapped (`requests`, `replies`), and
+joined if they are in separate rows (`halves`). Its columns become messages (`layouts`). Last, an
+answer that another row of a log repeats is marked to be learned only once (`relogged`).
 """
 
 import itertools
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from asyncdflash.base.errors import InputError, printable
@@ -34,9 +35,11 @@ log = logging.getLogger(__name__)
 def read_conversations(
     data: DataConfig, counts: Counts, generated: bool = False
 ) -> Iterator[Conversation]:
-    """Rows that are skipped or cut are noted in `counts`; the totals are left to the store.
+    """Return the data's conversations as a stream. A bad path fails at once.
 
-    The rows of a file that was `generated` for this run say which entry of its data they are from.
+    Rows that are skipped or cut are noted in `counts`; the totals are left to the store. Set
+    `generated` for the answers that were written for this run, whose rows say which of `data.paths`
+    they are from.
     """
     sources = find_sources(data.paths)
     if others := sources.left_out:
@@ -52,28 +55,27 @@ def read_conversations(
     )
 
 
+@dataclass
 class _Pass:
-    """One reading of the data, from its first row to its last."""
+    """A pass reads the data once, from its first row to its last."""
 
-    def __init__(
-        self,
-        data: DataConfig,
-        sources: Sources,
-        counts: Counts,
-        generated: bool = False,
-        quiet: bool = False,
-    ) -> None:
-        self._data, self._sources, self._counts = data, sources, counts
-        self._generated, self._quiet = generated, quiet
-        self._columns = checked_columns(data.columns)
+    data: DataConfig
+    sources: Sources
+    counts: Counts
+    generated: bool = False
+    quiet: bool = False  # the first pass gives the warnings, so a second one does not
+
+    def __post_init__(self) -> None:
+        self._columns = checked_columns(self.data.columns)
         self._unseen, self._responses = dict(self._columns), Responses()
         self._readers = [
             file_rows(source, self._columns) if isinstance(source, Path) else source.open()
-            for source in sources.found
+            for source in self.sources.found
         ]
 
     def conversations(self) -> Iterator[Conversation]:
-        counts = self._counts
+        """Yield the conversation of each usable row, and count what happens to the others."""
+        counts = self.counts
         for reading in with_halves_joined(self._unwrapped(), self._refuse):
             try:
                 conversation = self._conversation(reading)
@@ -93,17 +95,17 @@ class _Pass:
             )
 
     def _rows(self) -> Iterator[tuple[int, Row]]:
-        sources = self._sources
+        sources = self.sources
         for source, entry, rows in zip(sources.found, sources.entries, self._readers, strict=True):
             row = None
             for row in rows:
                 yield from ((entry, inner) for inner in rows_inside(row, self._columns))
-            if row is None and not self._quiet:
+            if row is None and not self.quiet:
                 log.warning("%s has no rows", printable(str(source)))
 
     def _unwrapped(self) -> Iterator[Reading]:
-        for entry, row in itertools.islice(self._rows(), self._data.limit):
-            reading = Reading(row.source, entry, self._columns, self._data.unpack_json)
+        for entry, row in itertools.islice(self._rows(), self.data.limit):
+            reading = Reading(row.source, entry, self._columns, self.data.unpack_json)
             self._see(row.value)
             try:
                 if isinstance(row.value, Malformed):
@@ -128,26 +130,31 @@ class _Pass:
             return None
         self._responses.remember(reading, conversation)
         for name in unread_columns(reading, conversation.unanswered):
-            self._counts.note_unread(name, reading.source)
-        entry = entry if self._generated else reading.entry
-        last = conversation.messages[-1] if conversation.messages else {}
-        asks = last.get("role") == "tool" or (
-            last.get("role") == "user" and last["content"].strip()
-        )
-        answer_last = self._data.answer_last and bool(asks) and not conversation.unanswered
+            self.counts.note_unread(name, reading.source)
+        answer_last = self.data.answer_last and _ends_on_question(conversation)
         if answer_last:
             reading.notes.add(Reason.LAST_QUESTION)
-        logged = conversation.logged and self._data.learn_once
-        if entry or answer_last or logged != conversation.logged:
+        logged = conversation.logged and self.data.learn_once
+        entry = entry if self.generated else reading.entry
+        if entry or answer_last or logged != conversation.logged:  # `replace` is slow
             return replace(conversation, entry=entry, answer_last=answer_last, logged=logged)
         return conversation
 
     def _see(self, value: object) -> None:
+        """Cross off the columns of `data.columns` that this row has."""
         if self._unseen and isinstance(value, dict):
             names = set(map(plain_name, value))
             self._unseen = {part: name for part, name in self._unseen.items() if name not in names}
 
     def _refuse(self, source: str, problem: Malformed) -> None:
-        if not self._data.skip_malformed:
+        if not self.data.skip_malformed:
             raise unusable(source, problem) from None
-        self._counts.note(Reason.MALFORMED, source)
+        self.counts.note(Reason.MALFORMED, source)
+
+
+def _ends_on_question(conversation: Conversation) -> bool:
+    """Say whether a chat has answers, and ends on a user's or a tool's turn that has none."""
+    if conversation.verbatim or conversation.unanswered:
+        return False
+    last = conversation.messages[-1]
+    return last["role"] == "tool" or (last["role"] == "user" and bool(last["content"].strip()))

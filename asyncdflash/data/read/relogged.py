@@ -1,9 +1,10 @@
-"""A chat that is logged again at every turn: choosing the one row that learns each answer.
+"""This module learns each answer only once, where a log repeats a chat at every turn.
 
 An answer is logged again if one row ends with it and another goes on after it. Rows that are
 simply the same are separate requests, and all stay.
 """
 
+import functools
 import hashlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +14,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from asyncdflash.data.read.conversation import Conversation, Message
+from asyncdflash.data.read.conversation import Conversation, is_learned
 from asyncdflash.data.read.counts import Counts, Reason
 from asyncdflash.data.read.fields import nested
 from asyncdflash.data.read.thoughts import reasoning_end
@@ -24,22 +25,22 @@ def learned_once(
     again: Callable[[], Iterable[Conversation]],
     counts: Counts,
 ) -> Iterator[Conversation]:
-    """`again` reads the same data from its start. It is called only if the data has a log."""
-    repeats: NDArray[np.int64] | None = None
+    """Yield the conversations, with each repeated answer marked as context in all rows but one.
+
+    A row with nothing left to learn is dropped. `again` reads the same data from its start, and is
+    called only if the data has a log.
+    """
+    repeats = functools.cache(lambda: _repeats(again()))
     for number, conversation in enumerate(conversations):
-        if not conversation.logged:
-            yield conversation
-            continue
-        if repeats is None:
-            repeats = _repeats(again())
-        start, end = repeats[0].searchsorted([number, number + 1])
+        bounds = [number, number + 1]
+        start, end = repeats()[0].searchsorted(bounds) if conversation.logged else (0, 0)
         if start == end:
             yield conversation
             continue
         messages = [*conversation.messages]
-        for index in repeats[1, start:end]:
+        for index in repeats()[1, start:end]:
             messages[index] = messages[index] | {"weight": 0}
-        if conversation.unanswered or any(map(_is_learned, messages)):
+        if conversation.unanswered or any(map(is_learned, messages)):
             counts.note(Reason.PARTLY_RELOGGED, conversation.source)
             yield replace(conversation, messages=messages)
         else:
@@ -47,7 +48,7 @@ def learned_once(
 
 
 def _repeats(conversations: Iterable[Conversation]) -> NDArray[np.int64]:
-    """[2, N]: the number of the conversation, ascending, and the index of each answer to skip."""
+    """Return the answers to skip, as [2, N]: ascending conversation numbers, and indices."""
     table = array("q")
     for number, conversation in enumerate(conversations):
         if conversation.logged:
@@ -63,7 +64,10 @@ def _repeats(conversations: Iterable[Conversation]) -> NDArray[np.int64]:
 
 
 def _answers(conversation: Conversation) -> Iterator[tuple[int, int, bool]]:
-    """For each answer, a hash of the chat up to it, its index, and if it has more than its text.
+    """Yield for each answer a hash of the chat up to it, its index, and a flag.
+
+    The flag says that the answer has more than its text: reasoning, or the mark that it was cut
+    off.
 
     The hash leaves out what clients drop or reword when they send an answer back, and the system
     turn and tools, which agents change on the way.
@@ -76,10 +80,6 @@ def _answers(conversation: Conversation) -> Iterator[tuple[int, int, bool]]:
         functions = [call["function"] for call in message.get("tool_calls", ())]
         calls = [[one["name"], repr(nested(one["arguments"]))] for one in functions]
         chat.update(orjson.dumps([message["role"], message["content"][end:].strip(), calls]))
-        if _is_learned(message):
+        if is_learned(message):
             more = end or "reasoning_content" in message or message.get("finish_reason") == "length"
             yield int.from_bytes(chat.digest(), signed=True), index, bool(more)
-
-
-def _is_learned(message: Message) -> bool:
-    return message["role"] == "assistant" and message.get("weight") != 0

@@ -1,15 +1,13 @@
-"""Tokenise once: the same data, tokenizer and template find the store that they left before."""
+"""This module tokenises data once: the same data, tokenizer and template reuse their store."""
 
 import hashlib
 import logging
-from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 import filelock
-import numpy as np
 import orjson
 
 from asyncdflash.base.errors import InputError
@@ -21,19 +19,9 @@ from asyncdflash.data.read.counts import Counts, Reason
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.read.sources import find_sources, kind_of
 from asyncdflash.data.store import prompts
-from asyncdflash.data.store.file import FORMAT, TokenStore, Writer, load
-from asyncdflash.data.store.pack import WORD, Packer, batches
+from asyncdflash.data.store.file import FORMAT, StoreBuilder, TokenStore, load
+from asyncdflash.data.store.pack import Packer, batches, keys_and_entries, prompt_record
 from asyncdflash.data.store.parallel import pack_all
-from asyncdflash.data.store.prompts import KEY, prompt_key
-
-__all__ = [
-    "TokenStore",
-    "content_key",
-    "default_max_length",
-    "first_release_store",
-    "open_data",
-    "prepare",
-]
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +29,7 @@ DEFAULT_MAX_LENGTH = 3072
 
 
 def default_max_length(model_config: Any) -> int:
+    """Return the default of `data.max_length`, which is at most the target's context length."""
     positions = getattr(model_config.get_text_config(), "max_position_embeddings", None)
     return min(DEFAULT_MAX_LENGTH, positions or DEFAULT_MAX_LENGTH)
 
@@ -48,7 +37,10 @@ def default_max_length(model_config: Any) -> int:
 def open_data(
     data: DataConfig, template: ChatTemplate, folder: Path, generated: bool = False
 ) -> TokenStore:
-    """The data's token store, found in `folder` or else made. See `read_conversations`."""
+    """Return the data's token store, found in `folder` or else made there.
+
+    `generated` is as for `read_conversations`.
+    """
     assert data.max_length is not None, "fill it in with default_max_length"
     counts, sources, key = Counts(), find_sources(data.paths), None
     if content := content_key(data):
@@ -59,7 +51,7 @@ def open_data(
             if older is not None and _brought_up_to_date(older, data, generated):
                 return older
 
-    def conversations() -> Iterator[Conversation]:
+    def conversations() -> Iterator[Conversation]:  # opens nothing if a kept store is found
         yield from read_conversations(data, counts, generated)
 
     return prepare(
@@ -77,7 +69,7 @@ def open_data(
 def first_release_store(
     data: DataConfig, template: ChatTemplate, folder: Path, content: str | None
 ) -> TokenStore | None:
-    """What release 0.1.0 made of the data whose `content_key` this is, if `folder` still has it."""
+    """Return release 0.1.0's store of the data with this `content_key`, if `folder` has it."""
     assert data.max_length is not None
     path = content and _path(folder, 1, content, template, data.max_length, data.skip_malformed)
     if (store := load(path) if path else None) is not None:
@@ -86,7 +78,7 @@ def first_release_store(
 
 
 def content_key(data: DataConfig) -> str | None:
-    """A digest of the files' bytes and how they are read; None with a hub data set among them."""
+    """Return a digest of the files' bytes and how they are read; None if any is on the hub."""
     parts: list[Any] = [data.limit, data.columns, data.skip_malformed]
     for source in find_sources(data.paths).found:
         if not isinstance(source, Path):
@@ -110,7 +102,7 @@ def prepare(
     skip_malformed: bool = False,
     files: Sequence[str] = (),
 ) -> TokenStore:
-    """The store of those conversations that have an anchor; `counts` becomes the store's.
+    """Tokenise the conversations that have an anchor into a store, and fill in `counts`.
 
     With a `key`, the store is kept, and one that was kept before is returned without touching
     `conversations`. `skip_malformed` skips those that the chat template refuses. `files` names
@@ -126,14 +118,14 @@ def prepare(
                 vars(counts).update(vars(store.counts))
                 return store
             path = path if locked else None
-        writer = stack.enter_context(closing(Writer(folder, path)))
+        builder = stack.enter_context(closing(StoreBuilder(folder, path)))
         packer = Packer(template, max_length, skip_malformed)
         progress = stack.enter_context(phase("tokenising", unit="conversations"))
         for packed in stack.enter_context(closing(pack_all(batches(conversations), packer))):
-            writer.add(packed)
+            builder.add(packed)
             counts.add(packed.counts)
             progress.advance(packed.counts.conversations)
-        return writer.finish(counts, list(files))
+        return builder.finish(counts, list(files))
 
 
 def _path(
@@ -143,27 +135,27 @@ def _path(
 
 
 def _brought_up_to_date(store: TokenStore, data: DataConfig, generated: bool) -> bool:
-    """Give a store of format 1 its keys and entries. False if the data now gives other rows."""
-    keys, entries, counts = (array("Q"), array("Q")), (array("I"), array("I")), Counts()
+    """Add keys and entries to a store of format 1. Return False if the data now reads otherwise."""
+    records, counts = bytearray(), Counts()
     with phase("reading the prompts"):
         for one in read_conversations(data, counts, generated):
             if counts.misread or one.answer_last or Reason.PARTLY_RELOGGED in counts.reasons:
                 return False
-            keys[one.unanswered].append(prompt_key(one))
-            entries[one.unanswered].append(one.entry)
-    # A store that skipped rows cannot say which.
-    kept = [store.counts.conversations, store.counts.prompts_only]
-    if counts.misread or Reason.RELOGGED in counts.reasons or [*map(len, keys)] != kept:
+            records += prompt_record(one, prompts.prompt_key(one))
+            counts.prompts_only += one.unanswered
+    keys, entries = keys_and_entries(records)
+    # A store that skipped rows does not record which, so the keys could not be matched to it.
+    all_kept = (len(keys), counts.prompts_only) == (store.rows, store.counts.prompts_only)
+    if counts.misread or Reason.RELOGGED in counts.reasons or not all_kept:
         return False
-    store.keys = np.array(keys[0] + keys[1], KEY)
-    store.entries = np.array(entries[0] + entries[1], WORD)
+    store.keys, store.entries = keys, entries
     store.counts.reasons |= counts.reasons
     store.counts.unread = counts.unread
     return True
 
 
 def _lock(path: Path, stack: ExitStack) -> bool:
-    """Wait for any process that is writing this store. False where nothing can be written."""
+    """Lock a store, waiting for any process that is writing it. Return False if that fails."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(path.with_suffix(".lock"))
@@ -178,6 +170,7 @@ def _lock(path: Path, stack: ExitStack) -> bool:
 
 
 def _point_to(files: Sequence[str], store: TokenStore) -> None:
+    """Make a kept store's counts name the files as they are called now."""
     renamed = dict(zip(store.files, files, strict=False))
     for tally in (*store.counts.reasons.values(), *store.counts.unread.values()):
         for old, new in renamed.items():

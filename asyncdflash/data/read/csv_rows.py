@@ -1,22 +1,15 @@
-"""Rows of CSV, Parquet and Arrow files."""
+"""This module finds the header of a CSV or TSV file, and reads the rows below it."""
 
 import csv
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 
-from asyncdflash.base.errors import InputError, first_line, printable
+from asyncdflash.base.errors import InputError, printable
 from asyncdflash.data.read.fields import plain_name
 from asyncdflash.data.read.names import NAMES, is_known
-from asyncdflash.data.read.row import (
-    MAX_ROW_SIZE,
-    Malformed,
-    Row,
-    too_large,
-    undecodable,
-    without_nulls,
-)
+from asyncdflash.data.read.row import MAX_ROW_SIZE, Malformed, Row, too_large, undecodable
 
 log = logging.getLogger(__name__)
 
@@ -24,15 +17,20 @@ _SEPARATORS = ",\t;|"
 _TITLE_LINES = 20
 
 
-class Header(NamedTuple):
+class CsvHeader(NamedTuple):
+    """This says where a file's header is, what it names, and how its cells are separated."""
+
     line: int
     separator: str
     names: list[str]
     padded: bool  # a space follows each separator
 
 
-def find_header(head: str, columns: Mapping[str, str], maybe_prose: bool) -> Header | None:
-    """The first line that names known columns. Titles and `sep=` lines may come before it."""
+def find_header(head: str, columns: Mapping[str, str], maybe_prose: bool) -> CsvHeader | None:
+    """Find the first line that names known columns. Titles and `sep=` lines may come before it.
+
+    If the file is `maybe_prose`, only its first line counts, and must name two such columns.
+    """
     others = {*NAMES["answer"], "id"}
     lines = [(n, line) for n, line in enumerate(head.split("\n"), 1) if line.strip()]
     for number, line in lines[: 1 if maybe_prose else _TITLE_LINES]:
@@ -45,11 +43,12 @@ def find_header(head: str, columns: Mapping[str, str], maybe_prose: bool) -> Hea
         named = [n for n in splits[best] if is_known(n, columns) or plain_name(n) in others]
         if hits[best] and (not maybe_prose or len(named) > 1):
             padded = best in line and not re.search(f"{re.escape(best)}[^ ]", line)
-            return Header(number, best, splits[best], padded)
+            return CsvHeader(number, best, splits[best], padded)
     return None
 
 
-def csv_rows(text: TextIO, header: Header, name: str) -> Iterator[Row]:
+def csv_rows(text: TextIO, header: CsvHeader, name: str) -> Iterator[Row]:
+    """Yield the rows below the header, each as a mapping from column to cell."""
     names = [column.strip() for column in header.names]
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     if header.line > 1:
@@ -81,7 +80,7 @@ def csv_rows(text: TextIO, header: Header, name: str) -> Iterator[Row]:
             return
         except csv.Error as error:
             if "end of data" in str(error):
-                # Skipping this row would drop all the rest and count one.
+                # The open quote has swallowed the rest of the file, so this is never skipped.
                 raise InputError(f"{source}: a quote opens here and never closes") from None
             yield Row(source, Malformed(f'bad quoting ({error}); write a quote in a cell as ""'))
             continue
@@ -104,27 +103,3 @@ def _named(cells: list[str], names: list[str], separator: str) -> dict[str, str]
         if name and row.setdefault(name, cell) != cell:
             return Malformed(f"two columns are named {name!r}; rename one")
     return row
-
-
-def arrow_rows(file: Any, start: bytes, name: str) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        if start.startswith(b"PAR1"):
-            # Buffered and in small batches, so that a huge row group is never in memory whole.
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            batches = table.iter_batches(256, use_threads=False)
-        elif start.startswith(b"ARROW1"):
-            reader = pyarrow.ipc.open_file(file)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            batches = pyarrow.ipc.open_stream(file)
-        number = 0
-        for batch in batches:
-            for offset in range(0, len(batch), 256):
-                for value in batch.slice(offset, 256).to_pylist():
-                    number += 1
-                    yield Row(f"{name}, row {number}", without_nulls(value))
-    except pyarrow.ArrowException as error:
-        raise InputError(f"cannot read {name}: it is damaged ({first_line(error)})") from None
