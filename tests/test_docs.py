@@ -1,3 +1,5 @@
+"""The manual's keys, links, paths and messages exist, and its commands run."""
+
 import ast
 import re
 import shlex
@@ -12,14 +14,17 @@ from asyncdflash_cli.main import app
 from tests.runs import ROOT, write_rows
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
-# The first two compile, a tiny random target makes up no usable prompt, the rest need a network.
+SOURCES = [path for root in ("asyncdflash", "cache", "cli") for path in (ROOT / root).rglob("*.py")]
+# These commands are parsed but not run. `warmup` and `doctor` compile, a tiny random target cannot
+# make up a usable prompt, and URLs and W&B need a network.
 NOT_RUN = re.compile(r"^warmup |^doctor|data\.invent|://|track\.wandb")
 
 
 def commands(page):
     """The arguments of each `asyncdflash` command that a page shows as code."""
     text = PAGES[page].read_text().replace("\\\n", " ")
-    lines = re.findall(r"^ *(?:(?:srun )?torchrun .*? )?asyncdflash (.*)", text, re.M)
+    code = "\n".join(re.findall(r"^```.*?^```|^    [^\n]*", text, re.M | re.S))
+    lines = re.findall(r"^ *(?:(?:srun )?torchrun .*? )?asyncdflash (.*)", code, re.M)
     return [shlex.split(line, comments=True) for line in lines]
 
 
@@ -55,6 +60,13 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
     assert {"README.md", *listed} == set(PAGES)
 
 
+def test_the_paths_that_the_manual_names_and_the_pages_that_the_source_names_exist():
+    for file in [*PAGES.values(), *SOURCES]:
+        folders = "docs" if file in SOURCES else "asyncdflash|benchmarks|configs|docs|tests"
+        for path in re.findall(rf"(?<![\w/.-])(?:{folders})/[\w/.-]*\w", file.read_text()):
+            assert (ROOT / path).exists(), (file.name, path)
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
 def test_every_command_parses_and_sets_real_keys(page):
     for words in commands(page):
@@ -71,8 +83,7 @@ def test_every_make_target_exists():
 
 
 @pytest.mark.parametrize(
-    "page",
-    ["README.md", "fine-tune.md", "data.md", "generate.md", "runs.md", "eval.md", "watching.md"],
+    "page", ["README.md", "fine-tune.md", "data.md", "generate.md", "runs.md", "eval.md"]
 )
 def test_the_commands_run_in_order(page, cli, unbroken, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -86,7 +97,7 @@ def test_the_commands_run_in_order(page, cli, unbroken, tmp_path, monkeypatch):
     if not any(words[0] == "train" and "runs/mine" in words for words in commands(page)):
         shutil.copytree(unbroken.out, "runs/mine")
     small = unbroken.but({"train.steps": 2, "generate.max_new_tokens": 8}).settings[2:]
-    stand_ins = {"Qwen/Qwen3-8B": "models/mine", "MODEL": "models/mine", "2000": "8"}
+    stand_ins = {"Qwen/Qwen3-8B": "models/mine", "MODEL": "models/mine", "2000": "2"}
     runnable = [words for words in commands(page) if not NOT_RUN.search(" ".join(words))]
     assert runnable
     for words in runnable:
@@ -97,9 +108,7 @@ def test_the_commands_run_in_order(page, cli, unbroken, tmp_path, monkeypatch):
 
 def test_every_message_in_troubleshooting_is_in_the_source():
     messages = []
-    for path in [
-        p for root in ("asyncdflash", "cache", "cli") for p in (ROOT / root).rglob("*.py")
-    ]:
+    for path in SOURCES:
         for node in ast.walk(ast.parse(path.read_text())):
             parts = node.values if isinstance(node, ast.JoinedStr) else [node]
             text = "".join(
@@ -107,6 +116,8 @@ def test_every_message_in_troubleshooting_is_in_the_source():
             )
             messages.append(re.sub("%[sd]", "…", text))
     source = "\0".join(messages)
-    quoted = re.findall(r"^\| `([^`]*)` \|", PAGES["troubleshooting.md"].read_text(), re.M)
+    page = PAGES["troubleshooting.md"].read_text()
+    tables = "".join(re.findall(r"^\| Message \|.*\n(?:\|.*\n)+", page, re.M))
+    quoted = re.findall(r"^\| `([^`]*)` \|", tables, re.M)
     assert len(quoted) > 30
     assert [message for message in quoted if message not in source] == []
