@@ -1,4 +1,8 @@
-"""Every config key. `None` means that the value follows from the target or the machine."""
+"""This module declares every config key with its type and range; docs/config.md explains each.
+
+A default of `None` means that the key is off, or that its value follows from the target or the
+machine.
+"""
 
 import os
 import re
@@ -44,7 +48,8 @@ def _by_path(table: Any) -> Any:
     return flat
 
 
-# Far above any real run's needs, and far below what overflows a tensor's index or a timer.
+# These limits are far above any real run's needs, and far below what would overflow a tensor's
+# index or a timer.
 Positive = Annotated[int, Field(gt=0, le=10**12)]
 Count = Annotated[int, Field(ge=0, le=10**12)]
 Size = Annotated[int, Field(gt=0, le=10**9)]
@@ -61,16 +66,22 @@ Spans = Annotated[
 
 
 class Section(BaseModel):
+    """A section is one table of the config. It is frozen, and refuses keys that it lacks."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
 class TargetConfig(Section):
+    """The `target.*` keys name the model that the drafter is for, and say how to load it."""
+
     model: Place = ""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     trust_remote_code: bool = False
 
 
 class DrafterConfig(Section):
+    """The `drafter.*` keys set the drafter's kind and size, or name one to start from."""
+
     kind: Literal["dflash", "dflash2"] | None = None
     layers: Annotated[int, Field(gt=0, le=256)] | None = None
     block_size: Annotated[int, Field(ge=2, le=128)] | None = None
@@ -84,6 +95,8 @@ class DrafterConfig(Section):
 
 
 class DataConfig(Section):
+    """The `data.*` keys say what to train on, and how it is read."""
+
     paths: Strings = []
     max_length: Annotated[int, Field(ge=4, le=10**9)] | None = None
     limit: Positive | None = None
@@ -100,12 +113,12 @@ class DataConfig(Section):
 
     @property
     def entries(self) -> list[str]:
-        """The names of the sources, which are the distinct paths and then the invented prompts."""
+        """The sources are named by the distinct paths, and then by `data.invent` if it is set."""
         return [*dict.fromkeys(self.paths), *["data.invent"] * bool(self.invent)]
 
     @property
     def shares(self) -> list[float] | None:
-        """For each of `entries`, its share of the trained tokens; None with no weights."""
+        """Each of `entries` gets this share of the trained tokens. It is None with no weights."""
         if not (self.weights and self.paths):
             return None
         weights = {_same_path(name): weight for name, weight in self.weights.items()}
@@ -136,6 +149,8 @@ class DataConfig(Section):
 
 
 class GenerateConfig(Section):
+    """The `generate.*` keys say how the target writes answers, here or through a server."""
+
     max_new_tokens: Positive = 512
     temperature: Annotated[float, Field(ge=0, le=1000)] = 0.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -149,6 +164,8 @@ class GenerateConfig(Section):
 
 
 class TrainConfig(Section):
+    """The `train.*` keys set the steps, the loss, the optimiser and the checkpoints."""
+
     steps: Positive | None = None
     epochs: Positive | None = None
     step_tokens: Positive | None = None
@@ -179,6 +196,8 @@ class TrainConfig(Section):
 
 
 class WorkersConfig(Section):
+    """The `workers.*` keys place the target and the drafter on devices and in processes."""
+
     targets: Spans | None = None
     drafters: Devices | None = None
     processes: Annotated[int, Field(gt=0, le=1024)] | None = None
@@ -187,11 +206,15 @@ class WorkersConfig(Section):
 
 
 class CompileConfig(Section):
+    """The `compile.*` keys say which models go through `torch.compile`."""
+
     enabled: bool = True
     target: bool | None = None
 
 
 class CacheConfig(Section):
+    """The `cache.*` keys say where bundles are kept, and whose bundles are trusted."""
+
     dir: Place | None = None
     remote: str | None = None
     trust: Annotated[list[Place], BeforeValidator(_listed)] = []
@@ -201,6 +224,7 @@ class CacheConfig(Section):
 
     @property
     def folder(self) -> Path:
+        """The local cache is in `cache.dir`, else `ASYNCDFLASH_CACHE_DIR`, else the user's own."""
         chosen = self.dir or os.environ.get("ASYNCDFLASH_CACHE_DIR")
         return Path(
             os.path.expanduser(chosen or platformdirs.user_cache_dir("asyncdflash"))
@@ -208,11 +232,15 @@ class CacheConfig(Section):
 
 
 class TrackConfig(Section):
+    """The `track.*` keys turn on TensorBoard and Weights & Biases."""
+
     tensorboard: bool = False
     wandb: str | None = None
 
 
 class Config(Section):
+    """A config holds all the settings of a command, in one section for each TOML table."""
+
     format: Literal[1] = 1
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     target: TargetConfig = TargetConfig()
