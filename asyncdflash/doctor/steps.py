@@ -21,7 +21,8 @@ from asyncdflash.doctor.check import Check
 from asyncdflash.doctor.trial import STEPS, Trial, on_device
 from asyncdflash.runtime.devices import visible_names
 
-# The largest relative errors that pass, by dtype. docs/doctor.md has what rounding alone gives.
+# The largest relative errors that pass, by dtype. docs/troubleshooting.md has the errors that
+# rounding alone gives.
 _LIMITS = {
     "float32": {"loss": 1e-3, "gradient norm": 1e-3, "gradients": 0.02},
     "bfloat16": {"loss": 0.02, "gradient norm": 0.1, "gradients": 0.3},
