@@ -20,8 +20,9 @@ setup: .venv/.installed
 quickstart: setup
 	$(BIN)/asyncdflash train configs/quickstart.toml --out runs/quickstart
 
+# A waiting thread of torch's must sleep, not spin, or it takes the other test process's core.
 test: setup
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-slow: setup
 	$(BIN)/pytest -m slow

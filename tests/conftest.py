@@ -15,7 +15,9 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def shared_cache(tmp_path_factory):
     """One cache for the whole run, so that each bundle is compiled once."""
-    folder = os.environ.get("ASYNCDFLASH_TEST_CACHE_DIR") or tmp_path_factory.mktemp("cache")
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    folder = os.environ.get("ASYNCDFLASH_TEST_CACHE_DIR") or base / "cache"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ASYNCDFLASH_CACHE_DIR", str(folder))
         yield Path(folder)

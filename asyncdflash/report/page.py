@@ -14,6 +14,7 @@ from asyncdflash.base import ownership
 from asyncdflash.base.errors import RunError, printable
 from asyncdflash.base.files import write_atomically
 from asyncdflash.base.stored import with_fields_of
+from asyncdflash.model.drafter.kinds import KINDS
 from asyncdflash.report import charts
 from asyncdflash.report.course import Course
 from asyncdflash.report.facts import Facts, read_facts, reading
@@ -74,8 +75,7 @@ def _values(facts: Facts) -> dict[str, Any]:
         "name": run.path.resolve().name,
         "facts": facts,
         "drafter": drafter,
-        # A kind's key is the family's name and then its version, if it has one.
-        "kind": f"DFlash {drafter.get('kind', '').removeprefix('dflash')}".rstrip(),
+        "kind": kind.title if (kind := KINDS.get(drafter.get("kind"))) else "",
         "holdout": course.holdout,
         "comparisons": figures.comparisons(),
         "findings": facts.ending.findings or figures.findings,
