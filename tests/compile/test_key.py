@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import asyncdflash
-from asyncdflash.compile import key as fingerprint
+from asyncdflash.compile import key as key_module
 from asyncdflash.plan.planner import make_plan
 from asyncdflash_cache import key_of
 from tests.runs import Run
@@ -102,7 +102,7 @@ def test_the_source_of_compiled_code_changes_the_key_and_its_path_does_not(
 ):
     before = key(run)
     copy = shutil.copytree(Path(asyncdflash.__file__).parent, tmp_path / "package")
-    monkeypatch.setattr(fingerprint, "__file__", str(copy / "compile" / "key.py"))
+    monkeypatch.setattr(key_module, "__file__", str(copy / "compile" / "key.py"))
     (copy / "train.py").write_text("")
     assert key(run) == before
     (copy / "model" / "drafter" / "layers.py").write_text("")
@@ -116,7 +116,7 @@ def test_on_gpus_the_card_and_its_index_count_and_the_hosts_cores_do_not(monkeyp
         monkeypatch.setattr(
             "importlib.metadata.version", lambda p: triton if p == "triton" else "1"
         )
-        return key_of(fingerprint.machine_fields(devices, threads))
+        return key_of(key_module.machine_fields(devices, threads))
 
     one = fields(["cuda:0"])
     assert one == fields(["cuda:0", "cuda:0"], threads=64)
