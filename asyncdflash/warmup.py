@@ -40,9 +40,7 @@ def warmup(config: Config) -> Warmed:
         cache, compiling = anyio.run(_warm, plan, compiler)
     torch.set_num_threads(cores)  # The plan's cores are only one process's share.
     seconds = time.monotonic() - started
-    return Warmed(
-        compiler.key, cache, compiler.regions.graphs, round(seconds, 2), round(compiling, 2)
-    )
+    return Warmed(compiler.key, cache, compiler.graphs, round(seconds, 2), round(compiling, 2))
 
 
 async def _warm(plan: Plan, compiler: Compiler) -> tuple[str, float]:

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-import orjson
-
 from asyncdflash.base.errors import InputError, RunError
 from asyncdflash.compile import flags, internals, toolchain
 from asyncdflash.compile.kernels import Regions
 from asyncdflash.compile.seal import Seal
 from asyncdflash.compile.shapes import Shapes
+from asyncdflash.compile.shelf import Shelf
 from asyncdflash.config import CacheConfig
 from asyncdflash_cache import Cache, Entry, Remote
 
@@ -25,10 +24,11 @@ class Compiler:
         self, entry: Entry, shapes: Shapes, require: bool, then: Callable[[], None]
     ) -> None:
         self.key = entry.key
-        self.regions, self.seal = Regions(shapes), Seal()
+        self.seal = Seal()
+        self._shelf = Shelf(entry.folder, self.seal)
+        self.regions = Regions(shapes, self._shelf)
         self._entry, self._require, self._then = entry, require, then
-        self._misses, self._binaries = internals.cache_misses(), internals.binaries(entry.folder)
-        self._sizes = entry.folder / internals.SIZES
+        self._built = internals.built(entry.folder)
         self._compiles_in_warmup: int | None = None
 
     @property
@@ -37,10 +37,10 @@ class Compiler:
         before = self._compiles_in_warmup
         return 0 if before is None else self.seal.compiles - before
 
-    def cover(self) -> None:
-        """Compile what has run so far for every size. A bundle lists the sizes that matter."""
-        same = self._sizes.exists() and internals.cache_misses() == self._misses
-        self.regions.cover(orjson.loads(self._sizes.read_bytes()) if same else None)
+    @property
+    def graphs(self) -> int:
+        """How many graphs are in use. One that serves several GPUs counts once."""
+        return len(self._shelf.used)
 
     def end_warmup(self) -> bool:
         """Store what was compiled. Returns whether the bundle held all of it: a hit."""
@@ -52,19 +52,19 @@ class Compiler:
         internals.stop_compile_processes()
         self._compiles_in_warmup = self.seal.compiles
         entry = self._entry
-        misses = internals.cache_misses() - self._misses
-        built = len(internals.binaries(entry.folder) - self._binaries)
-        if entry.found and not misses and not built:
+        graphs, kernels = self._shelf.compiled, len(internals.built(entry.folder) - self._built)
+        if entry.found and not graphs and not kernels:
             return True
         if entry.found:
             lack = (
-                f"bundle {self.key} did not cover this run ({misses} misses, {built} kernels built)"
+                f"bundle {self.key} did not cover this run ({graphs} graphs compiled, "
+                f"{kernels} kernels built or tuned)"
             )
             if self._require:
                 raise RunError(f"cache.require is set, and {lack}; run warmup on this machine")
             log.warning("%s; replacing it", lack)
-        self._sizes.write_bytes(orjson.dumps(self.regions.extra))
-        entry.publish(internals.worth_keeping(entry.folder))
+        with internals.worth_keeping(entry.folder) as files:
+            entry.publish(files)
         return False
 
 

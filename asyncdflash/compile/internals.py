@@ -1,10 +1,7 @@
-"""Every use of torch's private compiler API, apart from the flag patch."""
+"""The compiler's settings and caches. With `graphs` and `flags`, it holds all private torch API."""
 
-import copyreg
-import functools
 import hashlib
 import os
-import pkgutil
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,7 +13,7 @@ import orjson
 import torch
 import torch._dynamo
 
-KERNELS, TRITON, SIZES = "kernels", "triton", "sizes.json"
+GRAPHS, KERNELS, TRITON = "graphs", "kernels", "triton"
 
 
 @contextmanager
@@ -44,41 +41,18 @@ def settings() -> Iterator[None]:
     }
     with (
         torch._dynamo.config.patch(dynamo),
-        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
         # Or a convolution keeps a shifted copy of its input for the backward pass.
         torch._functorch.config.patch(ban_recompute_used_far_apart=False),
-        # torch's own keys hold these two, which follow the variables CI and CXX. A bundle built
-        # in CI would miss everywhere else.
-        torch._functorch.config.patch(error_on_custom_op_aliasing=False),
-        torch._inductor.config.patch({"cpp.cxx": (None, "g++")}),
+        # The bundle keeps Triton's files once, and not again inside each graph.
+        torch._inductor.config.patch(bundle_triton_into_fx_graph_cache=False),
         torch._inductor.config.patch(launching),
     ):
         yield
 
 
-def inductor(graph: Any, inputs: Any) -> Callable[..., Any]:
-    """Compile a traced graph with Inductor."""
-    from torch._inductor.compile_fx import compile_fx
-
-    return compile_fx(graph, inputs)  # type: ignore[return-value]
-
-
 def mark_dynamic(tensor: torch.Tensor, dimension: int) -> None:
     """Ask that the graph should serve any size of this dimension."""
     torch._dynamo.maybe_mark_dynamic(tensor, dimension)
-
-
-@contextmanager
-def graphs_in_fixed_order() -> Iterator[None]:
-    """Dynamo moves each graph that it uses to the front of its function's list, with no lock.
-
-    Another thread that is walking the list then passes that graph by, and compiles it again.
-    """
-    before = torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        torch._C._dynamo.eval_frame._set_lru_cache(before is not False)  # type: ignore[attr-defined]
 
 
 @contextmanager
@@ -91,6 +65,17 @@ def on_compile_start(callback: Callable[[Any], None]) -> Iterator[None]:
     finally:
         if callback in handler.start_callbacks:
             handler.remove_start_callback(callback)
+
+
+@contextmanager
+def as_compiler_failure() -> Iterator[None]:
+    """Raise any error of the body as the compiler's, which `aot_compile` does not do itself."""
+    try:
+        yield
+    except Exception as error:
+        failure: Any = torch._dynamo.exc.TorchDynamoException(str(error))
+        failure.inner_exception = getattr(error, "inner_exception", error)
+        raise failure from error
 
 
 def is_compiler_failure(error: BaseException) -> bool:
@@ -106,16 +91,6 @@ def why_not_compiled(error: BaseException) -> str:
     return f"{type(inner).__name__}: " + "\n  ".join(shown)
 
 
-def cache_misses() -> int:
-    """Graphs that torch has had to compile in this process, by its own counters."""
-    counters = torch._dynamo.utils.counters
-    return (
-        counters["inductor"]["fxgraph_cache_miss"]
-        + counters["inductor"]["fxgraph_cache_bypass"]
-        + counters["aot_autograd"]["autograd_cache_miss"]
-    )
-
-
 def stop_compile_processes() -> None:
     """End Inductor's pool of compiling processes, and so free their memory."""
     from torch._inductor.async_compile import shutdown_compile_workers
@@ -126,41 +101,34 @@ def stop_compile_processes() -> None:
 @contextmanager
 def caching_in(folder: Path) -> Iterator[None]:
     """Point every cache of torch's at `folder`, and forget what this process has compiled."""
-    from torch._inductor import config, cpp_builder
     from torch._inductor.utils import clear_caches
 
-    _relocate_triton(folder)
+    _relocate_triton(folder, absolute=True)
     places = {"TORCHINDUCTOR_CACHE_DIR": str(folder), "TRITON_CACHE_DIR": str(folder / TRITON)}
+    # Triton's intermediate files and line numbers would name this folder.
+    places |= {"TRITON_STORE_BINARY_ONLY": "1", "TRITON_DISABLE_LINE_INFO": "1"}
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, places))
         stack.enter_context(_kernels_by_source(folder / KERNELS))
-        # A memory format pickles under the name of whichever module first imported torch, and
-        # torch's keys are pickles.
-        by_name = {torch.memory_format: lambda value: (pkgutil.resolve_name, (str(value),))}
-        stack.enter_context(mock.patch.dict(copyreg.dispatch_table, by_name))
-        # `settings` hides the user's choice of compiler from torch's keys; it still builds.
-        search = functools.partial(cpp_builder.cpp_compiler_search, tuple(config.cpp.cxx))
-        stack.enter_context(
-            mock.patch.object(cpp_builder, "cpp_compiler_search", lambda _: search())
-        )
-        torch.compiler.reset()
         clear_caches()
         stack.callback(clear_caches)
         yield
 
 
-def binaries(folder: Path) -> set[tuple[Path, int]]:
-    """Each kernel's file, with the time at which it was written."""
-    paths = (*folder.glob(f"{KERNELS}/*.so"), *folder.glob(f"{TRITON}/**/*.cubin"))
+def built(folder: Path) -> set[tuple[Path, int]]:
+    """Each kernel's binary and each result of tuning, with the time at which it was written."""
+    patterns = f"{KERNELS}/*.so", f"{TRITON}/**/*.cubin", f"{TRITON}/**/*.so", "*/*.best_config"
+    paths = (path for pattern in patterns for path in folder.glob(pattern))
     return {(path, path.stat().st_mtime_ns) for path in paths}
 
 
-def worth_keeping(folder: Path) -> list[Path]:
-    """What a warm start reads. Inductor writes its Python and C++ sources again from the graphs."""
-    folders = ("fxgraph", "aotautograd", KERNELS, TRITON)
-    files = [path for name in folders for path in (folder / name).rglob("*")]
-    files += [folder / SIZES, *folder.rglob("*.best_config")]
-    return sorted({path for path in files if path.is_file()})
+@contextmanager
+def worth_keeping(folder: Path) -> Iterator[list[Path]]:
+    """The files that a warm start reads. For the body's length, none of them names `folder`."""
+    files = [path for name in (GRAPHS, KERNELS, TRITON) for path in (folder / name).rglob("*")]
+    _relocate_triton(folder, absolute=False)
+    yield sorted(path for path in (*files, *folder.glob("*/*.best_config")) if path.is_file())
+    _relocate_triton(folder, absolute=True)
 
 
 @contextmanager
@@ -202,9 +170,10 @@ def _kernels_by_source(folder: Path) -> Iterator[None]:
         yield
 
 
-def _relocate_triton(folder: Path) -> None:
+def _relocate_triton(folder: Path, absolute: bool) -> None:
     """Triton lists each kernel's files by absolute path, and rebuilds it if one is not there."""
     for group in folder.glob(f"{TRITON}/**/__grp__*.json"):
         listing = orjson.loads(group.read_bytes())
-        listing["child_paths"] = {name: str(group.parent / name) for name in listing["child_paths"]}
+        parent = group.parent if absolute else Path()
+        listing["child_paths"] = {name: str(parent / name) for name in listing["child_paths"]}
         group.write_bytes(orjson.dumps(listing))

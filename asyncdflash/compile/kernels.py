@@ -1,7 +1,9 @@
 """What gets compiled: the drafter's kernels and the target's layers, with the sizes that vary."""
 
+import copy
 import functools
 import itertools
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 
 from asyncdflash.compile.region import Axes, Region, Sizes
 from asyncdflash.compile.shapes import Shapes
+from asyncdflash.compile.shelf import Shelf
 from asyncdflash.model.drafter.layers import Kernels, whole_layer
 from asyncdflash.model.drafter.sparse_attention import TILE
 from asyncdflash.model.target.hub_kernels import remove_switches
@@ -26,8 +29,8 @@ _MASK = (
 class Regions:
     """Every compiled function of a run. One that is never called compiles nothing."""
 
-    def __init__(self, shapes: Shapes) -> None:
-        self._shapes = shapes
+    def __init__(self, shapes: Shapes, shelf: Shelf) -> None:
+        self._shapes, self._shelf = shapes, shelf
         self._all: list[Region] = []
         eager = Kernels()
         either = max(shapes.tokens, shapes.slots)
@@ -37,32 +40,27 @@ class Regions:
             after_attention=self._by_rows(eager.after_attention, 2, shapes.slots),
             mlp=self._by_rows(eager.mlp, 1, shapes.slots),
             by_slot=functools.cache(functools.partial(self._by_rows, most=shapes.slots)),
-            fold_tile=self._add(Region(eager.fold_tile, _fold_axes, self._ladder(shapes.slots))),
+            fold_tile=self._add(eager.fold_tile, _fold_axes, self._ladder(shapes.slots)),
             flex=self._with_mask(eager.flex, rows=3, tokens=2),
             whole_layer=self._with_mask(whole_layer, rows=4, tokens=3),
         )
-        self._layer = self._add(Region(_forward, _layer_axes, self._ladder(shapes.tokens)))
+        self._layer = self._add(target_layer, _layer_axes, self._ladder(shapes.tokens))
 
-    @property
-    def graphs(self) -> int:
-        """How many graphs have been compiled or loaded."""
-        return sum(region.graphs for region in self._all)
-
-    @property
-    def extra(self) -> list[list[Sizes]]:
-        """For each region, the sizes that needed a graph of their own."""
-        return [region.extra for region in self._all]
-
-    def cover(self, known: list[list[Sizes]] | None = None) -> None:
-        """Cover every region. `known` is the `extra` of an earlier run, if there was one."""
-        for index, region in enumerate(self._all):
-            region.cover(known[index] if known else None)
+    def cover(self) -> None:
+        """Compile what has run so far for every size."""
+        for region in self._all:
+            region.cover()
 
     def compile_layers(self, layers: nn.ModuleList) -> None:
         """Compile a target's layers. Those that are alike share a graph, and hooks stay outside."""
         remove_switches(layers)
         for layer in layers:
-            layer.forward = functools.partial(self._layer, layer)
+            # The layer is pickled with a graph's guards, so it must lead to nothing else of ours.
+            bare = copy.copy(layer)
+            bare._forward_hooks = OrderedDict()
+            layer.forward = functools.partial(self._layer, bare)
+        for config in (part.config for part in layers.modules() if hasattr(part, "config")):
+            vars(config)["_name_or_path"] = ""  # A bundle does not tell who built it.
 
     def restore_layers(self, layers: nn.ModuleList) -> None:
         """Make a target's layers run eagerly again."""
@@ -70,18 +68,20 @@ class Regions:
         for layer in layers:
             vars(layer).pop("forward", None)
 
-    def _add(self, region: Region) -> Region:
-        self._all.append(region)
-        return region
+    def _add(
+        self, function: Callable[..., Any], axes: Axes, sizes: Callable[[], Iterator[Sizes]]
+    ) -> Region:
+        self._all.append(Region(function, axes, sizes, self._shelf))
+        return self._all[-1]
 
     def _by_rows(self, function: Callable[..., Any], tensors: int, most: int) -> Region:
         """A function whose first few tensors have a row count in common."""
-        return self._add(Region(function, _listed(*[_ROWS] * tensors), self._ladder(most)))
+        return self._add(function, _listed(*[_ROWS] * tensors), self._ladder(most))
 
     def _with_mask(self, function: Callable[..., Any], rows: int, tokens: int) -> Region:
         """A function of a few tensors by slot, then a few by context token, and then a mask."""
         axes = _listed(*[_ROWS] * rows, *[_TOKENS] * tokens, *_MASK)
-        return self._add(Region(function, axes, self._both_ladders))
+        return self._add(function, axes, self._both_ladders)
 
     def _ladder(self, most: int) -> Callable[[], Iterator[Sizes]]:
         ladder = self._shapes.ladder
@@ -102,7 +102,8 @@ def _fold_axes(index: int, tensor: Tensor) -> Mapping[int, str]:
     return _ROWS if tensor.ndim > 1 else {}
 
 
-def _forward(layer: nn.Module, *arguments: Any, **options: Any) -> Any:
+def target_layer(layer: nn.Module, *arguments: Any, **options: Any) -> Any:
+    """One layer of the target, without its hooks."""
     return type(layer).forward(layer, *arguments, **options)
 
 

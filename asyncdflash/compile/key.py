@@ -18,6 +18,7 @@ from asyncdflash.model.drafter.spec import DrafterSpec
 
 # The files whose code is traced, or that decide how it is. Each kind's own file counts too.
 SOURCES = (
+    "compile/graphs.py",
     "compile/internals.py",
     "compile/kernels.py",
     "compile/region.py",
@@ -67,14 +68,21 @@ def machine_fields(devices: Sequence[str], threads: int) -> dict[str, str]:
     for name, value in os.environ.items():
         if _SETTING.fullmatch(name) and not _NOT_SETTING.fullmatch(name):
             fields[name] = value
-    for device in sorted(set(devices)):
-        if device == "cpu":
-            fields |= {"instruction set": instruction_set(), "threads": str(threads)}
-        else:
-            gpu = torch.cuda.get_device_properties(device)
-            fields[device] = f"{gpu.name}, sm_{gpu.major}{gpu.minor}"
-            fields |= {"cuda": str(torch.version.cuda), "triton": _version("triton")}
+    if "cpu" in devices:
+        fields |= {"instruction set": instruction_set(), "threads": str(threads)}
+    if set(devices) - {"cpu"}:
+        fields |= {"cuda": str(torch.version.cuda), "triton": _version("triton")}
     return fields
+
+
+def gpu_kind(device: str | torch.device) -> str:
+    """What makes two GPUs take the same compiled code. A MIG slice has fewer multiprocessors."""
+    gpu = torch.cuda.get_device_properties(device)
+    return f"{gpu.name} (sm_{gpu.major}{gpu.minor}, {gpu.multi_processor_count} SMs)"
+
+
+def _kinds(devices: Sequence[str]) -> str:
+    return ", ".join(sorted({name if name == "cpu" else gpu_kind(name) for name in devices}))
 
 
 def drafter_fields(
@@ -86,7 +94,7 @@ def drafter_fields(
     return {
         **{f"drafter.{name}": str(size) for name, size in sizes.items()},
         **{f"shapes.{name}": str(value) for name, value in vars(shapes).items()},
-        "drafter.devices": " ".join(sorted(set(devices))),
+        "drafter.devices": _kinds(devices),
         "dtype": str(dtype).removeprefix("torch."),
     }
 
@@ -97,7 +105,7 @@ def target_fields(model_config: Any, depth: int, devices: Sequence[str]) -> dict
     # Keys that the model's class does not know are notes left by training tools.
     known = {"model_type", *getattr(text, "__dataclass_fields__", text.to_dict())}
     values = {k: v for k, v in text.to_dict().items() if k in known and not _NOT_CODE.fullmatch(k)}
-    values |= {"compiled_layers": depth, "devices": " ".join(sorted(set(devices)))}
+    values |= {"compiled_layers": depth, "devices": _kinds(devices)}
     return {f"target.{key}": str(value) for key, value in values.items()}
 
 

@@ -1,101 +1,88 @@
 """A compiled function whose varying sizes have names, and the proof that all of them are covered.
 
-Marking a size dynamic does not promise one graph: Inductor adds guards of its own. So `cover`
-calls the function at every size that can occur. A call that dynamo's guards accept stops before
-any kernel runs; one that they do not is compiled, then run forward and backward, since GPU kernels
-tune themselves at their first launch.
+Marking a size dynamic does not promise one graph: Inductor adds guards of its own. So `cover` tries
+the guards at every size that can occur. A size that no graph accepts is compiled, then run forward
+and backward, since GPU kernels tune themselves at their first launch.
 """
 
-import itertools
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from asyncdflash.compile import internals
+from asyncdflash.compile.graphs import Graph, require_serves
+from asyncdflash.compile.shelf import Shelf
 
 Sizes = Mapping[str, int]
 # For the i-th tensor among a call's arguments, the names of its dimensions that vary.
 Axes = Callable[[int, Tensor], Mapping[int, str]]
 
 
-class _Covered(Exception):
-    """Ends a call once its guards have passed, before any kernel runs."""
-
-
 class Region:
     """One compiled function, with the sizes that it must serve."""
 
     def __init__(
-        self, function: Callable[..., Any], axes: Axes, sizes: Callable[[], Iterable[Sizes]]
+        self,
+        function: Callable[..., Any],
+        axes: Axes,
+        sizes: Callable[[], Iterable[Sizes]],
+        shelf: Shelf,
     ) -> None:
-        self._axes, self._sizes = axes, sizes
-        self._compiled = torch.compile(function, backend=self._backend, fullgraph=True)
-        self._checking = False
+        self._function, self._axes, self._sizes, self._shelf = function, axes, sizes, shelf
+        self._graphs: dict[torch.device, list[Graph]] = {}
         self._unproved: list[tuple[Any, bool]] = []
-        self.graphs = 0
-        self.extra: list[Sizes] = []  # the sizes that needed a graph of their own
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        before = self.graphs
-        call = (arguments, options)
-        result = self._call(call, lambda tensor, _: tensor.contiguous())
-        if self.graphs > before:
+        call, device = self._prepared((arguments, options), lambda tensor, _: tensor.contiguous())
+        graph = self._serving(call, device)
+        if graph is None:
+            graph = self._compile(call, device)
             self._unproved.append((_map_tensors(_cut_off, call), torch.is_grad_enabled()))
-        return result
+        return graph.fn(*call[0], **call[1])
 
-    def cover(self, known: Iterable[Sizes] | None = None) -> None:
-        """Extend each new kind of call to every size. Nothing else may run meanwhile.
+    def cover(self) -> None:
+        """Extend each newly compiled kind of call to every size. Nothing else may run meanwhile.
 
-        `known` is the `extra` of an earlier run of the same graphs, which spares the search.
+        Graphs that were loaded need no search, as they were covered when they were compiled.
         """
         while self._unproved:
-            call, grad_enabled = self._unproved.pop()
+            example, grad_enabled = self._unproved.pop()
             with torch.set_grad_enabled(grad_enabled):
-                for sizes in self._sizes() if known is None else known:
-                    if self._compiles(call, sizes):
-                        self.extra.append(sizes)
-                        _backward(self._call(call, _resizer(sizes, torch.zeros)))
+                for sizes in self._sizes():
+                    if not self._serving(*self._prepared(example, _resizer(sizes, torch.empty))):
+                        call, device = self._prepared(example, _resizer(sizes, torch.zeros))
+                        _backward(self._compile(call, device).fn(*call[0], **call[1]))
 
     def forget(self) -> None:
         """Give up on covering the calls made so far."""
         self._unproved.clear()
 
-    def _compiles(self, call: Any, sizes: Sizes) -> bool:
-        before, self._checking = self.graphs, True
-        try:
-            with suppress(_Covered):
-                self._call(call, _resizer(sizes, torch.empty))
-        finally:
-            self._checking = False
-        return self.graphs > before
+    def _serving(self, call: Any, device: torch.device) -> Graph | None:
+        if device not in self._graphs:
+            self._graphs[device] = self._shelf.load(self._function, device)
+        return next((g for g in self._graphs[device] if g.guard_check(*call[0], **call[1])), None)
 
-    def _call(self, call: Any, prepare: Callable[[Tensor, Mapping[int, str]], Tensor]) -> Any:
-        index = itertools.count()
+    def _compile(self, call: Any, device: torch.device) -> Graph:
+        marked, _ = self._prepared(call, _marked)
+        graph = self._shelf.compile(self._function, device, marked)
+        require_serves(graph, *call)
+        self._graphs[device].append(graph)
+        return graph
 
-        def marked(tensor: Tensor) -> Tensor:
-            axes = self._axes(next(index), tensor)
-            if axes:
-                tensor = prepare(tensor, axes)
-                for dimension in axes:
-                    internals.mark_dynamic(tensor, dimension)
-            return tensor
+    def _prepared(
+        self, call: Any, prepare: Callable[[Tensor, Mapping[int, str]], Tensor]
+    ) -> tuple[Any, torch.device]:
+        """Prepare each of a call's tensors whose sizes vary. Also returns the call's device."""
+        tensors: list[Tensor] = []
 
-        arguments, options = _map_tensors(marked, call)
-        return self._compiled(*arguments, **options)
+        def prepared(tensor: Tensor) -> Tensor:
+            axes = self._axes(len(tensors), tensor)
+            tensors.append(tensor)
+            return prepare(tensor, axes) if axes else tensor
 
-    def _backend(self, graph: Any, inputs: Any) -> Callable[..., Any]:
-        compiled = internals.inductor(graph, inputs)
-        self.graphs += 1
-
-        def run(*tensors: Any) -> Any:
-            if self._checking:
-                raise _Covered
-            return compiled(*tensors)
-
-        return run
+        return _map_tensors(prepared, call), tensors[0].device
 
 
 def _map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
@@ -112,6 +99,14 @@ def _map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
 
 def _cut_off(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+def _marked(tensor: Tensor, axes: Mapping[int, str]) -> Tensor:
+    """Marks are for tracing alone, so they go on another tensor that has the same memory."""
+    alias = _cut_off(tensor)
+    for dimension in axes:
+        internals.mark_dynamic(alias, dimension)
+    return alias
 
 
 def _resizer(sizes: Sizes, new: Callable[..., Tensor]) -> Callable[..., Tensor]:

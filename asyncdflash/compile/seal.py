@@ -26,11 +26,7 @@ class Seal:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Forbid compiles on every thread while the body runs."""
-        with (
-            torch.compiler.set_stance(_STANCE),
-            internals.on_compile_start(self._starting),
-            internals.graphs_in_fixed_order(),
-        ):
+        with torch.compiler.set_stance(_STANCE), internals.on_compile_start(self.admit):
             yield
 
     @contextmanager
@@ -43,8 +39,11 @@ class Seal:
         finally:
             self._lifted = False
 
-    def _starting(self, _: Any) -> None:
-        # The stance alone lets a lazily compiled backward through.
+    def admit(self, _: Any = None) -> None:
+        """Count a compile or the loading of a graph, or refuse it if the seal is not lifted.
+
+        torch calls this too, since its stance alone lets a lazily compiled backward through.
+        """
         if not self._lifted:
             raise RuntimeError(f"a compile began under {_STANCE}")
         self.compiles += 1

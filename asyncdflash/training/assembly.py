@@ -171,9 +171,7 @@ class Assembly:
                         "data.max_length or train.anchors, or set "
                         "train.checkpoint_activations = true"
                     ) from error.__cause__
-                progress.advance(
-                    note=f"({self.compiler.regions.graphs} graphs)" if self.compiler else ""
-                )
+                progress.advance(note=f"({self.compiler.graphs} graphs)" if self.compiler else "")
         if self.compiler is None:
             return "off"
         hit = await crew.call(
@@ -197,7 +195,7 @@ class Assembly:
             target.sparse = self.plan.placement.shapes.sparse and target.device.type == "cuda"
             try:
                 job()
-                self.compiler.cover()
+                regions.cover()
                 return
             except Exception as error:
                 if devices.is_out_of_memory(error) or not internals.is_compiler_failure(error):
@@ -215,7 +213,7 @@ class Assembly:
         replica.learn([sample], [replica.feature_scale.expand(len(sample.context), -1)])
         replica.clear()
         if self.compiler:
-            self.compiler.cover()
+            self.compiler.regions.cover()
 
     def _example(self, device: torch.device) -> Sample:
         """A made-up conversation. On a GPU it is the largest, so that a misfit fails now."""

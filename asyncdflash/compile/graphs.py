@@ -1,0 +1,122 @@
+"""Tracing a function into a graph, and saving that whole, so that a later start traces nothing.
+
+A saved graph is torch's own `aot_compile` artefact: Inductor's code, and the guards that say which
+calls it serves. It names no GPU. Wherever torch wrote the index of the one that it was compiled on,
+it has "the current one" instead, so it loads on any card of the same kind.
+
+This is all private API of torch's.
+"""
+
+import copyreg
+import hashlib
+import importlib
+import pickle
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._dynamo.aot_compile import AOTCompiledFunction as Graph
+from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
+
+from asyncdflash.compile.internals import as_compiler_failure
+
+# Each place where Inductor's Python code states a GPU's index.
+_INDEX = re.compile(r"(_DeviceGuard\(|set_device\(|get_raw_stream\(|type='cuda', index=)\d+")
+_KERNEL_HEAD = re.compile(r"(?<=async_compile\.triton\()('\w+', '''\n)")
+_FIND_CARD = "import torch\n_card = torch.cuda.current_device()\n"
+
+
+def trace(function: Callable[..., Any], arguments: Any, options: Any) -> Graph:
+    """Compile the function for calls like this one."""
+    with _devices_by_role(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The .grad attribute")  # Saving the guards reads it.
+        compiled: Any = torch.compile(function, backend=lambda *it: inductor(*it), fullgraph=True)
+        return compiled.aot_compile((arguments, options))
+
+
+def inductor(graph: Any, inputs: Any) -> Any:
+    """Compile a traced graph with Inductor."""
+    from torch._inductor.compile_fx import compile_fx
+
+    return BundledAOTAutogradSerializableCallable(compile_fx(graph, inputs))
+
+
+def dumps(graph: Graph) -> bytes:
+    """The graph, with a checksum of each module whose code was traced into it."""
+    from torch._inductor.output_code import CompiledFxGraph
+
+    traced = graph.source_info().inlined_sources
+    checksums = {source.module: _checksum(source.module) for source in traced}
+    traced.clear()
+    with _devices_by_role(), mock.patch.dict(copyreg.dispatch_table, {CompiledFxGraph: _portable}):
+        return pickle.dumps((checksums, Graph.serialize(graph).serialized_data))
+
+
+def loads(content: bytes, function: Callable[..., Any]) -> Graph | None:
+    """A saved graph of the function, for the current GPU. None if its source has changed since."""
+    from torch._inductor import config
+    from torch._inductor.codecache import PyCodeCache
+
+    checksums, saved = pickle.loads(content)
+    if any(_checksum(module) != checksum for module, checksum in checksums.items()):
+        return None
+    # The code is the same for every GPU, but each needs its own copy of the loaded kernels.
+    PyCodeCache.cache_clear()
+    with config.patch(compile_threads=1):  # Nothing is built, so no pool of compilers is started.
+        return Graph.deserialize(saved, function.__globals__)
+
+
+def require_serves(graph: Graph, arguments: Any, options: Any) -> None:
+    """Raise torch's own account of the failing guard, if the graph does not serve this call."""
+    if not graph.guard_check(*arguments, **options):
+        with as_compiler_failure():
+            graph(*arguments, **options)
+
+
+def _checksum(module: str) -> str:
+    source = Path(importlib.import_module(module).__file__ or "")
+    return hashlib.sha256(source.read_bytes()).hexdigest()
+
+
+@contextmanager
+def _devices_by_role() -> Iterator[None]:
+    """Pickle a GPU as whichever one is current when the pickle is read."""
+
+    def reduce(device: torch.device) -> Any:
+        return (_this_card, ()) if device.index is not None else (torch.device, (device.type,))
+
+    with mock.patch.dict(copyreg.dispatch_table, {torch.device: reduce}):
+        yield
+
+
+def _this_card() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _portable(compiled: Any) -> Any:
+    """Reduce Inductor's output to a pickle that has no GPU's index and no folder of this run."""
+    from torch._inductor.codecache import code_hash
+
+    code = re.sub(r"^# kernel path: .*", "#", compiled.source_code, flags=re.M)
+    if "cuda" in compiled.device_types:
+        # The wrapper and each kernel in it are modules of their own.
+        code = _FIND_CARD + _KERNEL_HEAD.sub(rf"\1{_FIND_CARD}", _INDEX.sub(r"\1_card", code))
+    changes = {"source_code": code, "cache_key": code_hash(code), "cache_linemap": []}
+    constants = compiled.constants or {}
+    changes["constants"] = {name: (one.cpu(), one.device) for name, one in constants.items()}
+    return _restored, (type(compiled), vars(compiled) | changes)
+
+
+def _restored(kind: Any, state: dict[str, Any]) -> Any:
+    compiled = kind.__new__(kind)
+    vars(compiled).update(state)
+    compiled.constants = {
+        name: one.to(device) for name, (one, device) in state["constants"].items()
+    }
+    compiled.device_idxs = {torch.cuda.current_device() for _ in state["device_idxs"]}
+    return compiled
