@@ -22,6 +22,8 @@ from unittest import mock
 import torch
 from torch._dynamo.aot_compile import AOTCompiledFunction as Graph
 from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from asyncdflash.compile.internals import as_compiler_failure
 
@@ -67,7 +69,9 @@ def loads(content: bytes, function: Callable[..., Any]) -> Graph | None:
         return None
     # The code is the same for every GPU, but each needs its own copy of the loaded kernels.
     PyCodeCache.cache_clear()
-    with config.patch(compile_threads=1):  # Nothing is built, so no pool of compilers is started.
+    # Nothing is built, so no pool of compilers is needed. Some guards load only inside a trace.
+    context = torch._guards.TracingContext(FakeTensorMode(shape_env=ShapeEnv()))
+    with config.patch(compile_threads=1), torch._guards.tracing(context):
         return Graph.deserialize(saved, function.__globals__)
 
 
@@ -102,14 +106,29 @@ def _portable(compiled: Any) -> Any:
     """Reduce Inductor's output to a pickle that has no GPU's index and no folder of this run."""
     from torch._inductor.codecache import code_hash
 
-    code = re.sub(r"^# kernel path: .*", "#", compiled.source_code, flags=re.M)
+    code = _with_fewer_imports(re.sub(r"^# kernel path: .*", "#", compiled.source_code, flags=re.M))
     if "cuda" in compiled.device_types:
         # The wrapper and each kernel in it are modules of their own.
         code = _FIND_CARD + _KERNEL_HEAD.sub(rf"\1{_FIND_CARD}", _INDEX.sub(r"\1_card", code))
     changes = {"source_code": code, "cache_key": code_hash(code), "cache_linemap": []}
+    # These are for debugging, and hold the builder's environment variables.
+    changes |= {"runnable_graph_str": "", "inductor_post_grad_graph_str": ""}
     constants = compiled.constants or {}
     changes["constants"] = {name: (one.cpu(), one.device) for name, one in constants.items()}
     return _restored, (type(compiled), vars(compiled) | changes)
+
+
+def _with_fewer_imports(code: str) -> str:
+    """Drop the two imports that bring in most of Inductor, and take a second of each start."""
+    from torch._inductor.select_algorithm import extern_kernels
+
+    for name in set(re.findall(r"\bextern_kernels\.(\w+)\(", code)):
+        if getattr(extern_kernels, name) is getattr(torch, name, None):
+            code = code.replace(f"extern_kernels.{name}(", f"torch.{name}(")
+    for name in ("extern_kernels", "align"):
+        if not re.search(rf"\b{name}[.(]", code):
+            code = re.sub(rf"^from torch\S+ import .*\b{name}$", "", code, flags=re.M)
+    return code
 
 
 def _restored(kind: Any, state: dict[str, Any]) -> Any:

@@ -155,10 +155,12 @@ def _kernels_by_source(folder: Path) -> Iterator[None]:
             except (ImportError, OSError):
                 # Built against a newer C++ runtime, say. Building it counts as a miss.
                 path.unlink()
-        built = build(cls, code, *arguments, **options)
+        # Debugging information would put this run's folder into the binary.
+        options["extra_flags"] = (*options.get("extra_flags", ()), "-g0")
+        building = build(cls, code, *arguments, **options)
 
         def keep() -> Any:
-            library = built()
+            library = building()
             if not path.exists():
                 folder.mkdir(exist_ok=True)
                 shutil.copyfile(getattr(library, "__file__", None) or library._name, path)

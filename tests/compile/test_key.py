@@ -1,5 +1,6 @@
 import platform
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -109,19 +110,22 @@ def test_the_source_of_compiled_code_changes_the_key_and_its_path_does_not(
     assert key(run) != before
 
 
-def test_on_gpus_the_card_and_its_index_count_and_the_hosts_cores_do_not(monkeypatch):
-    def fields(devices, name="H100", threads=1, triton="3.5"):
-        card = SimpleNamespace(name=name, major=9, minor=0)
+def test_on_gpus_the_kind_of_card_counts_and_their_number_and_indices_do_not(run, monkeypatch):
+    plan = make_plan(run.config)
+
+    def key_on(devices, name="H100", multiprocessors=132, threads=1, triton="3.5"):
+        card = SimpleNamespace(name=name, major=9, minor=0, multi_processor_count=multiprocessors)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
         monkeypatch.setattr(
             "importlib.metadata.version", lambda p: triton if p == "triton" else "1"
         )
-        return key_of(key_module.machine_fields(devices, threads))
+        placement = replace(plan.placement, targets=devices, drafters=devices)
+        return key_of(replace(plan, placement=placement, cores=threads).key_fields())
 
-    one = fields(["cuda:0"])
-    assert one == fields(["cuda:0", "cuda:0"], threads=64)
-    others = [fields(["cuda:1"]), fields(["cuda:0", "cuda:1"]), fields(["cuda:0"], name="H200")]
-    assert len({one, *others, fields(["cuda:0"], triton="3.6")}) == 5
+    one = key_on(["cuda:0"])
+    assert one == key_on(["cuda:1"]) == key_on(["cuda:0", "cuda:1"], threads=64)
+    changes = [{"name": "H200"}, {"multiprocessors": 60}, {"triton": "3.6"}]
+    assert len({one, *(key_on(["cuda:0"], **change) for change in changes)}) == 4
 
 
 def test_what_does_not_change_the_code_is_a_real_hit(run, tmp_path, monkeypatch, cli):

@@ -1,3 +1,4 @@
+import importlib
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,11 +9,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncdflash.compile import flags, internals
+from asyncdflash.compile import flags, graphs
 from asyncdflash.compile.region import Region
 from asyncdflash.compile.seal import Seal, was_refused
 from asyncdflash.compile.shapes import Shapes
+from asyncdflash.compile.shelf import Shelf
 from asyncdflash.runtime.crew import Crew
+from tests.compile.tracing import without_kernels
 from tests.faults import inject
 
 
@@ -26,8 +29,9 @@ def seal():
 
 
 @pytest.fixture
-def no_kernels(monkeypatch):
-    monkeypatch.setattr(internals, "inductor", torch._dynamo.lookup_backend("aot_eager"))
+def shelf(seal, tmp_path, monkeypatch):
+    without_kernels(monkeypatch)
+    return Shelf(tmp_path, seal)
 
 
 def stepped(x):
@@ -35,13 +39,13 @@ def stepped(x):
     return x * 2 if len(x) > 40 else x * 3 if len(x) % 8 else x * 4
 
 
-def region():
+def region(shelf):
     sizes = [{"rows": size} for size in range(4, 100, 4)]
-    return Region(stepped, lambda *_: {0: "rows"}, lambda: sizes)
+    return Region(stepped, lambda *_: {0: "rows"}, lambda: sizes, shelf)
 
 
-def test_cover_compiles_every_size_that_the_first_graph_does_not_take(seal, no_kernels):
-    compiled = region()
+def test_cover_compiles_every_size_that_the_first_graph_does_not_take(seal, shelf):
+    compiled = region(shelf)
     with seal.lifted():
         compiled(torch.ones(64, requires_grad=True))
     with pytest.raises(RuntimeError) as refusal:
@@ -51,24 +55,40 @@ def test_cover_compiles_every_size_that_the_first_graph_does_not_take(seal, no_k
     with seal.lifted():
         compiled.cover()
 
-    assert (compiled.graphs, seal.compiles) == (3, 3)
+    assert (shelf.compiled, len(shelf.used)) == (3, 3)
     for size in range(4, 100, 4):
         x = torch.ones(size, requires_grad=True)
         compiled(x).sum().backward()
         assert torch.equal(x.grad, stepped(torch.ones(size)))
 
 
-def test_a_record_of_where_graphs_change_spares_the_search(seal, no_kernels):
-    first, second = region(), Region(stepped, lambda *_: {0: "rows"}, pytest.fail)
-    for compiled, known in ((first, None), (second, first.extra)):
+def test_saved_graphs_serve_every_size_with_no_trace_and_no_search(seal, shelf, monkeypatch):
+    first, second = region(shelf), Region(stepped, lambda *_: {0: "rows"}, pytest.fail, shelf)
+    with seal.lifted():
+        first(torch.ones(64))
+        first.cover()
+        monkeypatch.setattr(graphs, "trace", pytest.fail)
+        second(torch.ones(64))
+        second.cover()
+    for size in range(4, 100, 4):
+        assert torch.equal(second(torch.ones(size)), stepped(torch.ones(size)))
+
+
+def test_a_saved_graph_is_dropped_once_the_source_that_it_traced_has_changed(
+    seal, shelf, tmp_path, monkeypatch
+):
+    monkeypatch.syspath_prepend(tmp_path)
+    for factor in (2, 30):
+        (tmp_path / "own_code.py").write_text(f"def scale(x):\n    return x * {factor}\n")
+        monkeypatch.delitem(sys.modules, "own_code", raising=False)
+        importlib.invalidate_caches()
+        compiled = Region(importlib.import_module("own_code").scale, lambda *_: {}, list, shelf)
         with seal.lifted():
-            compiled(torch.ones(64))
-            compiled.cover(known)
-    assert first.extra == second.extra == [{"rows": 4}, {"rows": 8}]
+            assert compiled(torch.ones(2)).tolist() == [factor] * 2
 
 
-def test_threads_that_share_a_function_never_lose_sight_of_its_graphs(seal, no_kernels):
-    compiled = region()
+def test_threads_that_share_a_function_never_lose_sight_of_its_graphs(seal, shelf):
+    compiled = region(shelf)
     with seal.lifted():
         compiled(torch.ones(64))
         compiled.cover()
@@ -147,10 +167,10 @@ def test_a_run_counts_a_compile_after_warmup_and_its_losses_stand(tiny_run, unbr
     surprise = torch.compile(lambda x: x + 1, backend="eager")
     started = []
 
-    def with_surprise(self, samples, features):
+    def with_surprise(self, samples, outputs):
         if started:
             surprise(torch.ones(2))
-        self.replica.learn(samples, features)
+        self.replica.learn(samples, [output.features for output in outputs])
 
     monkeypatch.setattr("asyncdflash.training.optimiser.Shard.learn", with_surprise)
     inject("sum", 6, lambda *_: started.append(True), monkeypatch.setattr)

@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 
-from asyncdflash.compile import internals, toolchain
+from asyncdflash.compile import graphs, internals, toolchain
 from asyncdflash.plan.planner import make_plan
 from asyncdflash.warmup import warmup
 from asyncdflash_cache import Cache
@@ -84,21 +84,34 @@ def test_a_failed_compile_shows_its_cause(run, cli, monkeypatch):
             "the build failed\n" + "a long command\n" * 40 + "ld: cannot find -lcuda"
         )
 
-    monkeypatch.setattr(internals, "inductor", fail)
+    monkeypatch.setattr(graphs, "inductor", fail)
     done = cli("warmup", *run.settings, "--set", "compile.target=false")
     assert (done.status, "cannot find -lcuda" in done.err) == (1, True)
     assert "asyncdflash doctor" in done.err and done.err.count("a long command") < 12
 
 
-def test_a_bundle_that_lacks_a_kernel_is_no_hit_and_is_mended(run, shared_cache, tmp_path, cli):
-    mine = shutil.copytree(
-        shared_cache, tmp_path / "cache", ignore=shutil.ignore_patterns("tokens")
-    )
+def without(run, pattern, shared_cache, tmp_path):
+    """The run, on a copy of its bundle that lacks the first file to match."""
+    mine = shutil.copytree(shared_cache / "bundles", tmp_path / "cache/bundles").parent
     run = run.but({"cache.dir": str(mine)})
     with Cache(mine).open(make_plan(run.config).key_fields()) as entry:
-        min(entry.folder.glob("kernels/*.so")).unlink()
-        entry.publish(internals.worth_keeping(entry.folder))
+        min(entry.folder.glob(pattern)).unlink()
+        with internals.worth_keeping(entry.folder) as files:
+            entry.publish(files)
+    return run
+
+
+@pytest.mark.parametrize("part", ["kernels/*.so", "graphs/mlp-*"])
+def test_a_bundle_that_lacks_a_part_is_no_hit_and_is_mended(run, shared_cache, tmp_path, part):
+    run = without(run, part, shared_cache, tmp_path)
     assert [warmup(run.config).cache for _ in range(2)] == ["miss", "hit"]
+
+
+def test_a_bundle_names_neither_its_builders_scratch_folder_nor_the_target(run, shared_cache):
+    with Cache(shared_cache).open(make_plan(run.config).key_fields()) as entry:
+        content = b"".join(content for content, _ in contents(entry.folder).values())
+    assert b"LlamaDecoderLayer" in content
+    assert b"asyncdflash-scratch" not in content and b"/llama0" not in content
 
 
 class Machine:
@@ -194,7 +207,10 @@ def test_a_quantised_target_runs_eagerly_and_one_line_says_why(tiny_run, tmp_pat
     assert done.err.count("the target runs eagerly: it is quantised") == 1
 
 
-def test_a_target_that_fails_to_compile_runs_eagerly(run, unbroken, monkeypatch, caplog):
+def test_a_target_that_fails_to_compile_runs_eagerly(
+    run, unbroken, monkeypatch, caplog, shared_cache, tmp_path
+):
+    run = without(run, "graphs/target_layer-*", shared_cache, tmp_path)
     mlp = transformers.models.llama.modeling_llama.LlamaMLP
     monkeypatch.setattr(mlp, "forward", torch.compiler.disable(mlp.forward))
     run.train()

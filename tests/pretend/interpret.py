@@ -8,7 +8,9 @@ interpreted, so their CPU twins work on the same memory. It prints each result's
 
 import copy
 import ctypes
+import os
 import sys
+from pathlib import Path
 
 import orjson
 import torch
@@ -21,9 +23,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from asyncdflash.compile import internals
 from asyncdflash.compile.kernels import Regions
+from asyncdflash.compile.seal import Seal
 from asyncdflash.compile.shapes import Shapes
+from asyncdflash.compile.shelf import Shelf
 from asyncdflash.data.batch import Batch
 from asyncdflash.model.drafter.attention import GroupedAttention, Visibility
 from asyncdflash.model.drafter.sparse_attention import SparseAttention
@@ -33,6 +36,8 @@ from tests.targets import tiny_config
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 SHAPES = Shapes(512, 512, sparse=True, vocabulary_tile=2048)
+SEAL = Seal()
+REGIONS = Regions(SHAPES, Shelf(Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]), SEAL))
 
 
 def on_host(tensor):
@@ -97,7 +102,7 @@ def drafter(**changes):
     batches = [[random_sample(300, 20), random_sample(60, 9, seed=1)], [random_sample(40, 5)]]
     width = 32 * len(spec.target_layers)
     features = [[torch.randn(len(one.context), width) for one in batch] for batch in batches]
-    for device, kernels in ((GPU, Regions(SHAPES).kernels), (CPU, None)):
+    for device, kernels in ((GPU, REGIONS.kernels), (CPU, None)):
         replica = replica_for(spec, target.to(device), bool(kernels), kernels, loss="dpace")
         for batch, each in zip(batches, features, strict=True):
             replica.learn(batch, each)
@@ -113,7 +118,7 @@ def target(family):
     compiled, plain = Target(copy.deepcopy(model).to(GPU), [0, 2]), Target(model, [0, 2])
     assert not compiled.why_unpacked
     compiled.sparse = True
-    Regions(SHAPES).compile_layers(compiled.layers)
+    REGIONS.compile_layers(compiled.layers)
     return [dict(enumerate(one.features(rows, SHAPES.pad))) for one in (compiled, plain)]
 
 
@@ -125,7 +130,7 @@ def half_attention():
     shapes = [(rows, 2), (rows, 1), (rows, 1), (tokens, 1), (tokens, 1), (slots, 2)]
     *inputs, upstream = (torch.randn(*shape, 128).half() for shape in shapes)
     for attention, kind in (
-        (SparseAttention(seen, GPU, Regions(SHAPES).kernels.flex), (GPU, torch.float16)),
+        (SparseAttention(seen, GPU, REGIONS.kernels.flex), (GPU, torch.float16)),
         (GroupedAttention(seen, CPU), (CPU, torch.float32)),
     ):
         tensors = [x.to(*kind).requires_grad_() for x in inputs]
@@ -168,7 +173,7 @@ def prepare_interpreter():
 if __name__ == "__main__":
     launched = prepare_interpreter()
     torch.manual_seed(0)
-    with internals.settings(), sdpa_kernel(SDPBackend.MATH), CpuTwins():
+    with SEAL.lifted(), sdpa_kernel(SDPBackend.MATH), CpuTwins():
         found, expected = CASES[sys.argv[1]]()
         errors = {
             str(name): ((found[name].cpu() - one).norm() / one.norm()).item()

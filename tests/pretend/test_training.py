@@ -1,10 +1,13 @@
-"""The real commands on two pretend H100s, with the hub switched off."""
+"""The real commands on pretend H100s, with the hub switched off."""
 
+import gzip
 import re
+import shutil
 import subprocess
 import sys
 from collections import Counter
 
+import orjson
 import pytest
 
 from tests.pretend.hollow import save_hollow
@@ -22,11 +25,36 @@ def target(tmp_path_factory):
     return save_hollow(tiny_config("qwen3", **SIZES), tmp_path_factory.mktemp("target"))
 
 
+def on_machine(home, *arguments, **machine):
+    """Run a command with its own home, cache and temporary folders. Returns its JSON."""
+    home.mkdir(exist_ok=True)
+    places = {"HOME": home, "TMPDIR": home, "ASYNCDFLASH_CACHE_DIR": home / "cache"}
+    command = [sys.executable, "-m", "asyncdflash_cli", *map(str, arguments), "--json"]
+    done = subprocess.run(command, env=environment(**places, **machine), capture_output=True)
+    assert done.returncode == 0, done.stderr[-4000:].decode()
+    return orjson.loads(done.stdout)
+
+
+@pytest.fixture(scope="module")
+def store(target, tmp_path_factory):
+    """A store with a bundle built on one card, by a machine whose folders are now unusable."""
+    folder = tmp_path_factory.mktemp("store")
+    home, log = folder / "builder", folder / "log"
+    assert on_machine(home, "warmup", "--target", target, FAKE_LOG=log)["cache"] == "miss"
+    assert events_in(log)[0, "timing"] > 0
+    on_machine(home, "cache", "keygen", folder / "team")
+    on_machine(home, "cache", "push", folder / "bundles", "--sign", folder / "team.key")
+    shutil.rmtree(home)
+    home.touch()
+    return folder
+
+
 @pytest.fixture
-def run(target, tmp_path):
+def run(target, store, tmp_path):
     run = Run(target, ROOT / "configs/quickstart/answers.jsonl", tmp_path / "run")
     # No row of a hollow embedding is better than another, so the mask token has to be named.
     run.values = {"drafter.mask_token_id": 3, "data.holdout": 2, "train.steps": STEPS}
+    run.values |= {"cache.remote": str(store / "bundles"), "cache.trust": str(store / "team.pub")}
     return run
 
 
@@ -36,17 +64,43 @@ def events_in(log):
     return Counter((int(card), event) for _, card, _, event in lines)
 
 
-def assert_sound(run, log):
+def assert_sound(run, log, cards=2):
     events = events_in(log)
     assert (run.summary["status"], run.steps) == ("finished", list(range(1, STEPS + 1)))
-    assert run.summary["cache"] in ("hit", "miss")
+    assert run.summary["cache"] == "hit"
     assert run.summary["compiles_after_warmup"] == 0
     assert run.events("holdout") and (run.out / "drafter/model.safetensors").is_file()
-    assert events[0, "module loaded"] and events[1, "module loaded"]
+    assert all(events[card, "module loaded"] for card in range(cards))
+    assert not [event for _, event in events if event == "timing"]
     assert not [event for _, event in events if "ERROR" in event or "default stream" in event]
     # Flex attention spills 8 bytes with Triton 3.6, and hundreds with Inductor's own tile sizes.
     spills = [re.fullmatch(r"triton_tem_\w+ spills (\d+) bytes", event) for _, event in events]
     assert max([int(spill[1]) for spill in spills if spill], default=0) <= 32
+
+
+def test_a_bundle_from_one_card_serves_one_and_then_four_in_another_home(run, store, tmp_path):
+    home = tmp_path / "home"
+    on_machine(home, "cache", "pull", store / "bundles", "--trust", store / "team.pub")
+    (bundle,) = home.glob("cache/bundles/*.bundle")
+    assert b"/builder" not in gzip.decompress(bundle.read_bytes().split(b"\n", 3)[3])
+    changes = {"cache.remote": None, "cache.require": True, "workers.processes": 1}
+    for cards in (1, 4):
+        there, log = run.but(changes, tmp_path / f"on-{cards}"), tmp_path / f"log-{cards}"
+        # Any attempt to build a kernel or its launcher would fail.
+        on_machine(home, *there.arguments, cards=cards, FAKE_LOG=log, CC="false", CXX="false")
+        assert_sound(there, log, cards)
+
+
+@pytest.mark.slow
+def test_a_bundle_from_the_second_card_serves_the_first(target, tmp_path):
+    def warm_up(card, log):
+        settings = ["--set", f"workers.drafters=cuda:{card}", "--set", "data.max_length=512"]
+        return on_machine(tmp_path, "warmup", "--target", target, *settings, cards=2, FAKE_LOG=log)
+
+    log = tmp_path / "log"
+    assert [warm_up(1, tmp_path / "first")["cache"], warm_up(0, log)["cache"]] == ["miss", "hit"]
+    events = events_in(log)
+    assert events[0, "module loaded"] and not events[0, "timing"] and not events[1, "context made"]
 
 
 def test_one_process_trains_on_both_cards_with_few_launches_and_waits(run, tmp_path):

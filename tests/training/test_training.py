@@ -7,7 +7,6 @@ import orjson
 import pytest
 import torch
 from dflash.model import dflash_generate
-from torch._dynamo.utils import counters
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from asyncdflash.config import TargetConfig
@@ -29,19 +28,23 @@ def workers(targets, drafters):
 
 
 def train_counting_compiles(run):
-    """Returns how many frames dynamo converted after warmup, by torch's own counter."""
-    warm_up, marks = Assembly.warm_up, []
+    """Returns how many traces dynamo began after warmup, counted where every trace starts."""
+    warm_up = Assembly.warm_up
 
     async def marked(self):
         outcome = await warm_up(self)
-        marks.append(counters["frames"]["total"] + counters["stats"]["unique_graphs"])
+        assert self.compiler.graphs > 0
+        traces.reset_mock()
         return outcome
 
-    with mock.patch.object(Assembly, "warm_up", marked):
+    frames = torch._dynamo.convert_frame
+    with (
+        mock.patch.object(Assembly, "warm_up", marked),
+        mock.patch.object(frames, "compile_frame", wraps=frames.compile_frame) as traces,
+    ):
         run.train()
     assert run.summary["compiles_after_warmup"] == 0
-    assert marks[0] > 0
-    return counters["frames"]["total"] + counters["stats"]["unique_graphs"] - marks[0]
+    return traces.call_count
 
 
 PAPER = {"drafter.kind": "dflash", "train.loss": "decay", "train.vocabulary": "full"}

@@ -10,16 +10,17 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncdflash.compile import internals
 from asyncdflash.compile.kernels import Regions
 from asyncdflash.compile.seal import Seal
 from asyncdflash.compile.shapes import Shapes
+from asyncdflash.compile.shelf import Shelf
 from asyncdflash.data.batch import Batch
 from asyncdflash.model.drafter.attention import GroupedAttention, Visibility
 from asyncdflash.model.drafter.layers import Kernels
 from asyncdflash.model.drafter.sparse_attention import TILE, SparseAttention, sparse_mask
 from asyncdflash.model.target import packing
 from asyncdflash.model.target.features import Target
+from tests.compile.tracing import without_kernels
 from tests.model.drafter.parts import random_sample, replica_for
 from tests.model.drafter.test_drafter import build
 from tests.model.target.test_target import conversations
@@ -77,12 +78,12 @@ def test_the_tile_lists_agree_with_a_dense_mask(sizes, block_size, window):
 
 
 @pytest.mark.parametrize("case", ["plain", "sliding", "yarn", "dflash2"])
-def test_loss_and_gradients_equal_the_cpu_path_at_changing_shapes(case, monkeypatch):
+def test_loss_and_gradients_equal_the_cpu_path_at_changing_shapes(case, monkeypatch, tmp_path):
     monkeypatch.setattr(flex_module, "_validate_device", lambda *_: None)
-    monkeypatch.setattr(internals, "inductor", torch._dynamo.lookup_backend("aot_eager"))
-    torch.compiler.reset()
+    without_kernels(monkeypatch)
     target, spec = build(case)
-    regions, seal = Regions(SHAPES), Seal()
+    seal = Seal()
+    regions = Regions(SHAPES, Shelf(tmp_path, seal))
     kernels = Kernels(flex=regions.kernels.flex, whole_layer=regions.kernels.whole_layer)
     sparse = replica_for(spec, target, True, kernels, checkpointing=True)
     grouped = replica_for(spec, target)
@@ -102,7 +103,8 @@ def test_loss_and_gradients_equal_the_cpu_path_at_changing_shapes(case, monkeypa
 
     # A DFlash's layers at each end are in pieces, and all others are compiled whole.
     expected = {"yarn": (1, 1), "dflash2": (0, 1)}.get(case, (1, 0))
-    assert (kernels.flex.graphs, kernels.whole_layer.graphs) == expected
+    saved = [path.name.split("-")[0] for path in tmp_path.glob("graphs/*")]
+    assert (saved.count("attend_to_context"), saved.count("whole_layer")) == expected
     assert sparse.loss.item() == pytest.approx(grouped.loss.item(), rel=1e-5)
     for name, expected in grouped.gradients.items():
         assert (sparse.gradients[name] - expected).norm() < 1e-4 * expected.norm(), name
@@ -133,20 +135,20 @@ def test_the_targets_mask_lets_a_token_see_its_own_conversation_alone(lengths, o
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
-def test_a_target_with_flex_attention_gives_its_own_hidden_states(family, monkeypatch):
-    monkeypatch.setattr(internals, "inductor", torch._dynamo.lookup_backend("eager"))
-    torch.compiler.reset()
+def test_a_target_with_flex_attention_gives_its_own_hidden_states(family, monkeypatch, tmp_path):
+    without_kernels(monkeypatch, "eager")
     model = transformers.AutoModelForCausalLM.from_config(tiny_config(family))
     rows = conversations()
     plain = copy.deepcopy(model).eval().requires_grad_(False)  # transformers leaves hooks on it
     expected = [features_of(plain, one, [0, 2]) for one in rows]
-    target, regions = Target(model, [0, 2]), Regions(SHAPES)
-    regions.compile_layers(target.layers)
+    target, seal = Target(model, [0, 2]), Seal()
+    shelf = Shelf(tmp_path, seal)
+    Regions(SHAPES, shelf).compile_layers(target.layers)
     target.sparse = True
-    with internals.settings():
+    with seal.lifted():
         found = target.features(rows, SHAPES.pad)
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-3)
-    assert regions.graphs == {"qwen3": 1, "gemma3_text": 2}[family]  # one for each kind of layer
+    assert shelf.compiled == {"qwen3": 1, "gemma3_text": 2}[family]  # one for each kind of layer
 
 
 @pytest.mark.slow
