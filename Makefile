@@ -11,13 +11,18 @@ TORCH_TESTS := tests/compile/test_flags.py tests/compile/test_seal.py tests/mode
 
 setup: .venv/.installed
 
-.venv/.installed: pyproject.toml constraints.txt
+# Python compiles the few modules that it imports, which is much quicker than pip compiling them all.
+.venv/.runnable: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable .
+	touch $@
+
+.venv/.installed: .venv/.runnable
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/pip install --quiet $(JUDGE)
 	touch $@
 
-quickstart: setup
+quickstart: .venv/.runnable
 	$(BIN)/asyncdflash train configs/quickstart.toml --out runs/quickstart
 
 # A waiting thread of torch's must sleep, not spin, or it takes the other test process's core.

@@ -21,7 +21,9 @@ from unittest import mock
 
 import torch
 from torch._dynamo.aot_compile import AOTCompiledFunction as Graph
+from torch._dynamo.aot_compile import aot_compile_fullgraph
 from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
+from torch._dynamo.hooks import Hooks
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -37,8 +39,7 @@ def trace(function: Callable[..., Any], arguments: Any, options: Any) -> Graph:
     """Compile the function for calls like this one."""
     with _devices_by_role(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The .grad attribute")  # Saving the guards reads it.
-        compiled: Any = torch.compile(function, backend=lambda *it: inductor(*it), fullgraph=True)
-        return compiled.aot_compile((arguments, options))
+        return aot_compile_fullgraph(function, (arguments, options), Hooks(), inductor)
 
 
 def inductor(graph: Any, inputs: Any) -> Any:

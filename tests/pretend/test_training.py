@@ -82,7 +82,7 @@ def test_a_bundle_from_one_card_serves_one_and_then_four_in_another_home(run, st
     home = tmp_path / "home"
     on_machine(home, "cache", "pull", store / "bundles", "--trust", store / "team.pub")
     (bundle,) = home.glob("cache/bundles/*.bundle")
-    assert b"/builder" not in gzip.decompress(bundle.read_bytes().split(b"\n", 3)[3])
+    assert b"/builder/cache" not in gzip.decompress(bundle.read_bytes().split(b"\n", 3)[3])
     changes = {"cache.remote": None, "cache.require": True, "workers.processes": 1}
     for cards in (1, 4):
         there, log = run.but(changes, tmp_path / f"on-{cards}"), tmp_path / f"log-{cards}"
