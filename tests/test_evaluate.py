@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from asyncdflash.evaluate import Evaluation
+from asyncdflash.model.drafter.dflash import DFlash
 from asyncdflash.model.drafter.folder import save_drafter
 from asyncdflash.model.drafter.initial import initial_weights
 from asyncdflash.model.drafter.spec import DrafterSpec
@@ -31,6 +32,7 @@ SPEC = DrafterSpec(
     logit_cap=None,
     windows=(None,),
     mask_token_id=3,
+    kind=DFlash(),
 )
 
 

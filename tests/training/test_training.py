@@ -138,7 +138,7 @@ def test_an_overfitted_answer_is_accepted_in_whole_blocks_by_the_authors_decoder
     target, tokenizer = load_model(named, torch.device("cpu")), load_tokenizer(named)
     prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Go on."}] * 2)
     # The one prompt is both trained on and held out, so that the replay has whole blocks too.
-    monkeypatch.setattr("asyncdflash.training.dataset._by_prompt", _last_rows)
+    monkeypatch.setattr("asyncdflash.training.dataset._by_prompt", lambda *it: _last_rows(*it[:2]))
     changes = {
         "drafter.kind": kind,
         "train.steps": 250,
