@@ -5,7 +5,7 @@ JUDGE := --no-deps dflash==0.1.0
 TORCH_VERSIONS := 2.11.0 2.13.0 2.14.1
 # The oldest torch is tested with the oldest transformers.
 TRANSFORMERS = $(if $(filter 2.11.%,$*),'transformers==5.17.*')
-TORCH_TESTS := tests/compile/test_flags.py tests/compile/test_seal.py tests/model
+TORCH_TESTS := tests/compile/test_flags.py tests/compile/test_seal.py tests/compile/test_warmup.py tests/model
 
 .PHONY: setup quickstart test test-slow test-gpu test-pretend test-torch card lint picture answers peers servers
 

@@ -29,7 +29,7 @@ class Warmed:
 
 
 def warmup(config: Config) -> Warmed:
-    """Compile and store the bundle. With several processes, it is the first one's."""
+    """Compile and store the bundle. Where `train` starts several processes, it serves them all."""
     started = time.monotonic()
     if not config.compile.enabled:
         raise InputError("compile.enabled is false, so there is nothing to warm up")

@@ -230,8 +230,7 @@ def processes_started_here() -> int | None:
 def claim_gpus() -> None:
     """Give each of torchrun's processes its share of the machine's GPUs, numbered from cuda:0.
 
-    Device indices are part of what is compiled, so this lets them all use one bundle. It must come
-    before CUDA starts, which reads CUDA_VISIBLE_DEVICES only once.
+    It must come before CUDA starts, which reads CUDA_VISIBLE_DEVICES only once.
     """
     processes = processes_started_here() or 1
     if processes == 1 or not (names := visible_names()):

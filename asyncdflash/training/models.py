@@ -18,6 +18,7 @@ from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.pretrained import load_model
 from asyncdflash.plan.recipe import mask_token_candidates
 from asyncdflash.run.checkpoint import FEATURE_SCALE
+from asyncdflash.runtime.devices import limit_threads
 from asyncdflash.runtime.orchestrator import Orchestrator
 from asyncdflash.training import holdout
 from asyncdflash.training.assembly import Assembly
@@ -27,7 +28,7 @@ _SCALE_CONVERSATIONS = 4
 
 
 async def load_targets(assembly: Assembly, start: Start) -> holdout.HeldOut:
-    """Put the target on its workers. The leader's answers the held-out prompts on the way."""
+    """Put the target on its workers. In the leader, it also answers the held-out prompts."""
     config, recipe, held_out = start.plan.config, start.plan.recipe, holdout.HeldOut()
     ours = config.data.regenerate and not config.generate.endpoint
 
@@ -35,9 +36,11 @@ async def load_targets(assembly: Assembly, start: Start) -> holdout.HeldOut:
         nonlocal held_out
         model = load_model(config.target, place, depth=max(recipe.drafter.target_layers) + 1)
         if assembly.cluster.leads:  # It answers now, while it still has all its layers.
+            limit_threads(start.plan.cores)  # No other worker is running.
             held_out = holdout.answered(
                 start.dataset, model, start.tokenizer, recipe.max_length, start.run.holdout, ours
             )
+            limit_threads(start.plan.threads)
         return model
 
     await assembly.add_targets(load)
