@@ -19,7 +19,7 @@ from asyncdflash.base.errors import RunError
 from asyncdflash.config import GenerateConfig
 from asyncdflash.decoding.kv_cache import KVCache
 from asyncdflash.decoding.lookup import agreement
-from asyncdflash.decoding.sampling import choose
+from asyncdflash.decoding.sampling import choose, penalised, tally
 from asyncdflash.model.target.features import Tap
 from asyncdflash.runtime.devices import is_out_of_memory
 
@@ -46,6 +46,9 @@ class _Continuation:
     rng: Random
     answer: list[int] = field(default_factory=list)
     features: list[torch.Tensor] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.seen = tally(self.prompt)
 
     def token(self, position: int) -> int:
         """Return the token to feed at `position`: the prompt's, or else the last one chosen."""
@@ -144,10 +147,14 @@ def _decode(
     logits = prefill(rows, shortest)
     while True:
         writing = [i for i, row in enumerate(rows) if len(row.prompt) <= cache.length]
-        tokens = choose(logits[writing], options, [rows[i].rng for i in writing])
+        if len(writing) < len(rows):  # The host waits for the device to take the indices.
+            logits = logits[writing]
+        logits = penalised(logits, [rows[i].seen for i in writing], options)
+        tokens = choose(logits, options, [rows[i].rng for i in writing])
         ended = []
         for i, token in zip(writing, tokens, strict=True):
             rows[i].answer.append(token)
+            rows[i].seen[token] += 1
             if token in stop or len(rows[i].answer) == options.max_new_tokens:
                 ended.append(i)
         on_step(len(writing))

@@ -1,5 +1,6 @@
 """The KV cache holds what a target has read while it decodes, and runs its forward passes."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -52,7 +53,20 @@ class KVCache:
 
     def select(self, rows: list[int]) -> None:
         """Keep these rows, in this order. A row may be repeated."""
-        self.inner.reorder_cache(torch.tensor(rows))
+        # Copying indices to a GPU makes the host wait, so all its layers share one copy.
+        gaps = [index for index, row in enumerate(rows) if index != row]
+        lists = rows, gaps, [rows[index] for index in gaps]
+
+        @functools.cache
+        def on(device: torch.device) -> list[Tensor]:
+            together = torch.tensor([index for one in lists for index in one], device=device)
+            return list(together.split([len(one) for one in lists]))
+
+        for layer in self.inner.layers:
+            if not isinstance(layer, InPlaceLayer):
+                layer.reorder_cache(on(self.device)[0])
+            elif layer.is_initialized:
+                layer.select(*on(layer.keys.device))
 
 
 class InPlaceLayer(DynamicLayer):  # type: ignore[misc]
@@ -100,16 +114,15 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[misc]
         self._end -= abs(tokens_to_remove)
         self._length -= abs(tokens_to_remove)
 
-    def reorder_cache(self, rows: Tensor) -> None:
-        """Keep these rows, in this order. Unless the batch grows, only moved rows are copied."""
-        moved = (rows != torch.arange(len(rows))).nonzero()[:, 0]
+    def select(self, rows: Tensor, gaps: Tensor, moved: Tensor) -> None:
+        """Keep these rows. Unless the batch grows, only the `moved` are copied, to the `gaps`."""
         for index, store in enumerate(self._stores):
             if len(rows) > len(store):
                 self._stores[index] = store.new_empty(len(rows), *store.shape[1:])
-                used = store[:, :, : self._end].index_select(0, rows.to(store.device))
+                used = store[:, :, : self._end].index_select(0, rows)
                 self._stores[index][:, :, : self._end] = used
             else:
-                store[moved, :, : self._end] = store[rows[moved], :, : self._end]
+                store[gaps, :, : self._end] = store[moved, :, : self._end]
                 self._stores[index] = store[: len(rows)]
 
     def _visible(self) -> int:

@@ -29,7 +29,7 @@ def speculate(
     model: Any, draft: Draft, prompt: list[int], stop: list[int], options: GenerateConfig, seed: int
 ) -> Decoded:
     """Decode one prompt speculatively. `draft` must have no context yet."""
-    rng, verifier = Random(seed), Verifier(model)
+    rng, verifier = Random(seed), Verifier(model, options)
     rounds = []
     with closing(Tap(model, draft.spec.target_layers)) as tap:
         tokens = choose(verifier.read(prompt), options, [rng])

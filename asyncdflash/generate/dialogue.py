@@ -3,12 +3,25 @@
 import hashlib
 from collections import deque
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-from asyncdflash.data.read.conversation import Conversation, Message
+import orjson
 
-# Replies by the key of their request. `None` means that the prompt cannot be answered.
-Replies = dict[str, Message | None]
+from asyncdflash.data.read.conversation import Conversation, Message
+from asyncdflash.data.read.written import without_ids
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A failure stands for the reply that an engine could not get. A later run asks again."""
+
+    reason: str
+    refused: bool = False  # whether the server blamed the request, and not itself
+
+
+# Replies by the key of their request. `None` means that the prompt can never be answered.
+Replies = dict[str, Message | Failure | None]
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,12 @@ class Request:
         """Return the name of the dialogue that made this request."""
         return self.key.rpartition(".")[0]
 
+    @cached_property
+    def digest(self) -> str:
+        """Return a hash of what is asked, wherever in the data it stands."""
+        asked = [self.messages or self.key, self.tools, self.options]
+        return hashlib.sha256(orjson.dumps(asked)).hexdigest()[:24]
+
     def seed(self, base: int) -> int:
         """Derive this request's seed from the run's. It has 31 bits, which every server accepts."""
         return int.from_bytes(hashlib.sha256(f"{base}/{self.key}".encode()).digest()[:4]) >> 1
@@ -43,6 +62,7 @@ class Dialogue:
         self.name, self.conversation = name, conversation
         self.messages: list[Message] = []
         self.events: list[str] = []  # what to count: "answers", "copied" or a key of `job.NOTES`
+        self.failure: Failure | None = None
         self._pending: deque[Message | None] = deque()  # `None` is a turn for the target to write
         given = conversation.messages
         if conversation.verbatim or not (regenerate or conversation.unanswered):
@@ -67,11 +87,19 @@ class Dialogue:
         """Make the request for the next turn that the target must write."""
         key = f"{self.name}.{len(self.messages)}"
         asking, last = self.conversation, len(self._pending) == 1
-        return Request(key, asking.source, [*self.messages], asking.tools, last, asking.options)
+        messages = [*map(without_ids, self.messages)]
+        return Request(key, asking.source, messages, asking.tools, last, asking.options)
 
-    def accept(self, reply: Message | None) -> None:
-        """Add the reply to the last request. `None` ends the conversation at its last answer."""
+    def accept(self, reply: Message | Failure | None) -> None:
+        """Add the reply to the last request.
+
+        `None` ends the conversation at its last answer, and a failure leaves all of it out.
+        """
         self._pending.popleft()
+        if isinstance(reply, Failure):
+            self._pending.clear()
+            self.messages, self.events, self.failure = [], ["failed"], reply
+            return
         if reply is None:
             self._pending.clear()
             while self.messages and self.messages[-1]["role"] != "assistant":

@@ -6,7 +6,9 @@ from random import Random
 
 from asyncdflash.config import GenerateConfig
 from asyncdflash.data.read.conversation import Message
-from asyncdflash.generate.dialogue import Request
+from asyncdflash.data.read.thoughts import reasoning_end
+from asyncdflash.generate.defaults import OFF
+from asyncdflash.generate.dialogue import Failure, Request
 
 MAX_PROMPT_TOKENS = 256
 TRIES_PER_PROMPT = 20
@@ -33,7 +35,7 @@ def sampling_for(request: Request, options: GenerateConfig) -> GenerateConfig:
 
     Prompts are always sampled, since greedy decoding would give only one.
     """
-    changes = {"temperature": 1.0, "top_p": 0.95, "top_k": 0, "max_new_tokens": MAX_PROMPT_TOKENS}
+    changes = OFF | {"temperature": 1.0, "top_p": 0.95, "max_new_tokens": MAX_PROMPT_TOKENS}
     return options if request.messages else options.model_copy(update=changes)
 
 
@@ -54,12 +56,15 @@ class Seen:
     def __init__(self, prompts: Iterable[str]) -> None:
         self._hashes = {_hash(prompt) for prompt in prompts} | {_hash("")}
 
-    def admit(self, reply: Message | None) -> str | None:
-        """Add the reply's text and return it, or return `None` if it is cut off or a repeat."""
-        if reply is None or "finish_reason" in reply or _hash(reply["content"]) in self._hashes:
+    def admit(self, reply: Message | Failure | None) -> str | None:
+        """Add the reply's text, less any reasoning, and return it, unless it is cut or a repeat."""
+        if not isinstance(reply, dict) or "finish_reason" in reply:
             return None
-        self._hashes.add(_hash(reply["content"]))
-        return reply["content"].strip()
+        text = reply["content"][reasoning_end(reply) :].strip()
+        if _hash(text) in self._hashes:
+            return None
+        self._hashes.add(_hash(text))
+        return text
 
 
 def _hash(prompt: str) -> int:

@@ -1,12 +1,16 @@
-"""A prompt is a conversation as the tokens that the target continues."""
+"""The engines that run the target here give it a prompt as tokens, and get tokens back."""
 
 from functools import cached_property
 
 from asyncdflash.base.errors import InputError
-from asyncdflash.config import Config
+from asyncdflash.config import Config, GenerateConfig
 from asyncdflash.data.chat.dialect import Dialect
 from asyncdflash.data.chat.template import ChatTemplate
+from asyncdflash.data.read.conversation import Message
+from asyncdflash.data.read.written import with_ids
 from asyncdflash.data.store.tokenise import default_max_length
+from asyncdflash.decoding.stops import stop_tokens
+from asyncdflash.generate.defaults import generation_config, with_defaults
 from asyncdflash.generate.dialogue import Request
 from asyncdflash.generate.markers import Markers
 from asyncdflash.model.target.pretrained import load_model_config, load_tokenizer
@@ -14,7 +18,7 @@ from asyncdflash.model.target.spec import TargetSpec
 
 
 class Prompter:
-    """A prompter tokenises requests, and rejects those that leave no room for an answer."""
+    """A prompter turns requests into tokens, and the tokens that follow them into answers."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -31,6 +35,29 @@ class Prompter:
         self.tokenizer = load_tokenizer(config.target)
         self.template = ChatTemplate(self.tokenizer, config.data.thinking)
         self._dialect = Dialect(self.tokenizer, config.data.thinking)
+
+    @cached_property
+    def sampling(self) -> GenerateConfig:
+        """Return the `generate.*` settings, with the unset ones as a server would fill them."""
+        return with_defaults(self.config.generate, generation_config(self.config.target) or {})
+
+    @cached_property
+    def stop(self) -> list[int]:
+        """Return the tokens that end an answer."""
+        generation = generation_config(self.config.target) or {}
+        return stop_tokens(generation.get("eos_token_id"), self.tokenizer)
+
+    def answer(self, request: Request, ids: list[int]) -> Message:
+        """Make the assistant's turn from the tokens that the target wrote."""
+        cut = ids[-1] not in self.stop
+        # Special tokens stay: they mark reasoning and tool calls.
+        text = self.tokenizer.decode(ids if cut else ids[:-1], clean_up_tokenization_spaces=False)
+        if cut:
+            text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # half a character
+        markers = self.markers_for(request)
+        fields = markers.split(text, cut) if request.messages else {"content": text}
+        message = {"role": "assistant", **fields, **({"finish_reason": "length"} if cut else {})}
+        return with_ids(message, ids, self.config.data.thinking, self.template.vocabulary.name)
 
     @cached_property
     def markers(self) -> Markers:

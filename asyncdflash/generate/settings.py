@@ -15,6 +15,7 @@ from asyncdflash.data.read.first_release import with_first_defaults
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.read.sources import find_sources
 from asyncdflash.data.store.tokenise import content_key
+from asyncdflash.generate.defaults import OFF
 
 _MODEL_FILES = ("*config.json", "tokenizer*", "chat_template*", "*.safetensors", "*.bin")
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 16
@@ -23,11 +24,11 @@ _SAMPLES, _SAMPLE_BYTES = 64, 1 << 16
 def settings_of(config: Config) -> dict[str, Any]:
     """Return all that decides the answers, by config key.
 
-    Paths, devices, batch size, concurrency and the server's address are left out: they may change.
+    Paths, devices, the engine, its batches and the server's address are left out: they may change.
     """
     data, options = config.data, config.generate
     learned = data.model_dump(exclude={"paths", "holdout", "weights"})
-    sampled = options.model_dump(include={"max_new_tokens", "temperature", "top_p", "top_k"})
+    sampled = options.model_dump(include={"max_new_tokens", "temperature", *OFF})
     served = (options.endpoint_model or config.target.model) if options.endpoint else None
     return {
         "seed": config.seed,

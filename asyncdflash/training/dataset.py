@@ -22,7 +22,7 @@ from asyncdflash.data.store.resume import as_it_began
 from asyncdflash.data.store.shares import by_source, source_lines
 from asyncdflash.data.store.tokenise import TokenStore, open_data
 from asyncdflash.decoding.batched import Capture
-from asyncdflash.generate.job import generate
+from asyncdflash.generate.job import generate_together
 from asyncdflash.plan.planner import Plan
 from asyncdflash.plan.recipe import Recipe
 from asyncdflash.runtime.cluster import Cluster
@@ -64,9 +64,11 @@ def prepare_dataset(
     capture: Capture | None = None,
     by_prompt: bool = True,
     began_with: str | None = None,
+    trained: bool = False,
 ) -> Dataset:
-    """Read the plan's data. If the target must answer it, the leader writes that to `answers`.
+    """Read the plan's data. If the target must answer it, that is written to `answers`.
 
+    Once a run has `trained` on its answers, they stay as they are, with any failed rows left out.
     A run of format 1 does not hold out `by_prompt`, and may give the digest that it `began_with`.
     """
     config = plan.config
@@ -82,7 +84,8 @@ def prepare_dataset(
             "no data: pass --data PATH, or have the target make up its own prompts with "
             "--set data.invent=1000"
         )
-    template = ChatTemplate(tokenizer, data.thinking, today)
+    size = plan.costs.target.vocab_size
+    template = ChatTemplate(tokenizer, data.thinking, today, vocab_size=size, first=not by_prompt)
     opened = partial(open_data, template=template, folder=folder)
     if began_with:
         opened = partial(as_it_began, began_with, template=template, folder=folder)
@@ -92,9 +95,7 @@ def prepare_dataset(
         cluster.agree({"data.paths: prompts with no answer": store.counts.prompts_only})
     apart = len(data.entries) > 1
     if store is None or store.counts.prompts_only:
-        with cluster.together():
-            if cluster.leads:
-                generate(config, answers, capture, for_run=True)
+        generate_together(cluster, config, answers, capture, for_run=True, fixed=trained)
         cluster.share_file(answers)
         answered = DataConfig(
             paths=[str(answers)],

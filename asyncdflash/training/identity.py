@@ -58,6 +58,7 @@ def of_process(plan: Plan, settings: Mapping[str, Any]) -> dict[str, Any]:
         "data": {"paths", "weights"},
         "drafter": {"init"},
         "compile": {"target"},
+        "generate": {"python"},
     }
     local |= {"train": {"micro_tokens", "checkpoint_activations", "timeline", "features_dir"}}
     shared = plan.config.model_dump(

@@ -8,7 +8,7 @@ from typing import Any
 from asyncdflash.base.errors import InputError
 from asyncdflash.base.files import expanded
 from asyncdflash.config import Config
-from asyncdflash.generate.journal import begun_by_first_release
+from asyncdflash.generate.output import begun_by_first_release
 from asyncdflash.model.drafter.folder import Saved
 from asyncdflash.run.checkpoint import Record
 from asyncdflash.run.folder import FORMAT, RunFolder, Summary

@@ -86,7 +86,7 @@ def starting(config: Config, out: Path, cluster: Cluster) -> Iterator[Start]:
         def prepare(by_prompt: bool, digest: str | None) -> tuple[Dataset, dict[str, Any]]:
             wanted = capture if plan.recipe.keep_features_gb else None
             parts = plan, tokenizer, run.answers, began, cluster, wanted
-            dataset = prepare_dataset(*parts, by_prompt, digest)
+            dataset = prepare_dataset(*parts, by_prompt, digest, earlier.binding)
             with cluster.together():
                 return dataset, identity.of_inputs(sampled(), checksum(), dataset)
 

@@ -37,9 +37,14 @@ def command(
     if not config.data.regenerate:
         raise InputError("generate always rewrites the answers; drop data.regenerate=false")
 
-    from asyncdflash.generate.job import generate
+    from asyncdflash.generate.job import generate_together
+    from asyncdflash.runtime.cluster import claim_gpus, joined
 
-    result = generate(config, out)
+    claim_gpus()
+    with joined() as cluster:
+        result = generate_together(cluster, config, out)
+    if not result:  # Under torchrun, only the process that wrote the file reports.
+        return
     invented = f", {result.invented:,} of them made up by the target" if result.invented else ""
     text = (
         f"{result.out} holds {result.conversations:,} conversations{invented}, "

@@ -1,16 +1,16 @@
-import email.utils
+import shutil
 import subprocess
 import sys
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import orjson
 import pytest
+from openai import _base_client
 
 from asyncdflash.generate.engines import openai
-from asyncdflash.generate.engines.openai import retry_after
 from tests.generate.rows import CALL, TOOLS, chat, read_rows, write_rows
+from tests.targets import tiny_tokenizer
 
 KEY = "sk-made-up-for-tests"
 
@@ -48,7 +48,7 @@ class Server(ThreadingHTTPServer):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setattr(openai, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(_base_client, "INITIAL_RETRY_DELAY", 0.001)
     with Server(("127.0.0.1", 0), Handler) as server:
         server.asked, server.answer, server.ending = [], echo, threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
@@ -75,16 +75,10 @@ def answered(count):
     return [chat(f"user: Q{n}", f"assistant: Re: Q{n}") for n in range(count)]
 
 
-def test_every_passing_fault_is_retried(server, cli, tmp_path, monkeypatch):
-    pauses = []
-
-    async def sleep(seconds):
-        pauses.append(seconds)
-
-    monkeypatch.setattr(openai.anyio, "sleep", sleep)
+def test_every_passing_fault_is_retried(server, cli, tmp_path):
     faults = iter(
         [
-            (429, {}, ("Retry-After", "7")),
+            (429, {}, ("Retry-After", "0.01")),
             (500, b"oops"),
             "hang",
             None,
@@ -104,8 +98,7 @@ def test_every_passing_fault_is_retried(server, cli, tmp_path, monkeypatch):
     outcome = cli(*arguments(tmp_path, server.url, questions(1), *settings))
     assert outcome.status == 0 and "HTTP 429" in outcome.err
     assert read_rows(tmp_path / "out.jsonl") == answered(1)
-    assert pauses[0] == 7 and len(pauses) >= 8
-    assert all(0.0005 * 2**n <= pauses[n] <= 0.001 * 2**n for n in range(1, 8))
+    assert len(server.asked) == 9
 
 
 def test_concurrency_is_used_and_bounded(server, cli, tmp_path):
@@ -168,7 +161,8 @@ def test_requests_and_replies_follow_the_api(server, cli, tmp_path):
     path, authorization, body = server.asked[1]
     assert (path, authorization) == ("/v1/chat/completions", f"Bearer {KEY}")
     assert (body["model"], body["max_tokens"], body["temperature"]) == ("served", 9, 0)
-    assert (body["tools"], body["chat_template_kwargs"]) == (TOOLS, {"enable_thinking": True})
+    switches = {"enable_thinking": True, "thinking": True}
+    assert (body["tools"], body["chat_template_kwargs"]) == (TOOLS, switches)
     assert body["messages"][1]["tool_calls"][0]["id"] == body["messages"][2]["tool_call_id"]
     thought = {"role": "assistant", "content": "Tw", "reasoning_content": "Hm"}
     assert body["messages"][3] == thought
@@ -184,7 +178,7 @@ def test_requests_and_replies_follow_the_api(server, cli, tmp_path):
     [
         ((401, {"error": f"bad key {KEY}"}), 2, 1, "OPENAI_API_KEY"),
         ((404, {"error": "no such model"}), 2, 1, "generate.endpoint_model"),
-        ((400, {"error": "odd role"}), 2, 1, "odd role"),
+        ((400, {"error": "odd role"}), 2, 2, "odd role"),
         ((429, {"error": {"code": "insufficient_quota"}}), 2, 1, "quota is spent"),
         ((307, b"", ("Location", "/elsewhere")), 2, 1, "HTTP 307"),
         ((429, b"", ("Retry-After", "86400")), 1, 1, "HTTP 429"),
@@ -215,7 +209,7 @@ def test_credentials_in_the_url_reach_the_server_only(server, cli, tmp_path, mon
     monkeypatch.delenv("OPENAI_API_KEY")
     server.answer = lambda body: echo(body) if len(server.asked) == 1 else (500, {"error": url})
     outcome = cli(*command)
-    assert outcome.status == 1
+    assert outcome.status == 0 and "HTTP 500" in outcome.err
     assert server.asked[0][:2] == ("/v1/chat/completions?key=sesame", "Basic bWU6aHVudGVyMg==")
     left = outcome.err + "".join(p.read_text() for p in tmp_path.rglob("*") if p.is_file())
     assert "Re: Q0" in left and "hunter2" not in left and "sesame" not in left
@@ -230,7 +224,8 @@ def test_made_up_prompts_repeat_neither_each_other_nor_the_data(server, cli, tmp
     def answer(body):
         inventing = body["messages"][0]["content"].startswith("Make up")
         assert body["temperature"] == inventing
-        return completion(f"Q{body['seed'] % 6}") if inventing else echo(body)
+        assert not inventing or body["chat_template_kwargs"]["enable_thinking"] is False
+        return completion(f"<think>Hm</think>Q{body['seed'] % 6}") if inventing else echo(body)
 
     server.answer = answer
     result = cli(*arguments(tmp_path, server.url, questions(2), "data.invent=4"), "--json").json
@@ -238,8 +233,141 @@ def test_made_up_prompts_repeat_neither_each_other_nor_the_data(server, cli, tmp
     assert sorted(read_rows(tmp_path / "out.jsonl"), key=str) == answered(6)
 
 
-def test_retry_after_takes_each_documented_form():
-    assert retry_after({"retry-after-ms": "250", "Retry-After": "1"}) == 0.25
-    later = email.utils.formatdate(time.time() + 300, usegmt=True)
-    assert 200 < retry_after({"Retry-After": later}) <= 300
-    assert [retry_after({"Retry-After": text}) for text in ("soon", "-1", "nan", "a:b")] == [0] * 4
+def failing(body):
+    """A server that always fails on one prompt, and refuses another."""
+    odd = {"Q7": (500, {"error": "cannot parse"}), "Q200": (400, {"error": "odd role"})}
+    return odd.get(body["messages"][0]["content"]) or echo(body)
+
+
+def prompts_asked(server):
+    asked, server.asked = server.asked, []
+    return sorted({body["messages"][-1]["content"] for _, _, body in asked})
+
+
+def test_a_bad_row_costs_one_row_and_is_tried_again(server, cli, tmp_path):
+    server.answer, out = failing, tmp_path / "out.jsonl"
+    command = *arguments(tmp_path, server.url, questions(300)), "--json"
+    good = [row for n, row in enumerate(answered(300)) if n not in (7, 200)]
+    for asked in 300, 2:
+        done = cli(*command)
+        assert (done.status, done.json["answers"], done.json["notes"]) == (0, 298, {"failed": 2})
+        assert [source.rpartition(" ")[2] for source in done.json["failed"]] == ["8", "201"]
+        assert "cannot parse" in done.err and "odd role" in done.err
+        assert (read_rows(out), len(prompts_asked(server))) == (good, asked)
+    server.answer = echo
+    assert cli(*command).json["failed"] == []
+    assert (read_rows(out), prompts_asked(server)) == (answered(300), ["Q200", "Q7"])
+    assert cli(*command).json["answers"] == 300 and not server.asked
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_an_edited_input_keeps_the_answers_to_its_other_rows(server, cli, tmp_path, finished):
+    def answer(body):
+        stops = not finished and body["messages"][0]["content"] == "Q9"
+        return (401, {}) if stops else failing(body)
+
+    server.answer, out = answer, tmp_path / "out.jsonl"
+    one_by_one = "generate.concurrency=1"
+    cli(*arguments(tmp_path, server.url, questions(10), one_by_one))
+    server.answer, server.asked = echo, []
+    for order, new in ([10, 8, 0, 1, 2, 3], ["Q10"]), ([8, 0], []), ([8, 0, 5, 11], ["Q11"]):
+        rows = [questions(12)[n] for n in order]
+        assert cli(*arguments(tmp_path, server.url, rows, one_by_one)).status == 0
+        assert read_rows(out) == [answered(12)[n] for n in order]
+        assert prompts_asked(server) == new
+
+
+def test_copies_of_a_prompt_keep_answers_of_their_own(server, cli, tmp_path):
+    server.answer = lambda body: completion(str(body["seed"]))
+    cli(*arguments(tmp_path, server.url, questions(1) * 3))
+    before = read_rows(tmp_path / "out.jsonl")
+    cli(*arguments(tmp_path, server.url, [{"prompt": "New"}, *questions(1) * 3]))
+    after = read_rows(tmp_path / "out.jsonl")[1:]
+    assert sorted(after, key=str) == sorted(before, key=str) and len({*map(str, after)}) == 3
+
+
+def test_an_edit_of_an_unfinished_file_is_never_replaced(server, cli, tmp_path):
+    server.answer = lambda body: (401, {}) if len(server.asked) > 3 else echo(body)
+    command = arguments(tmp_path, server.url, questions(5), "generate.concurrency=1")
+    assert cli(*command).status == 2
+    out, server.answer = tmp_path / "out.jsonl", echo
+    out.write_bytes(edited := out.read_bytes().replace(b"Re: Q1", b"Mine"))
+    assert "has changed since" in cli(*command).err
+    assert out.read_bytes() == edited
+
+
+def test_a_streak_stops_the_job_only_if_the_server_is_at_fault(server, cli, tmp_path):
+    command = arguments(tmp_path, server.url, questions(100), "generate.concurrency=1")
+    command += ["--set", "generate.retries=0", "--json"]
+    server.answer = lambda body: (503, b"down") if len(server.asked) > 10 else echo(body)
+    done = cli(*command)
+    assert (done.status, len(server.asked)) == (1, 10 + openai.STREAK + 1)
+    bad = {f"Q{n}" for n in range(20, 70)}
+    server.answer = lambda body: (400, {}) if body["messages"][0]["content"] in bad else echo(body)
+    assert cli(*command).json["answers"] == 50
+
+
+def test_a_server_that_has_gone_stops_a_job_but_spoils_no_finished_file(server, cli, tmp_path):
+    server.answer = failing
+    command = arguments(tmp_path, server.url, questions(9), "generate.retries=0")
+    assert cli(*command).status == 0
+    server.shutdown()
+    server.server_close()
+    done = cli(*command, "--json")
+    assert (done.status, done.json["answers"]) == (0, 8) and "cannot reach" in done.err
+    assert cli(*arguments(tmp_path, server.url, questions(10), "generate.retries=0")).status == 1
+
+
+def test_a_run_that_has_trained_keeps_its_answers(server, tiny_run, tmp_path):
+    server.answer = failing
+    data = write_rows(tmp_path / "prompts.jsonl", questions(30))
+    run = tiny_run.but({"data.paths": [str(data)], "generate.endpoint": server.url})
+    run.train()
+    before, server.answer, server.asked = (run.out / "answers.jsonl").read_bytes(), echo, []
+    (run.out / "summary.json").unlink()
+    run.train()
+    assert (run.out / "answers.jsonl").read_bytes() == before and not server.asked
+    assert before.count(b"\n") == 29
+
+
+def test_a_server_with_no_tool_parser_is_asked_to_choose_none(server, cli, tmp_path):
+    refusal = 400, {"error": '"auto" tool choice requires --enable-auto-tool-choice'}
+    server.answer = lambda body: echo(body) if body.get("tool_choice") == "none" else refusal
+    rows = [row | {"tools": TOOLS} for row in questions(3)]
+    done = cli(*arguments(tmp_path, server.url, rows, "generate.concurrency=1"), "--json")
+    assert (done.json["answers"], len(server.asked)) == (3, 4)
+    assert done.err.count("no tool parser") == 1 and server.asked[-1][2]["return_token_ids"]
+
+
+def test_a_strict_server_gets_only_the_standard_fields(server, cli, tmp_path):
+    standard = {"model", "messages", "max_tokens", "temperature", "top_p", "seed"}
+    server.answer = lambda body: echo(body) if body.keys() <= standard else (422, {})
+    done = cli(*arguments(tmp_path, server.url, questions(3), "generate.concurrency=1"), "--json")
+    assert (done.json["answers"], len(server.asked)) == (3, 4)
+    assert done.err.count("refuses the fields") == 1
+
+
+def test_a_server_is_sent_the_targets_sampling_and_stops(server, cli, tiny_target, tmp_path):
+    target = shutil.copytree(tiny_target, tmp_path / "target")
+    values = {"eos_token_id": 3, "repetition_penalty": 1.1, "top_p": 0.8, "temperature": 0.6}
+    (target / "generation_config.json").write_bytes(orjson.dumps(values))
+    command = arguments(tmp_path, server.url, questions(1), "generate.temperature=0.9")
+    done = cli(*command, "--target", target)
+    expected = {"temperature": 0.9, "top_p": 0.8, "top_k": -1, "min_p": 0, "repeat_penalty": 1.1}
+    expected |= {"repetition_penalty": 1.1, "stop_token_ids": [2, 3], "skip_special_tokens": False}
+    assert server.asked[0][2].items() >= expected.items()
+    assert "taking top_p = 0.8, repetition_penalty = 1.1" in " ".join(done.err.split())
+
+
+@pytest.mark.parametrize("name", ["token_ids", "response_token_ids", "__verbose"])
+def test_each_servers_token_ids_are_learned(server, cli, tiny_target, tmp_path, name):
+    ids = [*tiny_tokenizer().encode("a"), 3, 261, *tiny_tokenizer().encode("b"), 2]
+    status, reply = completion("ab")
+    if name == "__verbose":
+        reply[name] = {"tokens": ids}
+    else:
+        reply["choices"][0][name] = ids
+    server.answer = lambda body: (status, reply)
+    assert cli(*arguments(tmp_path, server.url, questions(2)), "--json").json["tokens"] == 10
+    counts = cli("data", tmp_path / "out.jsonl", "--target", tiny_target, "--json").json
+    assert counts["supervised_tokens"] == 10

@@ -11,7 +11,7 @@ from filelock import FileLock
 from asyncdflash.base.errors import InputError, RunError
 from asyncdflash.config import TargetConfig, load_config
 from asyncdflash.data.chat.dialect import Dialect
-from asyncdflash.generate import invention, job
+from asyncdflash.generate import invention, prompts
 from asyncdflash.generate.engines import transformers
 from asyncdflash.generate.invention import Seen
 from asyncdflash.generate.job import generate
@@ -107,9 +107,9 @@ def test_long_prompts_are_counted(run, tmp_path, caplog):
 
 @pytest.mark.parametrize("crash_at", [1, 2, 5])
 def test_a_resumed_run_meets_the_same_batches(run, tmp_path, monkeypatch, crash_at):
-    monkeypatch.setattr(job, "WINDOW", 4)
+    monkeypatch.setattr(transformers, "WINDOW", 4)
     monkeypatch.setattr(invention, "MAX_PROMPT_TOKENS", 6)
-    monkeypatch.setattr(transformers, "stop_tokens", lambda *_: list(range(2, 50)))
+    monkeypatch.setattr(prompts, "stop_tokens", lambda *_: list(range(2, 50)))
     monkeypatch.setattr(
         transformers, "cpu_lanes", lambda _: ["cpu"]
     )  # so that batches have an order
@@ -156,7 +156,7 @@ def test_changed_settings_and_inputs_are_refused_by_name(run, tmp_path):
         "generate.temperature=0.5": "generate.temperature",
         "data.limit=2": "with data.limit",
         f"target.model={save_tiny_target(tmp_path / 'tuned', seed=1)}": "content in target.model",
-        f"data.paths={write_rows(tmp_path / 'b.jsonl', PROMPTS[::-1])}": "content in data.paths",
+        f"data.paths={write_rows(tmp_path / 'b.jsonl', [{'prompt': 'New'}])}": "content in data.paths",
     }
     for setting, cause in changes.items():
         with pytest.raises(InputError, match=cause):
@@ -196,8 +196,8 @@ def test_an_edited_busy_or_newer_output_is_refused(run, tmp_path):
             run()
         assert out.read_bytes() == edited
     state = folder / "state.json"
-    state.write_text(state.read_text().replace('"format": 1', '"format": 2'))
-    with pytest.raises(InputError, match="has format 2; upgrade"):
+    state.write_text(state.read_text().replace('"format": 2', '"format": 3'))
+    with pytest.raises(InputError, match="has format 3; upgrade"):
         run()
 
 

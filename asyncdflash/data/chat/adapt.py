@@ -54,12 +54,13 @@ def _assistant(message: Message, dialect: Dialect, notes: set[Reason]) -> Messag
     """Move an answer's reasoning to where the template looks for it, and parse its calls."""
     message = dict(message)
     content, reasoning = message["content"], message.get("reasoning_content")
+    has_field = dialect.has_reasoning or dialect.around_reasoning
     if reasoning_end(message):
-        if dialect.has_reasoning:
+        if has_field:
             thought, _, content = content.partition(CLOSE)
             reasoning = thought.lstrip().removeprefix(OPEN).strip("\n")
             message["content"] = content.lstrip("\n")
-    elif reasoning and not dialect.has_reasoning:
+    elif reasoning and not has_field:
         notes.add(Reason.REASONING_AS_TEXT)
         unfinished = not content and message.get("finish_reason") == "length"
         rest = "" if unfinished else f"\n{CLOSE}\n\n{content}"

@@ -24,6 +24,8 @@ _MOST_VARIANTS = 64
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _USER = {"role": "user", "content": "question"}
 _ANSWER = {"role": "assistant", "content": MARK}
+_THOUGHT = {"reasoning_content": MARK, "thinking": MARK}
+_RESULT = {"role": "tool", "content": MARK, "tool_call_id": "call00000"}
 
 
 class Ending(NamedTuple):
@@ -34,14 +36,20 @@ class Ending(NamedTuple):
     missing: bool  # the template writes `generated` only once another turn follows
 
 
+def thinking_switches(thinking: bool | None) -> dict[str, Any]:
+    """Return the template's variables for `data.thinking`. Templates know one name or the other."""
+    return {} if thinking is None else dict.fromkeys(("enable_thinking", "thinking"), thinking)
+
+
 class Dialect:
     """A dialect renders messages with one chat template, and says what the template can do."""
 
-    def __init__(self, tokenizer: Any, thinking: bool | None, today: date | None = None) -> None:
-        self.tokenizer, self.today = tokenizer, today or date.today()
-        # Templates know the switch by one name or the other.
-        switches = ("enable_thinking", "thinking") if thinking is not None else ()
-        self.options: dict[str, Any] = dict.fromkeys(switches, thinking)
+    def __init__(
+        self, tokenizer: Any, thinking: bool | None, today: date | None = None, first: bool = False
+    ) -> None:
+        """With `first`, it overlooks what release 0.1.0 did, for the runs that it began."""
+        self.tokenizer, self.today, self.first = tokenizer, today or date.today(), first
+        self.options = thinking_switches(thinking)
         self._variants: dict[str, Dialect] = {}
 
     def given(self, options: Mapping[str, Any]) -> "Dialect":
@@ -54,7 +62,7 @@ class Dialect:
         if key not in self._variants:
             if len(self._variants) == _MOST_VARIANTS:
                 self._variants.clear()
-            variant = self._variants[key] = Dialect(self.tokenizer, None, self.today)
+            variant = self._variants[key] = Dialect(self.tokenizer, None, self.today, self.first)
             variant.options = self.options | used
         return self._variants[key]
 
@@ -161,8 +169,53 @@ class Dialect:
     @cached_property
     def has_reasoning(self) -> bool:
         """Say whether the template shows the reasoning field of the last answer."""
-        thought = {"content": "answer", "reasoning_content": MARK, "thinking": MARK}
-        return self._shows([_USER, _ANSWER | thought])
+        return self._shows([_USER, _ANSWER | {"content": "answer"} | _THOUGHT])
+
+    @cached_property
+    def around_reasoning(self) -> tuple[str, str] | None:
+        """Return the text around reasoning, if the template shows it only before a tool call.
+
+        Gemma 4's does so, yet the model writes the same before any answer.
+        """
+        if self.first or self.has_reasoning:
+            return None
+        bare, reasoned = (self.try_render([_USER, _calling("f") | one]) for one in ({}, _THOUGHT))
+        if not (bare and reasoned and MARK in reasoned):
+            return None
+        # Both may go on with the same characters, which would be mistaken for the header's.
+        header = (self.try_render([_USER, _ANSWER]) or "").partition(MARK)[0]
+        before, _, after = reasoned.removeprefix(header).partition(MARK)
+        call = bare.removeprefix(header)
+        fits = bare.startswith(header) and after.endswith(call) and after != call
+        return (before, after.removesuffix(call)) if fits else None
+
+    @cached_property
+    def opening(self) -> str | None:
+        """Return the prompt for one question, by which two settings of a template are compared."""
+        return self.try_render([_USER], prompt=True)
+
+    @cached_property
+    def end_of_call(self) -> str:
+        """Return the token with which the model hands over to a tool, or "" if it has none."""
+        if self.first or not (self.has_tool_calls and self.ending.generated):
+            return ""
+        call = self.render([_USER, _calling("f")])
+        if not self.ending.missing:
+            return self._last_special(call)
+        answered = self.try_render([_USER, _calling("f"), _RESULT]) or ""
+        header = answered.startswith(call) and self._special.match(answered[len(call) :].lstrip())
+        return header[0] if header else ""
+
+    @cached_property
+    def stop_tokens(self) -> list[int]:
+        """Return the special tokens with which the model ends a turn or a tool call."""
+        ends = {self._last_special(self.ending.generated), self.end_of_call} - {""}
+        return sorted(self.tokenizer.convert_tokens_to_ids([*ends]))
+
+    def _last_special(self, text: str) -> str:
+        """Return the special token that ends `text`, or "" if something else does."""
+        last = ["", *self._special.findall(text)][-1]
+        return last if text.rstrip().endswith(last) else ""
 
     @cached_property
     def has_tool_list(self) -> bool:
@@ -174,9 +227,7 @@ class Dialect:
     @cached_property
     def has_tool_calls(self) -> bool:
         """Say whether the template shows a tool call and its result."""
-        return self._shows([_USER, _calling(MARK)]) and self._shows(
-            [_USER, _calling("f"), {"role": "tool", "content": MARK, "tool_call_id": "call00000"}]
-        )
+        return self._shows([_USER, _calling(MARK)]) and self._shows([_USER, _calling("f"), _RESULT])
 
     @cached_property
     def has_parallel_calls(self) -> bool:

@@ -23,18 +23,22 @@ from numpy.typing import NDArray
 from asyncdflash.base.errors import InputError, printable
 from asyncdflash.data.chat.adapt import adapt
 from asyncdflash.data.chat.chains import Chain, chains
-from asyncdflash.data.chat.dialect import Dialect, Tools
+from asyncdflash.data.chat.dialect import Dialect, Tools, thinking_switches
+from asyncdflash.data.chat.exact import Vocabulary
 from asyncdflash.data.chat.fit import require_fit
 from asyncdflash.data.chat.turns import learnable
 from asyncdflash.data.read.conversation import Conversation, Message, Pieces
 from asyncdflash.data.read.counts import Reason
 from asyncdflash.data.read.row import Malformed
+from asyncdflash.data.read.thoughts import reasoning_end
+from asyncdflash.data.read.written import WRITTEN, without_ids
 
 log = logging.getLogger(__name__)
 
 Tokens = NDArray[np.int32]
 Mask = NDArray[np.bool_]
 
+_SWITCHES = thinking_switches(False).keys()
 _SEAM = 32  # characters of the prompt that an answer is tokenised behind
 _CHARACTERS_PER_TOKEN = 16  # generous: a text is tokenised this far first, and whole only if short
 
@@ -72,11 +76,22 @@ class ChatTemplate:
     """This turns conversations into the tokens that a server of the target would use."""
 
     def __init__(
-        self, tokenizer: Any, thinking: bool | None = None, today: date | None = None
+        self,
+        tokenizer: Any,
+        thinking: bool | None = None,
+        today: date | None = None,
+        *,
+        vocab_size: int | None = None,
+        first: bool = False,
     ) -> None:
-        """`today` is for templates that print the date: a run keeps the one that it began on."""
-        self.tokenizer, self.thinking = tokenizer, thinking
-        self._dialect = Dialect(tokenizer, thinking, today)
+        """`today` is for templates that print the date: a run keeps the one that it began on.
+
+        `vocab_size` is the target's. `first` keeps the rules of release 0.1.0, for its runs.
+        """
+        self.tokenizer, self.thinking, self.first = tokenizer, thinking, first
+        self.vocabulary = Vocabulary(tokenizer, vocab_size)
+        self._modes = {one: Dialect(tokenizer, one, today, first) for one in (None, True, False)}
+        self._dialect = self._modes[thinking]
         switched = thinking is not None and tokenizer.chat_template
         if switched and not self._dialect.has_thinking_switch:
             log.warning(
@@ -136,6 +151,16 @@ class ChatTemplate:
             parts.append(self._dialect.today)
         return hashlib.sha256(orjson.dumps(parts, str, orjson.OPT_SORT_KEYS)).hexdigest()
 
+    @property
+    def renders_as_at_first(self) -> bool:
+        """Say whether release 0.1.0 gave the same tokens for every chat, with this template."""
+        dialect = self._dialect
+        if self.first or not self.tokenizer.chat_template:
+            return True
+        thinks = self.thinking is None and dialect.opening != self._modes[False].opening
+        lost_end = dialect.end_of_call and dialect.ending.missing
+        return not (thinks or lost_end or dialect.around_reasoning)
+
     def _encode(self, conversation: Conversation, max_length: int, result: Encoded) -> _Encoder:
         if pieces := conversation.pieces:
             if pieces.are_tokens:
@@ -169,14 +194,41 @@ class ChatTemplate:
     def _encode_turns(
         self, conversation: Conversation, as_text: bool, max_length: int, result: Encoded
     ) -> _Encoder:
-        dialect, notes = self._dialect.given(conversation.options), result.notes
-        messages, tools = adapt(conversation.messages, conversation.tools, dialect, notes, as_text)
+        notes = result.notes
+        dialect, messages = self._as_written(conversation, notes)
+        messages, tools = adapt(messages, conversation.tools, dialect, notes, as_text)
         if dialect.spells_a_special_token(conversation.messages):
             notes.add(Reason.MARKER)
         for chain in chains(messages, learnable(messages, notes), tools, dialect):
             if not (yield from self._encode_chain(chain, max_length, result)):
                 notes.add(Reason.TOO_LONG)
                 return
+
+    def _as_written(
+        self, conversation: Conversation, notes: set[Reason]
+    ) -> tuple[Dialect, list[Message]]:
+        """Return the dialect of this chat's prompts, and its messages less any ids that are unfit.
+
+        Unless `data.thinking` or the row says so, thinking is as it was when the ids were written.
+        With no ids, it is off if no answer has reasoning, since a server gives such answers then.
+        """
+        options, messages = conversation.options, conversation.messages
+        dialect = self._dialect.given(options)
+        if written := [message[WRITTEN] for message in messages if WRITTEN in message]:
+            theirs = self._modes[written[-1].get("thinking")].given(options)
+            dialect = theirs if self.thinking is None else dialect
+            same = theirs.opening == dialect.opening
+            fit = [WRITTEN not in m or (same and self.vocabulary.wrote(m)) for m in messages]
+            if not all(fit):
+                notes.add(Reason.IDS_UNFIT)
+            pairs = zip(messages, fit, strict=True)
+            return dialect, [message if ok else without_ids(message) for message, ok in pairs]
+        if self.thinking is None and not self.first and not options.keys() & _SWITCHES:
+            off = self._modes[False].given(options)
+            if off.opening not in (None, dialect.opening) and not any(map(_may_reason, messages)):
+                notes.add(Reason.THINKING_OFF)
+                return off, messages
+        return dialect, messages
 
     def _encode_chain(
         self, chain: Chain, max_length: int, result: Encoded
@@ -211,12 +263,16 @@ class ChatTemplate:
             assert gap is not None
             if (start := end + len(gap)) >= max_length:
                 return False
+            closed = answer.closed
+            if answer.ids and answer.ids != tokens:
+                # A server tokenises the history from its text, so the next prompt starts afresh.
+                tokens, in_step, closed = answer.ids, False, False
             if tokens is None:
                 # A token spans the seam, but the model was given the prompt's own last token.
                 tokens = self._continuation(answer.text, max_length)
             if not goes_on:
                 sequences.append(Spanned([], []))
-            sequences[-1].tokens[end:] = gap + tokens + (self._trailer if answer.closed else [])
+            sequences[-1].tokens[end:] = gap + tokens + (self._trailer if closed else [])
             sequences[-1].spans.append((start, start + len(tokens)))
             in_step = in_step and served[start : start + len(tokens)] == tokens
         return True
@@ -263,6 +319,15 @@ class ChatTemplate:
         """Return the tokens that a completions endpoint puts before plain text."""
         bos = self.tokenizer.bos_token_id
         return [bos] if self.tokenizer("a")["input_ids"][:1] == [bos] else []
+
+
+def _may_reason(message: Message) -> bool:
+    """Say whether an answer has reasoning, or was cut off and so may be nothing else."""
+    return message["role"] == "assistant" and bool(
+        message.get("reasoning_content")
+        or reasoning_end(message)
+        or message.get("finish_reason") == "length"
+    )
 
 
 def _behind(seam: list[int], both: list[int]) -> list[int] | None:

@@ -12,6 +12,7 @@ from asyncdflash.data.read.conversation import Message, is_learned
 from asyncdflash.data.read.counts import Reason
 from asyncdflash.data.read.row import Malformed
 from asyncdflash.data.read.thoughts import CLOSE, OPEN, reasoning_end
+from asyncdflash.data.read.written import WRITTEN
 
 # Stand-ins for tags that an answer only mentions, which a template would take for its reasoning.
 _DISGUISES = {OPEN: f"({MARK}(", CLOSE: f"){MARK})"}
@@ -24,6 +25,7 @@ class Turn(NamedTuple):
     text: str
     closed: bool  # it ends with the usual end-of-turn token
     notes: set[Reason]
+    ids: list[int] | None = None  # what the target wrote, where that is known
 
 
 def learnable(messages: list[Message], notes: set[Reason]) -> list[int]:
@@ -49,6 +51,9 @@ def render_turn(prompt: str, chat: list[Message], tools: Tools, dialect: Dialect
     turn = _turn(prompt, history, message | {"content": thought + text}, tools, dialect)
     for tag, disguise in _DISGUISES.items():
         turn = turn._replace(text=turn.text.replace(disguise, tag))
+    if WRITTEN in message:  # Nothing that rendering loses is lost from the ids.
+        notes = turn.notes & {Reason.UNFINISHED}
+        return turn._replace(ids=message[WRITTEN]["ids"], notes=notes)
     return turn
 
 
@@ -60,12 +65,17 @@ def _turn(
     tail = prompt[-32:].rstrip()
     thinking = tail.endswith(OPEN)
     # A prompt that opens and closes the reasoning itself leaves the model no room for any.
-    if (CLOSE in message["content"] and tail.endswith(CLOSE)) or (
-        message.get("reasoning_content")
-        and not thinking
-        and not whole.startswith(prompt)
-        and whole.startswith(dialect.render(history, tools))
-    ):
+    reasoning, around = message.get("reasoning_content"), dialect.around_reasoning
+    if around:
+        no_room = reasoning and tail.endswith(around[1].strip())
+    else:
+        no_room = (CLOSE in message["content"] and tail.endswith(CLOSE)) or (
+            reasoning
+            and not thinking
+            and not whole.startswith(prompt)
+            and whole.startswith(dialect.render(history, tools))
+        )
+    if no_room:
         notes.add(Reason.REASONING_OFF)
         message = without_reasoning(message)
         whole = dialect.render([*history, message], tools)
@@ -74,6 +84,9 @@ def _turn(
     else:
         answer = _own_part(whole, history, tools, dialect)
     unfinished = message.get("finish_reason") == "length"
+    if around and reasoning and not no_room and reasoning.strip() not in answer:
+        opener = "" if tail.endswith(around[0].strip()) else around[0]
+        answer = opener + reasoning.strip() + around[1] + answer
     answer = _with_reasoning(answer, message, thinking, unfinished)
     ending, content = dialect.ending, message["content"]
     if not (message.get("tool_calls") or CLOSE in content or OPEN in content) and (
@@ -88,16 +101,15 @@ def _turn(
         answer = _cut_off(answer, message, dialect)
     else:
         answer = answer.removesuffix(ending.trailer)
-        if ending.missing and not message.get("tool_calls"):
-            answer += ending.generated
+        if ending.missing:
+            answer += dialect.end_of_call if message.get("tool_calls") else ending.generated
     closed = not (unfinished or ending.missing) and answer.endswith(ending.generated)
     return Turn(len(prompt), answer, closed, notes)
 
 
 def _says(message: Message) -> bool:
-    return bool(
-        message["content"].strip() or message.get("tool_calls") or message.get("reasoning_content")
-    )
+    others = ("tool_calls", "reasoning_content", WRITTEN)
+    return bool(message["content"].strip()) or any(map(message.get, others))
 
 
 def _own_part(whole: str, history: list[Message], tools: Tools, dialect: Dialect) -> str:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from asyncdflash.data.read.written import as_columns
+
 Message = dict[str, Any]
 ENTRY = "data_entry"  # the field of `generate`'s rows that keeps `Conversation.entry`
 
@@ -26,7 +28,7 @@ class Conversation:
     A message has `role` (system, user, assistant or tool) and a string `content`, and may have
     `reasoning_content`, `tool_calls`, `tool_call_id` and `name`. An assistant message with
     `finish_reason: "length"` was cut off, so the tokens that would close it are not learned, and
-    one with `weight: 0` is context only.
+    one with `weight: 0` is context only. An answer may also have the ids that `written` keeps.
     """
 
     messages: list[Message]
@@ -61,7 +63,7 @@ class Conversation:
             pairs = zip(*self.pieces, strict=True)
             return {"segments": [{"text": piece, "label": label} for piece, label in pairs]}
         extras = {"tools": self.tools, "chat_template_kwargs": self.options}
-        return text or {"messages": self.messages} | {k: v for k, v in extras.items() if v}
+        return text or as_columns(self.messages) | {k: v for k, v in extras.items() if v}
 
 
 def is_learned(message: Message) -> bool:

@@ -43,11 +43,21 @@ class Reason(Enum):
     REASONING_AS_TEXT = "changed", "the chat template cannot express reasoning, so it is text"
     TEXT_AS_REASONING = "changed", "the chat template takes a tool call's text only as reasoning"
     SYSTEM_AS_TEXT = "changed", "the chat template has no system turn, so it joins the user's"
-    SPLIT = "changed", "the chat template rewrites earlier turns, so each has its own sequence"
+    SPLIT = "changed", "a server's prompt rewrites earlier turns, so each has its own sequence"
     JOINED = "changed", "the assistant's messages in a row are joined into one turn"
     NULLS = "changed", "the nulls with which a table padded tools and calls are left out"
     LAST_QUESTION = "changed", "the target is to answer the last turn (see data.answer_last)"
     MARKER = "changed", "a special token is spelled out in the text, and becomes that token"
+    IDS_EDITED = "changed", "an answer was edited, so its text is learned and not its token ids"
+    IDS_UNFIT = (
+        "changed",
+        "an answer's token ids are for another tokenizer or data.thinking, so its text is learned",
+    )
+    THINKING_OFF = (
+        "guessed",
+        "a chat with no reasoning is learned with thinking off; to learn an empty thought, "
+        "--set data.thinking=true",
+    )
     LONE_ANSWER = "guessed", "an assistant's message with no other is plain text"
     JSON_UNPACKED = (
         "guessed",

@@ -15,6 +15,7 @@ from asyncdflash.data.read.row import Malformed, Row
 from asyncdflash.data.read.switches import is_rejected, template_options
 from asyncdflash.data.read.thoughts import CLOSE, OPEN, reasoning_end
 from asyncdflash.data.read.tools import read_tools
+from asyncdflash.data.read.written import WRITTEN, attach
 
 _CURE = "name yours, as in --set data.columns.prompt=NAME --set data.columns.answer=NAME"
 _MEDIA = {"image", "images", "video", "videos", "audio", "audios"}
@@ -99,6 +100,8 @@ def read_layout(reading: Reading) -> Conversation | None:
         return Conversation([], place, text=messages[0]["content"])
     messages = _system(messages, filled, reading) + messages
     _mark(messages, reading)
+    if (ids := nested(fields.pop(WRITTEN, None))) and not attach(ids, messages):
+        reading.notes.add(Reason.IDS_EDITED)
     logged = logged or bool(is_request and answer) or bool(reading.history or reading.response_id)
     return Conversation(messages, place, tools, options=options, logged=logged)
 

@@ -34,7 +34,7 @@ from asyncdflash.data.store.pack import FLAG, WORD, Packed, keys_and_entries
 log = logging.getLogger(__name__)
 
 # Raise it when the file's sections change, or the same data would give other tokens or counts.
-FORMAT = 2
+FORMAT = 3
 _SEQUENCES_AT_ONCE = 512
 _SIZE = struct.Struct("<Q")
 _CHECKSUM = hashlib.sha256().digest_size

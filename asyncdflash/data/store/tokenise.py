@@ -18,6 +18,7 @@ from asyncdflash.data.read.conversation import Conversation
 from asyncdflash.data.read.counts import Counts, Reason
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.read.sources import find_sources, kind_of
+from asyncdflash.data.read.written import WRITTEN
 from asyncdflash.data.store import prompts
 from asyncdflash.data.store.file import FORMAT, StoreBuilder, TokenStore, load
 from asyncdflash.data.store.pack import Packer, batches, keys_and_entries, prompt_record
@@ -45,10 +46,15 @@ def open_data(
     counts, sources, key = Counts(), find_sources(data.paths), None
     if content := content_key(data):
         rules = [data.answer_last, data.learn_once, data.unpack_json, generated]
-        key = _digest([content, sources.entries, rules, prompts.FORMAT])
+        target = [template.first, template.vocabulary.size]
+        key = _digest([content, sources.entries, rules, target, prompts.FORMAT])
         if not _path(folder, FORMAT, key, template, data.max_length, data.skip_malformed).exists():
             older = first_release_store(data, template, folder, content)
-            if older is not None and _brought_up_to_date(older, data, generated):
+            if (
+                older is not None
+                and template.renders_as_at_first
+                and _brought_up_to_date(older, data, generated)
+            ):
                 return older
 
     def conversations() -> Iterator[Conversation]:  # opens nothing if a kept store is found
@@ -140,6 +146,8 @@ def _brought_up_to_date(store: TokenStore, data: DataConfig, generated: bool) ->
     with phase("reading the prompts"):
         for one in read_conversations(data, counts, generated):
             if counts.misread or one.answer_last or Reason.PARTLY_RELOGGED in counts.reasons:
+                return False
+            if any(WRITTEN in message for message in one.messages):
                 return False
             records += prompt_record(one, prompts.prompt_key(one))
             counts.prompts_only += one.unanswered

@@ -3,14 +3,31 @@
 from typing import Any
 
 import orjson
-from pydantic import AliasPath, BaseModel, Field, ValidationError
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
 
-from asyncdflash.config import Config
+from asyncdflash.config import Config, GenerateConfig
+from asyncdflash.data.chat.dialect import thinking_switches
 from asyncdflash.data.read.conversation import Message
+from asyncdflash.data.read.written import with_ids
+from asyncdflash.data.store.tokenise import DEFAULT_MAX_LENGTH
+from asyncdflash.generate.defaults import OFF
 from asyncdflash.generate.dialogue import Request
 from asyncdflash.generate.invention import invitation, sampling_for
 
 _OUR_KEYS = ("finish_reason", "weight")  # A message of the API has no such keys.
+# vLLM and SGLang read the first three, and llama.cpp the others. Each ignores the rest.
+_EXACTLY = {
+    "return_token_ids": True,
+    "skip_special_tokens": False,
+    "spaces_between_special_tokens": False,
+    "verbose": True,
+    "return_tokens": True,
+}
+_IDS = AliasChoices(
+    AliasPath("choices", 0, "token_ids"),  # vLLM
+    AliasPath("choices", 0, "response_token_ids"),  # SGLang
+    AliasPath("__verbose", "tokens"),  # llama.cpp
+)
 
 
 class _Call(BaseModel):
@@ -40,10 +57,11 @@ class _Completion(BaseModel):
         None, validation_alias=AliasPath("choices", 0, "finish_reason")
     )
     tokens: int | None = Field(None, validation_alias=AliasPath("usage", "completion_tokens"))
+    ids: list[int] | None = Field(None, validation_alias=_IDS)
 
 
 def request_body(request: Request, config: Config) -> dict[str, Any]:
-    """Make the JSON that asks a server for this request's reply."""
+    """Make the JSON that asks for a reply, with no extension of the API but those the user set."""
     options = sampling_for(request, config.generate)
     seed = request.seed(config.seed)
     fields: dict[str, Any] = {
@@ -52,24 +70,44 @@ def request_body(request: Request, config: Config) -> dict[str, Any]:
         # The older of the limit's two names, which every compatible server reads.
         "max_tokens": options.max_new_tokens,
         "temperature": options.temperature,
-        "top_p": options.top_p,
         "seed": seed,
     }
+    for key, off in OFF.items():
+        value = getattr(options, key)
+        if value is not None and (value != off or key == "top_p"):
+            fields[key] = value
     if request.tools:
         fields["tools"] = request.tools
-    # These two are extensions that a strict server refuses, so they go only when asked for.
-    if options.top_k:
-        fields["top_k"] = options.top_k
-    if config.data.thinking is not None:
-        # Reasoning would use up a made-up prompt's few tokens.
-        thinking = config.data.thinking and bool(request.messages)
-        fields["chat_template_kwargs"] = {"enable_thinking": thinking}
-    if request.options:
-        fields["chat_template_kwargs"] = fields.get("chat_template_kwargs", {}) | request.options
+    thinking = config.data.thinking and bool(request.messages)
+    if switches := thinking_switches(thinking) | request.options:
+        fields["chat_template_kwargs"] = switches
     return fields
 
 
-def parse_reply(content: bytes) -> tuple[Message, int]:
+def extensions(
+    request: Request, config: Config, options: GenerateConfig, stop: list[int]
+) -> dict[str, Any]:
+    """Return the fields that make vLLM, SGLang and llama.cpp answer as our own engines do.
+
+    `options` are the settings with the target's defaults, and `stop` its stop tokens, where known.
+    """
+    sampling = sampling_for(request, options).model_dump(include={*OFF}, exclude_none=True)
+    fields: dict[str, Any] = _EXACTLY | sampling
+    if sampling.get("top_k") == 0:
+        fields["top_k"] = -1  # SGLang refuses 0, and the others take either.
+    if penalty := sampling.get("repetition_penalty"):
+        fields["repeat_penalty"] = penalty  # llama.cpp's name. It looks back only 64 tokens.
+        if penalty != 1:
+            longest = config.data.max_length or DEFAULT_MAX_LENGTH
+            fields["repeat_last_n"] = longest + options.max_new_tokens
+    if stop:
+        fields["stop_token_ids"] = stop
+    if not request.messages:  # Reasoning would use up a made-up prompt's few tokens.
+        fields["chat_template_kwargs"] = thinking_switches(False) | {"reasoning_effort": "low"}
+    return fields
+
+
+def parse_reply(content: bytes, thinking: bool | None = None) -> tuple[Message, int]:
     """Return the answer and its number of tokens. Raise `ValueError` if there is no answer."""
     try:
         completion = _Completion.model_validate_json(content)
@@ -84,6 +122,8 @@ def parse_reply(content: bytes) -> tuple[Message, int]:
         message["tool_calls"] = [_received(call) for call in completion.message.tool_calls]
     if completion.finish_reason in ("length", "content_filter"):
         message["finish_reason"] = "length"  # Either way the target did not close the turn.
+    if completion.ids:
+        return with_ids(message, completion.ids, thinking), len(completion.ids)
     return message, completion.tokens or 0
 
 

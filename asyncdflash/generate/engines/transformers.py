@@ -4,6 +4,7 @@ Each device holds a copy of the model. A lane is a thread that decodes one batch
 has one, and a CPU may have two that share its copy.
 """
 
+import logging
 import threading
 from collections.abc import Generator
 from concurrent.futures import FIRST_COMPLETED, CancelledError, ThreadPoolExecutor, wait
@@ -15,13 +16,12 @@ import torch
 from asyncdflash.base.errors import RunError
 from asyncdflash.base.progress import phase
 from asyncdflash.config import Config, GenerateConfig
-from asyncdflash.data.read.conversation import Message
 from asyncdflash.decoding.batched import Capture, complete, plan_batches
 from asyncdflash.generate.dialogue import Replies, Request
 from asyncdflash.generate.invention import sampling_for
 from asyncdflash.generate.prompts import Prompter
 from asyncdflash.model.target.features import Tap
-from asyncdflash.model.target.pretrained import load_model, stop_tokens
+from asyncdflash.model.target.pretrained import load_model
 from asyncdflash.runtime.devices import (
     check_devices,
     cpu_lanes,
@@ -31,13 +31,19 @@ from asyncdflash.runtime.devices import (
     release_memory,
 )
 
+log = logging.getLogger(__name__)
+
+# Batches are formed within a window, and a resumed run must form the same ones, so it is fixed.
+WINDOW = 2048
+
 
 class TransformersEngine:
     """This `Engine` decodes in batches, and loads the weights only once it has one to decode."""
 
-    def __init__(self, config: Config, capture: Capture | None = None) -> None:
-        self.config, self._capture = config, capture
-        self.tokens = 0
+    def __init__(self, config: Config, capture: Capture | None = None, why: str = "") -> None:
+        """`why` says why a faster engine is not used. It is logged if there is work to do."""
+        self.config, self._capture, self._why = config, capture, why
+        self.tokens, self.window = 0, WINDOW
         self._devices = list(dict.fromkeys(config.workers.targets or default_devices()))
         check_devices(self._devices)
         self._prompter = Prompter(config)
@@ -45,7 +51,7 @@ class TransformersEngine:
         # Threads that share a model would also share a RoPE that changes as it runs.
         shareable = self._devices == ["cpu"] and not self._prompter.target.rope_follows_length
         self._lanes = cpu_lanes(self._cores) if shareable else self._devices
-        self._stop: list[int] = []  # known once the model is loaded
+        self._loaded = False
         self._idle: SimpleQueue[Any] = SimpleQueue()  # the model and tap of each free lane
         self._counting = threading.Lock()
         self._ending = threading.Event()
@@ -54,9 +60,11 @@ class TransformersEngine:
         """Raise `InputError` if the chat template refuses the request."""
         self._prompter.tokens(request)
 
-    def write(self, requests: list[Request], known: Replies) -> Generator[Replies, None, None]:
+    def write(self, requests: list[Request], known: set[str]) -> Generator[Replies, None, None]:
         """Yield the replies of each batch as it ends, and `None` for a prompt that is unfit."""
-        options = sampling_for(requests[0], self.config.generate)
+        if not requests:
+            return
+        options = sampling_for(requests[0], self._prompter.sampling)
         fitting: list[tuple[Request, list[int]]] = []
         for request in requests:
             if prompt := self._prompter.tokens(request):
@@ -81,7 +89,7 @@ class TransformersEngine:
                     # Failures last, so that the finished batches are saved first.
                     for job in sorted(done, key=lambda job: job.exception() is not None):
                         pairs = zip(jobs.pop(job), job.result(), strict=True)
-                        yield {ask.key: self._message(ask, answer) for (ask, _), answer in pairs}
+                        yield {ask.key: self._prompter.answer(ask, ids) for (ask, _), ids in pairs}
                     yield {}
             except BaseException:
                 self._ending.set()
@@ -92,13 +100,16 @@ class TransformersEngine:
 
     def close(self) -> None:
         """Drop the models, and give their memory back."""
-        if self._stop:
+        if self._loaded:
             self._idle = SimpleQueue()
             release_memory()
 
     def _load(self) -> None:
-        if self._stop:
+        if self._loaded:
             return
+        if self._why:
+            log.log(logging.INFO if self._devices == ["cpu"] else logging.WARNING, "%s", self._why)
+        self._stop = self._prompter.stop
         # One at a time, since transformers changes global state while it loads.
         with phase("loading the target", len(self._devices), "devices") as loading:
             for device in self._devices:
@@ -109,9 +120,9 @@ class TransformersEngine:
                         raise
                     raise RunError(
                         f"{self.config.target.model} does not fit on {device}; "
-                        "serve it, and pass --endpoint URL"
+                        "use generate.engine = vllm, or serve it and pass --endpoint URL"
                     ) from None
-                self._stop = stop_tokens(model, self._prompter.tokenizer)
+                self._loaded = True
                 tap = Tap(model, self._capture.layers) if self._capture else None
                 for _ in range(self._lanes.count(device)):
                     self._idle.put((model, tap))
@@ -142,15 +153,3 @@ class TransformersEngine:
             raise CancelledError
         with self._counting:
             self.tokens += tokens
-
-    def _message(self, request: Request, answer: list[int]) -> Message:
-        cut = answer[-1] not in self._stop
-        # Special tokens stay: they mark reasoning and tool calls, which the drafter must learn.
-        text = self._prompter.tokenizer.decode(
-            answer if cut else answer[:-1], clean_up_tokenization_spaces=False
-        )
-        if cut:
-            text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # half a character
-        markers = self._prompter.markers_for(request)
-        fields = markers.split(text, cut) if request.messages else {"content": text}
-        return {"role": "assistant", **fields, **({"finish_reason": "length"} if cut else {})}
