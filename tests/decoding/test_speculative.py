@@ -66,6 +66,15 @@ def test_a_stop_token_inside_an_accepted_block_ends_the_answer():
     assert (decoded.tokens, decoded.rounds) == (answer[:7], [4, 2])
 
 
+def test_penalties_apply_to_a_verified_block_as_to_plain_decoding():
+    model, plain = tiny_model("qwen3"), GenerateConfig(max_new_tokens=24)
+    options = plain.model_copy(update={"repetition_penalty": 2, "frequency_penalty": 2})
+    [answer] = complete(model, [PROMPT], [], options, [0])
+    assert [answer] != complete(model, [PROMPT], [], plain, [0])
+    oracle = Oracle(PROMPT + answer, [3, 1] * 12)
+    assert speculate(model, oracle, PROMPT, [], options, 0).tokens == answer
+
+
 def assert_drawn_from(samples, chances):
     """Each outcome's count is within four standard deviations; impossible ones never occur."""
     counts, total = Counter(samples), len(samples)

@@ -151,12 +151,13 @@ def test_a_finished_file_returns_at_once_wherever_the_inputs_moved(
 def test_changed_settings_and_inputs_are_refused_by_name(run, tmp_path):
     run()
     before = (tmp_path / "out.jsonl").read_bytes()
+    other = write_rows(tmp_path / "other.jsonl", [{"prompt": "New"}])
     changes = {
         "seed=1": r"seed = 0 \(now 1\)",
         "generate.temperature=0.5": "generate.temperature",
         "data.limit=2": "with data.limit",
         f"target.model={save_tiny_target(tmp_path / 'tuned', seed=1)}": "content in target.model",
-        f"data.paths={write_rows(tmp_path / 'b.jsonl', [{'prompt': 'New'}])}": "content in data.paths",
+        f"data.paths={other}": "content in data.paths",
     }
     for setting, cause in changes.items():
         with pytest.raises(InputError, match=cause):

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from asyncdflash.base.errors import InputError
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.read.conversation import Conversation
-from tests.data.chats import answers, assistant, call, chat, sequences, template, turns, user
+from tests.data.chats import CALLS, answers, assistant, call, chat, sequences, template, turns, user
 from tests.targets import SMOLLM2, tiny_tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "weather"}}]
@@ -107,6 +107,26 @@ def test_reasoning_is_learned_in_every_turn_unless_thinking_is_off(answer, name,
 def test_nothing_closes_an_answer_that_was_cut_off(name, fields, written):
     answer = assistant(**fields, finish_reason="length")
     assert learned(template(name), user("q"), answer) == ([written], {"UNFINISHED"})
+
+
+def test_a_chat_with_no_reasoning_is_learned_with_thinking_off_except_in_an_old_run():
+    chosen, messages = template("drops_old_reasoning"), [user("q"), assistant("a")]
+    assert learned(chosen, *messages) == (["a<|end|>"], {"THINKING_OFF"})
+    ((before, _),) = answers(sequences(chosen, chat(*messages)))
+    assert before == served(chosen.tokenizer, messages[:1], thinking=False)
+    old = ChatTemplate(chosen.tokenizer, first=True)
+    assert learned(old, *messages) == (["<think></think>a<|end|>"], set())
+    assert template().renders_as_at_first and not chosen.renders_as_at_first
+
+
+@pytest.mark.parametrize(("thinking", "written"), [(True, "(why)a<|end|>"), (False, "a<|end|>")])
+def test_reasoning_that_a_template_shows_only_before_a_call_keeps_its_marks(thinking, written):
+    thought = "{% if m.tool_calls and m.thinking %}({{ m.thinking }}){% endif %}"
+    text = turns(
+        thought + CALLS + "{{ m.content }}<|end|>", "{% if not enable_thinking %}(){% endif %}"
+    )
+    chosen = ChatTemplate(tiny_tokenizer(text), thinking)
+    assert learned(chosen, user("q"), assistant("a", reasoning_content="why"))[0] == [written]
 
 
 def test_what_a_template_strips_from_an_answer_is_still_learned():

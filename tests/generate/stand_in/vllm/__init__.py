@@ -1,0 +1,43 @@
+"""This stands in for vLLM where a test is about our processes. `test_servers` runs the real one.
+
+It answers "abc", and notes each request in the file that STAND_IN names, after the process ids.
+"""
+
+import os
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+SamplingParams = dict
+
+
+def note(text):
+    with open(os.environ["STAND_IN"], "a") as file:
+        file.write(f"{text}\n")
+
+
+class LLM:
+    def __init__(self, **options):
+        assert "RANK" not in os.environ and os.environ["VLLM_NO_USAGE_STATS"] == "1"
+        stubborn = "import signal, time; signal.signal(15, signal.SIG_IGN); time.sleep(600)"
+        core = subprocess.Popen([sys.executable, "-c", stubborn])
+        note(f"pid {os.getpid()}\npid {core.pid}")
+        print("INFO [loader] Loading")
+        if "STAND_IN_FAILS" in os.environ:
+            raise ValueError("no room for the keys and values")
+        self.llm_engine, self.waiting, self.done = self, [], 0
+
+    def add_request(self, key, prompt, sampling):
+        self.waiting.append(key)
+
+    def has_unfinished_requests(self):
+        return bool(self.waiting)
+
+    def step(self):
+        if self.done == int(os.environ.get("STAND_IN_HANGS_AFTER", -1)):
+            time.sleep(600)
+        self.done += 1
+        note(key := self.waiting.pop(0))
+        answer = SimpleNamespace(token_ids=[68, 69, 70, 2], finish_reason="stop")
+        return [SimpleNamespace(finished=True, request_id=key, outputs=[answer])]
