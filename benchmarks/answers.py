@@ -58,7 +58,8 @@ class Loaded(logging.Handler):
 def ours(settings: list[str], engine: str) -> tuple[tuple[float, ...], list[list[int]]]:
     """Return the tokens, seconds and CPU seconds of `generate`, and its answers."""
     logger, loaded = logging.getLogger("asyncdflash"), Loaded()
-    logger.handlers, logger.level = [loaded], logging.DEBUG
+    logger.handlers = [loaded]
+    logger.setLevel(logging.DEBUG)
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "answers.jsonl")
         tokens = generate(load_config(None, [*settings, f"generate.engine={engine}"]), out).tokens

@@ -178,8 +178,7 @@ class _Job:
         """Check all the input, answer it, add the made-up prompts, and mark the file finished."""
         self.output.begin()
         total = self._check_input() + self.config.data.invent
-        if not self.config.generate.endpoint:
-            self.output.require_weights(self._weights())
+        self.output.claim(None if self.config.generate.endpoint else self._weights())
         done = self.state.read + self.state.counts["invented"]
         if done or self.journal.has_replies:
             log.info("resuming %s", self.output.path)

@@ -91,19 +91,22 @@ class Output:
         return self._data != self.state.settings[_DATA]
 
     def begin(self) -> None:
-        """Get ready to build the rows. Release 0.1.0 refuses the folder from here on."""
-        self._save()
+        """Get ready to build the rows."""
         self.journal.load(self.state.undigested_data == self._data)
         self._next.unlink(missing_ok=True)
         self._file.seek(self.progress.size)
 
     def require_weights(self, weights: str) -> None:
-        """Refuse a file that a target with another checksum began, and record this checksum."""
+        """Refuse a file that a target with another checksum began."""
         if self.state.weights not in (None, weights):
             raise InputError(f"{self.path} was written with other weights in target.model; {CURE}")
-        if not (self.state.weights or self.state.finished):
+
+    def claim(self, weights: str | None) -> None:
+        """Record the target's checksum, if it runs here. Release 0.1.0 then refuses the folder."""
+        if weights:
+            self.require_weights(weights)
             self.state.weights = weights
-            self._save()
+        self._save()
 
     def append(self, row: dict[str, Any]) -> None:
         """Add a row, unless the file already has it in this place."""

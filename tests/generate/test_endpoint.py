@@ -1,7 +1,9 @@
+import re
 import shutil
 import subprocess
 import sys
 import threading
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import orjson
@@ -275,6 +277,28 @@ def test_an_edited_input_keeps_the_answers_to_its_other_rows(server, cli, tmp_pa
         assert cli(*arguments(tmp_path, server.url, rows, one_by_one)).status == 0
         assert read_rows(out) == [answered(12)[n] for n in order]
         assert prompts_asked(server) == new
+
+
+def test_a_file_of_format_1_resumes_after_its_whole_windows(server, cli, tmp_path):
+    command, out = arguments(tmp_path, server.url, questions(10)), tmp_path / "out.jsonl"
+    cli(*command)
+    folder, lines = tmp_path / ".out.jsonl.generate", out.read_bytes().splitlines(keepends=True)
+    settings = orjson.loads((folder / "state.json").read_bytes())["settings"]
+    settings = {key: value for key, value in settings.items() if not re.search("min_p|pen", key)}
+    window = b"".join(lines[:4])
+    state = {"format": 1, "settings": settings | {"generate.top_p": 1.0, "generate.top_k": 0}}
+    state |= {"size": len(window), "checksum": zlib.crc32(window), "read": 4, "tries": 0}
+    write_rows(folder / "state.json", [state | {"counts": {"answers": 4, "conversations": 4}}])
+    write_rows(folder / "journal", [{f"{n}.1": answered(10)[n]["messages"][1] for n in (4, 8)}])
+    out.write_bytes(window + lines[4])
+    assert "other content" in cli(*arguments(tmp_path, server.url, questions(9))).err
+
+    server.answer, server.asked = failing, []
+    assert cli(*arguments(tmp_path, server.url, questions(10)), "--json").json["answers"] == 9
+    assert prompts_asked(server) == ["Q5", "Q6", "Q7", "Q9"]
+    server.answer = echo
+    assert cli(*command, "--json").json["answers"] == 10
+    assert (read_rows(out), prompts_asked(server)) == (answered(10), ["Q7"])
 
 
 def test_copies_of_a_prompt_keep_answers_of_their_own(server, cli, tmp_path):

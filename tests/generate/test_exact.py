@@ -96,6 +96,16 @@ def test_ids_are_learned_in_the_mode_that_wrote_them(thinking, exact):
     )
 
 
+@pytest.mark.parametrize("text", ["a<|end|>", "<think>\n\n</think>\n\na<|end|>", "call<|spare|>"])
+def test_a_template_adds_nothing_to_the_ids_and_takes_nothing(text):
+    """It would add an empty thinking block, drop the target's own, or swap the stop token."""
+    template, ids = chats.template("drops_old_reasoning"), tiny_tokenizer().encode(text)
+    content = text.partition("<|")[0].rpartition("\n")[2]
+    conversation = chats.chat(chats.user("q"), with_ids(chats.assistant(content), ids, None))
+    prompt = template.prompt([chats.user("q")])
+    assert chats.answers(chats.sequences(template, conversation)) == [(prompt, ids)]
+
+
 def test_answers_stop_at_the_templates_end_of_turn(write, tmp_path):
     target = save_letter_target(tmp_path / "letters", stops=True)
     write(target=target, out="before.jsonl")

@@ -29,6 +29,14 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not (VLLM.exists() and LLAMA.exists()), reason="needs `make servers`"),
 ]
+# The CPU build's `vllm` command fails to find its own version, as the package has another name.
+SERVE = """
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+parser = FlexibleArgumentParser()
+ServeSubcommand().subparser_init(parser.add_subparsers())
+ServeSubcommand.cmd(parser.parse_args())
+"""
 CITY = {"city": {"type": "string", "description": "Its name"}}
 SCHEMA = {"type": "object", "properties": CITY, "required": ["city"]}
 FUNCTION = {"name": "weather", "description": "The weather in a city", "parameters": SCHEMA}
@@ -112,7 +120,7 @@ def test_train_answers_with_vllm_through_a_kill_and_as_transformers_does(
 
 def test_a_plain_vllm_server_answers_rows_with_tools(cli, target, tmp_path):
     port = str(free_port())
-    command = [VLLM.with_name("vllm"), "serve", target, "--host", "127.0.0.1", "--port", port]
+    command = [VLLM, "-c", SERVE, "serve", target, "--host", "127.0.0.1", "--port", port]
     command += ["--dtype", "float32", "--enforce-eager"]
     variables = environment(str(VLLM), []) | {"VLLM_CPU_KVCACHE_SPACE": "1", "HF_HUB_OFFLINE": "1"}
     url = f"http://127.0.0.1:{port}/v1"
@@ -162,11 +170,10 @@ def test_each_familys_answers_follow_the_prompts_that_llama_cpp_builds(gguf, fam
     plain = _sendable([*CALLED, assistant("Cold."), user("Thanks"), assistant("Bye.")])
     reasoned = [m | {"reasoning_content": "Hm"} if m["role"] == "assistant" else m for m in plain]
     with llama_cpp(gguf, path) as url:
-        # With `data.thinking` unset, a chat with no reasoning is one that was served with none.
-        for thinking, messages in (None, plain), (True, reasoned):
+        for thinking, messages in (False, plain), (True, reasoned):
             template = ChatTemplate(tokenizer, thinking)
             found = chats.answers(chats.sequences(template, chats.chat(*messages, tools=TOOLS)))
-            body = {"tools": TOOLS, "chat_template_kwargs": thinking_switches(bool(thinking))}
+            body = {"tools": TOOLS, "chat_template_kwargs": thinking_switches(thinking)}
             turns = zip((1, 3, 5), (end_of_call, end, end), found, strict=True)
             for turn, last, (prompt, answer) in turns:
                 request = body | {"messages": messages[:turn]}

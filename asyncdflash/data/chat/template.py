@@ -23,14 +23,13 @@ from numpy.typing import NDArray
 from asyncdflash.base.errors import InputError, printable
 from asyncdflash.data.chat.adapt import adapt
 from asyncdflash.data.chat.chains import Chain, chains
-from asyncdflash.data.chat.dialect import Dialect, Tools, thinking_switches
+from asyncdflash.data.chat.dialect import Dialect, Tools
 from asyncdflash.data.chat.exact import Vocabulary
 from asyncdflash.data.chat.fit import require_fit
 from asyncdflash.data.chat.turns import learnable
 from asyncdflash.data.read.conversation import Conversation, Message, Pieces
 from asyncdflash.data.read.counts import Reason
 from asyncdflash.data.read.row import Malformed
-from asyncdflash.data.read.thoughts import reasoning_end
 from asyncdflash.data.read.written import WRITTEN, without_ids
 
 log = logging.getLogger(__name__)
@@ -38,7 +37,6 @@ log = logging.getLogger(__name__)
 Tokens = NDArray[np.int32]
 Mask = NDArray[np.bool_]
 
-_SWITCHES = thinking_switches(False).keys()
 _SEAM = 32  # characters of the prompt that an answer is tokenised behind
 _CHARACTERS_PER_TOKEN = 16  # generous: a text is tokenised this far first, and whole only if short
 
@@ -157,9 +155,8 @@ class ChatTemplate:
         dialect = self._dialect
         if self.first or not self.tokenizer.chat_template:
             return True
-        thinks = self.thinking is None and dialect.opening != self._modes[False].opening
         lost_end = dialect.end_of_call and dialect.ending.missing
-        return not (thinks or lost_end or dialect.around_reasoning)
+        return not (lost_end or dialect.around_reasoning)
 
     def _encode(self, conversation: Conversation, max_length: int, result: Encoded) -> _Encoder:
         if pieces := conversation.pieces:
@@ -210,7 +207,6 @@ class ChatTemplate:
         """Return the dialect of this chat's prompts, and its messages less any ids that are unfit.
 
         Unless `data.thinking` or the row says so, thinking is as it was when the ids were written.
-        With no ids, it is off if no answer has reasoning, since a server gives such answers then.
         """
         options, messages = conversation.options, conversation.messages
         dialect = self._dialect.given(options)
@@ -223,11 +219,6 @@ class ChatTemplate:
                 notes.add(Reason.IDS_UNFIT)
             pairs = zip(messages, fit, strict=True)
             return dialect, [message if ok else without_ids(message) for message, ok in pairs]
-        if self.thinking is None and not self.first and not options.keys() & _SWITCHES:
-            off = self._modes[False].given(options)
-            if off.opening not in (None, dialect.opening) and not any(map(_may_reason, messages)):
-                notes.add(Reason.THINKING_OFF)
-                return off, messages
         return dialect, messages
 
     def _encode_chain(
@@ -319,15 +310,6 @@ class ChatTemplate:
         """Return the tokens that a completions endpoint puts before plain text."""
         bos = self.tokenizer.bos_token_id
         return [bos] if self.tokenizer("a")["input_ids"][:1] == [bos] else []
-
-
-def _may_reason(message: Message) -> bool:
-    """Say whether an answer has reasoning, or was cut off and so may be nothing else."""
-    return message["role"] == "assistant" and bool(
-        message.get("reasoning_content")
-        or reasoning_end(message)
-        or message.get("finish_reason") == "length"
-    )
 
 
 def _behind(seam: list[int], both: list[int]) -> list[int] | None:

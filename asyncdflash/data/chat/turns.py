@@ -89,6 +89,8 @@ def _turn(
         answer = opener + reasoning.strip() + around[1] + answer
     answer = _with_reasoning(answer, message, thinking, unfinished)
     ending, content = dialect.ending, message["content"]
+    if CLOSE in answer and not (reasoning or CLOSE in content) and dialect.has_thinking_switch:
+        notes.add(Reason.EMPTY_THOUGHT)
     if not (message.get("tool_calls") or CLOSE in content or OPEN in content) and (
         content.strip() not in answer and not message.get("reasoning_content")
     ):

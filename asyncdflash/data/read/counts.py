@@ -53,10 +53,10 @@ class Reason(Enum):
         "changed",
         "an answer's token ids are for another tokenizer or data.thinking, so its text is learned",
     )
-    THINKING_OFF = (
-        "guessed",
-        "a chat with no reasoning is learned with thinking off; to learn an empty thought, "
-        "--set data.thinking=true",
+    EMPTY_THOUGHT = (
+        "changed",
+        "an answer has no reasoning, so an empty thinking block is learned; if you serve with "
+        "thinking off, --set data.thinking=false",
     )
     LONE_ANSWER = "guessed", "an assistant's message with no other is plain text"
     JSON_UNPACKED = (

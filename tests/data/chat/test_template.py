@@ -109,14 +109,9 @@ def test_nothing_closes_an_answer_that_was_cut_off(name, fields, written):
     assert learned(template(name), user("q"), answer) == ([written], {"UNFINISHED"})
 
 
-def test_a_chat_with_no_reasoning_is_learned_with_thinking_off_except_in_an_old_run():
-    chosen, messages = template("drops_old_reasoning"), [user("q"), assistant("a")]
-    assert learned(chosen, *messages) == (["a<|end|>"], {"THINKING_OFF"})
-    ((before, _),) = answers(sequences(chosen, chat(*messages)))
-    assert before == served(chosen.tokenizer, messages[:1], thinking=False)
-    old = ChatTemplate(chosen.tokenizer, first=True)
-    assert learned(old, *messages) == (["<think></think>a<|end|>"], set())
-    assert template().renders_as_at_first and not chosen.renders_as_at_first
+@pytest.mark.parametrize(("thinking", "notes"), [(None, {"EMPTY_THOUGHT"}), (False, set())])
+def test_an_empty_thinking_block_is_counted(thinking, notes):
+    assert learned(template("drops_old_reasoning", thinking), user("q"), assistant("a"))[1] == notes
 
 
 @pytest.mark.parametrize(("thinking", "written"), [(True, "(why)a<|end|>"), (False, "a<|end|>")])
@@ -127,6 +122,9 @@ def test_reasoning_that_a_template_shows_only_before_a_call_keeps_its_marks(thin
     )
     chosen = ChatTemplate(tiny_tokenizer(text), thinking)
     assert learned(chosen, user("q"), assistant("a", reasoning_content="why"))[0] == [written]
+    old = ChatTemplate(chosen.tokenizer, thinking, first=True)
+    assert "<think>" in learned(old, user("q"), assistant("a", reasoning_content="why"))[0][0]
+    assert template().renders_as_at_first and not chosen.renders_as_at_first
 
 
 def test_what_a_template_strips_from_an_answer_is_still_learned():

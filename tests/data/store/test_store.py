@@ -85,7 +85,10 @@ def test_split_conversations_are_told_apart(tmp_path):
     conversations = [chat(*CHATS[0].messages * 2), CHATS[1]]
     store = build(tmp_path, conversations, "drops_old_reasoning", 100)
     assert store.conversation.tolist() == [0, 0, 1]
-    assert (store.counts.conversations, reasons(store.counts)) == (2, {"SPLIT": 1})
+    assert (store.counts.conversations, reasons(store.counts)) == (
+        2,
+        {"SPLIT": 1, "EMPTY_THOUGHT": 2},
+    )
 
 
 def test_an_empty_store_is_valid_and_kept(tmp_path):
