@@ -23,7 +23,7 @@ def penalised(logits: Tensor, seen: Iterable[Mapping[int, int]], options: Genera
     """
     repetition = options.repetition_penalty or 1
     presence, frequency = options.presence_penalty or 0, options.frequency_penalty or 0
-    if repetition == 1 and not (presence or frequency):
+    if (repetition == 1 and not (presence or frequency)) or not len(logits):
         return logits
     width, logits = logits.shape[1], logits.float()
     pairs = [(i * width + token, n) for i, row in enumerate(seen) for token, n in row.items()]

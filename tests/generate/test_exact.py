@@ -9,6 +9,7 @@ import torch
 from asyncdflash.config import GenerateConfig, TargetConfig
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.read.written import with_ids
+from asyncdflash.decoding.batched import complete
 from asyncdflash.decoding.sampling import penalised, probabilities, tally
 from asyncdflash.decoding.stops import stop_tokens
 from asyncdflash.model.target.pretrained import load_model
@@ -137,6 +138,13 @@ def test_the_targets_penalty_applies_as_in_transformers(write, tiny_target, tmp_
         prompt = chats.template().prompt(row["messages"][:1])
         expected = model.generate(torch.tensor([prompt]), max_new_tokens=24, do_sample=False)
         assert ids_of(row) == [expected[0, len(prompt) :].tolist()]
+
+
+def test_a_penalty_allows_a_pass_in_which_every_row_still_reads_its_prompt(tiny_target):
+    model = load_model(TargetConfig(model=str(tiny_target)), "cpu")
+    options, prompts = GenerateConfig(max_new_tokens=2, repetition_penalty=2), [[5], [6] * 9]
+    alone = [complete(model, [prompt], [], options, [0])[0] for prompt in prompts]
+    assert complete(model, prompts, [], options, [0, 0]) == alone
 
 
 def test_min_p_and_the_penalties_by_count():

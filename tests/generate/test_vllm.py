@@ -122,6 +122,7 @@ def test_with_no_vllm_the_cost_on_a_gpu_is_said_once(cli, run, monkeypatch):
         engines.engine_for(load_config(None, ["generate.engine=vllm", "generate.endpoint=x"]), None)
 
 
+@pytest.mark.slow
 def test_under_torchrun_every_process_writes(run, vllm):
     statuses, (err,) = finish([torchrun(run, free_port(), "--nproc-per-node", "2")])
     assert statuses == [0], err
