@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from asyncdflash.base.errors import InputError
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.read.conversation import Conversation
-from tests.data.chats import answers, assistant, call, chat, sequences, template, turns, user
+from tests.data.chats import CALLS, answers, assistant, call, chat, sequences, template, turns, user
 from tests.targets import SMOLLM2, tiny_tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "weather"}}]
@@ -107,6 +107,24 @@ def test_reasoning_is_learned_in_every_turn_unless_thinking_is_off(answer, name,
 def test_nothing_closes_an_answer_that_was_cut_off(name, fields, written):
     answer = assistant(**fields, finish_reason="length")
     assert learned(template(name), user("q"), answer) == ([written], {"UNFINISHED"})
+
+
+@pytest.mark.parametrize(("thinking", "notes"), [(None, {"EMPTY_THOUGHT"}), (False, set())])
+def test_an_empty_thinking_block_is_counted(thinking, notes):
+    assert learned(template("drops_old_reasoning", thinking), user("q"), assistant("a"))[1] == notes
+
+
+@pytest.mark.parametrize(("thinking", "written"), [(True, "(why)a<|end|>"), (False, "a<|end|>")])
+def test_reasoning_that_a_template_shows_only_before_a_call_keeps_its_marks(thinking, written):
+    thought = "{% if m.tool_calls and m.thinking %}({{ m.thinking }}){% endif %}"
+    text = turns(
+        thought + CALLS + "{{ m.content }}<|end|>", "{% if not enable_thinking %}(){% endif %}"
+    )
+    chosen = ChatTemplate(tiny_tokenizer(text), thinking)
+    assert learned(chosen, user("q"), assistant("a", reasoning_content="why"))[0] == [written]
+    old = ChatTemplate(chosen.tokenizer, thinking, first=True)
+    assert "<think>" in learned(old, user("q"), assistant("a", reasoning_content="why"))[0][0]
+    assert template().renders_as_at_first and not chosen.renders_as_at_first
 
 
 def test_what_a_template_strips_from_an_answer_is_still_learned():
