@@ -22,11 +22,12 @@ from asyncdflash.data.store.prompts import KEY, prompt_key, text_key
 from asyncdflash.decoding.batched import complete
 from asyncdflash.decoding.lookup import replay
 from asyncdflash.decoding.speculative import speculate
+from asyncdflash.decoding.stops import stop_tokens
 from asyncdflash.generate.dialogue import Request
 from asyncdflash.generate.prompts import Prompter
 from asyncdflash.model.drafter.draft import Draft
 from asyncdflash.model.drafter.folder import Saved, check_fits, load_drafter
-from asyncdflash.model.target.pretrained import load_model, stop_tokens
+from asyncdflash.model.target.pretrained import load_model
 from asyncdflash.run.figures import Answer, apart, judge, pooled
 from asyncdflash.run.folder import learned_prompts
 from asyncdflash.runtime.devices import check_devices, default_devices, is_out_of_memory
@@ -87,8 +88,9 @@ def evaluate(config: Config, drafter: str, limit: int | None = None) -> Evaluati
     try:
         with phase("loading the target"):
             model = load_model(config.target, device)
+        stop = stop_tokens(model.generation_config.eos_token_id, prompter.tokenizer)
         with torch.cuda.device(-1 if model.device.index is None else model.device):
-            return _measure(config, model, saved, prompts, stop_tokens(model, prompter.tokenizer))
+            return _measure(config, model, saved, prompts, stop)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise

@@ -59,7 +59,8 @@ def _steps(plan: Plan) -> int | None:
     config, data = plan.config, plan.config.data
     if not data.paths or data.regenerate or data.invent:
         return config.train.steps
-    template = ChatTemplate(load_tokenizer(config.target), data.thinking)
+    vocab_size = plan.costs.target.vocab_size
+    template = ChatTemplate(load_tokenizer(config.target), data.thinking, vocab_size=vocab_size)
     store = open_data(data, template, Cache(config.cache.folder).tokens)
     if store.counts.prompts_only:
         return config.train.steps

@@ -21,10 +21,11 @@ from dflash.model import (
 )
 
 from asyncdflash.config import load_config
+from asyncdflash.decoding.stops import stop_tokens
 from asyncdflash.evaluate import evaluate
 from asyncdflash.model.drafter.draft import Draft
 from asyncdflash.model.drafter.folder import load_drafter
-from asyncdflash.model.target.pretrained import load_model, load_tokenizer, stop_tokens
+from asyncdflash.model.target.pretrained import load_model, load_tokenizer
 
 
 @torch.no_grad()
@@ -73,7 +74,12 @@ def main() -> None:
         )["input_ids"]
         with mock.patch.object(torch.cuda, "synchronize"):
             stats = dflash_generate(
-                drafter, target, prompt, 128, stop_tokens(target, tokenizer), return_stats=True
+                drafter,
+                target,
+                prompt,
+                128,
+                stop_tokens(target.generation_config.eos_token_id, tokenizer),
+                return_stats=True,
             )
         rounds += stats.acceptance_lengths
         if options.eval:

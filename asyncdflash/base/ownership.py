@@ -143,13 +143,13 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def is_generate_folder(path: Path) -> bool:
-    """Whether this is `generate`'s working folder, with only its state, journal and lock.
+    """Whether this is `generate`'s working folder, with only its state, journal, lock and draft.
 
     The state is written before any reply, so a journal with no state beside it must be empty.
     """
     journal = _is_journal if (path / "state.json").exists() else is_lock
     signs = {"state.json": _is_generate_state, "journal": journal, "lock": is_lock}
-    return _holding_only(*signs, ".state.json.partial")(path) and not any(
+    return _holding_only(*signs, "next", ".state.json.partial")(path) and not any(
         is_foreign(path / name, sign) for name, sign in signs.items()
     )
 

@@ -155,8 +155,14 @@ class GenerateConfig(Section):
 
     max_new_tokens: Positive = 512
     temperature: Annotated[float, Field(ge=0, le=1000)] = 0.0
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    top_k: Count = 0
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_k: Count | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(gt=0, le=2)] | None = None
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    engine: Literal["auto", "transformers", "vllm"] = "auto"
+    python: Place | None = None
     batch_size: Positive = 64
     endpoint: str | None = None
     endpoint_model: str | None = None

@@ -22,7 +22,7 @@ from asyncdflash.data.steps import Sample, possible_anchors
 from asyncdflash.decoding import lookup
 from asyncdflash.decoding.authorship import are_foreign
 from asyncdflash.decoding.batched import complete
-from asyncdflash.model.target.pretrained import stop_tokens
+from asyncdflash.decoding.stops import stop_tokens
 from asyncdflash.run.figures import NEW_TOKENS, Answer
 from asyncdflash.training.dataset import Dataset
 
@@ -60,7 +60,8 @@ def answered(
         with phase(f"answering {len(prompts)} held-out prompts"):
             if "answers" not in kept:
                 options = GenerateConfig(max_new_tokens=min(NEW_TOKENS, max_length), batch_size=16)
-                stop, seeds = stop_tokens(model, tokenizer), [0] * len(prompts)
+                stop = stop_tokens(model.generation_config.eos_token_id, tokenizer)
+                seeds = [0] * len(prompts)
                 kept["answers"] = complete(model, prompts, stop, options, seeds)
             kept["foreign"] = not ours and are_foreign(model, prompts, given)
         write_stored(path, FORMAT, {"prompts": prompts} | kept)

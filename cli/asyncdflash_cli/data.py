@@ -48,11 +48,12 @@ def command(
     from asyncdflash_cache import Cache
 
     tokenizer = load_tokenizer(config.target)
-    max_length = config.data.max_length or default_max_length(load_model_config(config.target))
+    model_config = load_model_config(config.target)
+    max_length = config.data.max_length or default_max_length(model_config)
     data = config.data.model_copy(update={"max_length": max_length})
-    store = open_data(
-        data, ChatTemplate(tokenizer, data.thinking), Cache(config.cache.folder).tokens
-    )
+    vocab_size = getattr(model_config.get_text_config(), "vocab_size", None)
+    template = ChatTemplate(tokenizer, data.thinking, vocab_size=vocab_size)
+    store = open_data(data, template, Cache(config.cache.folder).tokens)
 
     sources = by_source(data, store)
     lines, lengths = store.counts.lines() + source_lines(sources), {}

@@ -249,7 +249,8 @@ def test_a_real_target_tells_its_own_answers_from_peoples(shared_data):
     from asyncdflash.config import GenerateConfig, TargetConfig
     from asyncdflash.decoding.authorship import are_foreign
     from asyncdflash.decoding.batched import complete
-    from asyncdflash.model.target.pretrained import load_model, load_tokenizer, stop_tokens
+    from asyncdflash.decoding.stops import stop_tokens
+    from asyncdflash.model.target.pretrained import load_model, load_tokenizer
 
     target = TargetConfig(model=SMOLLM2)
     model, tokenizer = load_model(target, "cpu"), load_tokenizer(target)
@@ -259,5 +260,11 @@ def test_a_real_target_tells_its_own_answers_from_peoples(shared_data):
     assert are_foreign(model, prompts, [tokenizer.encode(row["answer"]) for row in rows])
     for temperature in (0.0, 1.0):
         options = GenerateConfig(max_new_tokens=48, temperature=temperature)
-        own = complete(model, prompts, stop_tokens(model, tokenizer), options, list(range(8)))
+        own = complete(
+            model,
+            prompts,
+            stop_tokens(model.generation_config.eos_token_id, tokenizer),
+            options,
+            list(range(8)),
+        )
         assert not are_foreign(model, prompts, own)

@@ -147,13 +147,6 @@ def auto_class(config: Any) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def stop_tokens(model: Any, tokenizer: Any) -> list[int]:
-    """Return every token that ends an answer."""
-    ends = model.generation_config.eos_token_id
-    listed = ends if isinstance(ends, list) else [ends]
-    return sorted({*listed, tokenizer.eos_token_id} - {None})
-
-
 @contextmanager
 def _loading(target: TargetConfig, part: str) -> Iterator[dict[str, Any]]:
     """Yield the arguments of `from_pretrained`, and turn its failure into an `InputError`."""
