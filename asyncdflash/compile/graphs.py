@@ -31,8 +31,8 @@ from asyncdflash.compile.internals import as_compiler_failure
 
 # Each place where Inductor's Python code states a GPU's index.
 _INDEX = re.compile(r"(_DeviceGuard\(|set_device\(|get_raw_stream\(|type='cuda', index=)\d+")
-_KERNEL_HEAD = re.compile(r"(?<=async_compile\.triton\()('\w+', '''\n)")
-_FIND_CARD = "import torch\n_card = torch.cuda.current_device()\n"
+_KERNEL_HEAD = re.compile(r"(?<=async_compile\.triton\()('\w+', ''')(?=\n)")
+_FIND_CARD = "import torch; _card = torch.cuda.current_device()"
 
 
 def trace(function: Callable[..., Any], arguments: Any, options: Any) -> Graph:
@@ -109,8 +109,10 @@ def _portable(compiled: Any) -> Any:
 
     code = _with_fewer_imports(re.sub(r"^# kernel path: .*", "#", compiled.source_code, flags=re.M))
     if "cuda" in compiled.device_types:
-        # The wrapper and each kernel in it are modules of their own.
-        code = _FIND_CARD + _KERNEL_HEAD.sub(rf"\1{_FIND_CARD}", _INDEX.sub(r"\1_card", code))
+        # The wrapper and each kernel in it are modules of their own. No line of a kernel may move,
+        # since Triton finds the binary that was just built by a hash that has its line number.
+        code = _KERNEL_HEAD.sub(rf"\1{_FIND_CARD}", _INDEX.sub(r"\1_card", code))
+        code = f"{_FIND_CARD}\n{code}"
     changes = {"source_code": code, "cache_key": code_hash(code), "cache_linemap": []}
     # These are for debugging, and hold the builder's environment variables.
     changes |= {"runnable_graph_str": "", "inductor_post_grad_graph_str": ""}

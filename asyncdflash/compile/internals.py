@@ -36,6 +36,8 @@ def settings() -> Iterator[None]:
         # Dynamo's guards have checked every input, and these lines would do it again at each call.
         "size_asserts": False,
         "alignment_asserts": False,
+        # It adds a choice of block size that a stored tuning lacks, so a start would tune again.
+        "dynamic_scale_rblock": False,
         # Or each norm's backward pass takes up to three graphs, by its number of rows.
         "triton.mix_order_reduction_non_strict_mode": True,
     }
@@ -101,8 +103,11 @@ def stop_compile_processes() -> None:
 @contextmanager
 def caching_in(folder: Path) -> Iterator[None]:
     """Point every cache of torch's at `folder`, and forget what this process has compiled."""
+    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
     from torch._inductor.utils import clear_caches
 
+    # Triton's keys hold the version of the first assembler that it sees, and torch has one too.
+    _set_triton_ptxas_path()
     _relocate_triton(folder, absolute=True)
     places = {"TORCHINDUCTOR_CACHE_DIR": str(folder), "TRITON_CACHE_DIR": str(folder / TRITON)}
     # Triton's intermediate files and line numbers would name this folder.

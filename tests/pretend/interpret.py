@@ -20,7 +20,7 @@ from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
 from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from asyncdflash.compile.kernels import Regions
@@ -156,6 +156,7 @@ def prepare_interpreter():
     for name in ("__init__", "run"):  # Inductor works its constants out on the device
         method = getattr(UniformValueConstantFolder, name)
         setattr(UniformValueConstantFolder, name, with_twins(method))
+    Shelf.compile = _disable_current_modes()(Shelf.compile)  # Tracing has no data to work on.
     launched, launch = set(), CachingAutotuner.run
 
     def run(kernel, *arguments, **options):
