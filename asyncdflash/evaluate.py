@@ -27,7 +27,7 @@ from asyncdflash.generate.prompts import Prompter
 from asyncdflash.model.drafter.draft import Draft
 from asyncdflash.model.drafter.folder import Saved, check_fits, load_drafter
 from asyncdflash.model.target.pretrained import load_model, stop_tokens
-from asyncdflash.run.figures import Answer, apart, judge, pooled
+from asyncdflash.run.figures import Answer, apart, by_position, judge, pooled
 from asyncdflash.run.folder import learned_prompts
 from asyncdflash.runtime.devices import check_devices, default_devices, is_out_of_memory
 
@@ -58,10 +58,11 @@ class Evaluation:
     trained_prompts: int | None  # how many the drafter was trained on; None if that is not known
     findings: list[str]  # why the figure may mislead or disappoint
     by_source: dict[str, dict[str, Any]] = field(default_factory=dict)  # each entry of the data
+    by_position: list[dict[str, Any]] = field(default_factory=list)  # in the conversation
 
 
 class _Prompt(NamedTuple):
-    """This is the first prompt of one row of the data."""
+    """This is the prompt of one row of the data."""
 
     source: str
     tokens: list[int]
@@ -69,21 +70,29 @@ class _Prompt(NamedTuple):
     entry: int  # which of data.paths it came from
 
 
-def evaluate(config: Config, drafter: str, limit: int | None = None) -> Evaluation:
-    """Decode the first `limit` prompts of `config.data` as `config.generate` says."""
+def evaluate(
+    config: Config, drafter: str, limit: int | None = None, last_turn: bool = False
+) -> Evaluation:
+    """Decode the first `limit` prompts of `config.data` as `config.generate` says.
+
+    A conversation's prompt ends before its first answer, or with `last_turn` before its last.
+    """
     if config.generate.endpoint:
         raise InputError("eval needs the target's features, so it cannot use generate.endpoint")
     saved = load_drafter(drafter)
     if not config.target.model:
         if not saved.target:
             raise InputError(f"{drafter} does not record its target; pass --target MODEL")
-        target = config.target.model_copy(update={"model": saved.target})
+        keys = saved.target_keys | config.target.model_dump(exclude_none=True)
+        if config.target.base and not config.target.base_revision:
+            keys.pop("base_revision", None)
+        target = config.target.model_copy(update=keys | {"model": saved.target})
         config = config.model_copy(update={"target": target})
     device = (config.workers.targets or default_devices())[0]
     check_devices([device])
     prompter = Prompter(config)
     check_fits(saved.spec, prompter.target)
-    prompts = _read_prompts(config, prompter, limit)
+    prompts = _read_prompts(config, prompter, limit, last_turn)
     try:
         with phase("loading the target"):
             model = load_model(config.target, device)
@@ -98,7 +107,9 @@ def evaluate(config: Config, drafter: str, limit: int | None = None) -> Evaluati
         ) from None
 
 
-def _read_prompts(config: Config, prompter: Prompter, limit: int | None) -> list[_Prompt]:
+def _read_prompts(
+    config: Config, prompter: Prompter, limit: int | None, last_turn: bool
+) -> list[_Prompt]:
     prompts: list[_Prompt] = []
     skipped: Counter[str] = Counter()
     first: dict[str, str] = {}
@@ -110,7 +121,7 @@ def _read_prompts(config: Config, prompter: Prompter, limit: int | None) -> list
     )
     with phase("reading the prompts", limit, "prompts") as progress:
         for conversation in read_conversations(data, counts):
-            if (prompt := _prompt(conversation, prompter)) and prompt.tokens:
+            if (prompt := _prompt(conversation, prompter, last_turn)) and prompt.tokens:
                 prompts.append(prompt)
                 progress.advance()
                 if len(prompts) == limit:
@@ -131,28 +142,33 @@ def _read_prompts(config: Config, prompter: Prompter, limit: int | None) -> list
     return prompts
 
 
-def _prompt(conversation: Conversation, prompter: Prompter) -> _Prompt | None:
-    """Return a row's first prompt, if it has one. One too long or refused has no tokens."""
+def _prompt(conversation: Conversation, prompter: Prompter, last_turn: bool) -> _Prompt | None:
+    """Return a row's prompt, if it has one. One too long or refused has no tokens."""
     source, pieces = conversation.source, conversation.pieces
     if pieces and pieces.are_tokens and not pieces.supervised[0] and any(pieces.supervised):
         require_fit(prompter.tokenizer, pieces, conversation.text, source)
         tokens = pieces.values[: pieces.supervised.index(True)]
         key = text_key(prompter.template.question_of(Spanned(tokens, [(len(tokens),) * 2])))
+        if last_turn:
+            starts = np.flatnonzero(np.diff(np.array(pieces.supervised, np.int8)) > 0)
+            tokens = pieces.values[: starts[-1] + 1]
         fits = len(tokens) <= prompter.longest
         return _Prompt(source, tokens if fits else [], key, conversation.entry)
-    if not (messages := _opening(conversation)):
+    if not (messages := _opening(conversation, last_turn)):
         return None
     request = Request("", source, messages, conversation.tools, options=conversation.options)
     tokens = prompter.tokens(request) or []
     return _Prompt(source, tokens, prompt_key(conversation), conversation.entry)
 
 
-def _opening(conversation: Conversation) -> list[Message]:
-    """Return the turns before the first answer. A greeting ahead of the user is no answer."""
+def _opening(conversation: Conversation, last_turn: bool) -> list[Message]:
+    """Return the turns before an answer. A greeting ahead of the user is no answer."""
     roles = [message["role"] for message in conversation.messages]
     if "user" not in roles:
         return []
     asked = roles.index("user")
+    if last_turn:
+        return conversation.messages[: max(i for i, r in enumerate(roles) if r != "assistant") + 1]
     answered = "assistant" in roles[asked:]
     return conversation.messages[: roles.index("assistant", asked) if answered else asked + 1]
 
@@ -215,6 +231,9 @@ def _measure(
         trained_prompts=trained,
         findings=doubts + figures.findings,
         by_source=sources,
+        by_position=by_position(
+            (len(one.tokens), answer.rounds) for one, answer in zip(prompts, answers, strict=True)
+        ),
     )
 
 

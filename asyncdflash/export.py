@@ -8,11 +8,13 @@ from asyncdflash.base.errors import InputError, RunError
 from asyncdflash.base.files import expanded, write_atomically
 from asyncdflash.model.drafter.description import from_json
 from asyncdflash.model.drafter.folder import save_drafter, weights_file
-from asyncdflash.run.card import model_card, serving_commands
+from asyncdflash.model.target.served import Served
+from asyncdflash.run.card import model_card
 from asyncdflash.run.checkpoint import FEATURE_SCALE
 from asyncdflash.run.divergence import CURE, Divergence, blown_up
 from asyncdflash.run.figures import Figures
 from asyncdflash.run.folder import RunFolder
+from asyncdflash.run.serving import serving_commands
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,16 +62,17 @@ def export(run: RunFolder, out: Path, step: int | None = None, anyway: bool = Fa
     weights["fc.weight"] = weights["fc.weight"] * tensors[FEATURE_SCALE]
     # Weights with no config are ours if this very export was killed after writing them.
     _require_free(out, lambda path: path.read_bytes() == weights_file(spec, weights))
+    target = Served.recorded(about)
     try:
-        save_drafter(out, spec, weights, about["target"])
-        card = model_card(about["target"], spec, about["identity"], record.step, figures)
+        save_drafter(out, spec, weights, target.model, target.keys)
+        card = model_card(target, spec, about["identity"], record.step, figures)
         write_atomically(out / "README.md", card.encode())
     except OSError as error:
         raise RunError(
             f"cannot write the drafter to {out}: {error.strerror}. The checkpoint is safe; "
             f"run `asyncdflash export {run.path} --out DIR` once there is room"
         ) from None
-    commands = serving_commands(about["target"], str(out.absolute()), spec.block_size)
+    commands = serving_commands(target, str(out.absolute()), spec.block_size)
     return Exported(drafter=str(out), step=record.step, serve=commands, **vars(figures))
 
 

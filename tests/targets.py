@@ -56,6 +56,48 @@ FAMILIES = {
     },
     "qwen3_5": HYBRID,  # a vision-language wrapper
 }
+NEWER = {
+    "nemotron_h": {
+        "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 8,
+        "n_groups": 2,
+        "moe_intermediate_size": 16,
+        "moe_shared_expert_intermediate_size": 16,
+        "chunk_size": 16,
+    },
+    "llama4_text": {
+        "num_local_experts": 4,
+        "intermediate_size_mlp": 64,
+        "no_rope_layers": [1, 0, 1, 0],
+        "attention_chunk_size": 16,
+        "floor_scale": 16,
+    },
+    "deepseek_v4": {
+        "layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"] * 2,
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "q_lora_rank": 16,
+        "o_lora_rank": 8,
+        "o_groups": 2,
+        "num_key_value_heads": 1,
+        "index_n_heads": 2,
+        "index_head_dim": 16,
+        "sliding_window": 8,
+    },
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "gemma3n_text": {
+        **GEMMA,
+        "vocab_size_per_layer_input": 264,
+        "hidden_size_per_layer_input": 8,
+        "laurel_rank": 4,
+        "num_kv_shared_layers": 0,
+        "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0],
+    },
+}
 
 
 def tiny_tokenizer(chat_template=CHAT_TEMPLATE):
@@ -71,7 +113,7 @@ def tiny_tokenizer(chat_template=CHAT_TEMPLATE):
 
 
 def tiny_config(family="llama", **changes):
-    text = SIZES | FAMILIES[family] | changes
+    text = SIZES | (FAMILIES | NEWER)[family] | changes
     if family == "qwen3_5":
         vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
         return transformers.AutoConfig.for_model(
@@ -103,5 +145,75 @@ def save_tiny_target(folder, family="llama", seed=0, **changes):
         auto = transformers.AutoModelForImageTextToText
     torch.manual_seed(seed)
     auto.from_config(tiny_config(family, **changes)).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_tiny_adapter(folder, base, vocab_size=None, auto=None, **options):
+    """A LoRA adapter with random weights and no tokenizer. Returns peft's own unmerged model."""
+    import peft
+
+    torch.manual_seed(1)
+    model = (auto or transformers.AutoModelForCausalLM).from_pretrained(base)
+    if vocab_size:
+        model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    options = {"r": 4, "lora_alpha": 6, "target_modules": ["q_proj", "down_proj"]} | options
+    adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
+    for weight in adapted.parameters():
+        if weight.requires_grad:
+            weight.data += 0.05 * torch.randn_like(weight)
+    adapted.save_pretrained(folder)
+    return adapted.eval()
+
+
+# What makes any family's default config small, for the keys that it has.
+SHRUNK = SIZES | {
+    "hidden_size": 64,
+    "num_key_value_heads": 4,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "sliding_window": 8,
+    "first_k_dense_replace": 1,
+    "num_dense_layers": 1,
+    "vocab_size_per_layer_input": 264,
+    "mamba_n_heads": 8,
+    "mamba_d_head": 16,
+    "attn_layer_indices": [1],
+    "initializer_range": 0.05,
+}
+SHRUNK |= dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 4)
+SHRUNK |= dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 16)
+SHRUNK |= dict.fromkeys(("mamba_d_state", "mamba_chunk_size", "global_head_dim"), 16)
+SHRUNK |= dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 16)
+SHRUNK |= dict.fromkeys(("kv_lora_rank", "q_lora_rank", "shared_intermediate_size"), 16)
+ODDITIES = {}
+
+
+def save_shrunk_target(folder, family):
+    """A tiny model of any family that transformers has, inside its wrapper if it needs one."""
+    known = next((name for name in (f"{family}_text", family) if name in FAMILIES | NEWER), None)
+    if known:
+        return save_tiny_target(folder, known)
+    default = transformers.AutoConfig.for_model(family)
+    usual = default.get_text_config()
+    fields = {*usual.to_dict(), *usual.attribute_map}
+    text = {key: value for key, value in SHRUNK.items() if key in fields} | ODDITIES.get(family, {})
+    config = type(usual)(**text)
+    auto = transformers.AutoModelForCausalLM
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        small = {"depth": 1, "num_hidden_layers": 1, "deepstack_visual_indexes": [0]}
+        towers = {
+            name: {key: value for key, value in small.items() if key in tower.to_dict()}
+            for name in default.sub_configs
+            if (tower := getattr(default, name)) is not None
+        }
+        config = type(default)(**towers | {"text_config": config})
+        auto = transformers.AutoModelForImageTextToText
+    with torch.device("meta"):
+        size = auto.from_config(config).num_parameters()
+    assert size < 3e8, f"{family} has not shrunk: {size:,} parameters"
+    torch.manual_seed(0)
+    auto.from_config(config).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder

@@ -5,18 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import transformers
-
 from asyncdflash.base.errors import InputError, as_public
-from asyncdflash.base.files import expanded
 from asyncdflash.base.progress import silence
-from asyncdflash.config import Config, load_config
+from asyncdflash.config import Config, TargetConfig, load_config
 from asyncdflash.doctor import machine
 from asyncdflash.doctor.check import Check
 from asyncdflash.doctor.made_up import save_target
 from asyncdflash.doctor.steps import check_steps
 from asyncdflash.doctor.trial import Trial, on_device, take_steps
 from asyncdflash.model.target.pretrained import load_model_config
+from asyncdflash.model.target.source import ADAPTER_CONFIG, CONFIG, Offline, locate
 from asyncdflash.model.target.spec import TargetSpec
 from asyncdflash.plan.planner import plan_machine
 
@@ -27,7 +25,7 @@ def examine(target: str | None) -> Iterator[Check]:
     With a target, it also checks that a default run on it fits, and the trial steps use that
     target's kinds of layer.
     """
-    config = load_config(flags={"target.model": _folder_of(target)}) if target else Config()
+    config = load_config(flags=_folders_of(target)) if target else Config()
     like = _model_config(config) if target else None
     driver, gpus = machine.find_gpus()
     yield (compiler := machine.check_compiler(bool(gpus)))
@@ -79,18 +77,18 @@ def _reference(like: Any, folder: Path) -> tuple[Config, Trial]:
         return config, take_steps(on_device(config, "cpu", compiled=False))
 
 
-def _folder_of(target: str) -> str:
-    """Find the target's folder. A hub name is looked for only among the downloaded files."""
-    if expanded(target).exists():
-        return target
+def _folders_of(target: str) -> dict[str, str]:
+    """Find the folders of the target and its base. A hub name must have been downloaded."""
     try:
-        found = transformers.utils.cached_file(target, "config.json", local_files_only=True)
-        return str(Path(found).parent)
-    except (OSError, TypeError, ValueError):
+        found = locate(TargetConfig(model=target), downloads=False)
+    except Offline:
         raise InputError(
             f"--target: {target} is not a folder, and no config.json of that name has been "
             "downloaded. doctor uses no network, so run `asyncdflash plan` on it first"
         ) from None
+    sources = {"target.model": found.named} | ({"target.base": found.base} if found.adapter else {})
+    files = {key: one.first_of(ADAPTER_CONFIG, CONFIG) for key, one in sources.items()}
+    return {key: str(file.parent) for key, file in files.items() if file}
 
 
 def _model_config(config: Config) -> Any:

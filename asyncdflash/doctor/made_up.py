@@ -77,6 +77,8 @@ def _shrunk(text: Any) -> Any:
         "head_dim": spec.head_dim,
         "initializer_range": _WIDTH**-0.5,
     }
+    if "num_hidden_layers" not in values:  # Nemotron-H counts its list of layers.
+        del changes["num_hidden_layers"]
     values |= {text.attribute_map.get(key, key): value for key, value in changes.items()}
     for key in ("quantization_config", "auto_map", "per_layer_config"):
         values.pop(key, None)

@@ -3,7 +3,7 @@
 import logging
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pynvml
@@ -20,6 +20,7 @@ class Gpu:
     total: int  # bytes
     free: int
     handle: Any = None  # None where NVML cannot see it
+    capability: tuple[int, int] = (0, 0)  # as CUDA numbers it; (0, 0) where torch cannot ask
 
     def reading(self) -> dict[str, float]:
         """What NVML will tell; some cards and containers withhold a part."""
@@ -52,7 +53,8 @@ def visible_gpus() -> dict[str, Gpu]:
         # CUDA numbers cards by speed and NVML by bus, so only the UUID is sure.
         seen = torch.cuda.get_device_properties(index)
         blind = Gpu(seen.name, seen.total_memory, seen.total_memory)
-        gpus[f"cuda:{index}"] = by_uuid.get(f"GPU-{seen.uuid}", blind)
+        gpu = by_uuid.get(f"GPU-{seen.uuid}", blind)
+        gpus[f"cuda:{index}"] = replace(gpu, capability=(seen.major, seen.minor))
     if unseen := [name for name, gpu in gpus.items() if gpu.handle is None]:
         log.warning(
             "no NVML for %s (%s): carrying on without free memory, utilisation or power",

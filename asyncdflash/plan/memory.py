@@ -10,8 +10,9 @@ import torch
 
 from asyncdflash.compile.shapes import Shapes
 from asyncdflash.model.drafter.spec import DrafterSpec
-from asyncdflash.model.target.features import decoder_layers
+from asyncdflash.model.target.features import decoder_of, piece_length, why_never_packed
 from asyncdflash.model.target.pretrained import empty_model
+from asyncdflash.model.target.quantised import bytes_per_weight
 from asyncdflash.model.target.spanning import devices_of
 from asyncdflash.model.target.spec import TargetSpec
 from asyncdflash.runtime.orchestrator import lookahead
@@ -19,6 +20,7 @@ from asyncdflash.runtime.orchestrator import lookahead
 # What torch's allocator does not see: the CUDA context, cuBLAS, NCCL, and Triton's kernels.
 OUTSIDE_TORCH = 2 * 2**30
 _FRAGMENTATION = 0.1  # of the activations; what is allocated once leaves no gaps
+_BOUNDED = ("sliding_attention", "chunked_attention", "linear_attention", "conv", "mlp", "moe")
 
 
 class _Copies(NamedTuple):
@@ -100,7 +102,7 @@ class Costs:
         has_tables = any(span[0] == device for span in spans) or not here_drafters
         features = shapes.tokens * len(spec.target_layers) * spec.hidden_size * size
         waiting = lookahead(len(targets), len(drafters)) * len(drafters) / len(targets)
-        target_pass = shapes.tokens * (6 * spec.hidden_size + 3 * self.target.mlp_size) * size
+        target_pass = self._target_pass(shapes.tokens)
         # Compute weights and float32 gradients, then a share of the two moments, of the masters,
         # and of the copy from which other replicas take the new weights.
         owned = 8 + (4 if size < 4 else 0) + (size if len(drafters) > 1 else 0)
@@ -115,6 +117,21 @@ class Costs:
             ),
             loading=int(share * self._weight_bytes("all")),
         )
+
+    def _target_pass(self, tokens: int) -> int:
+        """The most that a target takes for a row, whether it reads that whole or in pieces."""
+        target, holds_scores = self.target, bool(self._counts["holds scores"])
+        per_token = (6 * target.hidden_size + 3 * target.mlp_size) * self._bytes
+        piece = piece_length(target, tokens, holds_scores)
+        # The scores are held in the compute dtype, and in float32 for the softmax.
+        scores = holds_scores * target.heads * piece * tokens * (2 * self._bytes + 4)
+        if piece == tokens:
+            return tokens * per_token + scores
+        # Sliding and recurrent layers keep little. One layer's keys are spread to all its heads.
+        growing = [kind for kind in target.layer_types[: self._depth] if kind not in _BOUNDED]
+        cache = 2 * tokens * target.head_dim * (len(growing) * target.kv_heads + target.heads)
+        in_pieces = piece * per_token + scores + (cache + piece * tokens) * self._bytes
+        return in_pieces if why_never_packed(target) else max(in_pieces, tokens * per_token)
 
     def _drafter_pass(self, shapes: Shapes, checkpointing: bool) -> int:
         spec, size, rows = self.drafter, self._bytes, shapes.slots
@@ -132,22 +149,19 @@ class Costs:
 
     def _weight_bytes(self, which: str) -> int:
         counts = self._counts
-        quantisation = str(getattr(self._config, "quantization_config", "")).lower()
-        four_bit = any(sign in quantisation for sign in ("bits': 4", "4bit': true", "fp4"))
-        # Scales take some room beside the values, and only the layers are quantised.
-        stays_small = self.target.quantised and "dequantize': true" not in quantisation
-        each = (0.55 if four_bit else 1.05) if stays_small else self._bytes
+        each = bytes_per_weight(self._config, self.dtype)  # Only the layers are quantised.
         return int(counts[f"{which} layers"] * each + counts[f"{which} rest"] * self._bytes)
 
     @functools.cached_property
     def _counts(self) -> dict[str, int]:
         model = empty_model(self._config, torch.device("meta"), self.dtype, self._trusted)
-        layers = decoder_layers(model)
+        decoder, layers = decoder_of(model)
         kept = layers[: self._depth]
-        text = torch.nn.ModuleList([model.get_decoder(), model.get_output_embeddings()])
+        text = torch.nn.ModuleList([decoder, model.get_output_embeddings()])
         experts = sum(p.numel() for name, p in kept.named_parameters() if ".experts." in name)
         chosen = getattr(self._config.get_text_config(), "num_experts_per_tok", None) or 1
         return {
+            "holds scores": model.config.get_text_config()._attn_implementation == "eager",
             "all layers": _count(layers),
             "all rest": _count(model) - _count(layers),
             "kept layers": _count(kept),

@@ -12,8 +12,11 @@ from asyncdflash.compile.compiler import remote_of
 from asyncdflash.compile.key import drafter_fields, machine_fields, target_fields
 from asyncdflash.config import Config
 from asyncdflash.model.drafter.spec import DrafterSpec
+from asyncdflash.model.target import quantised
+from asyncdflash.model.target.families import servers_for
 from asyncdflash.model.target.features import why_never_packed
 from asyncdflash.model.target.pretrained import dtype_for, load_model_config
+from asyncdflash.model.target.source import pinned
 from asyncdflash.model.target.spanning import devices_of
 from asyncdflash.model.target.spec import TargetSpec
 from asyncdflash.plan.feeding import Pace, pace_of
@@ -26,8 +29,6 @@ from asyncdflash.runtime.cluster import claim_gpus, processes_started_here
 
 log = logging.getLogger(__name__)
 
-# Model types for which vLLM, SGLang or llama.cpp hand features to a DFlash drafter.
-_SERVED = ("llama", "qwen2", "qwen3", "gemma4", "gpt_oss")
 _WORTH_MORE_PROCESSES = 1.05
 
 
@@ -127,19 +128,27 @@ class _Planner:
         remote_of(config.cache)
         if config.cache.require and not config.compile.enabled:
             raise InputError("cache.require needs compile.enabled = true; drop one of the two")
+        config = config.model_copy(update={"target": pinned(config.target)})
         self.model_config = load_model_config(config.target)
         self.config, self.recipe = resolve(config, self.model_config)
         self.target = TargetSpec.of(self.model_config)
-        if not self.target.model_type.startswith(_SERVED):
+        if not (servers := servers_for(self.target.model_type)):
             log.warning(
                 "no server is known to run a DFlash drafter for a %s target; check yours before a "
                 "long run",
                 self.target.model_type,
             )
+        elif len(servers) < 3:
+            only = " and ".join(servers)
+            log.info(
+                "only %s can run a DFlash drafter for a %s target", only, self.target.model_type
+            )
         self.named = [*(config.workers.targets or []), *(config.workers.drafters or [])]
         self.gpus = {} if self.named and "cuda" not in "".join(self.named) else visible_gpus()
         devices.check_devices(self.named, len(self.gpus))
         self.dtype = dtype_for(config.target, torch.device("cuda" if self.gpus else "cpu"))
+        capabilities = (gpu.capability for gpu in self.gpus.values())
+        quantised.expand_for(self.model_config, min(capabilities, default=(0, 0)))
         trusted = config.target.trust_remote_code
         self.costs = Costs(self.model_config, self.recipe.drafter, self.dtype, trusted)
 
@@ -242,7 +251,11 @@ class _Planner:
         asked, target = self.config.compile, self.target
         if not asked.enabled or asked.target is False:
             return ""
-        reason = "it is quantised" if target.quantised else why_never_packed(target)
+        reason = (
+            "it is quantised"
+            if quantised.stays_packed(self.model_config)
+            else why_never_packed(target)
+        )
         if placement.spans:
             reason = "it spans several devices"
         if target.experts and asked.target is None:

@@ -106,6 +106,16 @@ def _fresh(config: Config, target: TargetSpec, small: bool) -> DrafterSpec:
         raise InputError(
             f"drafter.mask_token_id must be under the vocabulary's {target.vocab_size}"
         )
+    if target.model_type == "deepseek_v4":
+        # Its own heads are too wide for flex attention, and its MLP's size is one expert's.
+        heads = max(1, target.hidden_size // 128)
+        target = dataclasses.replace(
+            target,
+            heads=heads,
+            kv_heads=math.gcd(heads, 8),
+            head_dim=min(target.head_dim, 128),
+            mlp_size=3 * target.hidden_size,
+        )
     return DrafterSpec(
         layers=layers,
         block_size=block_size,

@@ -41,6 +41,7 @@ class Course:
         self.recent_losses: deque[float] = deque(maxlen=_RECENT_STEPS)
         self.devices: dict[str, Device] = defaultdict(Device)
         self.holdout: Entry | None = None  # the served step's measurement, or else the latest
+        self.by_position: list[Entry] = []  # measured after the last step
         self.cache: str | None = None  # at the latest start
         self.last_step = self.events_left_out = 0
         self._served_step = served_step
@@ -63,6 +64,7 @@ class Course:
             self._add_readings(step, entry)
         elif entry["event"] in ("initial", "holdout"):
             self.acceptance.add(step, entry["acceptance_length"])
+            self.by_position = entry.get("by_position") or self.by_position
             served = self.holdout and step_of(self.holdout) == self._served_step
             if entry["event"] == "holdout" and not served:
                 self.holdout = entry

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from asyncdflash.base.errors import InputError, first_line
 from asyncdflash.base.stored import Damaged, read_stored
+from asyncdflash.model.target.served import Served
 from asyncdflash.report.course import Course
 from asyncdflash.run.folder import RunFolder
 from asyncdflash.run.history import read_entries
@@ -55,6 +56,7 @@ class Facts:
 
     run: RunFolder
     target: str
+    served: Served
     config: dict[str, Any]
     config_text: str
     ending: Ending
@@ -71,7 +73,7 @@ def read_facts(run: RunFolder) -> Facts:
         raise InputError(
             f"the run in {run.path} stopped while it prepared its data; resume it first"
         )
-    target = run.record()["target"]
+    served = Served.recorded(run.record())
     with reading(run.config):
         text = run.config.read_text()
         config = tomllib.loads(text)
@@ -82,7 +84,8 @@ def read_facts(run: RunFolder) -> Facts:
             course.add(entry)
     return Facts(
         run,
-        target,
+        served.model,
+        served,
         config,
         text,
         ending or Ending(status="running" if is_held(lock) else "killed"),

@@ -18,9 +18,9 @@ from asyncdflash.model.drafter.kinds import KINDS
 from asyncdflash.report import charts
 from asyncdflash.report.course import Course
 from asyncdflash.report.facts import Facts, read_facts, reading
-from asyncdflash.run.card import serving_commands
 from asyncdflash.run.figures import Figures
 from asyncdflash.run.folder import RunFolder
+from asyncdflash.run.serving import serving_commands
 
 # The loss chart is scaled without this first share of the run, which would flatten the rest.
 _OPENING = 0.03
@@ -80,6 +80,7 @@ def _values(facts: Facts) -> dict[str, Any]:
         "comparisons": figures.comparisons(),
         "findings": facts.ending.findings or figures.findings,
         "sources": figures.by_source,
+        "positions": course.by_position,
         "charts": _charts(course),
         "devices": course.devices,
         "events": course.events,
@@ -87,7 +88,7 @@ def _values(facts: Facts) -> dict[str, Any]:
         "tokens": course.throughput.total,
         "seconds": course.throughput.weight,
         "exported": run.drafter.is_dir(),
-        "serve": serving_commands(facts.target, str(run.drafter.absolute()), drafter["block_size"]),
+        "serve": serving_commands(facts.served, str(run.drafter.absolute()), drafter["block_size"]),
         "now": time.time(),
     }
 

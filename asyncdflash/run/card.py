@@ -1,36 +1,18 @@
-"""A drafter's model card, and the commands that serve it."""
+"""A drafter's model card."""
 
-import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import orjson
-
 from asyncdflash.base.ownership import with_checksum
 from asyncdflash.model.drafter.spec import DrafterSpec
+from asyncdflash.model.target.served import Served
 from asyncdflash.run.figures import NEW_TOKENS, Figures
-
-
-def serving_commands(target: str, drafter: str, block_size: int) -> dict[str, str]:
-    """The command that serves the drafter, for each server."""
-    speculation = {"method": "dflash", "model": drafter, "num_speculative_tokens": block_size - 1}
-    options = shlex.quote(orjson.dumps(speculation).decode())
-    folder = shlex.quote(target) if Path(target).is_absolute() else "TARGET_FOLDER"
-    target, drafter = shlex.quote(target), shlex.quote(drafter)
-    return {
-        "vLLM": f"vllm serve {target} --speculative-config {options}",
-        "SGLang": f"python -m sglang.launch_server --model-path {target} "
-        f"--speculative-algorithm DFLASH --speculative-draft-model-path {drafter} "
-        f"--speculative-num-draft-tokens {block_size}",
-        "llama.cpp": f"python convert_hf_to_gguf.py {drafter} --target-model-dir {folder} "
-        "--outfile drafter.gguf && llama-server --model target.gguf --model-draft drafter.gguf "
-        f"--spec-type draft-dflash --spec-draft-n-max {block_size - 1}",
-    }
+from asyncdflash.run.serving import serving_commands
 
 
 def model_card(
-    target: str, spec: DrafterSpec, identity: Mapping[str, Any], step: int, figures: Figures
+    served: Served, spec: DrafterSpec, identity: Mapping[str, Any], step: int, figures: Figures
 ) -> str:
     """The README of the drafter that a run had after `step`."""
     measured = "Not measured at this step. Use `asyncdflash eval`."
@@ -50,8 +32,9 @@ def model_card(
     ]
     commands = [
         f"{server}:\n\n    {command}\n"
-        for server, command in serving_commands(target, "DRAFTER_FOLDER", spec.block_size).items()
+        for server, command in serving_commands(served, "DRAFTER_FOLDER", spec.block_size).items()
     ]
+    target = served.model
     base = [] if Path(target).is_absolute() else [f"base_model: {target}"]
     card = "\n".join(
         [

@@ -1,12 +1,14 @@
 """The figures that go with an acceptance length, and the plain warnings that they call for."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 NEW_TOKENS = 128  # the most that a held-out answer has
 FEWEST_PROMPTS = 8  # under this, even the error is too uncertain to go by
+_FIRST_BAND = 256  # of positions; each later band ends twice as far in
 # An answer loops if more than this share of its runs of this many tokens repeat an earlier run.
 _LOOP_RUN = 8
 _LOOP_SHARE = 1 / 3
@@ -96,6 +98,33 @@ def apart(
             "lookup_acceptance_length": figures.lookup_acceptance_length,
         }
     return sources
+
+
+def band_of(position: int) -> tuple[int, int]:
+    """Return the start and the stop of the band of positions that holds this one."""
+    stop = max(_FIRST_BAND, 1 << position.bit_length())
+    return stop // 2 if stop > _FIRST_BAND else 0, stop
+
+
+def by_position(stretches: Iterable[tuple[int, Sequence[int]]]) -> list[dict[str, Any]]:
+    """Pool verifications by their anchor's position in the conversation.
+
+    A stretch is the position of its first anchor, and the tokens that each of its rounds committed.
+    """
+    bands = defaultdict(list)
+    for position, rounds in stretches:
+        for count in rounds:
+            bands[band_of(position)].append(count)
+            position += count
+    return [
+        {
+            "start": start,
+            "stop": stop,
+            "verifications": len(own),
+            "acceptance_length": pooled([own]),
+        }
+        for (start, stop), own in sorted(bands.items())
+    ]
 
 
 def against_lookup(length: float, lookup: float | None) -> list[str]:

@@ -17,6 +17,7 @@ from asyncdflash.base.files import expanded, write_atomically
 from asyncdflash.base.stored import Damaged, read_stored, with_fields_of, write_stored
 from asyncdflash.config import Config
 from asyncdflash.data.store.prompts import Keys, load_prompts
+from asyncdflash.model.target.served import Served
 from asyncdflash.run.checkpoint import Checkpoints
 from asyncdflash.run.trackers import wanted
 from asyncdflash_cache import CacheError
@@ -135,13 +136,18 @@ class RunFolder:
         return bool(self.checkpoints.steps()) or (self.drafter / "model.safetensors").exists()
 
     def record(self) -> dict[str, Any]:
-        """`format`, `identity`, `target` and `began`, as `write_record` stored them."""
+        """`format`, `identity`, `target`, `served` and `began`, as `write_record` stored them."""
         try:
             return read_stored(self._record, FORMAT, "identity")
         except FileNotFoundError:
             raise InputError(f"{self.path} is not a run's folder: it has no run.json") from None
         except (OSError, Damaged) as error:
             raise InputError(f"{error}; restore it from a copy") from None
+
+    def served(self) -> Served | None:
+        """The target that work in this folder was done with, if there is any."""
+        has_work = self.begun and (self.holds_work or self.answers.exists())
+        return Served.recorded(self.record()) if has_work else None
 
     def finished(self) -> Summary | None:
         """The summary, if the run has finished and its drafter is still there."""
@@ -153,10 +159,11 @@ class RunFolder:
         return summary if summary.status == "finished" and whole else None
 
     def write_record(
-        self, version: int, identity: dict[str, Any], target: str, began: date
+        self, version: int, identity: dict[str, Any], target: Served, began: date
     ) -> None:
         """Store what a resume must agree with, and delete the last invocation's summary."""
-        values = {"target": target, "began": str(began), "identity": identity}
+        values = {"target": target.model, "began": str(began), "identity": identity}
+        values["served"] = asdict(target)
         write_stored(self._record, version, values)
         self.summary.unlink(missing_ok=True)
         self.traceback.unlink(missing_ok=True)

@@ -4,7 +4,7 @@ Greedy speculative decoding always writes the target's own answer. So that answe
 the drafter drafts from every position of it in one pass, and the rounds are replayed.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from asyncdflash.base.errors import InputError
 from asyncdflash.base.progress import phase
@@ -23,7 +24,7 @@ from asyncdflash.decoding import lookup
 from asyncdflash.decoding.authorship import are_foreign
 from asyncdflash.decoding.batched import complete
 from asyncdflash.model.target.pretrained import stop_tokens
-from asyncdflash.run.figures import NEW_TOKENS, Answer
+from asyncdflash.run.figures import NEW_TOKENS, Answer, band_of
 from asyncdflash.training.dataset import Dataset
 
 FORMAT = 1
@@ -84,6 +85,31 @@ def openings(dataset: Dataset, indices: Iterable[int]) -> list[Sample]:
     """These sequences with the data's own answers, and an anchor at each of their first tokens."""
     sequences = (dataset.store[index] for index in indices)
     return [Sample(*one, possible_anchors(one[1])[:NEW_TOKENS]) for one in sequences]
+
+
+def in_each_band(dataset: Dataset, indices: Iterable[int]) -> list[Sample]:
+    """These sequences with their own answers, and a run of anchors in each band of positions."""
+    samples = []
+    for tokens, supervised in (dataset.store[index] for index in indices):
+        left, runs = possible_anchors(supervised), []
+        while len(left):
+            stop = band_of(int(left[0]))[1]
+            runs.append(stretches(left[left < stop])[0][:NEW_TOKENS])
+            left = left[left >= stop]
+        samples.append(Sample(tokens, supervised, np.concatenate(runs)))
+    return samples
+
+
+def stretches(anchors: NDArray[np.int64]) -> list[NDArray[np.int64]]:
+    """Split ascending anchors into runs of neighbours."""
+    return np.split(anchors, np.flatnonzero(np.diff(anchors) > 1) + 1)
+
+
+def rounds_by_stretch(sample: Sample, right: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
+    """Each run of a sample's anchors, as its first position and its rounds."""
+    for run in stretches(sample.anchors):
+        first = int(sample.anchors.searchsorted(run[0]))
+        yield int(run[0]), rounds(right[first : first + len(run)])
 
 
 def rounds(right: Sequence[int]) -> list[int]:

@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import anyio
 
 from asyncdflash.base.files import write_json
 from asyncdflash.data.steps import Sample
-from asyncdflash.run.figures import Figures, apart, judge
+from asyncdflash.run.figures import Figures, apart, by_position, judge
 from asyncdflash.runtime.crew import Crew
 from asyncdflash.runtime.orchestrator import Orchestrator
 from asyncdflash.training import holdout
@@ -96,6 +97,15 @@ class Measurer:
             samples = await crew.call(crew.reader, "reading", read, step)
             lengths.append(holdout.acceptance_length(await self._guesses(samples, step)))
         return round(lengths[0] / lengths[1], 4)
+
+    async def by_position(self, step: int) -> list[dict[str, Any]]:
+        """The acceptance length by position, which needs the held-out conversations whole."""
+        dataset, crew = self._dataset, self._crew
+        held_out = sorted(dataset.held_out, key=lambda index: -dataset.store.lengths[index])
+        read = partial(holdout.in_each_band, dataset, held_out[:_MOST_COMPARED])
+        samples = await crew.call(crew.reader, "reading", read, step)
+        pairs = zip(samples, await self._guesses(samples, step), strict=True)
+        return by_position(one for pair in pairs for one in holdout.rounds_by_stretch(*pair))
 
     async def _guesses(self, samples: Sequence[Sample], step: int) -> list[list[int]]:
         drafters = self._crew.drafters

@@ -17,6 +17,7 @@ from asyncdflash.model.drafter.kind import TrainedSlots
 from asyncdflash.model.drafter.layers import Attention, Kernels
 from asyncdflash.model.drafter.loss import Head, cross_entropy
 from asyncdflash.model.drafter.objective import Objective
+from asyncdflash.model.drafter.reach import visible_features, visible_positions
 from asyncdflash.model.drafter.sparse_attention import SparseAttention
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.transfer import receive, upload
@@ -75,7 +76,7 @@ class Replica:
                 return SparseAttention(seen, self.device, kernels.flex)
             return GroupedAttention(seen, self.device)
 
-        hidden = self._hidden(self._drafter, batch, features, attention)
+        hidden = self._hidden(self._drafter, batch, samples, features, self.shapes.pad, attention)
         labels = torch.searchsorted(self._vocabulary, upload(batch.labels, self.device))
         scored = cross_entropy(
             hidden, labels, self._softmax_head, self._tile, kernels.fold_tile, kind.candidates - 1
@@ -105,7 +106,12 @@ class Replica:
         size = self.spec.block_size
         batch = Batch([sample], size, int)
         hidden = self._hidden(
-            self._eager, batch, [features], lambda seen: GroupedAttention(seen, self.device)
+            self._eager,
+            batch,
+            [sample],
+            [features],
+            int,
+            lambda seen: GroupedAttention(seen, self.device),
         )
         blocks, slots = np.divmod(batch.trained_slots, size)
         counts = np.zeros(len(sample.anchors), np.int64)
@@ -145,22 +151,34 @@ class Replica:
         self,
         drafter: Drafter,
         batch: Batch,
+        samples: Sequence[Sample],
         features: Sequence[Tensor],
+        pad: Callable[[int], int],
         attention: Callable[[Visibility], Attention],
     ) -> Tensor:
-        size = self.spec.block_size
-        tokens, rows = len(batch.token_positions), len(batch.slot_positions)
-        parts = [receive(one, self.device) for one in features]
-        padding = parts[0].new_zeros(tokens - sum(map(len, parts)), parts[0].shape[1])
+        spec, size = self.spec, self.spec.block_size
+        parts = [
+            visible_features(spec, sample.anchors, receive(one, self.device))
+            for sample, one in zip(samples, features, strict=True)
+        ]
+        positions = [visible_positions(spec, sample.anchors) for sample in samples]
+        # The batch counts in whole contexts, of which only these tokens are held.
+        starts = np.cumsum([0, *(len(sample.context) for sample in samples[:-1])])
+        held = np.concatenate([start + own for start, own in zip(starts, positions, strict=True)])
+        tokens, rows = pad(len(held)), len(batch.slot_positions)
+        padding = parts[0].new_zeros(tokens - len(held), parts[0].shape[1])
         context = torch.cat((*parts, padding)).to(self.feature_scale.dtype).mul_(self.feature_scale)
+
+        def seen(window: int | None) -> Visibility:
+            first, stop = held.searchsorted(batch.first(window)), held.searchsorted(batch.stop)
+            return Visibility(first, stop, size, rows, tokens)
+
         blocks = Blocks(
             size=size,
             anchors=upload(batch.anchor_tokens, self.device),
             positions=upload(batch.slot_positions, self.device),
             wanted=upload(batch.trained_slots, self.device),
-            attention={
-                window: attention(Visibility(batch.first(window), batch.stop, size, rows, tokens))
-                for window in set(self.spec.windows)
-            },
+            attention={window: attention(seen(window)) for window in set(spec.windows)},
         )
-        return drafter(context, upload(batch.token_positions, self.device), blocks)
+        padded = np.pad(np.concatenate(positions), (0, len(padding)))
+        return drafter(context, upload(padded, self.device), blocks)

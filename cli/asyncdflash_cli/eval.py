@@ -35,6 +35,10 @@ def command(
     top_k: Annotated[
         int | None, typer.Option(metavar="K", help="Sample from the K likeliest tokens.")
     ] = None,
+    last_turn: Annotated[
+        bool,
+        typer.Option("--last-turn", help="Answer each chat's last turn, not its first."),
+    ] = False,
     settings: Settings = None,
     as_json: Json = False,
 ) -> None:
@@ -60,7 +64,7 @@ def command(
 
     from asyncdflash.evaluate import evaluate
 
-    result = evaluate(config, drafter, limit)
+    result = evaluate(config, drafter, limit, last_turn)
     print_result(result, describe(result), as_json)
 
 
@@ -86,6 +90,11 @@ def describe(result: "Evaluation") -> str:
         "Standard error": "unknown" if error is None else f"{error:.2f}",
         "Prompt lookup": length(result.lookup_acceptance_length),
         "Accepted by slot": "  ".join(f"{slot}: {share:.0%}" for slot, share in slots),
+        "By position": "  ".join(
+            f"{band['start']:,}-{band['stop'] - 1:,}: {band['acceptance_length']:.2f}"
+            for band in result.by_position
+        )
+        or "none",
         "Speedup": f"{result.speedup:.2f}x on {result.device} ({result.tokens_per_second:,.1f} "
         f"tok/s; plain decoding {result.plain_tokens_per_second:,.1f})",
         "Output": output,

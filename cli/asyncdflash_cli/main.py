@@ -8,7 +8,19 @@ import typer
 from asyncdflash.base import process
 from asyncdflash.base.errors import Error, printable
 from asyncdflash_cache.errors import CacheError
-from asyncdflash_cli import cache, data, doctor, eval, export, generate, plan, report, train, warmup
+from asyncdflash_cli import (
+    cache,
+    data,
+    doctor,
+    eval,
+    export,
+    generate,
+    merge,
+    plan,
+    report,
+    train,
+    warmup,
+)
 from asyncdflash_cli.display import showing_logs
 
 _EXAMPLES = """\b
@@ -20,6 +32,7 @@ Examples:
   asyncdflash generate --target Qwen/Qwen3-8B --data chats.jsonl --out a.jsonl
   asyncdflash eval runs/mine/drafter --data held_out.jsonl
   asyncdflash export runs/mine --out drafters/mine
+  asyncdflash merge adapters/mine --out models/mine
   asyncdflash report runs/mine
   asyncdflash cache list
   asyncdflash doctor --target Qwen/Qwen3-8B
@@ -41,6 +54,7 @@ app.command("data")(data.command)
 app.command("generate")(generate.command)
 app.command("eval")(eval.command)
 app.command("export")(export.command)
+app.command("merge")(merge.command)
 app.command("report")(report.command)
 app.command("doctor")(doctor.command)
 app.add_typer(cache.app, name="cache")

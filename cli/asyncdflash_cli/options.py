@@ -15,7 +15,10 @@ ConfigFile = Annotated[
     typer.Argument(metavar="[CONFIG]", help="A TOML file. Defaults follow from the target."),
 ]
 Target = Annotated[
-    str | None, typer.Option("--target", metavar="MODEL", help="A hub name or a folder.")
+    str | None,
+    typer.Option(
+        "--target", metavar="MODEL", help="A model or an adapter: its folder or hub name."
+    ),
 ]
 Data = Annotated[
     list[str] | None,

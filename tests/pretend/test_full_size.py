@@ -10,7 +10,7 @@ import pytest
 from benchmarks.shapes import hybrid_27b, qwen3_8b
 from tests.pretend.hollow import save_hollow
 from tests.pretend.machine import ROOT, environment, rehearse
-from tests.runs import Run
+from tests.runs import Run, chat, write_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -38,6 +38,22 @@ def test_the_plan_leaves_room_beside_the_allocators_peak_and_no_more_than_that(r
     peak = steps[-1]["peak_reserved"][0] / GIB
     print(f"planned {card['needed_gb']} GiB, peak {peak:.1f} GiB")
     assert peak + 2 <= card["needed_gb"] <= min(1.15 * peak, card["free_gb"])
+
+
+@pytest.mark.parametrize("changes", [{}, {"compile.target": False}], ids=["whole", "in pieces"])
+def test_conversations_of_32768_tokens_train_within_the_plan(run, changes, tmp_path):
+    rows = [chat("ab"[n % 2] * asked, "c" * 40000) for n, asked in enumerate((9, 20000, 32000, 70))]
+    run.data = write_rows(tmp_path / "long.jsonl", [*rows, chat("d" * 5000, "e" * 9000)])
+    run = run.but({"data.max_length": 32768, **changes})
+    command = [sys.executable, "-m", "asyncdflash_cli", "plan", *run.settings, "--json"]
+    card = orjson.loads(subprocess.check_output(command, env=environment()))["devices"]["cuda:0"]
+    steps, printed = rehearse(run.arguments, "--stop-after", 5)
+    peak = steps[-1]["peak_reserved"][0] / GIB
+    print(f"planned {card['needed_gb']} GiB, peak {peak:.1f} GiB")
+    assert peak + 2 <= card["needed_gb"] <= card["free_gb"]
+    assert max(line.get("tokens", 0) for line in run.lines) > 32000
+    assert not run.events("out_of_memory") and "met a shape that warmup did not" not in printed
+    assert not any(Counter(step["counts"])["module loaded"] for step in steps[1:])
 
 
 def test_running_out_of_memory_is_replayed_with_no_compile(run):

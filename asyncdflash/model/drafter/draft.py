@@ -37,7 +37,9 @@ class Draft:
         context = self.drafter.context(features, positions)
         for index, (keys, values) in enumerate(self.cache):
             new_keys, new_values = self.drafter.layers[index].keys(context)
-            self.cache[index] = torch.cat((keys, new_keys)), torch.cat((values, new_values))
+            seen = slice(-(self.spec.windows[index] or 0), None)
+            keys, values = torch.cat((keys, new_keys)), torch.cat((values, new_values))
+            self.cache[index] = keys[seen], values[seen]
         self.length += len(features)
 
     @torch.no_grad()
@@ -58,8 +60,9 @@ class Draft:
         positions = np.arange(self.length, self.length + size)
         attention = {}
         for window in set(self.spec.windows):
-            first = np.maximum(positions - window + 1, 0) if window else np.zeros_like(positions)
-            seen = Visibility(first, np.full(size, self.length), size, size, self.length)
+            held = min(self.length, window or self.length)  # A sliding layer keeps no more.
+            first = positions - window + 1 - (self.length - held) if window else 0 * positions
+            seen = Visibility(np.maximum(first, 0), np.full(size, held), size, size, held)
             attention[window] = GroupedAttention(seen, self.device)
         blocks = Blocks(
             size=size,

@@ -32,6 +32,7 @@ class Saved:
     weights: dict[str, Tensor]
     target: str | None
     folder: Path
+    target_keys: dict[str, str]  # the target's commits, and an adapter's base
 
 
 def weights_file(spec: DrafterSpec, weights: Mapping[str, Tensor]) -> bytes:
@@ -41,12 +42,16 @@ def weights_file(spec: DrafterSpec, weights: Mapping[str, Tensor]) -> bytes:
 
 
 def save_drafter(
-    folder: Path, spec: DrafterSpec, weights: Mapping[str, Tensor], target: str
+    folder: Path,
+    spec: DrafterSpec,
+    weights: Mapping[str, Tensor],
+    target: str,
+    target_keys: Mapping[str, str] | None = None,
 ) -> None:
     """Write the weights and then config.json, which marks the folder as ours."""
     folder.mkdir(parents=True, exist_ok=True)
     write_atomically(folder / "model.safetensors", weights_file(spec, weights))
-    ours = {"asyncdflash": {"format": FORMAT, "target": target}}
+    ours = {"asyncdflash": {"format": FORMAT, "target": target, **(target_keys or {})}}
     write_json(folder / "config.json", to_json(spec) | ours)
 
 
@@ -70,7 +75,8 @@ def load_drafter(name: str, adapt: bool = False) -> Saved:
         for tensor, weight in weights.items()
         if tensor.split(".")[0] not in _THE_TARGETS
     }
-    for departure in departures(orjson.loads((folder / "config.json").read_bytes())):
+    values = orjson.loads((folder / "config.json").read_bytes())
+    for departure in departures(values):
         log.warning(
             "%s: %s. Training does without that, so it starts a little worse", name, departure
         )
@@ -82,7 +88,9 @@ def load_drafter(name: str, adapt: bool = False) -> Saved:
                 f"{path}: {tensor} is {found or 'missing'}, but config.json calls for "
                 f"{shapes.get(tensor, 'no such tensor')}"
             )
-    return Saved(spec, weights, target, folder)
+    ours = values.get("asyncdflash", {})
+    keys = {key: ours[key] for key in ("revision", "base", "base_revision") if key in ours}
+    return Saved(spec, weights, target, folder, keys)
 
 
 def find_drafter(name: str, adapt: bool = False) -> tuple[Path, DrafterSpec, str | None]:

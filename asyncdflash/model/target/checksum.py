@@ -22,7 +22,9 @@ from asyncdflash.base.errors import InputError
 from asyncdflash.base.progress import phase
 from asyncdflash.base.stored import read_stored, write_stored
 from asyncdflash.config import Config, TargetConfig
+from asyncdflash.model.target.adapter import Adapter
 from asyncdflash.model.target.pretrained import weight_files
+from asyncdflash.model.target.source import locate
 from asyncdflash_cache import Cache
 
 FORMAT = 1
@@ -45,6 +47,9 @@ def weights_checksum(config: Config) -> str:
                 progress.advance()
     finally:
         readers.shutdown(wait=False, cancel_futures=True)  # a signal need not wait for a shard
+    if adapter := locate(config.target).adapter:  # Its settings scale its weights.
+        settings = orjson.dumps(Adapter(adapter).settings, option=orjson.OPT_SORT_KEYS)
+        total ^= int.from_bytes(hashlib.sha256(settings).digest()[:8])
     return f"{total:016x}"
 
 

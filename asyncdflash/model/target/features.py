@@ -3,6 +3,7 @@
 In shapes, K is the number of those layers and H is the target's hidden size.
 """
 
+import inspect
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -20,6 +21,9 @@ from asyncdflash.model.transfer import upload
 
 Tokens = NDArray[np.int32]
 
+PIECE_TOKENS = 8192  # A longer conversation is read in pieces, unless the layers are compiled.
+MOST_SCORES = 2**29  # of one layer in one piece, where attention holds them all at once
+
 
 class Tap:
     """A tap keeps some layers' outputs through forward hooks, apart for each thread.
@@ -32,11 +36,13 @@ class Tap:
         layers = decoder_layers(model)
         self._layers = [layers[index] for index in layer_ids]
         self._local = threading.local()
+        self._text = model.config.get_text_config()
         self._device = model.get_input_embeddings().weight.device
         self._hooks = [layer.register_forward_hook(self._keep) for layer in self._layers]
 
     def _keep(self, layer: nn.Module, inputs: Any, output: Any) -> None:
-        vars(self._local)[str(id(layer))] = output[0] if isinstance(output, tuple) else output
+        hidden = output[0] if isinstance(output, tuple) else output
+        vars(self._local)[str(id(layer))] = _one_stream(hidden, self._text)
 
     def take(self) -> Tensor:
         """Return the features of this thread's last pass, [batch, tokens, K * H]."""
@@ -49,16 +55,43 @@ class Tap:
             hook.remove()
 
 
-def decoder_layers(model: Any) -> nn.ModuleList:
-    """Find the list of a model's decoder layers, whatever its family calls it."""
+def _one_stream(hidden: Tensor, text: Any) -> Tensor:
+    """Reduce a layer's output to [batch, tokens, H], where a family has several residual streams.
+
+    Servers take the mean of hyper-connections' streams. Gemma 3n computes with one of its own.
+    """
+    if hasattr(text, "altup_active_idx"):
+        return hidden[text.altup_active_idx]
+    if hidden.shape[2:] == (text.hidden_size,):
+        return hidden
+    return hidden.reshape(*hidden.shape[:2], -1, text.hidden_size).mean(2)
+
+
+def decoder_of(model: Any) -> tuple[Any, nn.ModuleList]:
+    """Find the module that runs a model's decoder layers, and its list of them."""
     depth = model.config.get_text_config().num_hidden_layers
-    for child in model.get_decoder().children():
-        if isinstance(child, nn.ModuleList) and len(child) == depth:
-            return child
+    outer = model.get_decoder()
+    for holder in (outer, *outer.children()):  # Llama 4 gives the model with its head.
+        for child in holder.children():
+            if isinstance(child, nn.ModuleList) and len(child) == depth:
+                return holder, child
     raise InputError(
         f"target.model: found no list of {depth} decoder layers in {type(model).__name__}, "
         "so its features cannot be taken"
     )
+
+
+def decoder_layers(model: Any) -> nn.ModuleList:
+    """Find the list of a model's decoder layers, whatever its family calls it."""
+    return decoder_of(model)[1]
+
+
+def piece_length(spec: TargetSpec, tokens: int, holds_scores: bool) -> int:
+    """Return how many tokens of a conversation an uncompiled target reads in one pass."""
+    if spec.rope_follows_length:  # Each piece would get other angles.
+        return tokens
+    fitting = max(1, MOST_SCORES // (spec.heads * tokens)) if holds_scores else tokens
+    return min(tokens, PIECE_TOKENS, fitting)
 
 
 class Target:
@@ -72,30 +105,50 @@ class Target:
         self.embedding: Tensor = model.get_input_embeddings().weight.detach()
         self.head: Tensor = model.get_output_embeddings().weight.detach()
         self.device = self.embedding.device
-        self._decoder = model.get_decoder()
+        self._decoder, self.layers = decoder_of(model)
         self._tap = Tap(model, layer_ids)
-        self.layers = decoder_layers(model)
+        accepted = inspect.signature(self._decoder.forward).parameters
+        names = (name for name in ("cache", "past_key_values", "cache_params") if name in accepted)
+        self._cache_argument = next(names, None)
         del self.layers[max(layer_ids) + 1 :]
         # Such a RoPE changes its own state in each pass, so threads must take turns.
         self._lock = threading.Lock() if self.spec.rope_follows_length else nullcontext()
         self.sparse = False  # whether its layers are compiled with flex attention
-        self._windows: set[int | None] = (
-            set()
-        )  # its layers' sliding windows; None is full attention
+        self._windows: set[int | None] = set()  # of its layers; None is full attention
         # Why conversations cannot share a row, or None if they can.
         self.why_unpacked = why_never_packed(self.spec) or self._probe_packing()
 
     @torch.no_grad()
     def features(self, conversations: Sequence[Tokens], pad: Callable[[int], int]) -> list[Tensor]:
-        """Return each conversation's features, [tokens, K * H]. `pad` rounds up a row's length."""
-        if self.why_unpacked:
+        """Return each conversation's features, [tokens, K * H].
+
+        `pad` rounds up a row's length for compiled layers, and is `int` for others. Compiled layers
+        take a long conversation whole, which needs about as much memory as its cache would.
+        """
+        long = pad is int and max(map(len, conversations)) > PIECE_TOKENS
+        if self.why_unpacked or long:
             return [self._alone(tokens) for tokens in conversations]
         return self._packed(conversations, pad)
 
     def _alone(self, tokens: Tokens) -> Tensor:
-        with self._lock:
-            self._decoder(upload(tokens[None].astype(np.int64), self.device), use_cache=False)
-        return self._tap.take()[0]
+        """Read one conversation. A long one goes in pieces, with a cache of what came before."""
+        from transformers import DynamicCache
+
+        config, row = self._decoder.config, upload(tokens[None].astype(np.int64), self.device)
+        piece = piece_length(self.spec, len(tokens), config._attn_implementation == "eager")
+        if piece == len(tokens) or not self._cache_argument:
+            with self._lock:
+                self._decoder(row, use_cache=False)
+            return self._tap.take()[0]
+        cache = {self._cache_argument: DynamicCache(config=config)}
+        positions, whole = torch.arange(len(tokens), device=self.device)[None], None
+        for part in (slice(start, start + piece) for start in range(0, len(tokens), piece)):
+            self._decoder(row[:, part], position_ids=positions[:, part], use_cache=True, **cache)
+            features = self._tap.take()[0]
+            whole = features.new_empty(len(tokens), features.shape[1]) if whole is None else whole
+            whole[part] = features
+        assert whole is not None
+        return whole
 
     def _packed(
         self, conversations: Sequence[Tokens], pad: Callable[[int], int], **options: Any
@@ -122,6 +175,8 @@ class Target:
         """Switch to packed attention if it leaves the features as they are, or else say why not."""
         first = np.arange(10, 22, dtype=np.int32)
         second = np.array([10, 31, 32, 33], dtype=np.int32)
+        if getattr(self._decoder, "_is_stateful", False):  # A faint leak could pass for rounding.
+            return "its layers have a state, so conversations in one row affect each other"
         alone = self._alone(second).float()
         config = self._decoder.config
         stock = config._attn_implementation
@@ -143,6 +198,8 @@ def why_never_packed(spec: TargetSpec) -> str | None:
     """Give a reason not to pack this target that a short trial would miss, if there is one."""
     if others := set(spec.layer_types) - {"full_attention", "sliding_attention"}:
         return f"it has {min(others)} layers"
+    if spec.model_type == "llama4_text":
+        return "its attention is scaled by a token's place in the row"
     if spec.rope_follows_length:
         return f"its {spec.rope['rope_type']} RoPE depends on the row's length"
     return None

@@ -12,11 +12,12 @@ from typing import Any
 from torch import nn
 
 from asyncdflash.base.errors import InputError
+from asyncdflash.model.target.quantised import settings_of
 
 log = logging.getLogger(__name__)
 
 # The quantisations that transformers runs with hub kernels, and whether it can expand them instead.
-_CAN_EXPAND = {"fp8": True, "mxfp4": True, "nvfp4": False, "eetq": False}
+_CAN_EXPAND = {"fp8": True, "mxfp8": True, "mxfp4": True, "nvfp4": False, "eetq": False}
 _CONSENT = "pass --set target.trust_remote_code=true to fetch and run them"
 
 
@@ -24,9 +25,9 @@ def keep_local(config: Any, name: str) -> None:
     """Change the config of the target `name`, so that loading it fetches no code."""
     # A config may name a hub kernel here, or flash attention, which falls back to one.
     config._attn_implementation = config._experts_implementation = None
-    quantisation = getattr(config, "quantization_config", None) or {}
+    quantisation = settings_of(config)
     method = quantisation.get("quant_method")
-    if method not in _CAN_EXPAND:
+    if method not in _CAN_EXPAND or quantisation.get("dequantize"):
         return
     if not _CAN_EXPAND[method]:
         raise InputError(

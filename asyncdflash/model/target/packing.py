@@ -91,7 +91,8 @@ def _interface(
         return flex(q, k, v, masks[window], scale), None
     if "windows_seen" in options:
         options["windows_seen"].add(window)
-    positions = options["host_positions"]
+    if (positions := options.get("host_positions")) is None:  # one conversation, or a piece of it
+        return _causal(q, k, v, scale, window).transpose(1, 2).contiguous(), None
     return torch.ops.asyncdflash.packed_attention(q, k, v, positions, scale, window), None
 
 
@@ -115,16 +116,22 @@ def _attend(
 
 
 def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+    """Attend causally. The queries are those of the last keys."""
     attend = functools.partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=True)
-    length = q.shape[2]
+    length, earlier = k.shape[2], k.shape[2] - q.shape[2]
     if window is None or length <= window:
+        if earlier:
+            from torch.nn.attention.bias import causal_lower_right
+
+            return attend(q, k, v, causal_lower_right(q.shape[2], length))
         return attend(q, k, v, is_causal=True)
     position = torch.arange(length, device=q.device)
     pieces = []
-    for start in range(0, length, _WINDOW_ROWS):
+    for start in range(earlier, length, _WINDOW_ROWS):
         rows = slice(start, start + _WINDOW_ROWS)
         keys = slice(max(0, start - window + 1), rows.stop)
         distance = position[rows, None] - position[keys]
         mask = (distance >= 0) & (distance < window)
-        pieces.append(attend(q[:, :, rows], k[:, :, keys], v[:, :, keys], mask))
+        queries = q[:, :, start - earlier : rows.stop - earlier]
+        pieces.append(attend(queries, k[:, :, keys], v[:, :, keys], mask))
     return torch.cat(pieces, 2)

@@ -1,23 +1,25 @@
 """This module loads a target's config, tokenizer and weights, and gives clear errors."""
 
 import copy
-import functools
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import orjson
 import torch
 import transformers
 
 from asyncdflash.base.errors import InputError, first_line
-from asyncdflash.base.progress import phase
 from asyncdflash.config import TargetConfig
-from asyncdflash.model.target import hub_kernels
+from asyncdflash.model.target import hub_kernels, quantised
+from asyncdflash.model.target.adapter import Adapter
+from asyncdflash.model.target.source import Source, Sources, locate
 from asyncdflash.model.target.spanning import device_map, devices_of
+from asyncdflash.model.target.weights import files_of, require_whole, stored_tensors
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def dtype_for(target: TargetConfig, device: torch.device) -> torch.dtype:
@@ -28,62 +30,144 @@ def dtype_for(target: TargetConfig, device: torch.device) -> torch.dtype:
 
 
 def load_model_config(target: TargetConfig) -> Any:
-    """Load the target's config. Unless its code is trusted, the config asks for no hub kernels."""
-    with _loading(target, "config.json") as options:
+    """Load the target's config. An adapter's is its base's, with any tokens that it adds."""
+    found = locate(target)
+    config = _base_config(target, found.base)
+    if found.adapter and (rows := Adapter(found.adapter).vocab_size):
+        config.get_text_config().vocab_size = rows
+    return config
+
+
+def _base_config(target: TargetConfig, base: Source) -> Any:
+    """Unless the target's code is trusted, the config asks for no hub kernels."""
+    with _loading(target, base, "config.json") as options:
         config = transformers.AutoConfig.from_pretrained(**options)
+    quantised.recognise(config, base)
     if not target.trust_remote_code:
-        hub_kernels.keep_local(config, target.model)
+        hub_kernels.keep_local(config, base.name)
     return config
 
 
 def load_tokenizer(target: TargetConfig) -> Any:
-    """Load the target's tokenizer."""
-    with _loading(target, "tokenizer") as options:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(**options)
+    """Load the tokenizer and the chat template, each from the adapter if it has one."""
+    found = locate(target)
+    adapter, extra = found.adapter, {}
+    source = adapter if adapter and adapter.first_of(*_TOKENIZER_FILES) else found.base
+    if source is adapter:  # The base's family decides the tokenizer's class.
+        extra["config"] = _base_config(target, found.base)
+    with _loading(target, source, "tokenizer") as options:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(**options, **extra)
         # With no tokenizer files, transformers returns an empty tokenizer and no error.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise FileNotFoundError("it has no tokenizer.json")
-        return tokenizer
+    for holder in filter(None, (adapter, found.base)):
+        if template := (holder is source and tokenizer.chat_template) or _template_in(holder):
+            tokenizer.chat_template = template
+            break
+    return tokenizer
 
 
-def load_model(target: TargetConfig, place: str | torch.device, depth: int | None = None) -> Any:
+def _template_in(source: Source) -> Any:
+    """Return a source's chat template. A multimodal model may keep it only for its processor."""
+    if path := source.first_of("chat_template.jinja"):
+        return path.read_text(encoding="utf-8")
+    files = ("tokenizer_config.json", "chat_template.json")
+    template = next(filter(None, (source.json(file).get("chat_template") for file in files)), None)
+    if isinstance(template, list):
+        return {one["name"]: one["template"] for one in template}
+    return template
+
+
+def require_libraries(target: TargetConfig, config: Any) -> None:
+    """Refuse a target whose weights need an extra that is not installed."""
+    found = locate(target)
+    quantised.require_library(config, found.base.name)
+    if found.adapter:
+        Adapter(found.adapter).require_peft()
+
+
+def load_model(
+    target: TargetConfig, place: str | torch.device, depth: int | None = None, expand: bool = False
+) -> Any:
     """Load the whole frozen model, on a device or over several (`cuda:0+cuda:1`).
 
-    Over several, the layers from `depth` on take no memory, and are slow to run.
+    Over several, the layers from `depth` on take no memory, and are slow to run. With `expand`, no
+    layer stays quantised.
     """
-    config, devices = load_model_config(target), devices_of(str(place))
-    dtype = dtype_for(target, torch.device(devices[0]))
+    found, devices = locate(target), devices_of(str(place))
+    config, first = _base_config(target, found.base), torch.device(devices[0])
+    require_libraries(target, config)
+    on_gpu, dtype = first.type == "cuda", dtype_for(target, first)
+    quantised.expand_for(config, torch.cuda.get_device_capability(first) if on_gpu else (0, 0))
+    packed = quantised.stays_packed(config)
     placement: dict[str, Any] = {"device_map": {"": devices[0]}}
     scratch = None
-    if devices[0] != "cpu":
+    if on_gpu:
         hub_kernels.note_missing_fla(config)
     if len(devices) > 1:
-        outline = empty_model(config, torch.device("meta"), dtype, target.trust_remote_code)
-        # Quantisers refuse to leave layers unloaded.
-        depth = None if getattr(config, "quantization_config", None) else depth
+        outline = _outline(target, found, config)
+        # Neither a quantiser nor an adapter can leave layers unloaded.
+        depth = None if quantised.settings_of(config) or found.adapter else depth
         scratch = tempfile.TemporaryDirectory()
         placement = {
             "device_map": device_map(outline, devices, depth),
             "offload_folder": scratch.name,
         }
-    with _loading(target, "weights") as options:
-        model, found = auto_class(config).from_pretrained(
-            **options,
-            **placement,
-            config=config,
-            dtype=dtype,
-            output_loading_info=True,
-            use_kernels=False,
-        )
+    model = _load_base(target, found, config, placement | {"dtype": dtype})
+    with _loading(target, found.named, "weights"):
+        if packed:
+            quantised.unpack_mixed(model)
+        if packed and expand:
+            model, packed = model.dequantize(dtype), False
+        if found.adapter:
+            model = Adapter(found.adapter).apply(model, merge=not packed)
+            model.generation_config = _generation(found.adapter) or model.generation_config
+    if packed:
+        quantised.expand_tables(model, dtype)
     if scratch:
         weakref.finalize(model, scratch.cleanup)
-    if missing := sorted(found["missing_keys"]):
-        # transformers would leave them random, and the drafter would learn from noise.
-        raise InputError(
-            f"the weights of {target.model} lack {len(missing)} tensors, such as {missing[0]}; "
-            "save the whole model with save_pretrained, after merging any adapter"
-        )
     return _frozen(model, *map(torch.device, devices))
+
+
+def _load_base(target: TargetConfig, found: Sources, config: Any, how: dict[str, Any]) -> Any:
+    """Load the whole model's weights, and refuse them unless every tensor found its place."""
+    base, settings = found.base, quantised.settings_of(config)
+    paths, loader = files_of(base), _loader(found, config)
+    require_whole(base.name, quantised.unscaled(stored_tensors(paths)), (), config)
+    with _loading(target, base, "weights") as options:
+        if settings.get("quant_method") == "fp8" and settings.get("dequantize"):
+            loader = type(_outline(target, found, config))
+            options = {
+                "pretrained_model_name_or_path": None,
+                "state_dict": quantised.fp8_tensors(paths, config),
+                "generation_config": _generation(base),
+            }
+        model, report = loader.from_pretrained(
+            **options, **how, config=config, output_loading_info=True, use_kernels=False
+        )
+    require_whole(base.name, report["missing_keys"], report["unexpected_keys"], config)
+    return model
+
+
+def _loader(found: Sources, config: Any) -> Any:
+    """An adapter that was trained on a multimodal base's text model fits only that."""
+    if found.adapter and Adapter(found.adapter).is_of_the_text_model:
+        return transformers.AutoModelForCausalLM
+    return auto_class(config)
+
+
+def _outline(target: TargetConfig, found: Sources, config: Any) -> Any:
+    with torch.device("meta"):
+        model = _loader(found, config).from_config(
+            copy.deepcopy(config), trust_remote_code=target.trust_remote_code
+        )
+    model.tie_weights()
+    return model
+
+
+def _generation(source: Source) -> Any:
+    values = source.json("generation_config.json")
+    return transformers.GenerationConfig.from_dict(values) if values else None
 
 
 def empty_model(config: Any, device: torch.device, dtype: torch.dtype, trusted: bool) -> Any:
@@ -115,28 +199,8 @@ def _frozen(model: Any, *devices: torch.device) -> Any:
 
 def weight_files(target: TargetConfig) -> list[Path]:
     """Return the files that hold the weights, which are downloaded if they are not here yet."""
-    with (
-        _loading(target, "weights") as options,
-        phase("finding the weights", unit="files") as found,
-    ):
-        find = functools.partial(
-            transformers.utils.cached_file, options["pretrained_model_name_or_path"]
-        )
-        for name in ("model.safetensors", "pytorch_model.bin"):
-            with suppress(OSError):
-                if whole := find(name):
-                    return [Path(whole)]
-            try:
-                index = Path(find(f"{name}.index.json"))
-            except (OSError, TypeError):
-                continue
-            shards = sorted(set(orjson.loads(index.read_bytes())["weight_map"].values()))
-            paths = []
-            for shard in shards:
-                paths.append(Path(find(shard)))
-                found.advance(note=f"of {len(shards)}")
-            return paths
-        raise FileNotFoundError("it has no model.safetensors")
+    found = locate(target)
+    return files_of(found.base) + ([Adapter(found.adapter).file] if found.adapter else [])
 
 
 def auto_class(config: Any) -> Any:
@@ -155,31 +219,25 @@ def stop_tokens(model: Any, tokenizer: Any) -> list[int]:
 
 
 @contextmanager
-def _loading(target: TargetConfig, part: str) -> Iterator[dict[str, Any]]:
+def _loading(target: TargetConfig, source: Source, part: str) -> Iterator[dict[str, Any]]:
     """Yield the arguments of `from_pretrained`, and turn its failure into an `InputError`."""
-    if not target.model:
-        raise InputError("no target: pass --target MODEL, or set target.model in the config")
-    folder = Path(target.model).expanduser()
-    looks_local = target.model.startswith((".", "/", "~")) or target.model.count("/") > 1
-    if (looks_local or folder.exists()) and not (folder / "config.json").is_file():
-        raise InputError(
-            f"target.model: {folder / 'config.json'} does not exist; name a hub model, or the "
-            "folder that save_pretrained wrote (merge an adapter into its base first)"
-        )
     try:
         yield {
-            "pretrained_model_name_or_path": str(folder) if folder.is_dir() else target.model,
+            "pretrained_model_name_or_path": source.name,
+            "revision": source.revision,
             "trust_remote_code": target.trust_remote_code,
         }
-    except (torch.OutOfMemoryError, MemoryError):
+    except (torch.OutOfMemoryError, MemoryError, InputError):
         raise
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise InputError(
-                f"{target.model} needs to run its own code; if you trust it, "
+                f"{source.name} needs to run its own code; if you trust it, "
                 "pass --set target.trust_remote_code=true"
             ) from error
+        if part == "tokenizer":
+            source.fetch("tokenizer_config.json")  # This says so if the model is gated or offline.
         raise InputError(
-            f"target.model: cannot load the {part} of {target.model} ({first_line(error)}); "
+            f"target.model: cannot load the {part} of {source.name} ({first_line(error)}); "
             "check the name or the folder"
         ) from error

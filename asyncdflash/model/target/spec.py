@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncdflash.base.errors import InputError
+from asyncdflash.model.target.quantised import settings_of
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class TargetSpec:
         """Read the spec from a config, and refuse a model that is not decoder-only."""
         text = model_config.get_text_config()
         values = text.to_dict()
+        if "num_hidden_layers" not in values and (kinds := values.get("layers_block_type")):
+            values |= {"num_hidden_layers": len(kinds), "layer_types": kinds}  # Nemotron-H
 
         def first(*names: str, default: Any = None) -> Any:
             found = (values.get(text.attribute_map.get(name, name)) for name in names)
@@ -64,7 +67,7 @@ class TargetSpec:
             / first("logits_scaling", default=1.0),
             logit_cap=first("final_logit_softcapping"),
             experts=first("num_experts", "num_local_experts", "n_routed_experts", default=0),
-            quantised=getattr(model_config, "quantization_config", None) is not None,
+            quantised=bool(settings_of(model_config)),
         )
 
     @property
@@ -76,7 +79,7 @@ class TargetSpec:
 def read_rope(values: dict[str, Any]) -> dict[str, Any]:
     """Read the RoPE settings, in either of transformers' spellings."""
     rope = dict(values.get("rope_parameters") or values.get("rope_scaling") or {})
-    rope = dict(rope.get("full_attention") or rope)
+    rope = dict(rope.get("full_attention") or rope.get("main") or rope)
     rope.setdefault("rope_type", rope.pop("type", "default"))
     rope.setdefault("rope_theta", values.get("rope_theta") or 10000.0)
     return rope

@@ -1,0 +1,162 @@
+"""This module decides how a quantised checkpoint is read, and what its weights then take.
+
+FP8 and compressed-tensors weights are expanded as they load, which gives an ordinary model with the
+rounded weights. Activations are not rounded. Other forms stay packed, in their library's layers.
+"""
+
+import importlib.util
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from asyncdflash.base.errors import InputError
+from asyncdflash.model.target.source import Source
+from asyncdflash.model.target.weights import Stored
+
+_MODELOPT_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
+_BLOCK = [128, 128]
+_SCALES = ("weight_scale", "weight_scale_inv", "scale", "qscale_weight")
+_BITS = {"fp8": 8, "mxfp8": 8, "fbgemm_fp8": 8, "eetq": 8, "mxfp4": 4, "nvfp4": 4}
+
+
+def settings_of(config: Any) -> dict[str, Any]:
+    """Return a config's own table of quantisation settings, which is empty if it has none."""
+    holders = (config, config.get_text_config())
+    return next(filter(None, (getattr(one, "quantization_config", None) for one in holders)), {})
+
+
+def recognise(config: Any, source: Source) -> None:
+    """Put the config's quantisation in a form that transformers reads, or refuse it by name."""
+    # Older releases of ModelOpt describe the checkpoint only in this file.
+    beside = source.json("hf_quant_config.json").get("quantization", {})
+    if not (settings := settings_of(config) or beside):
+        return
+    method = settings.get("quant_method") or ""
+    algorithm = settings.get("quant_algo") or settings.get("quantization", beside).get("quant_algo")
+    if algorithm and (not method or method.startswith("modelopt")):
+        if algorithm not in _MODELOPT_FP8:
+            raise _unknown(source, f"ModelOpt's {algorithm}")
+        config.quantization_config = {"quant_method": "fp8", "dequantize": True}
+    elif method == "compressed-tensors":
+        if settings.get("transform_config"):
+            raise _unknown(source, "compressed-tensors' rotations (transform_config)")
+        # transformers expands every layer by one scheme, so it cannot be left to expand a mix.
+        settings["dequantize"] = len(settings.get("config_groups") or ()) == 1
+        settings["kv_cache_scheme"] = None
+    elif not (settings.get("load_in_4bit") or settings.get("load_in_8bit")):
+        from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+
+        if method not in AUTO_QUANTIZER_MAPPING:
+            raise _unknown(source, method or f"a method with no name ({', '.join(settings)})")
+
+
+def _unknown(source: Source, method: str) -> InputError:
+    return InputError(
+        f"target.model: {source.name} is quantised with {method}, which cannot be read here. "
+        "Train on the checkpoint that it was made from; the drafter fits both"
+    )
+
+
+def require_library(config: Any, name: str) -> None:
+    """Refuse a checkpoint whose library is one of our extras, and is not installed."""
+    method = settings_of(config).get("quant_method")
+    known = method in ("compressed-tensors", "bitsandbytes")
+    if known and not importlib.util.find_spec(str(method).replace("-", "_")):
+        raise InputError(
+            f"target.model: reading {name} needs {method}. Install the `quantised` extra, or: "
+            f"pip install {method}"
+        )
+
+
+def expand_for(config: Any, capability: tuple[int, int]) -> None:
+    """Note in the config that transformers expands FP8 on a device with no arithmetic for it.
+
+    `capability` is the GPU's compute capability, or (0, 0) for the CPU.
+    """
+    settings = settings_of(config)
+    least = {"fp8": (8, 9), "mxfp8": (8, 9), "mxfp4": (7, 5)}.get(settings.get("quant_method", ""))
+    if least and capability < least:
+        settings["dequantize"] = True
+
+
+def stays_packed(config: Any) -> bool:
+    """Tell whether the loaded model has its library's layers in place of plain ones."""
+    return bool(settings := settings_of(config)) and not settings.get("dequantize")
+
+
+def bytes_per_weight(config: Any, dtype: torch.dtype) -> float:
+    """Return what a weight of the loaded layers takes. An unknown form counts in full."""
+    settings = settings_of(config)
+    by_flag = 4 if settings.get("load_in_4bit") else 8 if settings.get("load_in_8bit") else None
+    bits = by_flag or settings.get("bits") or _BITS.get(settings.get("quant_method", ""))
+    return bits / 8 + 0.05 if bits and stays_packed(config) else dtype.itemsize  # with the scales
+
+
+def unscaled(tensors: Mapping[str, Stored]) -> list[str]:
+    """List the scales that a checkpoint's FP8 weights lack. transformers would take them as 1."""
+    owners = (
+        name.removesuffix("weight")
+        for name, tensor in tensors.items()
+        if name.endswith(".weight") and tensor.dtype.startswith("F8")
+    )
+    return [f"{own}weight_scale" for own in owners if all(own + s not in tensors for s in _SCALES)]
+
+
+def fp8_tensors(paths: Iterable[Path], config: Any) -> dict[str, Tensor]:
+    """Map an FP8 checkpoint into memory, with each scale as a grid that divides its weight evenly.
+
+    That is the form that transformers expands. ModelOpt has other names and shapes for its scales,
+    and a block-scaled weight may end in part of a block.
+    """
+    tensors: dict[str, Tensor] = {}
+    for path in paths:
+        tensors |= safetensors.torch.load_file(path)
+    block = settings_of(config).get("weight_block_size") or _BLOCK
+    for name in [name for name in tensors if name.endswith((".weight_scale", ".weight_scale_inv"))]:
+        owner = name.rpartition(".")[0]
+        weight = tensors.get(f"{owner}.weight")
+        if weight is None or weight.ndim != 2 or weight.dtype != torch.float8_e4m3fn:
+            continue
+        scale = tensors.pop(name)
+        scale = scale.reshape(len(scale) if scale.ndim else 1, -1)
+        for axis, (size, step) in enumerate(zip(weight.shape, block, strict=True)):
+            if size % step and 1 < scale.shape[axis] == math.ceil(size / step):
+                unit = math.gcd(size, step)
+                scale = scale.index_select(axis, torch.arange(0, size, unit) // step)
+        tensors[f"{owner}.weight_scale_inv"] = scale
+    return tensors
+
+
+def unpack_mixed(model: Any) -> None:
+    """Expand compressed-tensors' layers now. Its own hook waits for a call of the whole model."""
+    compressor = getattr(getattr(model, "hf_quantizer", None), "compressor", None)
+    if compressor:
+        from compressed_tensors.quantization import disable_quantization
+
+        compressor.decompress_model(model)
+        model.apply(disable_quantization)
+
+
+@torch.no_grad()
+def expand_tables(model: Any, dtype: torch.dtype) -> None:
+    """Give the model a plain head and embedding, whose weights a drafter can borrow."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if not (isinstance(embedding, nn.Embedding) and embedding.weight.dtype.itemsize > 1):
+        raise InputError(
+            f"target.model: its embedding stays quantised ({type(embedding).__name__}), so a "
+            "drafter cannot borrow it. Train on the checkpoint that it was made from"
+        )
+    if type(head) is not nn.Linear:
+        # Whatever its form, a linear layer gives its own weights for the identity.
+        width, device = embedding.weight.shape[1], embedding.weight.device
+        identity = torch.eye(width, dtype=dtype, device=device)
+        bias = head(torch.zeros_like(identity[:2]))[0]
+        plain = nn.Linear(width, len(bias), bias=bool(bias.any()), device="meta")
+        plain.weight = nn.Parameter((head(identity) - bias).T.contiguous())
+        plain.bias = nn.Parameter(bias) if bias.any() else plain.bias
+        model.set_output_embeddings(plain)

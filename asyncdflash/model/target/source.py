@@ -1,0 +1,174 @@
+"""This module finds where a target's files are: in a folder, or at one commit on the hub."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import orjson
+import transformers
+from huggingface_hub import errors
+
+from asyncdflash.base.errors import InputError, first_line
+from asyncdflash.base.files import expanded
+from asyncdflash.config import TargetConfig
+
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+
+
+class Offline(InputError):
+    """A file has not been downloaded, and the hub cannot be asked for it."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A source is a folder, by its absolute path, or a hub name with a commit."""
+
+    name: str
+    revision: str | None = None
+    downloads: bool = True
+
+    def fetch(self, file: str) -> Path | None:
+        """Return a file, which is downloaded if need be, or None if the source has no such file."""
+        if Path(self.name).is_absolute():
+            return path if (path := Path(self.name, file)).is_file() else None
+        options = {"revision": self.revision, "local_files_only": not self.downloads}
+        try:
+            found = transformers.utils.cached_file(self.name, file, **options)
+        except OSError as error:
+            if error.__cause__ is None and error.errno is None:
+                return None
+            raise self._explained(error.__cause__ or error, file) from error
+        return Path(found) if found else None
+
+    def first_of(self, *files: str) -> Path | None:
+        """Return the first of these files that exists. Offline, that is among those downloaded."""
+        for file in files:
+            try:
+                if found := self.fetch(file):
+                    return found
+            except Offline:
+                continue
+        return None
+
+    def json(self, file: str) -> dict[str, Any]:
+        """Read a JSON file that the source need not have."""
+        if not (path := self.first_of(file)):
+            return {}
+        try:
+            return {**orjson.loads(path.read_bytes())}
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(
+                f"target.model: {path} is damaged ({first_line(error)}); fetch it again"
+            ) from error
+
+    def _explained(self, error: BaseException, file: str) -> InputError:
+        if isinstance(error, errors.GatedRepoError):
+            return InputError(
+                f"target.model: {self.name} is gated. Accept its licence on its page on the hub, "
+                "then run `hf auth login` or set HF_TOKEN"
+            )
+        if isinstance(error, errors.RepositoryNotFoundError):
+            return InputError(
+                f"target.model: {self.name} is neither a folder nor a model on the hub. Check the "
+                "name; if the model is private, run `hf auth login` or set HF_TOKEN"
+            )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return InputError(
+                f"target.revision: {self.name} has no branch, tag or commit {self.revision}"
+            )
+        if isinstance(error, errors.LocalEntryNotFoundError):
+            return Offline(
+                f"target.model: {self.name} is not a folder, its {file} has not been downloaded, "
+                "and the hub cannot be reached. Check the network and HF_HUB_OFFLINE, or copy the "
+                "model here and name its folder"
+            )
+        return InputError(
+            f"target.model: cannot fetch the {file} of {self.name} ({first_line(error)}); "
+            "check the name or the folder"
+        )
+
+
+@dataclass(frozen=True)
+class Sources:
+    """A target is a whole model, and perhaps a PEFT adapter that is applied to it."""
+
+    base: Source
+    adapter: Source | None = None
+
+    @property
+    def named(self) -> Source:
+        """The one that `target.model` names."""
+        return self.adapter or self.base
+
+
+def locate(target: TargetConfig, downloads: bool = True) -> Sources:
+    """Find the target's sources. A hub name gives the same commit for as long as a process runs."""
+    if not target.model:
+        raise InputError("no target: pass --target MODEL, or set target.model in the config")
+    named = _source("target.model", target.model, target.revision, downloads)
+    if not (settings := named.json(ADAPTER_CONFIG)):
+        if target.base or target.base_revision:
+            raise InputError(
+                f"target.base and target.base_revision are for an adapter, and {target.model} has "
+                f"no {ADAPTER_CONFIG}; unset them"
+            )
+        return Sources(named)
+    if named.first_of(CONFIG) and named.first_of(
+        "model.safetensors.index.json", "model.safetensors"
+    ):
+        raise InputError(
+            f"target.model: {target.model} holds both a whole model and an adapter, which may be "
+            "merged into it already; keep each in a folder of its own"
+        )
+    name = target.base or settings.get("base_model_name_or_path") or ""
+    revision = target.base_revision or (None if target.base else settings.get("revision"))
+    try:
+        if not name:
+            raise InputError(f"its {ADAPTER_CONFIG} names none")
+        folder = expanded(name).is_dir() and not target.base_revision
+        base = _source("target.base", name, None if folder else revision, downloads)
+        if base.first_of(ADAPTER_CONFIG):
+            raise InputError(f"{name} is an adapter too")
+    except InputError as error:
+        raise type(error)(
+            f"cannot find the base model of the adapter {target.model}: "
+            f"{str(error).removeprefix('target.model: ')}. "
+            "To name the base yourself, pass --set target.base=MODEL"
+        ) from error
+    return Sources(base, named)
+
+
+def pinned(target: TargetConfig) -> TargetConfig:
+    """Return the same target, with each hub name's revision resolved to its commit."""
+    found = locate(target)
+    base_revision = found.base.revision if found.adapter else None
+    return target.model_copy(
+        update={"revision": found.named.revision, "base_revision": base_revision}
+    )
+
+
+def _source(key: str, name: str, revision: str | None, downloads: bool) -> Source:
+    folder = expanded(name)
+    if not (name.startswith((".", "/", "~")) or name.count("/") > 1 or folder.exists()):
+        return _on_hub(name, revision, downloads)
+    source = Source(str(folder.absolute()))
+    if not source.first_of(CONFIG, ADAPTER_CONFIG):
+        raise InputError(
+            f"{key}: {folder / CONFIG} does not exist; name a hub model, or the folder that "
+            "save_pretrained wrote"
+        )
+    if revision:
+        raise InputError(f"{key}: {name} is a folder, which has no revision {revision}; unset that")
+    return source
+
+
+@functools.cache
+def _on_hub(name: str, revision: str | None, downloads: bool) -> Source:
+    asked = Source(name, revision, downloads)
+    if not (path := asked.first_of(CONFIG, ADAPTER_CONFIG) or asked.fetch(CONFIG)):
+        raise InputError(
+            f"target.model: {name} has neither {CONFIG} nor {ADAPTER_CONFIG}; name a model in "
+            "transformers' format, and not a GGUF copy of it"
+        )
+    return Source(name, path.parent.name, downloads)  # The hub's cache has a folder per commit.

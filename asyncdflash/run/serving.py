@@ -1,0 +1,94 @@
+"""The commands that serve a drafter beside the target that it was trained for."""
+
+from pathlib import Path
+from shlex import quote
+
+import orjson
+
+from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
+from asyncdflash.model.target.served import Served
+
+_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank takes, from 8
+_ASK = ' # requests must ask for the model "{}"'
+
+
+def serving_commands(target: Served, drafter: str, block_size: int) -> dict[str, str]:
+    """The command that serves the drafter, for each server.
+
+    For an adapter that a server would refuse or misread, the command first merges it.
+    """
+    commands = {}
+    for server, command in {VLLM: _vllm, SGLANG: _sglang, LLAMA_CPP: _llama_cpp}.items():
+        if not target.base or (server in target.unmerged_in and target.rank <= _VLLM_RANKS[-1]):
+            commands[server] = command(target, drafter, block_size)
+            continue
+        merged = Served(f"./{Path(target.model).name}-merged", None, target.trust_remote_code)
+        keys = target.keys | ({"trust_remote_code": "true"} if target.trust_remote_code else {})
+        settings = "".join(f" --set {quote(f'target.{k}={v}')}" for k, v in keys.items())
+        commands[server] = (
+            f"asyncdflash merge {quote(target.model)} --out {quote(merged.model)}{settings} && "
+            + (_converted(quote(merged.model)) if server == LLAMA_CPP else "")
+            + command(merged, drafter, block_size)
+        )
+    return commands
+
+
+def _vllm(target: Served, drafter: str, block_size: int) -> str:
+    speculation = {"method": "dflash", "model": drafter, "num_speculative_tokens": block_size - 1}
+    options = quote(orjson.dumps(speculation).decode())
+    command = f"vllm serve {_whole_model(target)} --speculative-config {options}"
+    if not target.base:
+        return command
+    rank = min(rank for rank in _VLLM_RANKS if rank >= target.rank)
+    return (
+        f"{command} --enable-lora --max-lora-rank {rank} "
+        f"--lora-modules adapter={_folder(target.model, target.revision)}{_ASK.format('adapter')}"
+    )
+
+
+def _sglang(target: Served, drafter: str, block_size: int) -> str:
+    command = (
+        f"python -m sglang.launch_server --model-path {_whole_model(target)} "
+        f"--speculative-algorithm DFLASH --speculative-draft-model-path {quote(drafter)} "
+        f"--speculative-num-draft-tokens {block_size}"
+    )
+    if not target.base:
+        return command
+    return (
+        f"{command} --enable-lora --lora-paths adapter={_folder(target.model, target.revision)}"
+        + _ASK.format("base:adapter")
+    )
+
+
+def _llama_cpp(target: Served, drafter: str, block_size: int) -> str:
+    folder = quote(target.model) if target.model.startswith(("/", "./")) else "TARGET_FOLDER"
+    before = option = ""
+    if target.base:
+        folder, option = _folder(target.base, target.base_revision), " --lora adapter.gguf"
+        before = (
+            f"{_converted(folder)}python convert_lora_to_gguf.py "
+            f"{_folder(target.model, target.revision)} --base {folder} --outfile adapter.gguf && "
+        )
+    return (
+        f"{before}python convert_hf_to_gguf.py {quote(drafter)} --target-model-dir {folder} "
+        f"--outfile drafter.gguf && llama-server --model target.gguf{option} "
+        f"--model-draft drafter.gguf --spec-type draft-dflash --spec-draft-n-max {block_size - 1}"
+    )
+
+
+def _converted(folder: str) -> str:
+    return f"python convert_hf_to_gguf.py {folder} --outfile target.gguf && "
+
+
+def _whole_model(target: Served) -> str:
+    """The model that vLLM or SGLang loads, with the flags that the two have in common."""
+    name, commit = target.model, target.revision
+    if target.base:
+        name, commit = target.base, target.base_revision
+    revision = f" --revision {commit}" if commit else ""
+    return f"{quote(name)}{revision}{' --trust-remote-code' * target.trust_remote_code}"
+
+
+def _folder(name: str, commit: str | None) -> str:
+    """A shell word for the folder of a model, which is downloaded if it is on the hub."""
+    return f'"$(hf download {quote(name)} --revision {commit} --quiet)"' if commit else quote(name)

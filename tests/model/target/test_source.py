@@ -1,0 +1,156 @@
+"""Hub names and their commits, against a hub on loopback."""
+
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import orjson
+import pytest
+from huggingface_hub import constants
+
+from asyncdflash.base.errors import InputError
+from asyncdflash.config import TargetConfig
+from asyncdflash.model.target import source
+from asyncdflash.model.target.pretrained import load_model_config, weight_files
+from asyncdflash.model.target.served import Served
+from asyncdflash.run.serving import serving_commands
+from tests.runs import Run, broken_at, write_rows
+from tests.targets import save_tiny_adapter, save_tiny_target
+
+OLD, NEW, ADAPTER = "a" * 40, "b" * 40, "c" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    """It serves `server.commits` (folders) under `server.models` (each one's refs)."""
+
+    def do_HEAD(self):
+        name, found, rest = self.path[1:].partition("/resolve/")
+        revision, _, file = rest.partition("/")
+        refs = self.server.models.get(name)
+        if not found:
+            return self.reply(404, {"X-Error-Code": "EntryNotFound"})
+        if refs is None:
+            return self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        if (commit := refs.get(revision, revision)) not in self.server.commits:
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if name == "our/gated" and file.endswith(self.server.gated):
+            return self.reply(403, {"X-Error-Code": "GatedRepo"})
+        if not (path := self.server.commits[commit] / file).is_file():
+            return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        body = path.read_bytes()
+        tag = f'"{hashlib.sha256(body).hexdigest()}"'
+        return self.reply(200, {"X-Repo-Commit": commit, "ETag": tag}, body)
+
+    do_GET = do_HEAD
+
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tiny_target, tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.commits = {OLD: tiny_target, NEW: save_tiny_target(tmp_path / "new", seed=1)}
+    server.models = {"our/model": {"main": OLD, "v2": NEW}, "our/gated": {"main": OLD}}
+    address = f"http://127.0.0.1:{server.server_port}"
+    settings = {
+        "ENDPOINT": address,
+        "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "hub"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)  # It keeps one too.
+    monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    source._on_hub.cache_clear()
+    yield server
+    source._on_hub.cache_clear()
+    server.shutdown()
+    server.server_close()
+
+
+def moves_on(hub):
+    hub.models["our/model"]["main"] = NEW
+    source._on_hub.cache_clear()  # as in a new process
+
+
+@pytest.mark.parametrize("revision", [None, "main"])
+def test_a_run_resumes_on_the_commit_that_it_began_with(revision, hub, unbroken, tmp_path, cli):
+    changes = {"target.revision": revision, "train.checkpoint_every": 2}
+    run = broken_at(Run("our/model", unbroken.data, tmp_path / "run", changes), 3)
+    moves_on(hub)
+    with pytest.raises(InputError, match="all weights"):
+        run.but({"target.revision": "v2"}).train()
+    assert run.train().losses == unbroken.losses
+    assert f'revision = "{OLD}"' in (run.out / "config.toml").read_text()
+    assert (run.out / "drafter/README.md").read_text().count(f"our/model --revision {OLD}") == 2
+
+    prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "count"}])
+    assert not cli("eval", run.out, "--data", prompts, "--max-new-tokens", 4).status
+    assert run.but(out=tmp_path / "new run").train().losses != unbroken.losses
+
+
+def test_an_adapter_on_the_hub_resumes_on_its_bases_commit(hub, tiny_run, tmp_path):
+    pytest.importorskip("peft")
+    save_tiny_adapter(tmp_path / "adapter", tiny_run.target)
+    path = tmp_path / "adapter/adapter_config.json"
+    named = {"base_model_name_or_path": "our/model"}
+    path.write_bytes(orjson.dumps(orjson.loads(path.read_bytes()) | named))
+    hub.commits[ADAPTER], hub.models["our/adapter"] = path.parent, {"main": ADAPTER}
+    changes = {"train.steps": 3, "train.checkpoint_every": 1}
+    run = broken_at(Run("our/adapter", tiny_run.data, tiny_run.out, changes), 2)
+    moves_on(hub)
+    assert run.train().events("resume")
+    card = (run.out / "drafter/README.md").read_text()
+    assert f"vllm serve our/model --revision {OLD}" in card
+    assert f"hf download our/adapter --revision {ADAPTER}" in card
+
+
+@pytest.mark.parametrize(
+    ("keys", "gated", "message"),
+    [
+        ({"model": "our/gated"}, "", "is gated"),
+        ({"model": "our/gated"}, "safetensors", "is gated"),
+        ({"model": "our/typo"}, "", "neither a folder nor a model on the hub"),
+        ({"model": "our/model", "revision": "v3"}, "", "no branch, tag or commit v3"),
+    ],
+)
+def test_each_refusal_of_the_hub_has_its_own_message(keys, gated, message, hub):
+    hub.gated = gated
+    with pytest.raises(InputError, match=message):
+        weight_files(TargetConfig(**keys))
+
+
+def test_offline_only_what_was_not_downloaded_is_refused(hub, monkeypatch):
+    target = TargetConfig(model="our/model")
+    load_model_config(target)
+    source._on_hub.cache_clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert source.pinned(target).revision == OLD
+    with pytest.raises(InputError, match=r"model\.safetensors has not been downloaded"):
+        weight_files(target)
+    with pytest.raises(InputError, match="the hub cannot be reached"):
+        load_model_config(TargetConfig(model="our/other"))
+
+
+def test_a_folder_has_no_revision(tiny_target):
+    with pytest.raises(InputError, match="is a folder, which has no revision"):
+        load_model_config(TargetConfig(model=str(tiny_target), revision="v2"))
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+def test_servers_are_told_to_trust_code_where_we_were(trusted, tiny_target):
+    served = Served.of(TargetConfig(model=str(tiny_target), trust_remote_code=trusted))
+    commands = serving_commands(served, "drafter", 8)
+    assert ["--trust-remote-code" in one for one in commands.values()] == [trusted, trusted, False]
