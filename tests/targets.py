@@ -187,7 +187,32 @@ SHRUNK |= dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 
 SHRUNK |= dict.fromkeys(("mamba_d_state", "mamba_chunk_size", "global_head_dim"), 16)
 SHRUNK |= dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 16)
 SHRUNK |= dict.fromkeys(("kv_lora_rank", "q_lora_rank", "shared_intermediate_size"), 16)
-ODDITIES = {}
+SHRUNK |= dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "linear_head_dim"), 8)
+SHRUNK |= dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads", "linear_num_heads"), 4)
+MIXED = ["linear_attention", "full_attention"] * 2
+ROPE = {"rope_type": "default", "rope_theta": 1e4}
+ODDITIES = {
+    "cohere_compass": {"rope_parameters": {"full_attention": ROPE | {"mrope_section": [4, 2, 2]}}},
+    "glm5_next": {"qk_rope_head_dim": 0, "head_dim": 0, "index_n_heads": 2},
+    "granitemoehybrid": {"layer_types": MIXED},
+    "hunyuan_vl": {"rope_parameters": ROPE | {"mrope_section": [2, 2, 2, 2]}},
+    "kimi_linear": {"layer_types": MIXED},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "qwen2_5_vl": {"rope_parameters": ROPE | {"mrope_section": [4, 2, 2]}},
+    "qwen3_vl_moe": {"sliding_window": None},
+    "qwen4_exp": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 16,
+        "indexer_compress_ratio": 4,
+    },
+    "zaya": {"num_experts_per_tok": 1},
+}
+WRAPPERS = {"inkling": "inkling_mm_model"}
+TOWER = {"depth": 1, "num_hidden_layers": 1, "deepstack_visual_indexes": [0], "out_hidden_size": 64}
+TOWERS = {"muse_spark_audio": {"out_hidden_size": 64, "hidden_sizes": [16] * 4}}
 
 
 def save_shrunk_target(folder, family):
@@ -195,16 +220,16 @@ def save_shrunk_target(folder, family):
     known = next((name for name in (f"{family}_text", family) if name in FAMILIES | NEWER), None)
     if known:
         return save_tiny_target(folder, known)
-    default = transformers.AutoConfig.for_model(family)
+    default = transformers.AutoConfig.for_model(WRAPPERS.get(family, family))
     usual = default.get_text_config()
     fields = {*usual.to_dict(), *usual.attribute_map}
     text = {key: value for key, value in SHRUNK.items() if key in fields} | ODDITIES.get(family, {})
     config = type(usual)(**text)
     auto = transformers.AutoModelForCausalLM
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        small = {"depth": 1, "num_hidden_layers": 1, "deepstack_visual_indexes": [0]}
         towers = {
-            name: {key: value for key, value in small.items() if key in tower.to_dict()}
+            name: TOWERS.get(tower.model_type)
+            or {key: value for key, value in TOWER.items() if key in tower.to_dict()}
             for name in default.sub_configs
             if (tower := getattr(default, name)) is not None
         }

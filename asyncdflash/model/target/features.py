@@ -6,7 +6,7 @@ In shapes, K is the number of those layers and H is the target's hidden size.
 import inspect
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -94,6 +94,14 @@ def piece_length(spec: TargetSpec, tokens: int, holds_scores: bool) -> int:
     return min(tokens, PIECE_TOKENS, fitting)
 
 
+class _Enough(Exception):
+    """This ends a pass after the last layer that gives features."""
+
+
+def _end_pass(*_: Any) -> None:
+    raise _Enough
+
+
 class Target:
     """A target computes features for training. Threads may share one.
 
@@ -111,6 +119,7 @@ class Target:
         names = (name for name in ("cache", "past_key_values", "cache_params") if name in accepted)
         self._cache_argument = next(names, None)
         del self.layers[max(layer_ids) + 1 :]
+        self.layers[-1].register_forward_hook(_end_pass)  # Some decoders count their layers.
         # Such a RoPE changes its own state in each pass, so threads must take turns.
         self._lock = threading.Lock() if self.spec.rope_follows_length else nullcontext()
         self.sparse = False  # whether its layers are compiled with flex attention
@@ -138,13 +147,11 @@ class Target:
         piece = piece_length(self.spec, len(tokens), config._attn_implementation == "eager")
         if piece == len(tokens) or not self._cache_argument:
             with self._lock:
-                self._decoder(row, use_cache=False)
-            return self._tap.take()[0]
-        cache = {self._cache_argument: DynamicCache(config=config)}
+                return self._pass(row, use_cache=False)
+        cache = {self._cache_argument: DynamicCache(config=config), "use_cache": True}
         positions, whole = torch.arange(len(tokens), device=self.device)[None], None
         for part in (slice(start, start + piece) for start in range(0, len(tokens), piece)):
-            self._decoder(row[:, part], position_ids=positions[:, part], use_cache=True, **cache)
-            features = self._tap.take()[0]
+            features = self._pass(row[:, part], position_ids=positions[:, part], **cache)
             whole = features.new_empty(len(tokens), features.shape[1]) if whole is None else whole
             whole[part] = features
         assert whole is not None
@@ -162,13 +169,14 @@ class Target:
             }
         else:
             options["host_positions"] = torch.from_numpy(positions)
-        self._decoder(
-            upload(tokens, self.device),
-            position_ids=upload(positions, self.device),
-            use_cache=False,
-            **options,
-        )
-        return row.split(self._tap.take()[0])
+        options |= {"position_ids": upload(positions, self.device), "use_cache": False}
+        return row.split(self._pass(upload(tokens, self.device), **options))
+
+    def _pass(self, tokens: Tensor, **options: Any) -> Tensor:
+        """tokens [1, length] -> features [length, K * H]."""
+        with suppress(_Enough):
+            self._decoder(tokens, **options)
+        return self._tap.take()[0]
 
     @torch.no_grad()
     def _probe_packing(self) -> str | None:

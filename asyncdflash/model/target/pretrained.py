@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from asyncdflash.base.errors import InputError, first_line
+from asyncdflash.base.progress import phase
 from asyncdflash.config import TargetConfig
 from asyncdflash.model.target import hub_kernels, quantised
 from asyncdflash.model.target.adapter import Adapter
@@ -200,7 +201,9 @@ def _frozen(model: Any, *devices: torch.device) -> Any:
 def weight_files(target: TargetConfig) -> list[Path]:
     """Return the files that hold the weights, which are downloaded if they are not here yet."""
     found = locate(target)
-    return files_of(found.base) + ([Adapter(found.adapter).file] if found.adapter else [])
+    with phase("finding the weights", unit="files") as progress:
+        paths = files_of(found.base, progress.advance)
+        return [*paths, Adapter(found.adapter).file] if found.adapter else paths
 
 
 def auto_class(config: Any) -> Any:

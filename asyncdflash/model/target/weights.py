@@ -1,14 +1,13 @@
 """This module finds a checkpoint's files and tensors, and refuses one that was not read whole."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors
 
 from asyncdflash.base.errors import InputError
-from asyncdflash.base.progress import phase
 from asyncdflash.model.target.source import Source
 
 # These change no weight: the scales with which a server rounds activations and its KV cache, a
@@ -26,21 +25,18 @@ class Stored(NamedTuple):
     shape: list[int]
 
 
-def files_of(source: Source) -> list[Path]:
+def files_of(source: Source, on_shard: Callable[..., None] = lambda note: None) -> list[Path]:
     """Return the files that hold a whole model's weights, which are downloaded if need be."""
-    with phase("finding the weights", unit="files") as found:
-        for name in ("model.safetensors", "pytorch_model.bin"):
-            if whole := source.first_of(name):
-                return [whole]
-            if shards := sorted(
-                {*source.json(f"{name}.index.json").get("weight_map", {}).values()}
-            ):
-                paths = []
-                for shard in shards:
-                    paths.append(_required(source, shard))
-                    found.advance(note=f"of {len(shards)}")
-                return paths
-        return [_required(source, "model.safetensors")]
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if whole := source.first_of(name):
+            return [whole]
+        if shards := sorted({*source.json(f"{name}.index.json").get("weight_map", {}).values()}):
+            paths = []
+            for shard in shards:
+                paths.append(_required(source, shard))
+                on_shard(note=f"of {len(shards)}")
+            return paths
+    return [_required(source, "model.safetensors")]
 
 
 def _required(source: Source, file: str) -> Path:

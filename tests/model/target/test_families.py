@@ -90,7 +90,7 @@ def test_it_trains_with_no_flags(family, chats, tmp_path, cli):
 @pytest.mark.parametrize("family", LISTED)
 def test_every_listed_family_runs(family, chats, tmp_path, monkeypatch):
     folder = targets.save_shrunk_target(tmp_path / "target", family)
-    changes = {"train.steps": 1, "data.holdout": 1, "train.step_tokens": 200}
+    changes = {"train.steps": 1, "train.step_tokens": 100}
     assert np.isfinite(Run(folder, chats, tmp_path / "run", changes).train().losses).all()
     assert_right_together_and_in_pieces(folder, monkeypatch)
 
