@@ -20,7 +20,7 @@ class Gpu:
     total: int  # bytes
     free: int
     handle: Any = None  # None where NVML cannot see it
-    capability: tuple[int, int] = (0, 0)  # as CUDA numbers it; (0, 0) where torch cannot ask
+    capability: tuple[int, int] = (9, 0)  # as CUDA numbers it; an H100's if torch cannot ask
 
     def reading(self) -> dict[str, float]:
         """What NVML will tell; some cards and containers withhold a part."""

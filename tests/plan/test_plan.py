@@ -141,7 +141,10 @@ def test_cuda_visible_devices_renumbers_the_cards(gpus, monkeypatch, setting, na
 
 def test_cudas_own_order_wins_and_a_card_that_nvml_lacks_is_said_so(gpus, monkeypatch, caplog):
     gpus([24, 80])
-    seen = [SimpleNamespace(uuid=uuid, name="x", total_memory=GB) for uuid in ("1abc", "0abc", "?")]
+    seen = [
+        SimpleNamespace(uuid=uuid, name="x", major=9, minor=0, total_memory=GB)
+        for uuid in ("1abc", "0abc", "?")
+    ]
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setattr(torch.cuda, "get_device_properties", seen.__getitem__)

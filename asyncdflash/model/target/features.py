@@ -125,7 +125,7 @@ class Target:
         self.sparse = False  # whether its layers are compiled with flex attention
         self._windows: set[int | None] = set()  # of its layers; None is full attention
         # Why conversations cannot share a row, or None if they can.
-        self.why_unpacked = why_never_packed(self.spec) or self._probe_packing()
+        self.why_unpacked = why_never_packed(self.spec) or self._probe_packing(model)
 
     @torch.no_grad()
     def features(self, conversations: Sequence[Tokens], pad: Callable[[int], int]) -> list[Tensor]:
@@ -179,11 +179,11 @@ class Target:
         return self._tap.take()[0]
 
     @torch.no_grad()
-    def _probe_packing(self) -> str | None:
+    def _probe_packing(self, model: Any) -> str | None:
         """Switch to packed attention if it leaves the features as they are, or else say why not."""
         first = np.arange(10, 22, dtype=np.int32)
         second = np.array([10, 31, 32, 33], dtype=np.int32)
-        if getattr(self._decoder, "_is_stateful", False):  # A faint leak could pass for rounding.
+        if getattr(model, "_is_stateful", False):  # A faint leak could pass for rounding.
             return "its layers have a state, so conversations in one row affect each other"
         alone = self._alone(second).float()
         config = self._decoder.config
@@ -208,6 +208,8 @@ def why_never_packed(spec: TargetSpec) -> str | None:
         return f"it has {min(others)} layers"
     if spec.model_type == "llama4_text":
         return "its attention is scaled by a token's place in the row"
+    if spec.model_type == "gemma3n_text":
+        return "its layers take several streams at once, which is not a shape that is compiled"
     if spec.rope_follows_length:
         return f"its {spec.rope['rope_type']} RoPE depends on the row's length"
     return None

@@ -68,7 +68,9 @@ def adapter(tiny_target, tmp_path):
     return tmp_path / "adapter"
 
 
-@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+@pytest.mark.parametrize(
+    "tied", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["tied", "untied"]
+)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_variant_computes_and_merges_as_peft_does(
     variant, tied, tiny_target, untied, tmp_path, cli
@@ -92,7 +94,6 @@ def test_an_adapter_with_no_tokenizer_gives_the_losses_of_its_merged_model(tiny_
         for target in (tmp_path / "adapter", tmp_path / "merged", tiny_run.target)
     )
     assert broken_at(adapted, 2).train().losses == pytest.approx(merged.train().losses, abs=1e-4)
-    print("adapter", max(abs(a - b) for a, b in zip(adapted.losses, merged.losses, strict=True)))
     assert base.train().losses != pytest.approx(merged.losses, abs=1e-3)
 
     prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "count"}])
@@ -127,14 +128,19 @@ def test_a_four_bit_base_is_not_rounded_again(tmp_path, cli):
     )
     auto.from_pretrained(full, quantization_config=options).save_pretrained(tmp_path / "4bit")
     tiny_tokenizer().save_pretrained(tmp_path / "4bit")
+
+    def assert_near(model, judge):  # bitsandbytes computes in bfloat16 on some CPUs.
+        expected = judge(TOKENS).logits
+        assert (model(TOKENS).logits - expected).norm() < 0.03 * expected.norm()
+
     modules = ["q_proj", "embed_tokens", "lm_head"]
-    judge = save_tiny_adapter(tmp_path / "adapter", tmp_path / "4bit", target_modules=modules)
-    expected = judge(TOKENS).logits
-    model = load_model(named(tmp_path / "adapter"), "cpu")
-    assert model.lm_head.weight.shape == (264, 64)
-    assert not cli("merge", tmp_path / "adapter", "--out", tmp_path / "merged").status
-    for found in (model, auto.from_pretrained(tmp_path / "merged")):
-        assert (found(TOKENS).logits - expected).norm() < 0.03 * expected.norm()
+    judge = save_tiny_adapter(tmp_path / "tables", tmp_path / "4bit", target_modules=modules)
+    model = load_model(named(tmp_path / "tables"), "cpu")
+    assert model.lm_head.weight.shape == model.model.embed_tokens.weight.shape == (264, 64)
+    assert_near(model, judge)
+    judge = save_tiny_adapter(tmp_path / "layers", tmp_path / "4bit")
+    assert not cli("merge", tmp_path / "layers", "--out", tmp_path / "merged").status
+    assert_near(load_model(named(tmp_path / "merged"), "cpu"), judge)
 
 
 @pytest.mark.parametrize("auto", ["AutoModelForCausalLM", "AutoModelForImageTextToText"])

@@ -67,8 +67,7 @@ def test_the_micro_batch_does_not_change_the_loss(family, chats, tmp_path, caplo
     run = Run(folder, chats, tmp_path / "small", {"train.steps": 2, "train.micro_tokens": 32})
     other = run.but({"train.micro_tokens": 1024}, tmp_path / "large")
     assert run.train().losses == pytest.approx(other.train().losses, abs=2e-5)
-    print(family, max(abs(a - b) for a, b in zip(run.losses, other.losses, strict=True)))
-    assert ("one conversation at a time" in caplog.text) == (family != "gemma3n_text")
+    assert "one conversation at a time" in caplog.text
     prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "count to ten"}])
     assert cli("eval", run.out, "--data", prompts, "--max-new-tokens", 24, "--json").json[
         "identical"

@@ -121,7 +121,13 @@ def load(folder):
     return load_model(TargetConfig(model=str(folder)), "cpu")
 
 
-@pytest.mark.parametrize("form", [*FORMS, *SCHEMES])
+@pytest.mark.parametrize(
+    "form",
+    [
+        pytest.param(f, marks=[pytest.mark.slow] * ("compressed FP8 by" in f or "4-bit" in f))
+        for f in (*FORMS, *SCHEMES)
+    ],
+)
 def test_it_gives_the_losses_of_its_rounded_weights_after_a_resume_with_two_workers(
     form, chats, tmp_path
 ):
@@ -131,7 +137,6 @@ def test_it_gives_the_losses_of_its_rounded_weights_after_a_resume_with_two_work
     assert stored.values["workers.targets"] == ["cpu", "cpu"]
     assert broken_at(stored, 2).train().events("resume")
     assert stored.losses == pytest.approx(rounded.train().losses, abs=5e-4)
-    print(form, max(abs(a - b) for a, b in zip(stored.losses, rounded.losses, strict=True)))
 
     plans = [make_plan(run.config) for run in (stored, rounded)]
     first, second = (plan.placement.needs(plan.costs)["cpu"] for plan in plans)

@@ -85,7 +85,7 @@ def moves_on(hub):
     source._on_hub.cache_clear()  # as in a new process
 
 
-@pytest.mark.parametrize("revision", [None, "main"])
+@pytest.mark.parametrize("revision", [None, pytest.param("main", marks=pytest.mark.slow)])
 def test_a_run_resumes_on_the_commit_that_it_began_with(revision, hub, unbroken, tmp_path, cli):
     changes = {"target.revision": revision, "train.checkpoint_every": 2}
     run = broken_at(Run("our/model", unbroken.data, tmp_path / "run", changes), 3)

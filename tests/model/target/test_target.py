@@ -121,7 +121,7 @@ def test_the_probe_alone_catches_a_model_that_leaks(tmp_path, monkeypatch):
     monkeypatch.setattr("asyncdflash.model.target.features.why_never_packed", lambda spec: None)
     model = load(save_tiny_target(tmp_path, "qwen3_5_text"))
     assert "have a state" in Target(load(tmp_path), [2]).why_unpacked
-    model.model._is_stateful = False
+    model._is_stateful = False
     assert Target(model, [2]).why_unpacked == "conversations in one row affect each other"
 
 
