@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncdflash.base.errors import InputError, as_public
+from asyncdflash.base.files import expanded
 from asyncdflash.base.progress import silence
 from asyncdflash.config import Config, TargetConfig, load_config
 from asyncdflash.doctor import machine
@@ -14,7 +15,7 @@ from asyncdflash.doctor.made_up import save_target
 from asyncdflash.doctor.steps import check_steps
 from asyncdflash.doctor.trial import Trial, on_device, take_steps
 from asyncdflash.model.target.pretrained import load_model_config
-from asyncdflash.model.target.source import ADAPTER_CONFIG, CONFIG, Offline, locate
+from asyncdflash.model.target.source import ADAPTER_CONFIG, CONFIG, locate
 from asyncdflash.model.target.spec import TargetSpec
 from asyncdflash.plan.planner import plan_machine
 
@@ -81,7 +82,9 @@ def _folders_of(target: str) -> dict[str, str]:
     """Find the folders of the target and its base. A hub name must have been downloaded."""
     try:
         found = locate(TargetConfig(model=target), downloads=False)
-    except Offline:
+    except InputError:
+        if expanded(target).exists():
+            raise
         raise InputError(
             f"--target: {target} is not a folder, and no config.json of that name has been "
             "downloaded. doctor uses no network, so run `asyncdflash plan` on it first"

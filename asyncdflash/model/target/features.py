@@ -23,6 +23,7 @@ Tokens = NDArray[np.int32]
 
 PIECE_TOKENS = 8192  # A longer conversation is read in pieces, unless the layers are compiled.
 MOST_SCORES = 2**29  # of one layer in one piece, where attention holds them all at once
+_ATTENTION = {"full_attention", "sliding_attention"}
 
 
 class Tap:
@@ -125,7 +126,7 @@ class Target:
         self.sparse = False  # whether its layers are compiled with flex attention
         self._windows: set[int | None] = set()  # of its layers; None is full attention
         # Why conversations cannot share a row, or None if they can.
-        self.why_unpacked = why_never_packed(self.spec) or self._probe_packing(model)
+        self.why_unpacked = why_never_packed(self.spec) or self._probe_packing()
 
     @torch.no_grad()
     def features(self, conversations: Sequence[Tokens], pad: Callable[[int], int]) -> list[Tensor]:
@@ -179,12 +180,13 @@ class Target:
         return self._tap.take()[0]
 
     @torch.no_grad()
-    def _probe_packing(self, model: Any) -> str | None:
+    def _probe_packing(self) -> str | None:
         """Switch to packed attention if it leaves the features as they are, or else say why not."""
         first = np.arange(10, 22, dtype=np.int32)
         second = np.array([10, 31, 32, 33], dtype=np.int32)
-        if getattr(model, "_is_stateful", False):  # A faint leak could pass for rounding.
-            return "its layers have a state, so conversations in one row affect each other"
+        # Some configs work this list out and do not store it. A faint leak could pass for rounding.
+        if set(getattr(self._decoder.config, "layers_block_type", None) or ()) - _ATTENTION:
+            return "it has recurrent layers"
         alone = self._alone(second).float()
         config = self._decoder.config
         stock = config._attn_implementation
@@ -204,7 +206,7 @@ class Target:
 
 def why_never_packed(spec: TargetSpec) -> str | None:
     """Give a reason not to pack this target that a short trial would miss, if there is one."""
-    if others := set(spec.layer_types) - {"full_attention", "sliding_attention"}:
+    if others := set(spec.layer_types) - _ATTENTION:
         return f"it has {min(others)} layers"
     if spec.model_type == "llama4_text":
         return "its attention is scaled by a token's place in the row"

@@ -94,6 +94,11 @@ def test_every_listed_family_runs(family, chats, tmp_path, monkeypatch):
     assert_right_together_and_in_pieces(folder, monkeypatch)
 
 
+def test_recurrent_layers_that_the_config_does_not_list_are_not_left_to_the_probe(tmp_path):
+    target = Target(load(targets.save_shrunk_target(tmp_path, "bamba")), [2])
+    assert target.why_unpacked == "it has recurrent layers"
+
+
 def test_the_manuals_table_is_the_one_in_the_code():
     page, servers = (ROOT / "docs/targets.md").read_text(), ("vLLM", "SGLang", "llama.cpp")
     rows = re.findall(r"^\| (`.*`) \| (yes|no) \| (yes|no) \| (yes|no) \|$", page, re.M)

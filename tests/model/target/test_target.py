@@ -119,10 +119,8 @@ def test_trains_with_no_flags_as_the_reference_does(family, chats, tmp_path):
 
 def test_the_probe_alone_catches_a_model_that_leaks(tmp_path, monkeypatch):
     monkeypatch.setattr("asyncdflash.model.target.features.why_never_packed", lambda spec: None)
-    model = load(save_tiny_target(tmp_path, "qwen3_5_text"))
-    assert "have a state" in Target(load(tmp_path), [2]).why_unpacked
-    model._is_stateful = False
-    assert Target(model, [2]).why_unpacked == "conversations in one row affect each other"
+    target = Target(load(save_tiny_target(tmp_path, "qwen3_5_text")), [2])
+    assert "affect each other" in target.why_unpacked
 
 
 def test_a_rope_that_follows_the_length_is_never_packed(tmp_path):
