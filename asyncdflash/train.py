@@ -15,17 +15,17 @@ from asyncdflash.compile.compiler import Compiler
 from asyncdflash.config import Config, dump_config
 from asyncdflash.data.store.prompts import save_prompts
 from asyncdflash.export import Diverged, export
-from asyncdflash.run.card import serving_commands
 from asyncdflash.run.figures import Figures, against_lookup
 from asyncdflash.run.folder import RunFolder, Summary
 from asyncdflash.run.metrics import Metrics, open_metrics
+from asyncdflash.run.serving import serving_commands
 from asyncdflash.runtime.cluster import Cluster, joined
 from asyncdflash.runtime.signals import Interrupt, Signals
 from asyncdflash.training.advice import advise
 from asyncdflash.training.assembly import assembled, compiler_for
 from asyncdflash.training.loop import Loop
 from asyncdflash.training.models import drafter_spec, load_targets, load_weights
-from asyncdflash.training.start import Start, starting, target_name
+from asyncdflash.training.start import Start, starting
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def train(config: Config, out: Path) -> Trained | None:
     with _stoppable(signals), joined() as cluster, starting(config, out, cluster) as start:
         plan, run = start.plan, start.run
         drafter = str(run.drafter.absolute())
-        serve = serving_commands(target_name(config), drafter, plan.drafter.block_size)
+        serve = serving_commands(start.served, drafter, plan.drafter.block_size)
         if start.finished:
             return Trained(start.finished, run.drafter, serve, True) if cluster.leads else None
         with _summarised(start) as summary:
@@ -92,7 +92,7 @@ def _summarised(start: Start) -> Iterator[Summary]:
     """Make the folder ready for the next step, and write its summary however the body ends."""
     config, run, summary = start.plan.config, start.run, Summary()
     try:
-        run.write_record(start.format, start.identity, target_name(config), start.began)
+        run.write_record(start.format, start.identity, start.served, start.began)
         resolved = config.with_defaults(data={"holdout": len(start.dataset.held_out)})
         run.begin(dump_config(resolved), resumes=bool(start.record))
         save_prompts(run.prompts, start.trained_prompts)

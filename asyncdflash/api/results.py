@@ -38,3 +38,4 @@ class EvalResult:
     prompts: int
     identical: bool | None  # None when sampling
     by_source: dict[str, dict[str, Any]] = field(default_factory=dict)
+    by_position: list[dict[str, Any]] = field(default_factory=list)

@@ -77,6 +77,9 @@ class TargetConfig(Section):
     """The `target.*` keys name the model that the drafter is for, and say how to load it."""
 
     model: Place = ""
+    revision: str | None = None
+    base: Place | None = None
+    base_revision: str | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     trust_remote_code: bool = False
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from asyncdflash.config import GenerateConfig
+from asyncdflash.decoding.batched import PREFILL_TOKENS
 from asyncdflash.decoding.lookup import agreement
 from asyncdflash.decoding.sampling import choose, draw, probabilities
 from asyncdflash.decoding.verifier import Verifier
@@ -32,7 +33,11 @@ def speculate(
     rng, verifier = Random(seed), Verifier(model, options)
     rounds = []
     with closing(Tap(model, draft.spec.target_layers)) as tap:
-        tokens = choose(verifier.read(prompt), options, [rng])
+        *earlier, last = range(0, len(prompt), PREFILL_TOKENS)
+        for start in earlier:
+            verifier.read(prompt[start : start + PREFILL_TOKENS])
+            draft.extend(tap.take()[0])
+        tokens = choose(verifier.read(prompt[last:]), options, [rng])
         features = tap.take()[0]
         while len(tokens) < options.max_new_tokens and tokens[-1] not in stop:
             room = options.max_new_tokens - len(tokens)

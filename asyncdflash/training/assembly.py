@@ -15,6 +15,7 @@ from asyncdflash.compile import internals
 from asyncdflash.compile.compiler import Compiler, open_compiler
 from asyncdflash.data.steps import Sample
 from asyncdflash.model.drafter.layers import Kernels
+from asyncdflash.model.drafter.reach import visible_features
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.features import Target
 from asyncdflash.model.target.spanning import devices_of
@@ -184,8 +185,13 @@ class Assembly:
         pad = self.plan.placement.shapes.pad if self._compile_target else int
         compute = partial(target.features, pad=pad)
         if self._kept:
-            return list(map(TargetOutput, self._kept.features(samples, compute)))
-        return list(map(TargetOutput, compute([sample.context for sample in samples])))
+            whole = self._kept.features(samples, compute)
+        else:
+            whole = compute([sample.context for sample in samples])
+        return [
+            TargetOutput(visible_features(self.plan.drafter, sample.anchors, features))
+            for sample, features in zip(samples, whole, strict=True)
+        ]
 
     def _warm_target(self, target: Target) -> None:
         job = partial(self._extract, target, [self._example(target.device)])

@@ -54,7 +54,7 @@ def of_process(plan: Plan, settings: Mapping[str, Any]) -> dict[str, Any]:
     package = Path(__file__).parents[1]
     source = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py"))))
     local = {
-        "target": {"model"},
+        "target": {"model", "revision", "base", "base_revision"},
         "data": {"paths", "weights"},
         "drafter": {"init"},
         "compile": {"target"},

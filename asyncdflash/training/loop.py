@@ -159,9 +159,11 @@ class Loop:
             figures, by_slot = await self._measurer.held_out(number)
         if figures.acceptance_length is not None:
             vars(self._summary).update(vars(figures))
-            self.event("holdout", **vars(figures), by_slot=by_slot)
+            last = number == self._steps.total
+            deep = {"by_position": await self._measurer.by_position(number)} if last else {}
+            self.event("holdout", **vars(figures), by_slot=by_slot, **deep)
             await self._record(lambda: None, sample=False)
-            if number == self._steps.total:
+            if last:
                 memorised = await self._measurer.memorised(number)
         return Record(
             number,

@@ -4,6 +4,7 @@ import dataclasses
 from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from asyncdflash.data.steps import seen_tokens
@@ -24,7 +25,7 @@ from asyncdflash.training import holdout
 from asyncdflash.training.assembly import Assembly
 from asyncdflash.training.start import Start
 
-_SCALE_CONVERSATIONS = 4
+_SCALE_CONVERSATIONS, _SCALE_TOKENS = 4, 4096
 
 
 async def load_targets(assembly: Assembly, start: Start) -> holdout.HeldOut:
@@ -88,6 +89,9 @@ async def _first_state(
     features = []
     for index in range(min(_SCALE_CONVERSATIONS, dataset.trained)):
         sample = await crew.call(crew.reader, "reading", partial(dataset.steps.sample, 1, index))
+        # With an anchor everywhere, even a drafter that slides is given all the features.
+        anchors = np.arange(min(len(sample.context), _SCALE_TOKENS)) + 1
+        sample = dataclasses.replace(sample, anchors=anchors)
         (output,) = await orchestrator.features([sample], crew.drafters[0], None)
         features.append(output.features)
 

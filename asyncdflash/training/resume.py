@@ -10,6 +10,7 @@ from asyncdflash.base.files import expanded
 from asyncdflash.config import Config
 from asyncdflash.generate.output import begun_by_first_release
 from asyncdflash.model.drafter.folder import Saved
+from asyncdflash.model.target.served import Served
 from asyncdflash.run.checkpoint import Record
 from asyncdflash.run.folder import FORMAT, RunFolder, Summary
 from asyncdflash.runtime.cluster import Cluster
@@ -31,6 +32,15 @@ class Earlier:
         """The digest of the tokens that a run of format 1 has saved work on."""
         known = self.binding and self.format == 1
         return self.identity.get("data.paths", {}).get("content") if known else None
+
+
+def at_recorded_commit(config: Config, out: Path, cluster: Cluster) -> Config:
+    """The config with its target at the commit on which the work in `out` was begun, if any."""
+    with cluster.together():
+        own = RunFolder(out).served()
+    if not (recorded := next(filter(None, cluster.gather(own and asdict(own))), None)):
+        return config
+    return config.model_copy(update={"target": Served(**recorded).resumed(config.target)})
 
 
 def read_folder(

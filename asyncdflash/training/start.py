@@ -23,7 +23,8 @@ from asyncdflash.data.store.prompts import Keys
 from asyncdflash.decoding.batched import Capture
 from asyncdflash.model.drafter.folder import Saved, load_drafter
 from asyncdflash.model.target.checksum import weights_checksum, weights_digest
-from asyncdflash.model.target.pretrained import load_tokenizer
+from asyncdflash.model.target.pretrained import load_tokenizer, require_libraries
+from asyncdflash.model.target.served import Served
 from asyncdflash.plan.planner import Plan, make_plan
 from asyncdflash.run.checkpoint import Record
 from asyncdflash.run.folder import FORMAT, RunFolder, Summary, learned_prompts
@@ -32,7 +33,7 @@ from asyncdflash.runtime.signals import Interrupt
 from asyncdflash.training import identity
 from asyncdflash.training.dataset import Dataset, prepare_dataset
 from asyncdflash.training.features import KeptFeatures, widest_context
-from asyncdflash.training.resume import Earlier, last_checkpoint, read_folder
+from asyncdflash.training.resume import Earlier, at_recorded_commit, last_checkpoint, read_folder
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class Start:
     """All that a run needs in order to take its next step."""
 
     plan: Plan
+    served: Served
     run: RunFolder  # a throwaway one in every process but the leader
     tokenizer: Any
     init: Saved | None  # the drafter that a new run starts from, if any
@@ -58,11 +60,14 @@ class Start:
 @contextmanager
 def starting(config: Config, out: Path, cluster: Cluster) -> Iterator[Start]:
     """Plan the run, check its folder and prepare its data. The folder is locked for the body."""
+    given, config = config.target, at_recorded_commit(config, out, cluster)
     with cluster.together():
         claim_gpus()
         plan = make_plan(config)
         plan.check_runnable()
         config, out = plan.config, expanded(out)
+        require_libraries(config.target, plan.model_config)
+        served = Served.of(config.target, given)
         tokenizer = load_tokenizer(config.target)
         init = load_drafter(config.drafter.init, adapt=True) if config.drafter.init else None
         settings = identity.of_settings(plan)
@@ -90,7 +95,7 @@ def starting(config: Config, out: Path, cluster: Cluster) -> Iterator[Start]:
             with cluster.together():
                 return dataset, identity.of_inputs(sampled(), checksum(), dataset)
 
-        with _claimed(run, earlier, settings, target_name(config)):
+        with _claimed(run, earlier, settings, served):
             dataset, inputs = prepare(version > 1, earlier.first_digest)
             changed = cluster.from_leader(bool(identity.differences(inputs, earlier.identity)))
             if changed and version == 1 and not earlier.binding:
@@ -111,13 +116,9 @@ def starting(config: Config, out: Path, cluster: Cluster) -> Iterator[Start]:
         if record:
             dataset.steps.skip_to(*(record.place or dataset.steps.place(record.step)))
         about = settings | inputs, began, version, prompts
-        yield Start(plan, run, tokenizer, init, dataset, kept, *about, earlier.finished, record)
-
-
-def target_name(config: Config) -> str:
-    """The target as a run records it: a hub name, or an absolute path."""
-    folder = expanded(config.target.model)
-    return str(folder.absolute()) if folder.is_dir() else config.target.model
+        yield Start(
+            plan, served, run, tokenizer, init, dataset, kept, *about, earlier.finished, record
+        )
 
 
 @contextmanager
@@ -138,7 +139,7 @@ def _own_folder(out: Path, cluster: Cluster) -> Iterator[RunFolder]:
 
 @contextmanager
 def _claimed(
-    run: RunFolder, earlier: Earlier, settings: dict[str, Any], target: str
+    run: RunFolder, earlier: Earlier, settings: dict[str, Any], target: Served
 ) -> Iterator[None]:
     """Claim the folder before any answers are written, and leave a summary if that is cut short."""
     new = not run.begun

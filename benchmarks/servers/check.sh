@@ -33,6 +33,8 @@ quietly "Running llama.cpp" \
 "$python" "$here/judge.py" "$work" llama.cpp
 if grep -qs DFlash2DraftModel "$1/config.json" "$1/drafter/config.json"; then
     echo "vLLM (not run): a DFlash 2 needs its V2 model runner, which the CPU build lacks"
+elif grep -qE "enable-lora|asyncdflash merge" "$work/job.json"; then
+    echo "vLLM (not run): this script gives it only whole models"
 else
     quietly "Running vLLM" "$vllm/bin/python" "$here/run_vllm.py" "$work"
     "$python" "$here/judge.py" "$work" vLLM

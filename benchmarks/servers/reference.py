@@ -7,13 +7,15 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
-from asyncdflash.config import load_config
+from asyncdflash.config import TargetConfig, load_config
 from asyncdflash.generate.dialogue import Request
 from asyncdflash.generate.prompts import Prompter
 from asyncdflash.model.drafter.folder import find_drafter
-from asyncdflash.run.card import serving_commands
+from asyncdflash.model.target.pretrained import load_tokenizer
+from asyncdflash.model.target.served import Served
+from asyncdflash.run.serving import serving_commands
 
 NEW_TOKENS = 128
 
@@ -26,8 +28,9 @@ def prompt_tokens(target: str, path: Path) -> list[list[int]]:
 
 
 def decode_plainly(target: str, prompts: list[list[int]]) -> list[list[int]]:
-    """By transformers alone, so that none of our decoding is trusted."""
-    tokenizer = AutoTokenizer.from_pretrained(target, padding_side="left")
+    """By transformers alone, which leaves an adapter unmerged. None of our decoding is trusted."""
+    tokenizer = load_tokenizer(TargetConfig(model=target))
+    tokenizer.padding_side = "left"
     tokenizer.pad_token = tokenizer.eos_token
     model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
     batch = tokenizer.pad({"input_ids": prompts}, return_tensors="pt")
@@ -62,7 +65,9 @@ def main(name: str, work: Path) -> None:
     job = {
         "target": folder,
         "drafter": str(drafter),
-        "commands": serving_commands(folder, str(drafter), spec.block_size),
+        "commands": serving_commands(
+            Served.of(TargetConfig(model=folder)), str(drafter), spec.block_size
+        ),
         "new_tokens": NEW_TOKENS,
         "prompts": prompts,
         "plain": decode_plainly(folder, prompts),

@@ -28,6 +28,10 @@ def start(flags: dict[str, str]) -> xllamacpp.Server:
     params.hostnames, params.offline, params.ui = ["127.0.0.1"], True, False
     params.n_ctx, params.n_parallel, params.endpoint_metrics = 1024, 1, True
     params.model.path = flags["--model"]
+    if "--lora" in flags:
+        adapter = xllamacpp.CommonAdapterLoraInfo()
+        adapter.path, adapter.scale = flags["--lora"], 1.0
+        params.lora_adapters = [adapter]
     kind = "COMMON_SPECULATIVE_TYPE_" + flags["--spec-type"].upper().replace("-", "_")
     params.speculative.types = [xllamacpp.common_speculative_type[kind]]
     draft = params.speculative.draft
@@ -54,11 +58,14 @@ def complete(server: xllamacpp.Server, prompt: list[int], limit: int) -> list[in
 def main(work: Path, source: Path, python: str) -> None:
     os.chdir(work)  # The card's GGUF paths are relative.
     job = json.loads(Path("job.json").read_text())
-    words = shlex.split(job["commands"]["llama.cpp"])
-    split = words.index("&&")
-    flags = read_flags(words[split + 1 :], source)
-    for arguments in ([job["target"], "--outfile", flags["--model"]], words[2:split]):
-        subprocess.run([python, source / words[1], *arguments, "--outtype", "f32"], check=True)
+    *steps, serve = map(shlex.split, job["commands"]["llama.cpp"].split(" && "))
+    flags = read_flags(serve, source)
+    if len(steps) == 1:  # Only an adapter's command converts the target too.
+        steps.insert(0, [*steps[0][:2], job["target"], "--outfile", flags["--model"]])
+    for words in steps:
+        if words[0] == "python":
+            words = [python, source / words[1], *words[2:], "--outtype", "f32"]
+        subprocess.run(words, check=True)
 
     server = start(flags)
     outputs = [complete(server, prompt, job["new_tokens"]) for prompt in job["prompts"]]

@@ -8,7 +8,14 @@ from typing import Any, Self
 from asyncdflash.base.errors import printable
 from asyncdflash.data.read.names import PART
 
-_TOTALS = ("conversations", "sequences", "prompts_only", "tokens", "supervised_tokens")
+_TOTALS = (
+    "conversations",
+    "sequences",
+    "prompts_only",
+    "tokens",
+    "supervised_tokens",
+    "cut_tokens",
+)
 _MOST_UNREAD = 20  # columns
 
 
@@ -100,6 +107,7 @@ class Counts:
     prompts_only: int = 0
     tokens: int = 0
     supervised_tokens: int = 0
+    cut_tokens: int = 0  # about how many tokens of answers lie beyond data.max_length
     reasons: dict[Reason, Tally] = field(default_factory=dict)
     unread: dict[str, Tally] = field(default_factory=dict)  # by column
     misread: str | None = None  # the first row that release 0.1.0 may have read in another way
@@ -138,6 +146,12 @@ class Counts:
                 lines.append(
                     f"{tally.count:,} {reason.effect}: {reason.why} (first: {tally.first})"
                 )
+        if self.cut_tokens:
+            share = self.cut_tokens / (self.cut_tokens + self.supervised_tokens)
+            lines.append(
+                f"data.max_length loses about {share:.1%} of the answers' tokens "
+                f"({self.cut_tokens:,}); raise it to learn them"
+            )
         for column, tally in self.unread.items():
             setting = shlex.quote(f"data.columns.{PART.get(column, 'PART')}={column}")
             which = "" if column in PART else ", where PART is answer, input, system or the like"
@@ -166,7 +180,7 @@ class Counts:
             for name, tally in value["reasons"].items()
         }
         unread = {column: Tally(**tally) for column, tally in value.get("unread", {}).items()}
-        return cls(**{name: value[name] for name in _TOTALS}, reasons=reasons, unread=unread)
+        return cls(**{name: value.get(name, 0) for name in _TOTALS}, reasons=reasons, unread=unread)
 
 
 def _many(count: int, noun: str) -> str:

@@ -1,13 +1,16 @@
 """This module turns a batch of conversations into the bytes that the store keeps, with counts."""
 
+import itertools
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from asyncdflash.data.chat.template import ChatTemplate, Encoded, Spanned
+from asyncdflash.data.chat.turns import learnable
 from asyncdflash.data.read.conversation import Conversation
 from asyncdflash.data.read.counts import Counts, Reason
 from asyncdflash.data.read.row import unusable
@@ -19,6 +22,7 @@ FLAG = np.uint32(1 << 31)
 
 _BATCH_CONVERSATIONS = 256
 _BATCH_CHARACTERS = 2**18
+_SAMPLE_CHARACTERS = 2**14
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,9 @@ class Packer:
                 question = self.template.question_of(kept[0]) if conversation.pieces else None
                 key = prompt_key(conversation) if question is None else text_key(question)
                 prompts.append(prompt_record(conversation, key))
+            if Reason.TOO_LONG in encoded.notes:
+                learned = sum(max(0, end - start) for one in kept for start, end in one.spans)
+                counts.cut_tokens += max(0, self._answer_tokens(conversation) - learned)
             for number, sequence in enumerate(kept):
                 spans += [(len(tokens) + start, len(tokens) + end) for start, end in sequence.spans]
                 tokens += sequence.tokens
@@ -62,6 +69,23 @@ class Packer:
         counts.sequences, counts.tokens = len(lengths), len(tokens)
         counts.supervised_tokens = int(supervised.sum())
         return Packed(words.tobytes(), np.array(lengths, WORD).tobytes(), b"".join(prompts), counts)
+
+    def _answer_tokens(self, conversation: Conversation) -> int:
+        """Estimate the tokens of all its answers, since a long one is not read to its end."""
+        texts: list[Any] = [conversation.text]
+        if pieces := conversation.pieces:
+            texts = list(itertools.compress(pieces.values, pieces.supervised))
+            if pieces.are_tokens:
+                return len(texts)
+        elif conversation.text is None:
+            answers = [conversation.messages[i] for i in learnable(conversation.messages, set())]
+            texts = [
+                m.get(k) for m in answers for k in ("reasoning_content", "content", "tool_calls")
+            ]
+        text = "\n".join(map(str, filter(None, texts)))
+        sample = text[:_SAMPLE_CHARACTERS]
+        tokens = self.template.tokenizer.encode(sample, add_special_tokens=False, verbose=False)
+        return len(tokens) * len(text) // max(1, len(sample))
 
     def _kept(self, encoded: Encoded, source: str, counts: Counts) -> list[Spanned]:
         """Return the sequences that still have an anchor once they are cut to length."""
