@@ -4,15 +4,13 @@ Their source is the target's `generation_config.json`.
 """
 
 import logging
-from pathlib import Path
 from typing import Any
 
-import orjson
-import transformers
 from pydantic import ValidationError
 
-from asyncdflash.base.errors import InputError, first_line
+from asyncdflash.base.errors import InputError
 from asyncdflash.config import GenerateConfig, TargetConfig
+from asyncdflash.model.target.source import locate
 
 log = logging.getLogger(__name__)
 
@@ -27,22 +25,18 @@ def generation_config(target: TargetConfig, downloads: bool = True) -> dict[str,
 
     Returns None if neither is to be had.
     """
-    folder = Path(target.model).expanduser()
-    name = str(folder) if folder.is_dir() else target.model
-    for file in ("generation_config.json", "config.json") if target.model else ():
-        try:
-            path = transformers.utils.cached_file(name, file, local_files_only=not downloads)
-        except OSError:
-            continue
-        if path:
-            try:
-                values = {**orjson.loads(Path(path).read_bytes())}
-                return {**values.get("text_config", {}), **values}
-            except (ValueError, TypeError) as error:
-                raise InputError(
-                    f"target.model: {path} is damaged ({first_line(error)}); fetch it again"
-                ) from None
-    return None
+    try:
+        found = locate(target, downloads)
+        # An adapter's own file comes before its base's.
+        values = found.named.json("generation_config.json")
+        values = (
+            values or found.base.json("generation_config.json") or found.base.json("config.json")
+        )
+    except InputError:
+        if downloads:
+            raise
+        return None
+    return {**values.get("text_config", {}), **values} or None
 
 
 def with_defaults(options: GenerateConfig, generation: dict[str, Any]) -> GenerateConfig:

@@ -11,6 +11,7 @@ from asyncdflash.base.errors import InputError
 from asyncdflash.config import Config
 from asyncdflash.decoding.batched import Capture
 from asyncdflash.generate.dialogue import Replies, Request
+from asyncdflash.model.target.source import locate
 
 _INSTALL = "install vLLM in any environment, and set generate.python to its bin/python"
 
@@ -55,6 +56,13 @@ def engine_for(config: Config, capture: Capture | None) -> Engine:
     if options.engine == "transformers":
         return TransformersEngine(config, capture)
     python, on_gpus = _python_with_vllm(options.python), bool(cards_of(config.workers))
+    if locate(config.target).adapter and (on_gpus or options.engine == "vllm"):
+        why = "the vLLM engine takes no adapter, so give it the model from `asyncdflash merge`"
+        if options.engine == "vllm":
+            raise InputError(f"generate.engine: {why}")
+        return TransformersEngine(
+            config, capture, f"transformers writes the answers, slowly: {why}"
+        )
     if python and (on_gpus or options.engine == "vllm"):
         return VllmEngine(config, python)
     if options.engine == "vllm":

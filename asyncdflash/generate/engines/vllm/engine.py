@@ -5,7 +5,6 @@ import os
 from collections import deque
 from collections.abc import Generator
 from contextlib import suppress
-from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -22,6 +21,7 @@ from asyncdflash.generate.engines.vllm.process import VllmProcess
 from asyncdflash.generate.invention import sampling_for
 from asyncdflash.generate.prompts import Prompter
 from asyncdflash.model.target.pretrained import dtype_for, weight_files
+from asyncdflash.model.target.source import locate
 from asyncdflash.model.target.spanning import devices_of
 from asyncdflash.runtime.devices import check_devices, default_devices, visible_names
 
@@ -101,11 +101,10 @@ class VllmEngine:
         target, spec = self.config.target, self._prompter.target
         dtype = dtype_for(target, torch.device("cuda" if self._cards else "cpu"))
         length = self._prompter.longest + self.config.generate.max_new_tokens
-        folder, files = Path(target.model).expanduser(), weight_files(target)
+        source, files = locate(target).base, weight_files(target)
         options: dict[str, Any] = {
-            "model": str(folder.absolute()) if folder.is_dir() else target.model,
-            # The hub's cache names a folder after its commit, whose weights we have checked.
-            "revision": None if folder.is_dir() else files[0].parent.name,
+            "model": source.name,
+            "revision": source.revision,
             "dtype": str(dtype).removeprefix("torch."),
             "trust_remote_code": target.trust_remote_code,
             "max_model_len": length,
