@@ -74,6 +74,16 @@ def test_saved_graphs_serve_every_size_with_no_trace_and_no_search(seal, shelf, 
         assert torch.equal(second(torch.ones(size)), stepped(torch.ones(size)))
 
 
+def test_a_saved_graph_serves_no_other_dtype_and_no_other_grad_mode(seal, shelf):
+    compiled = region(shelf)
+    with seal.lifted():
+        compiled(torch.ones(64, requires_grad=True))
+    with pytest.raises(RuntimeError, match="fail_on_recompile"):
+        compiled(torch.ones(64, requires_grad=True, dtype=torch.float64))
+    with torch.no_grad(), pytest.raises(RuntimeError, match="fail_on_recompile"):
+        compiled(torch.ones(64, requires_grad=True))
+
+
 def test_a_saved_graph_is_dropped_once_the_source_that_it_traced_has_changed(
     seal, shelf, tmp_path, monkeypatch
 ):

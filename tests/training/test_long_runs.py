@@ -21,7 +21,7 @@ from asyncdflash.base.errors import InputError, Interrupted, RunError
 from asyncdflash.config import Config, load_config
 from asyncdflash.config.load import known_keys
 from asyncdflash.data.steps import Steps
-from asyncdflash.generate.journal import Output
+from asyncdflash.generate.journal import Journal
 from asyncdflash.model.target import checksum
 from asyncdflash.report import write_report
 from asyncdflash.run import checkpoint
@@ -189,9 +189,9 @@ def test_the_captured_features_depend_on_neither_order_nor_restarts(tmp_path, se
 
 
 def stop_at_batch(monkeypatch, number, stop):
-    record, batches = Output.record, itertools.count(1)
+    record, batches = Journal.record, itertools.count(1)
     monkeypatch.setattr(
-        Output,
+        Journal,
         "record",
         lambda s, new: stop() if new and next(batches) == number else record(s, new),
     )

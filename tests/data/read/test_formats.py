@@ -229,7 +229,7 @@ def test_a_malformed_line_is_an_error_unless_skipped(tmp_path, line, cause, numb
         (b'[{"text": "' + b"a" * (2 * MAX_ROW_SIZE), "over the limit"),
         (b'prompt,answer\na,b\nc,"d\ne,f\n', "line 3: a quote opens here"),
         (b"first,second\na,b\n", "names no known column"),
-        (gzip.compress(GOOD.encode())[:-12], "damaged"),
+        (gzip.compress(GOOD.encode(), mtime=0)[:-12], "damaged"),
         (b"PK\3\4\0\0", "spreadsheet"),
         (b"version https://git-lfs.example/spec/v1\n", "git lfs pull"),
     ],
