@@ -160,9 +160,9 @@ def _kernels_by_source(folder: Path) -> Iterator[None]:
             except (ImportError, OSError):
                 # Built against a newer C++ runtime, say. Building it counts as a miss.
                 path.unlink()
-        # Debugging information would put this run's folder into the binary.
+        # Debugging information and the checks' messages would name this run's folder.
         options["extra_flags"] = (*options.get("extra_flags", ()), "-g0")
-        building = build(cls, code, *arguments, **options)
+        building = build(cls, f'#line 1 "{name}.cpp"\n{code}', *arguments, **options)
 
         def keep() -> Any:
             library = building()

@@ -193,7 +193,7 @@ def stop_at_batch(monkeypatch, number, stop):
     monkeypatch.setattr(
         Journal,
         "record",
-        lambda s, new: stop() if new and next(batches) == number else record(s, new),
+        lambda s, asked, new: stop() if new and next(batches) == number else record(s, asked, new),
     )
 
 

@@ -104,7 +104,12 @@ def test_a_block_sees_its_own_context_before_its_anchor_and_nothing_else():
     def output():
         batch = Batch(samples, spec.block_size, int)
         hidden = replica._hidden(
-            replica._eager, batch, features, lambda seen: GroupedAttention(seen, replica.device)
+            replica._eager,
+            batch,
+            samples,
+            features,
+            int,
+            lambda seen: GroupedAttention(seen, replica.device),
         )
         return hidden[batch.trained_slots // spec.block_size == block]
 
