@@ -47,7 +47,7 @@ def note_missing_fla(config: Any) -> None:
     if "linear_attention" in layer_types and not importlib.util.find_spec("fla"):
         _say_once(
             "flash-linear-attention is not installed, so the target's linear-attention layers "
-            "take several times as many GPU launches, and the GPU will wait for the host. "
+            "take many more GPU launches, and the GPU will wait for the host. "
             "Install the `hybrid` extra, or: pip install flash-linear-attention"
         )
 
