@@ -113,7 +113,11 @@ def _portable(compiled: Any) -> Any:
         # since Triton finds the binary that was just built by a hash that has its line number.
         code = _KERNEL_HEAD.sub(rf"\1{_FIND_CARD}", _INDEX.sub(r"\1_card", code))
         code = f"{_FIND_CARD}\n{code}"
-    changes = {"source_code": code, "cache_key": code_hash(code), "cache_linemap": []}
+    changes: dict[str, Any] = {
+        "source_code": code,
+        "cache_key": code_hash(code),
+        "cache_linemap": [],
+    }
     # These are for debugging, and hold the builder's environment variables.
     changes |= {"runnable_graph_str": "", "inductor_post_grad_graph_str": ""}
     constants = compiled.constants or {}
