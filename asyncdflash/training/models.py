@@ -35,7 +35,9 @@ async def load_targets(assembly: Assembly, start: Start) -> holdout.HeldOut:
 
     def load(place: str) -> Any:
         nonlocal held_out
-        model = load_model(config.target, place, depth=max(recipe.drafter.target_layers) + 1)
+        # Release 0.1.0 passed over unread tensors, and a run that it began must still resume.
+        depth = max(recipe.drafter.target_layers) + 1
+        model = load_model(config.target, place, depth, extras=start.format == 1)
         if assembly.cluster.leads:  # It answers now, while it still has all its layers.
             limit_threads(start.plan.cores)  # No other worker is running.
             held_out = holdout.answered(

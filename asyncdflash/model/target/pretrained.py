@@ -88,12 +88,16 @@ def require_libraries(target: TargetConfig, config: Any) -> None:
 
 
 def load_model(
-    target: TargetConfig, place: str | torch.device, depth: int | None = None, expand: bool = False
+    target: TargetConfig,
+    place: str | torch.device,
+    depth: int | None = None,
+    expand: bool = False,
+    extras: bool = False,
 ) -> Any:
     """Load the whole frozen model, on a device or over several (`cuda:0+cuda:1`).
 
     Over several, the layers from `depth` on take no memory, and are slow to run. With `expand`, no
-    layer stays quantised.
+    layer stays quantised. With `extras`, tensors that the model does not take are passed over.
     """
     found, devices = locate(target), devices_of(str(place))
     config, first = _base_config(target, found.base), torch.device(devices[0])
@@ -114,7 +118,7 @@ def load_model(
             "device_map": device_map(outline, devices, depth),
             "offload_folder": scratch.name,
         }
-    model = _load_base(target, found, config, placement | {"dtype": dtype})
+    model = _load_base(target, found, config, placement | {"dtype": dtype}, extras)
     with _loading(target, found.named, "weights"):
         if packed:
             quantised.unpack_mixed(model)
@@ -130,7 +134,9 @@ def load_model(
     return _frozen(model, *map(torch.device, devices))
 
 
-def _load_base(target: TargetConfig, found: Sources, config: Any, how: dict[str, Any]) -> Any:
+def _load_base(
+    target: TargetConfig, found: Sources, config: Any, how: dict[str, Any], extras: bool
+) -> Any:
     """Load the whole model's weights, and refuse them unless every tensor found its place."""
     base, settings = found.base, quantised.settings_of(config)
     paths, loader = files_of(base), _loader(found, config)
@@ -146,7 +152,9 @@ def _load_base(target: TargetConfig, found: Sources, config: Any, how: dict[str,
         model, report = loader.from_pretrained(
             **options, **how, config=config, output_loading_info=True, use_kernels=False
         )
-    require_whole(base.name, report["missing_keys"], report["unexpected_keys"], config)
+    require_whole(
+        base.name, report["missing_keys"], () if extras else report["unexpected_keys"], config
+    )
     return model
 
 
