@@ -1,30 +1,78 @@
 """The `export` command."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from asyncdflash_cli.options import Json, Run, print_result, serving
+from asyncdflash.base.errors import InputError
+from asyncdflash_cli.options import Json, print_result, serving
 
 
 def command(
-    run: Run,
-    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="Where the drafter goes.")],
+    run: Annotated[
+        Path,
+        typer.Argument(metavar="RUN", help="A run's folder. For GGUF or the hub, or a drafter's."),
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", metavar="PATH", help="A folder, or FILE.gguf for llama.cpp."),
+    ] = None,
     step: Annotated[
         int | None, typer.Option("--step", metavar="N", help="Default: the newest checkpoint.")
     ] = None,
+    target_gguf: Annotated[
+        Path | None,
+        typer.Option("--target-gguf", metavar="FILE", help="The target's file, for its tokenizer."),
+    ] = None,
+    quantize: Annotated[
+        Literal["f16", "q8_0"] | None,
+        typer.Option("--quantize", case_sensitive=False, help="Of the GGUF file. Default: f16."),
+    ] = None,
+    draft_vocab: Annotated[
+        int | None,
+        typer.Option(
+            "--draft-vocab", metavar="N", help="Let the GGUF draft only the N commonest tokens."
+        ),
+    ] = None,
+    hub: Annotated[
+        str | None, typer.Option("--hub", metavar="OWNER/NAME", help="Upload it to the hub.")
+    ] = None,
+    public: Annotated[bool, typer.Option("--public", help="Default: private.")] = False,
     as_json: Json = False,
 ) -> None:
     """Make a servable drafter from a checkpoint, even mid-run.
 
     \b
-    Example:
+    Examples:
       asyncdflash export runs/mine --out drafters/mine --step 2000
+      asyncdflash export runs/mine --out drafter.gguf --target-gguf target.gguf
+      asyncdflash export runs/mine --hub me/my-drafter
     """
-    from asyncdflash.export import export
+    is_gguf = out is not None and out.suffix.lower() == ".gguf"
+    faults = {
+        "pass either --out PATH or --hub OWNER/NAME": (out is None) == (hub is None),
+        "--public needs --hub OWNER/NAME": public and hub is None,
+        "--out FILE.gguf needs --target-gguf FILE, for its tokenizer": is_gguf and not target_gguf,
+        "--target-gguf, --quantize and --draft-vocab need --out FILE.gguf": not is_gguf
+        and (target_gguf, quantize, draft_vocab) != (None, None, None),
+    }
+    if fault := next((text for text, holds in faults.items() if holds), None):
+        raise InputError(fault)
+
+    from asyncdflash.export import elsewhere, export
     from asyncdflash.run.folder import RunFolder
 
-    done = export(RunFolder(run), out, step, anyway=step is not None)
-    text = f"step: {done.step}\n" + serving(done.drafter, done, done.serve)
-    print_result(done, text, as_json)
+    if out and not is_gguf:
+        done = export(RunFolder(run), out, step, anyway=step is not None)
+        text = f"step: {done.step}\n" + serving(done.drafter, done, done.serve)
+        print_result(done, text, as_json)
+        return
+    if out and target_gguf:
+        sent = elsewhere.to_gguf(run, out, target_gguf, step, quantize == "q8_0", draft_vocab)
+    else:
+        sent = elsewhere.to_hub(run, hub or "", step, public)
+    lines = [f"step: {sent.step}"] if sent.step else []
+    lines += [f"drafter: {sent.drafter}", *sent.findings]
+    lines += [f"\n{server}:\n  {words}" for server, words in sent.serve.items()]
+    print_result(sent, "\n".join(lines), as_json)
