@@ -59,6 +59,8 @@ class TargetFile:
 
     def _other_tokens(self, drafter: Saved) -> list[str]:
         try:
+            if not drafter.target:
+                raise InputError("the drafter does not record its target")
             named = TargetConfig.model_validate({"model": drafter.target, **drafter.target_keys})
             ours = load_tokenizer(named).get_vocab()
         except InputError as error:

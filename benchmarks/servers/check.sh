@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run a drafter in vLLM and llama.cpp on this CPU, and check its names against SGLang's source.
+# Run a drafter in vLLM and llama.cpp on this CPU, and check its names against the loaders' source.
 set -euo pipefail
 
 if [[ $# -ne 1 || ! -d $1 ]]; then
@@ -26,13 +26,12 @@ quietly() {
 
 tail -n "${PROMPTS:-8}" "$root/configs/quickstart/prompts.jsonl" >"$work/prompts.jsonl"
 quietly "Decoding plainly, and with eval" "$python" "$here/reference.py" "$1" "$work"
-"$python" "$here/sglang_names.py" "$work" "$sglang"/sglang-*.whl
+"$python" "$here/loader_names.py" "$work" "$sglang"/sglang-*.whl "$vllm"/lib/*/site-packages
 # The converter needs torch, transformers and sentencepiece, which vLLM's environment has.
-quietly "Running llama.cpp" \
-    "$llama/bin/python" "$here/run_llama_cpp.py" "$work" "$llama/llama.cpp" "$vllm/bin/python"
+quietly "Running llama.cpp" "$python" "$here/run_llama_cpp.py" "$work" "$llama" "$vllm/bin/python"
 "$python" "$here/judge.py" "$work" llama.cpp
-if grep -qs DFlash2DraftModel "$1/config.json" "$1/drafter/config.json"; then
-    echo "vLLM (not run): a DFlash 2 needs its V2 model runner, which the CPU build lacks"
+if ! grep -qs '"DFlashDraftModel"' "$1/config.json" "$1/drafter/config.json"; then
+    echo "vLLM (not run): every kind but DFlash needs its V2 model runner, which the CPU build lacks"
 elif grep -qE "enable-lora|asyncdflash merge" "$work/job.json"; then
     echo "vLLM (not run): this script gives it only whole models"
 else

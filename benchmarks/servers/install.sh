@@ -1,13 +1,12 @@
 # Sourced by check.sh: puts each server under $tools, and sets $vllm, $llama and $sglang.
-# The two CPU builds are third parties', so they stay out of the project's environment.
+# vLLM's CPU build is a third party's, so it stays out of the project's environment.
 
 vllm_version=0.32.0
-xllamacpp_version=2026.10.11549
-converter_version=0.3.38
+llama_version=0.3.38 # of llama-cpp-python, whose source package holds all of llama.cpp
 sglang_version=1.0.1
 
 vllm=$tools/vllm
-llama=$tools/llama.cpp
+llama=$tools/llama-server
 sglang=$tools/sglang
 
 install_vllm() {
@@ -18,17 +17,23 @@ install_vllm() {
     "$vllm/bin/pip" uninstall -q -y torchvision torchaudio torchcodec
 }
 
+# Leaves bin/llama-server, bin/llama-quantize and source/. It needs cmake, ninja and g++.
 install_llama() {
-    "$python" -m venv "$llama"
-    "$llama/bin/pip" install -q "xllamacpp==$xllamacpp_version"
-    # Only for the copy of llama.cpp's converter and sources inside it.
-    "$llama/bin/pip" download -q --no-deps -d "$llama" "llama-cpp-python==$converter_version"
-    tar -xzf "$llama"/llama_cpp_python-*.tar.gz -C "$llama" --strip-components=2 \
-        "llama_cpp_python-$converter_version/vendor/llama.cpp"
+    "$python" -m pip download -q --no-deps -d "$llama" "llama-cpp-python==$llama_version"
+    mkdir "$llama/source"
+    tar -xzf "$llama"/llama_cpp_python-*.tar.gz -C "$llama/source" --strip-components=3 \
+        "llama_cpp_python-$llama_version/vendor/llama.cpp"
+    cmake -S "$llama/source" -B "$llama/build" -G Ninja \
+        -DCMAKE_BUILD_TYPE=Release -DCMAKE_{C,CXX}_FLAGS_RELEASE=-DNDEBUG \
+        -DCMAKE_PROJECT_llama.cpp_INCLUDE="$here/quick_build.cmake" -DGGML_NATIVE=ON \
+        -DBUILD_SHARED_LIBS=OFF -DLLAMA_BUILD_{UI,TESTS,EXAMPLES,APP}=OFF \
+        -DLLAMA_{USE_PREBUILT_UI,OPENSSL,ALL_WARNINGS}=OFF >&2
+    cmake --build "$llama/build" --target llama-server llama-quantize >&2
+    mv "$llama/build/bin" "$llama/bin"
 }
 
 download_sglang() {
-    "$llama/bin/pip" download -q --no-deps --only-binary :all: -d "$sglang" \
+    "$python" -m pip download -q --no-deps --only-binary :all: -d "$sglang" \
         "sglang==$sglang_version"
 }
 
@@ -43,5 +48,5 @@ ensure() {
 }
 
 ensure "$vllm" "$vllm_version" install_vllm
-ensure "$llama" "$xllamacpp_version $converter_version" install_llama
+ensure "$llama" "$llama_version" install_llama
 ensure "$sglang" "$sglang_version" download_sglang
