@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The dflash package is the judge in tests; its own pins would replace our torch.
-JUDGE := --no-deps dflash==0.1.0
+# These packages are the judges in tests; their own pins would replace our torch.
+JUDGE := --no-deps --no-compile dflash==0.1.0 speculators==0.9.0 nvidia-modelopt==0.49.0
 TORCH_VERSIONS := 2.11.0 2.13.0 2.14.1
 # The oldest torch is tested with the oldest transformers.
 TRANSFORMERS = $(if $(filter 2.11.%,$*),'transformers==5.17.*')

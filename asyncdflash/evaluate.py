@@ -89,6 +89,10 @@ def evaluate(
             keys.pop("base_revision", None)
         target = config.target.model_copy(update=keys | {"model": saved.target})
         config = config.model_copy(update={"target": target})
+    if saved.temperature and "temperature" not in config.generate.model_fields_set:
+        log.info("sampling at temperature %g, which the drafter was trained for", saved.temperature)
+        served = config.generate.model_copy(update={"temperature": saved.temperature})
+        config = config.model_copy(update={"generate": served})
     device = (config.workers.targets or default_devices())[0]
     check_devices([device])
     prompter = Prompter(config)
@@ -179,7 +183,7 @@ def _measure(
     config: Config, model: Any, saved: Saved, prompts: list[_Prompt], stop: list[int]
 ) -> Evaluation:
     """Decode each prompt plainly and speculatively, and compare the two."""
-    options, size = config.generate, saved.spec.block_size
+    options, size = config.generate, saved.spec.drafted + 1
     embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     weights = {name: weight.to(embedding) for name, weight in saved.weights.items()}
     # Untimed, so that neither side pays for first calls and for paging the weights in.
@@ -217,7 +221,7 @@ def _measure(
         target=config.target.model,
         device=str(embedding.device),
         dtype=str(embedding.dtype).removeprefix("torch."),
-        block_size=size,
+        block_size=saved.spec.block_size,
         prompts=len(prompts),
         tokens=tokens,
         verifications=len(rounds),

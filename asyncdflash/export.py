@@ -62,9 +62,9 @@ def export(run: RunFolder, out: Path, step: int | None = None, anyway: bool = Fa
     weights["fc.weight"] = weights["fc.weight"] * tensors[FEATURE_SCALE]
     # Weights with no config are ours if this very export was killed after writing them.
     _require_free(out, lambda path: path.read_bytes() == weights_file(spec, weights))
-    target = Served.recorded(about)
+    target, temperature = Served.recorded(about), about["identity"].get("serve.temperature", 0.0)
     try:
-        save_drafter(out, spec, weights, target.model, target.keys)
+        save_drafter(out, spec, weights, target.model, target.keys, temperature)
         card = model_card(target, spec, about["identity"], record.step, figures)
         write_atomically(out / "README.md", card.encode())
     except OSError as error:
@@ -72,7 +72,7 @@ def export(run: RunFolder, out: Path, step: int | None = None, anyway: bool = Fa
             f"cannot write the drafter to {out}: {error.strerror}. The checkpoint is safe; "
             f"run `asyncdflash export {run.path} --out DIR` once there is room"
         ) from None
-    commands = serving_commands(target, str(out.absolute()), spec.block_size)
+    commands = serving_commands(target, str(out.absolute()), spec, temperature)
     return Exported(drafter=str(out), step=record.step, serve=commands, **vars(figures))
 
 

@@ -63,7 +63,7 @@ def train(config: Config, out: Path) -> Trained | None:
     with _stoppable(signals), joined() as cluster, starting(config, out, cluster) as start:
         plan, run = start.plan, start.run
         drafter = str(run.drafter.absolute())
-        serve = serving_commands(start.served, drafter, plan.drafter.block_size)
+        serve = serving_commands(start.served, drafter, plan.drafter, plan.recipe.temperature)
         if start.finished:
             return Trained(start.finished, run.drafter, serve, True) if cluster.leads else None
         with _summarised(start) as summary:

@@ -2,11 +2,12 @@
 
 python -m benchmarks.recipes answers.jsonl --seconds 90 [--set KEY=VALUE]... NAME:KEY=VALUE,...
 
-The answers are the target's own, greedy; `--held-out` prompts are measured and not trained on.
-Time is this process's CPU time on one thread, uncompiled, so two may run side by side, and the
-learning rate follows the clock. Features are computed beforehand, into `--features`, as if they
-had been kept while the answers were written; a recipe that keeps none runs the target again.
-`without=nearby` and `without=scale` leave out `look_nearby` and the features' scaling.
+The answers are the target's own, written at `--temperature`; `--held-out` prompts are measured and
+not trained on. Time is this process's CPU time on one thread, uncompiled, so two may run side by
+side, and the learning rate follows the clock. Features are computed beforehand, into `--features`,
+as if they had been kept while the answers were written; a recipe that keeps none runs the target
+again. `without=nearby` and `without=scale` leave out `look_nearby` and the features' scaling.
+At a temperature, `greedy_drafts` is the acceptance length if the server does not sample its drafts.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from pathlib import Path
 import orjson
 import torch
 
-from asyncdflash.config import load_config
+from asyncdflash.config import GenerateConfig, load_config
 from asyncdflash.data.steps import Sample, possible_anchors, seen_tokens
 from asyncdflash.model.drafter.initial import (
     feature_scale,
@@ -29,14 +30,15 @@ from asyncdflash.model.drafter.initial import (
     look_nearby,
 )
 from asyncdflash.model.drafter.layers import Kernels
-from asyncdflash.model.target.features import Target
+from asyncdflash.model.drafter.reach import needed_output
+from asyncdflash.model.target.features import LAST, Target
 from asyncdflash.model.target.pretrained import load_model, load_tokenizer
 from asyncdflash.plan.planner import make_plan
 from asyncdflash.plan.recipe import mask_token_candidates
 from asyncdflash.run.checkpoint import FEATURE_SCALE
 from asyncdflash.runtime.cluster import Cluster
 from asyncdflash.training.dataset import prepare_dataset
-from asyncdflash.training.holdout import acceptance_length
+from asyncdflash.training.holdout import acceptance_length, bars, if_above
 from asyncdflash.training.loop import read_step
 from asyncdflash.training.optimiser import Shard, learning_rate, share_tensors
 from asyncdflash.training.replica import Replica
@@ -60,16 +62,23 @@ class Bench:
         }
         config = load_config(flags=self.flags).target
         self.tokenizer = load_tokenizer(config)
-        self.target = Target(load_model(config, "cpu"), LAYERS)
-        store = self.read([])[1].store
+        model, store = load_model(config, "cpu"), (dataset := self.read([])[1]).store
         self.whole = [Sample(*store[i], possible_anchors(store[i][1])) for i in range(len(store))]
+        self.held_out = [self.whole[index] for index in dataset.held_out]
+        self.sampled = [self.test_of(model, one) for one in self.held_out if options.temperature]
+        self.target = Target(model, [*LAYERS, LAST])
         if not options.features.exists():
             torch.save(self.passes(self.whole, 4), options.features)
         rows = torch.load(options.features, mmap=True)
         self.rows = {s.tokens.tobytes(): one for s, one in zip(self.whole, rows, strict=True)}
 
+    def test_of(self, model, sample: Sample):
+        options, start = GenerateConfig(temperature=self.options.temperature), sample.anchors[0]
+        prompt, answer = sample.tokens[:start].tolist(), sample.tokens[start:].tolist()
+        return if_above(options, start, bars(model, options, prompt, answer))
+
     def passes(self, samples: list[Sample], together: int) -> list[torch.Tensor]:
-        contexts = [sample.context for sample in samples]
+        contexts = [sample.read(len(sample.tokens)) for sample in samples]
         groups = (contexts[start : start + together] for start in range(0, len(contexts), together))
         return [one.clone() for group in groups for one in self.target.features(group, int)]
 
@@ -77,8 +86,9 @@ class Bench:
         plan = make_plan(load_config(None, [*self.options.set, *settings], self.flags))
         return plan, prepare_dataset(plan, self.tokenizer, Path(), date.today(), Cluster())
 
-    def features(self, sample: Sample) -> torch.Tensor:
-        return self.rows[sample.tokens.tobytes()][: len(sample.context)]
+    def output(self, recipe, sample: Sample):
+        width = len(recipe.tapped) * recipe.drafter.hidden_size
+        return needed_output(recipe.drafter, sample, self.rows[sample.tokens.tobytes()][:, :width])
 
     def run(self, settings: list[str], seconds: float) -> dict[str, float]:
         without = [one.removeprefix("without=") for one in settings if one.startswith("without=")]
@@ -93,7 +103,7 @@ class Bench:
             replica.restrict(seen_tokens(dataset.store, dataset.trained, spec.vocab_size))
         shard = Shard(replica, share_tensors(spec.shapes(), 1), 0, train, lambda _: None)
         weights = initial_weights(spec, target.head, plan.config.seed)
-        first = [self.features(sample) for sample in self.whole[:4]]
+        first = [self.output(train, sample).features for sample in self.whole[:4]]
         scale = feature_scale(first) ** ("scale" not in without)
         if "nearby" not in without:
             look_nearby(weights, spec, target.embedding, [one * scale for one in first])
@@ -106,7 +116,7 @@ class Bench:
                 break
             step = read_step(plan, dataset.steps, Cluster(), number)
             for micro in step.shares[0]:
-                replica.learn(micro, [self.features(sample) for sample in micro])
+                replica.learn(micro, [self.output(train, sample) for sample in micro])
                 met += len(micro)
                 if not train.keep_features_gb:
                     self.passes(micro, len(micro))
@@ -115,10 +125,17 @@ class Bench:
             rate = learning_rate(tick, TICKS, train.lr, train.lr_warmup)
             shard.update(number, rate, min(1.0, train.clip / norm) / step.weight)
             shard.refresh([shard])
-        held_out = self.whole[dataset.trained :]
-        guesses = [replica.guess(sample, self.features(sample)) for sample in held_out]
-        return {
-            "acceptance_length": round(acceptance_length(guesses), 3),
+
+        def length(*tests) -> float:
+            outputs = [self.output(train, sample) for sample in self.held_out]
+            return round(
+                acceptance_length([*map(replica.guess, self.held_out, outputs, *tests)]), 3
+            )
+
+        figures = {"greedy_drafts" if self.sampled else "acceptance_length": length()}
+        if self.sampled:
+            figures["acceptance_length"] = length(self.sampled)
+        return figures | {
             "steps": number - 1,
             "epochs": round(met / dataset.trained, 2),
         }
@@ -133,6 +150,7 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("--set", action="append", default=[])
     parser.add_argument("--seconds", type=float, default=90)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--held-out", type=int, default=40)
     parser.add_argument("--features", type=Path, default=Path("runs/features.pt"))
     return parser

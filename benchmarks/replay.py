@@ -22,6 +22,7 @@ from asyncdflash.model.drafter.layers import Kernels
 from asyncdflash.model.drafter.objective import Objective
 from asyncdflash.model.target.features import Target
 from asyncdflash.model.target.pretrained import load_model, load_tokenizer
+from asyncdflash.model.transfer import TargetOutput
 from asyncdflash.training.holdout import acceptance_length
 from asyncdflash.training.replica import Replica
 
@@ -51,7 +52,7 @@ if __name__ == "__main__":
     model = load_model(named, "cpu")
     samples = answered(Path(sys.argv[1]), model, load_tokenizer(named))
     target = Target(model, layers)
-    features = [target.features([sample.context], int)[0] for sample in samples]
+    features = [TargetOutput(target.features([sample.context], int)[0]) for sample in samples]
     for saved in drafters:
         unused = Shapes(1, 1, False, 1024), Kernels(), Objective("dpace", 1, saved.spec.block_size)
         replica = Replica(saved.spec, target.embedding, target.head, *unused, False)

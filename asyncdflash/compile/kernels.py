@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from asyncdflash.compile.region import Axes, Region, Sizes
 from asyncdflash.compile.shapes import Shapes
 from asyncdflash.compile.shelf import Shelf
+from asyncdflash.model.drafter.distribution import COLUMN_STEP, LEAST_COLUMNS, columns_for
 from asyncdflash.model.drafter.layers import Kernels, whole_layer
 from asyncdflash.model.drafter.sparse_attention import TILE
 from asyncdflash.model.target.hub_kernels import remove_switches
@@ -39,7 +40,8 @@ class Regions:
             norm_and_rotate=self._by_rows(eager.norm_and_rotate, 3, either),
             after_attention=self._by_rows(eager.after_attention, 2, shapes.slots),
             mlp=self._by_rows(eager.mlp, 1, shapes.slots),
-            by_slot=functools.cache(functools.partial(self._by_rows, most=shapes.slots)),
+            by_slot=functools.cache(self._by_slot),
+            by_token=functools.cache(self._by_token),
             fold_tile=self._add(eager.fold_tile, _fold_axes, self._ladder(shapes.slots)),
             flex=self._with_mask(eager.flex, rows=3, tokens=2),
             whole_layer=self._with_mask(whole_layer, rows=4, tokens=3),
@@ -77,6 +79,15 @@ class Regions:
     def _by_rows(self, function: Callable[..., Any], tensors: int, most: int) -> Region:
         """A function whose first few tensors have a row count in common."""
         return self._add(function, _listed(*[_ROWS] * tensors), self._ladder(most))
+
+    def _by_slot(self, function: Callable[..., Any], tensors: int, slots_a_row: int = 1) -> Region:
+        return self._by_rows(function, tensors, self._shapes.slots // slots_a_row)
+
+    def _by_token(self, function: Callable[..., Any], tensors: int, vocabulary: int) -> Region:
+        """A function of a few rows of logits. How wide those are follows from the data."""
+        widths = range(columns_for(vocabulary), LEAST_COLUMNS - 1, -COLUMN_STEP)
+        axes = _listed(*[{1: "columns"}] * tensors)
+        return self._add(function, axes, lambda: ({"columns": width} for width in widths))
 
     def _with_mask(self, function: Callable[..., Any], rows: int, tokens: int) -> Region:
         """A function of a few tensors by slot, then a few by context token, and then a mask."""

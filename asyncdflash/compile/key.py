@@ -24,6 +24,8 @@ SOURCES = (
     "compile/region.py",
     "compile/shapes.py",
     "model/drafter/backbone.py",
+    "model/drafter/convolution.py",
+    "model/drafter/distribution.py",
     "model/target/hub_kernels.py",
     "model/drafter/layers.py",
     "model/drafter/loss.py",

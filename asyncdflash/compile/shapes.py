@@ -20,6 +20,11 @@ class Shapes:
     sparse: bool  # whether attention is flex attention, which works in whole tiles
     vocabulary_tile: int
 
+    @property
+    def slot_tile(self) -> int:
+        """How many slots' whole distributions are held at once. It is more than a block has."""
+        return max(256, self.vocabulary_tile // 16)
+
     def pad(self, size: int) -> int:
         """Round a size up to the next one that has been compiled for."""
         least = TILE if self.sparse else 4

@@ -63,7 +63,8 @@ Devices = Annotated[
 Spans = Annotated[
     list[Annotated[str, AfterValidator(_span)]], Field(min_length=1), BeforeValidator(_listed)
 ]
-KindName = Literal["dflash", "dflash2"]
+Temperature = Annotated[float, Field(ge=0, le=1000)]
+KindName = Literal["dflash", "dflash2", "dspark", "lilicorr"]
 DEFAULT_KIND: KindName = "dflash2"
 
 
@@ -93,6 +94,9 @@ class DrafterConfig(Section):
     target_layers: Annotated[list[Count], Field(min_length=1)] | None = None
     mlp_size: Annotated[int, Field(gt=0, le=2**20)] | None = None
     selector_rank: Annotated[int, Field(gt=0, le=2**14)] | None = None
+    markov_rank: Annotated[int, Field(gt=0, le=2**14)] | None = None
+    sample_from_anchor: bool | None = None
+    lilicorr_hidden_size: Annotated[int, Field(gt=0, le=2**14, multiple_of=8)] | None = None
     mask_token_id: Count | None = None
     sliding_window: Size | None = None
     sliding_layers: list[Count] | None = None
@@ -157,7 +161,7 @@ class GenerateConfig(Section):
     """The `generate.*` keys say how the target writes answers, here or through a server."""
 
     max_new_tokens: Positive = 512
-    temperature: Annotated[float, Field(ge=0, le=1000)] = 0.0
+    temperature: Temperature = 0.0
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     top_k: Count | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -182,6 +186,7 @@ class TrainConfig(Section):
     step_tokens: Positive | None = None
     micro_tokens: Size | None = None
     anchors: Size | None = None
+    objective: Literal["ce", "kl", "lk", "l1"] | None = None
     loss: Literal["decay", "dpace"] | None = None
     gamma: Annotated[float, Field(ge=0.02, le=10**9)] | None = None
     vocabulary: Literal["full", "seen"] | None = None
@@ -204,6 +209,12 @@ class TrainConfig(Section):
         if self.steps and self.epochs:
             raise ValueError("set train.steps or train.epochs, not both")
         return self
+
+
+class ServeConfig(Section):
+    """The `serve.*` keys say how the drafter will be used."""
+
+    temperature: Temperature = 0.0
 
 
 class WorkersConfig(Section):
@@ -259,10 +270,17 @@ class Config(Section):
     data: DataConfig = DataConfig()
     generate: GenerateConfig = GenerateConfig()
     train: TrainConfig = TrainConfig()
+    serve: ServeConfig = ServeConfig()
     workers: WorkersConfig = WorkersConfig()
     compile: CompileConfig = CompileConfig()
     cache: CacheConfig = CacheConfig()
     track: TrackConfig = TrackConfig()
+
+    @model_validator(mode="after")
+    def _answers_as_served(self) -> Self:
+        if self.serve.temperature and "temperature" not in self.generate.model_fields_set:
+            vars(self)["generate"] = self.generate.model_copy(update=dict(self.serve))
+        return self
 
     def with_defaults(self, **sections: dict[str, Any]) -> Self:
         """A copy in which the given values fill the keys that are still `None`."""

@@ -46,6 +46,18 @@ class Sample:
         """Return the tokens whose features some slot sees: all those before the last anchor."""
         return self.tokens[: self.anchors[-1]]
 
+    def read(self, ahead: int) -> NDArray[np.int32]:
+        """Return the context, and up to `ahead` more tokens, which predict what slots predict."""
+        if not ahead:
+            return self.context
+        return self.tokens[
+            : min(self.anchors[-1] + ahead, possible_anchors(self.supervised)[-1] + 1)
+        ]
+
+    def predicting(self, drafted: int) -> NDArray[np.int64]:
+        """Return the position before the token of each trained slot, a block at a time."""
+        return (self.anchors[:, None] + np.arange(drafted))[self.trained(drafted + 1)]
+
     def trained(self, block_size: int) -> NDArray[np.bool_]:
         """Mark the slots after slot 0 that lie inside their anchor's answer: [anchors, B - 1]."""
         ahead = self.anchors[:, None] + np.arange(1, block_size)
@@ -167,6 +179,7 @@ class Budget:
 
     tokens: int
     anchors: int
+    ahead: int = 0  # the most tokens that the target reads beyond a context
 
 
 def share_out(
@@ -186,7 +199,7 @@ def share_out(
     for sample in sorted(samples, key=cost, reverse=True):
         lightest = loads.index(min(loads))
         loads[lightest] += cost(sample)
-        length, count = len(sample.context), len(sample.anchors)
+        length, count = len(sample.context) + budget.ahead, len(sample.anchors)
         for index, (tokens, anchors) in enumerate(held[lightest]):
             if tokens + length <= budget.tokens and anchors + count <= budget.anchors:
                 shares[lightest][index].append(sample)

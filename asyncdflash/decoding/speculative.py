@@ -41,7 +41,7 @@ def speculate(
         features = tap.take()[0]
         while len(tokens) < options.max_new_tokens and tokens[-1] not in stop:
             room = options.max_new_tokens - len(tokens)
-            size = min(draft.spec.block_size, room + 1)
+            size = min(draft.spec.drafted, room) + 1
             draft.extend(features)
             proposal, draft_logits = draft.propose(
                 tokens[-1], size, lambda rows: choose(rows, options, [rng] * len(rows))

@@ -10,7 +10,9 @@ from torch import Tensor
 class TargetOutput(NamedTuple):
     """What a target hands to a drafter for one conversation."""
 
-    features: Tensor  # [tokens, K * H]
+    features: Tensor  # [tokens, K * H], of the positions that the drafter can see
+    # Its last hidden state, [positions, H], wherever it predicts the token of a trained slot.
+    last: Tensor | None = None
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:

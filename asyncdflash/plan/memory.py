@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 
 from asyncdflash.compile.shapes import Shapes
-from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.features import decoder_of, piece_length, why_never_packed
 from asyncdflash.model.target.pretrained import empty_model
 from asyncdflash.model.target.quantised import bytes_per_weight
 from asyncdflash.model.target.spanning import devices_of
 from asyncdflash.model.target.spec import TargetSpec
+from asyncdflash.plan.recipe import Recipe
 from asyncdflash.runtime.orchestrator import lookahead
 
 # What torch's allocator does not see: the CUDA context, cuBLAS, NCCL, and Triton's kernels.
@@ -30,9 +30,10 @@ class _Copies(NamedTuple):
     attended: int
     mlp: int
     logits: int  # of one tile, in the loss
+    whole: int  # of a whole distribution, in a loss that needs one
 
 
-_COMPILED, _UNCOMPILED = _Copies(4, 3, 3, 2), _Copies(10, 6, 4, 7)
+_COMPILED, _UNCOMPILED = _Copies(4, 3, 3, 2, 6), _Copies(10, 6, 4, 7, 22)
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,13 @@ class Costs:
     """The memory and the arithmetic that a target and its drafter take."""
 
     def __init__(
-        self, model_config: Any, drafter: DrafterSpec, dtype: torch.dtype, trusted: bool
+        self, model_config: Any, recipe: Recipe, dtype: torch.dtype, trusted: bool
     ) -> None:
+        drafter, self._recipe = recipe.drafter, recipe
         self._config, self.dtype, self._trusted = model_config, dtype, trusted
         self.target, self.drafter = TargetSpec.of(model_config), drafter
         self._bytes = dtype.itemsize
-        self._depth = max(drafter.target_layers) + 1
+        self._depth = recipe.depth
         self._parameters = sum(map(math.prod, drafter.shapes().values()))
 
     @property
@@ -78,9 +80,11 @@ class Costs:
         spec = self.drafter
         mix = math.prod(spec.shapes()["fc.weight"])
         keys = 2 * spec.layers * spec.hidden_size * spec.kv_heads * spec.head_dim
-        tables = sum(math.prod(spec.shapes()[name]) for name in spec.kind.tables)
-        head = 4 * spec.vocab_size * spec.hidden_size
-        return 4 * mix + 6 * keys, 6 * (self._parameters - mix - tables) + head
+        layers = self._parameters - mix - sum(map(math.prod, spec.kind.shapes(spec).values()))
+        # At most, a soft label takes the head once more, and again if a kind reads `surprise`.
+        heads = 2 + self._recipe.objective.soft * (1 + spec.kind.reads_surprise)
+        head = 2 * heads * spec.vocab_size * spec.hidden_size
+        return 4 * mix + 6 * keys, 6 * (layers + spec.kind.slot_costs(spec)[0]) + head
 
     def target_flops(self) -> int:
         """Matmul work per token, attention aside."""
@@ -100,7 +104,9 @@ class Costs:
         here_targets, here_drafters = len(spans), drafters.count(device)
         share = sum(1 / len(span) for span in set(map(tuple, spans)))
         has_tables = any(span[0] == device for span in spans) or not here_drafters
-        features = shapes.tokens * len(spec.target_layers) * spec.hidden_size * size
+        # The last hidden state comes with the features, and its needed rows are copied out.
+        taps = len(spec.target_layers) + 2 * bool(self._recipe.ahead)
+        features = shapes.tokens * taps * spec.hidden_size * size
         waiting = lookahead(len(targets), len(drafters)) * len(drafters) / len(targets)
         target_pass = self._target_pass(shapes.tokens)
         # Compute weights and float32 gradients, then a share of the two moments, of the masters,
@@ -136,13 +142,16 @@ class Costs:
     def _drafter_pass(self, shapes: Shapes, checkpointing: bool) -> int:
         spec, size, rows = self.drafter, self._bytes, shapes.slots
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        hidden, attended, mlp, logits = _COMPILED if shapes.sparse else _UNCOMPILED
+        hidden, attended, mlp, logits, whole = _COMPILED if shapes.sparse else _UNCOMPILED
         hidden += spec.kind.layer.extra_activations[not shapes.sparse]
         per_slot = hidden * spec.hidden_size + attended * (queries + keys) + mlp * spec.mlp_size
         layer = (rows * per_slot + shapes.tokens * attended * keys) * size
         kept = spec.layers * (rows * spec.hidden_size * size if checkpointing else layer)
         tile = min(shapes.vocabulary_tile, spec.vocab_size)
-        loss = rows * (logits * tile * size + 8 * spec.hidden_size)
+        held = rows * logits * tile * size
+        if self._recipe.objective.soft or spec.kind.biased:
+            held = shapes.slot_tile * spec.vocab_size * whole * size
+        loss = max(held, rows * spec.kind.slot_costs(spec)[1] * size) + rows * 8 * spec.hidden_size
         # Going backward, each layer's activations give way to its gradients.
         gradients, scratch = self._parameters * size, rows * 4 * spec.mlp_size * size
         return max(kept + loss, kept + scratch, gradients + layer + scratch)

@@ -135,7 +135,7 @@ def _candidates(
         for checkpointing, (micro, slots) in itertools.product(
             (False, True) if recompute is None else (recompute,), micro_sizes
         ):
-            budget = Budget(micro, max(anchors, slots // block_size))
+            budget = Budget(micro, max(anchors, slots // block_size), recipe.ahead)
             shapes = Shapes(
                 tokens=max(micro, recipe.max_length),
                 slots=budget.anchors * block_size,

@@ -90,9 +90,10 @@ class Plan:
         compiled_on = placement.devices if compile_target else placement.drafters
         fields = machine_fields(compiled_on, self.threads)
         fields |= drafter_fields(self.drafter, placement.shapes, self.dtype, placement.drafters)
+        if (objective := self.recipe.objective).soft:
+            fields["objective"] = f"{objective.name} {objective.shaping}"
         if compile_target:
-            depth = max(self.drafter.target_layers) + 1
-            fields |= target_fields(self.model_config, depth, placement.targets)
+            fields |= target_fields(self.model_config, self.recipe.depth, placement.targets)
         return fields
 
 
@@ -150,7 +151,7 @@ class _Planner:
         capabilities = (gpu.capability for gpu in self.gpus.values())
         quantised.expand_for(self.model_config, min(capabilities, default=(0, 0)))
         trusted = config.target.trust_remote_code
-        self.costs = Costs(self.model_config, self.recipe.drafter, self.dtype, trusted)
+        self.costs = Costs(self.model_config, self.recipe, self.dtype, trusted)
 
     def choose(self) -> tuple[int, str]:
         """The fewest processes that run about as fast as any number that fits, and the reason."""

@@ -18,6 +18,7 @@ from asyncdflash.model.drafter.kind import Kind
 from asyncdflash.model.drafter.kinds import KINDS
 from asyncdflash.model.drafter.objective import Objective
 from asyncdflash.model.drafter.spec import DrafterSpec, drafter_rope
+from asyncdflash.model.target.features import LAST
 from asyncdflash.model.target.spec import TargetSpec
 
 _SMALL_HIDDEN_SIZE = 1024
@@ -47,6 +48,22 @@ class Recipe:
     checkpoint_minutes: float
     keep_checkpoints: int
     timeline: bool
+    temperature: float  # that the drafter will be served at
+
+    @property
+    def ahead(self) -> int:
+        """How far past an anchor the target reads. It is 0 unless its logits are needed."""
+        return self.drafter.drafted * (self.objective.soft or self.drafter.kind.reads_target)
+
+    @property
+    def tapped(self) -> tuple[int, ...]:
+        """The target's layers whose outputs are taken, perhaps with its last hidden state."""
+        return self.drafter.target_layers + (LAST,) * bool(self.ahead)
+
+    @property
+    def depth(self) -> int:
+        """How many of the target's layers run."""
+        return self.drafter.target_depth if self.ahead else max(self.drafter.target_layers) + 1
 
     @property
     def slots_per_token(self) -> float:
@@ -62,6 +79,10 @@ def resolve(config: Config, model_config: Any) -> tuple[Config, Recipe]:
     target = TargetSpec.of(model_config)
     small = target.hidden_size < _SMALL_HIDDEN_SIZE
     spec = (_warm_start if config.drafter.init else _fresh)(config, target, small)
+    temperature = config.serve.temperature
+    # Servers apply these only to a DFlash 2. To a greedy DFlash they make no difference.
+    if not spec.kind.shaped or (temperature and not spec.kind.shapes(spec)):
+        spec = dataclasses.replace(spec, logit_multiplier=1.0, logit_cap=None)
     optimizer = config.train.optimizer or ("muon" if small else "adamw")
     rate = _SMALL_RATES[optimizer] if small else 6e-4
     max_length = config.data.max_length or default_max_length(model_config)
@@ -73,6 +94,7 @@ def resolve(config: Config, model_config: Any) -> tuple[Config, Recipe]:
             "step_tokens": 1536 if small else 32768,
             "anchors": 32 if small else 512,
             "lr": rate / 4 if config.drafter.init else rate,
+            "objective": "lk" if temperature else "ce",
             "loss": "dpace",
             "vocabulary": "seen" if small else "full",
             "optimizer": optimizer,
@@ -82,8 +104,12 @@ def resolve(config: Config, model_config: Any) -> tuple[Config, Recipe]:
     )
     train = dict(config.train)
     unit = "steps" if config.train.steps else "epochs"
-    objective = Objective(train["loss"], train["gamma"], spec.block_size)
+    shaping = target.logit_multiplier, target.logit_cap
+    objective = Objective(
+        train["loss"], train["gamma"], spec.drafted + 1, train["objective"], shaping
+    )
     rest = {"seed": config.seed, "drafter": spec, "max_length": max_length, "objective": objective}
+    rest |= {"temperature": temperature}
     return config, with_fields_of(Recipe, train | rest | {"duration": train[unit], "unit": unit})
 
 
@@ -142,7 +168,7 @@ def _kind(asked: DrafterConfig, otherwise: str, target: TargetSpec, small: bool)
     kind = KINDS[asked.kind or otherwise]
     for other in KINDS.values():
         for key in other.keys:
-            if getattr(asked, key) and key not in kind.keys:
+            if getattr(asked, key) is not None and key not in kind.keys:
                 raise InputError(f'drafter.{key} needs drafter.kind = "{other.name}"')
     return kind.sized(asked, target.hidden_size, small)
 
@@ -182,10 +208,9 @@ def _as_keys(spec: DrafterSpec) -> dict[str, Any]:
 def _warm_start(config: Config, target: TargetSpec, small: bool) -> DrafterSpec:
     _, spec, _ = find_drafter(str(config.drafter.init), adapt=True)
     check_fits(spec, target)
-    # No tensor depends on the block size.
+    resized = dataclasses.replace(spec, block_size=config.drafter.block_size or spec.block_size)
     spec = dataclasses.replace(
-        spec,
-        block_size=config.drafter.block_size or spec.block_size,
+        resized if resized.shapes() == spec.shapes() else spec,
         target_depth=target.layers,
         logit_multiplier=target.logit_multiplier,
         logit_cap=target.logit_cap,

@@ -20,7 +20,7 @@ from asyncdflash.report.course import Course
 from asyncdflash.report.facts import Facts, read_facts, reading
 from asyncdflash.run.figures import Figures
 from asyncdflash.run.folder import RunFolder
-from asyncdflash.run.serving import serving_commands
+from asyncdflash.run.serving import Drafting, commands_for
 
 # The loss chart is scaled without this first share of the run, which would flatten the rest.
 _OPENING = 0.03
@@ -71,6 +71,12 @@ def _headline(facts: Facts, path: Path) -> Reported:
 def _values(facts: Facts) -> dict[str, Any]:
     run, course, drafter = facts.run, facts.course, facts.config["drafter"]
     figures = with_fields_of(Figures, course.holdout or {})
+    drafting = Drafting(
+        str(run.drafter.absolute()),
+        KINDS.get(drafter.get("kind"), KINDS["dflash"]).method,
+        drafter["block_size"] - (not drafter.get("sample_from_anchor")),
+        bool(facts.config.get("serve", {}).get("temperature")),
+    )
     return {
         "name": run.path.resolve().name,
         "facts": facts,
@@ -88,7 +94,7 @@ def _values(facts: Facts) -> dict[str, Any]:
         "tokens": course.throughput.total,
         "seconds": course.throughput.weight,
         "exported": run.drafter.is_dir(),
-        "serve": serving_commands(facts.served, str(run.drafter.absolute()), drafter["block_size"]),
+        "serve": commands_for(facts.served, drafting),
         "now": time.time(),
     }
 

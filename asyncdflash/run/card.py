@@ -16,10 +16,12 @@ def model_card(
 ) -> str:
     """The README of the drafter that a run had after `step`."""
     measured = "Not measured at this step. Use `asyncdflash eval`."
+    temperature = identity.get("serve.temperature", 0.0)
     if figures.acceptance_length is not None:
         measured = (
             f"**{figures.acceptance_length:.2f}** tokens per verification, out of at most "
-            f"{spec.block_size}, on {identity['data.holdout']} held-out prompts (greedy, up to "
+            f"{spec.drafted + 1}, on {identity['data.holdout']} held-out prompts "
+            f"({f'temperature {temperature:g}' if temperature else 'greedy'}, up to "
             f"{NEW_TOKENS} new tokens, pooled)."
         )
         if beside := figures.comparisons():
@@ -32,7 +34,7 @@ def model_card(
     ]
     commands = [
         f"{server}:\n\n    {command}\n"
-        for server, command in serving_commands(served, "DRAFTER_FOLDER", spec.block_size).items()
+        for server, command in serving_commands(served, "DRAFTER_FOLDER", spec, temperature).items()
     ]
     target = served.model
     base = [] if Path(target).is_absolute() else [f"base_model: {target}"]
@@ -41,7 +43,7 @@ def model_card(
             *("---", *base, "tags: [dflash, speculative-decoding]", "---\n"),
             f"# A {spec.kind.title} drafter for `{target}`\n",
             f"Trained with asyncdflash for {step:,} steps. It drafts "
-            f"{spec.block_size - 1} tokens at a time, and works only beside its target.\n",
+            f"{spec.drafted} tokens at a time, and works only beside its target.\n",
             f"## Acceptance length\n\n{measured}\n",
             "## Serving\n",
             *commands,

@@ -35,7 +35,7 @@ class Divergence:
     """
 
     def __init__(self, spec: DrafterSpec, identity: Mapping[str, Any]) -> None:
-        size = spec.block_size
+        size = spec.drafted + 1
         objective = Objective(identity["train.loss"], identity["train.gamma"], size)
         choices = spec.vocab_size * spec.kind.candidates
         blind = torch.full((size - 1,), math.log(choices))

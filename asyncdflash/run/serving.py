@@ -2,9 +2,11 @@
 
 from pathlib import Path
 from shlex import quote
+from typing import Any, NamedTuple
 
 import orjson
 
+from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.model.target.served import Served
 
@@ -12,15 +14,33 @@ _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank ta
 _ASK = ' # requests must ask for the model "{}"'
 
 
-def serving_commands(target: Served, drafter: str, block_size: int) -> dict[str, str]:
-    """The command that serves the drafter, for each server.
+class Drafting(NamedTuple):
+    """What a server is told about a drafter."""
 
-    For an adapter that a server would refuse or misread, the command first merges it.
-    """
+    folder: str
+    method: str
+    tokens: int  # to draft in a round
+    sampled: bool  # whether drafts are sampled, which pays if the target's tokens are
+
+
+def serving_commands(
+    target: Served,
+    drafter: str,
+    spec: DrafterSpec,
+    temperature: float = 0.0,
+    drafted: int | None = None,
+) -> dict[str, str]:
+    """Each server's command for the drafter. A round drafts a whole block, or `drafted` tokens."""
+    tokens = drafted or spec.drafted
+    return commands_for(target, Drafting(drafter, spec.kind.method, tokens, temperature > 0))
+
+
+def commands_for(target: Served, drafting: Drafting) -> dict[str, str]:
+    """Each server's command. For an adapter that a server would misread, it first merges it."""
     commands = {}
     for server, command in {VLLM: _vllm, SGLANG: _sglang, LLAMA_CPP: _llama_cpp}.items():
         if not target.base or (server in target.unmerged_in and target.rank <= _VLLM_RANKS[-1]):
-            commands[server] = command(target, drafter, block_size)
+            commands[server] = command(target, drafting)
             continue
         merged = Served(f"./{Path(target.model).name}-merged", None, target.trust_remote_code)
         keys = target.keys | ({"trust_remote_code": "true"} if target.trust_remote_code else {})
@@ -28,13 +48,19 @@ def serving_commands(target: Served, drafter: str, block_size: int) -> dict[str,
         commands[server] = (
             f"asyncdflash merge {quote(target.model)} --out {quote(merged.model)}{settings} && "
             + (_converted(quote(merged.model)) if server == LLAMA_CPP else "")
-            + command(merged, drafter, block_size)
+            + command(merged, drafting)
         )
     return commands
 
 
-def _vllm(target: Served, drafter: str, block_size: int) -> str:
-    speculation = {"method": "dflash", "model": drafter, "num_speculative_tokens": block_size - 1}
+def _vllm(target: Served, drafting: Drafting) -> str:
+    speculation: dict[str, Any] = {
+        "method": drafting.method,
+        "model": drafting.folder,
+        "num_speculative_tokens": drafting.tokens,
+    }
+    if drafting.sampled:
+        speculation["draft_sample_method"] = "probabilistic"
     options = quote(orjson.dumps(speculation).decode())
     command = f"vllm serve {_whole_model(target)} --speculative-config {options}"
     if not target.base:
@@ -46,11 +72,12 @@ def _vllm(target: Served, drafter: str, block_size: int) -> str:
     )
 
 
-def _sglang(target: Served, drafter: str, block_size: int) -> str:
+def _sglang(target: Served, drafting: Drafting) -> str:
     command = (
         f"python -m sglang.launch_server --model-path {_whole_model(target)} "
-        f"--speculative-algorithm DFLASH --speculative-draft-model-path {quote(drafter)} "
-        f"--speculative-num-draft-tokens {block_size}"
+        f"--speculative-algorithm {drafting.method.upper()} "
+        f"--speculative-draft-model-path {quote(drafting.folder)} "
+        f"--speculative-num-draft-tokens {drafting.tokens + 1}"
     )
     if not target.base:
         return command
@@ -60,7 +87,7 @@ def _sglang(target: Served, drafter: str, block_size: int) -> str:
     )
 
 
-def _llama_cpp(target: Served, drafter: str, block_size: int) -> str:
+def _llama_cpp(target: Served, drafting: Drafting) -> str:
     folder = quote(target.model) if target.model.startswith(("/", "./")) else "TARGET_FOLDER"
     before = option = ""
     if target.base:
@@ -70,9 +97,13 @@ def _llama_cpp(target: Served, drafter: str, block_size: int) -> str:
             f"{_folder(target.model, target.revision)} --base {folder} --outfile adapter.gguf && "
         )
     return (
-        f"{before}python convert_hf_to_gguf.py {quote(drafter)} --target-model-dir {folder} "
-        f"--outfile drafter.gguf && llama-server --model target.gguf{option} "
-        f"--model-draft drafter.gguf --spec-type draft-dflash --spec-draft-n-max {block_size - 1}"
+        f"{before}python convert_hf_to_gguf.py {quote(drafting.folder)} "
+        f"--target-model-dir {folder} --outfile drafter.gguf && "
+        f"llama-server --model target.gguf{option} "
+        f"--model-draft drafter.gguf --spec-type draft-{drafting.method} "
+        f"--spec-draft-n-max {drafting.tokens}"
+        + " --spec-draft-sampling probabilistic"
+        * drafting.sampled
     )
 
 

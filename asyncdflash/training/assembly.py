@@ -15,7 +15,7 @@ from asyncdflash.compile import internals
 from asyncdflash.compile.compiler import Compiler, open_compiler
 from asyncdflash.data.steps import Sample
 from asyncdflash.model.drafter.layers import Kernels
-from asyncdflash.model.drafter.reach import visible_features
+from asyncdflash.model.drafter.reach import needed_output
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.features import Target
 from asyncdflash.model.target.spanning import devices_of
@@ -94,7 +94,7 @@ class Assembly:
         """
 
         def make(place: str) -> Target:
-            return Target(load(place), self.plan.drafter.target_layers)
+            return Target(load(place), self.plan.recipe.tapped)
 
         loaded: dict[str, Target] = {}
         with phase("loading the target"):
@@ -187,11 +187,9 @@ class Assembly:
         if self._kept:
             whole = self._kept.features(samples, compute)
         else:
-            whole = compute([sample.context for sample in samples])
-        return [
-            TargetOutput(visible_features(self.plan.drafter, sample.anchors, features))
-            for sample, features in zip(samples, whole, strict=True)
-        ]
+            whole = compute([sample.read(self.plan.recipe.ahead) for sample in samples])
+        pairs = zip(samples, whole, strict=True)
+        return [needed_output(self.plan.drafter, *pair) for pair in pairs]
 
     def _warm_target(self, target: Target) -> None:
         job = partial(self._extract, target, [self._example(target.device)])
@@ -216,7 +214,9 @@ class Assembly:
 
     def _warm_drafter(self, replica: Replica) -> None:
         sample = self._example(replica.device)
-        replica.learn([sample], [replica.feature_scale.expand(len(sample.context), -1)])
+        recipe, spec = self.plan.recipe, replica.spec
+        row = replica.feature_scale.new_ones(len(recipe.tapped) * spec.hidden_size)
+        replica.learn([sample], [needed_output(spec, sample, row.expand(len(sample.tokens), -1))])
         replica.clear()
         if self.compiler:
             self.compiler.regions.cover()
@@ -227,6 +227,10 @@ class Assembly:
         tokens, rows = shapes.tokens, shapes.slots
         if device.type == "cpu":
             tokens, rows = min(tokens, 32), min(rows, max(32, block_size))
-        length = tokens + block_size
-        anchors = np.linspace(tokens, 1, rows // block_size).astype(np.int64)[::-1]
+        ahead = self.plan.recipe.ahead
+        # What the target reads past the context counts towards a micro-batch's tokens.
+        length, last = (
+            (tokens + 1, max(1, tokens - ahead)) if ahead else (tokens + block_size, tokens)
+        )
+        anchors = np.linspace(last, 1, rows // block_size).astype(np.int64)[::-1]
         return Sample(np.zeros(length, np.int32), np.ones(length, np.bool_), anchors)

@@ -35,11 +35,6 @@ Tokens = NDArray[np.int32]
 Compute = Callable[[Sequence[Tokens]], list[Tensor]]
 
 
-def widest_context(tokens: Tokens, supervised: NDArray[np.bool_]) -> Tokens:
-    """The tokens that a conversation's last possible anchor sees."""
-    return tokens[: possible_anchors(supervised)[-1]]
-
-
 class _Captured:
     """Decides which answers' features stay: the first ones in the data that the budget holds.
 
@@ -89,8 +84,13 @@ class KeptFeatures:
         width: int,
         dtype: torch.dtype,
         maker: Callable[[], str],
+        ahead: int = 0,
     ) -> None:
-        """At most `budget` bytes, leaving `spare` free. `maker` names the weights and layers."""
+        """At most `budget` bytes, leaving `spare` free. `maker` names the weights and layers.
+
+        `ahead` is how far past an anchor the target reads.
+        """
+        self._ahead = ahead
         self._folder, self._budget, self._spare = folder, budget, spare
         self._width, self._dtype, self._maker = width, dtype, maker
         self._chosen: set[str] = set()
@@ -98,9 +98,13 @@ class KeptFeatures:
         self._capturing = threading.Lock()
         self._warned = False
 
+    def widest(self, tokens: Tokens, supervised: NDArray[np.bool_]) -> Tokens:
+        """The most of a conversation that the target reads, whichever anchors are drawn."""
+        return tokens[: possible_anchors(supervised)[-1] + bool(self._ahead)]
+
     def capture(self, conversation: str, tokens: list[int], features: Tensor) -> None:
         """Keep what the target computed as it wrote an answer, which ends `tokens`."""
-        context = np.array(tokens[:-2], np.int32)
+        context = np.array(tokens[: -1 if self._ahead else -2], np.int32)
         name, size = self._name(context), self._size(context)
         with self._capturing:
             captured = self._captured = self._captured or self._replay()
@@ -155,17 +159,18 @@ class KeptFeatures:
         return count
 
     def features(self, samples: Sequence[Sample], compute: Compute) -> list[Tensor]:
-        """The features of each sample's context, read or computed. Any thread may call this."""
+        """The target's output for each sample, kept or computed. Any thread may call this."""
         found: dict[int, Tensor] = {}
         for index, sample in enumerate(samples):
-            context = widest_context(sample.tokens, sample.supervised)
+            context = self.widest(sample.tokens, sample.supervised)
             if self._chosen and self._name(context) in self._chosen:
                 if (whole := self._read(context)) is None:
                     (whole,) = compute([context])
                     self._write(context, whole)
-                found[index] = whole[: len(sample.context)]
+                found[index] = whole[: len(sample.read(self._ahead))]
         if rest := [index for index in range(len(samples)) if index not in found]:
-            found.update(zip(rest, compute([samples[i].context for i in rest]), strict=True))
+            read = [samples[index].read(self._ahead) for index in rest]
+            found.update(zip(rest, compute(read), strict=True))
         return [found[index] for index in range(len(samples))]
 
     def discard(self) -> None:

@@ -1,7 +1,9 @@
-"""Held-out acceptance length: the figure that greedy serving will show, without decoding.
+"""Held-out acceptance length: the figure that serving will show, without decoding.
 
-Greedy speculative decoding always writes the target's own answer. So that answer is written once,
-the drafter drafts from every position of it in one pass, and the rounds are replayed.
+Speculative decoding always writes an answer that the target could have written alone. So that
+answer is written once, the drafter drafts from every position of it in one pass, and the rounds are
+replayed. When sampling, a token to which the target gives p and the drafter q was an accepted draft
+with chance min(1, q / p). So it counts if q is above a bar, drawn once between 0 and p.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,19 +15,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from asyncdflash.base.errors import InputError
 from asyncdflash.base.progress import phase
 from asyncdflash.base.stored import read_stored, write_stored
-from asyncdflash.config import GenerateConfig
+from asyncdflash.config import Config, GenerateConfig
 from asyncdflash.data.steps import Sample, possible_anchors
 from asyncdflash.decoding import lookup
 from asyncdflash.decoding.authorship import are_foreign
-from asyncdflash.decoding.batched import complete
+from asyncdflash.decoding.batched import PREFILL_TOKENS, complete
+from asyncdflash.decoding.kv_cache import KVCache
+from asyncdflash.decoding.sampling import probabilities
 from asyncdflash.decoding.stops import stop_tokens
+from asyncdflash.generate.defaults import PENALTIES_OFF, generation_config, with_defaults
+from asyncdflash.model.transfer import upload
 from asyncdflash.run.figures import NEW_TOKENS, Answer, band_of
 from asyncdflash.training.dataset import Dataset
+from asyncdflash.training.replica import Accepts, if_likeliest
 
 FORMAT = 1
 _TEXT_PROMPT = 32  # plain text has no prompt, so its opening serves as one
@@ -33,15 +42,30 @@ _TEXT_PROMPT = 32  # plain text has no prompt, so its opening serves as one
 
 @dataclass(frozen=True)
 class HeldOut:
-    """The held-out prompts with the target's greedy answers."""
+    """The held-out prompts with the target's answers."""
 
     samples: list[Sample] = field(default_factory=list)
     foreign: bool = False  # whether the data's own answers are unlike any that the target writes
     entries: list[int] = field(default_factory=list)  # the source of each sample
+    accepts: list[Accepts] = field(default_factory=list)  # the test of each sample's drafts
+
+
+def sampling(config: Config) -> GenerateConfig:
+    """How the held-out prompts are answered: at the serving temperature, with no penalties."""
+    if not config.serve.temperature:
+        return GenerateConfig()
+    options = config.generate.model_copy(update=dict(config.serve) | PENALTIES_OFF)
+    return with_defaults(options, generation_config(config.target) or {})
 
 
 def answered(
-    dataset: Dataset, model: Any, tokenizer: Any, max_length: int, path: Path, ours: bool
+    dataset: Dataset,
+    model: Any,
+    tokenizer: Any,
+    max_length: int,
+    path: Path,
+    ours: bool,
+    options: GenerateConfig,
 ) -> HeldOut:
     """The target's answers to the held-out prompts, from `path` or else written and kept there.
 
@@ -56,24 +80,55 @@ def answered(
         given.append(tokens[start:][np.logical_and.accumulate(supervised[start:])].tolist())
     if not prompts:
         return HeldOut()
-    kept = _kept(path, prompts)
+    kept = _kept(path, prompts, options.temperature)
     if "foreign" not in kept:
         with phase(f"answering {len(prompts)} held-out prompts"):
             if "answers" not in kept:
-                options = GenerateConfig(max_new_tokens=min(NEW_TOKENS, max_length), batch_size=16)
+                sizes = {"max_new_tokens": min(NEW_TOKENS, max_length), "batch_size": 16}
                 stop = stop_tokens(model.generation_config.eos_token_id, tokenizer)
-                seeds = [0] * len(prompts)
-                kept["answers"] = complete(model, prompts, stop, options, seeds)
+                seeds = list(range(len(prompts)))
+                kept["answers"] = complete(
+                    model, prompts, stop, options.model_copy(update=sizes), seeds
+                )
+            if options.temperature:
+                kept["temperature"] = options.temperature
+                kept["bars"] = [*map(partial(bars, model, options), prompts, kept["answers"])]
             kept["foreign"] = not ours and are_foreign(model, prompts, given)
         write_stored(path, FORMAT, {"prompts": prompts} | kept)
-    samples, entries = [], []
-    for index, prompt, answer in zip(dataset.held_out, prompts, kept["answers"], strict=True):
+    held_out = HeldOut(foreign=kept["foreign"])
+    for number, (prompt, answer) in enumerate(zip(prompts, kept["answers"], strict=True)):
         tokens = np.array(prompt + answer, np.int32)[:max_length]
         supervised = np.arange(len(tokens)) >= len(prompt)
         if len(anchors := possible_anchors(supervised)):
-            samples.append(Sample(tokens, supervised, anchors))
-            entries.append(dataset.entry(index))
-    return HeldOut(samples, kept["foreign"], entries)
+            held_out.samples.append(Sample(tokens, supervised, anchors))
+            held_out.entries.append(dataset.entry(dataset.held_out[number]))
+            held_out.accepts.append(
+                if_above(options, len(prompt), kept["bars"][number])
+                if options.temperature
+                else if_likeliest
+            )
+    return held_out
+
+
+@torch.inference_mode()
+def bars(model: Any, options: GenerateConfig, prompt: list[int], answer: list[int]) -> list[float]:
+    """For each token of a sampled answer, the chance that a drafter must exceed to draft it."""
+    cache = KVCache(model)
+    for start in range(0, len(prompt) - 1, PREFILL_TOKENS):
+        cache.extend([prompt[:-1][start : start + PREFILL_TOKENS]])
+    logits = cache.extend([prompt[-1:] + answer[:-1]], keep=len(answer))[0]
+    chances = probabilities(logits, options)[range(len(answer)), answer].cpu().numpy()
+    return (chances * np.random.RandomState(prompt + answer).rand(len(answer))).tolist()
+
+
+def if_above(options: GenerateConfig, start: int, heights: list[float]) -> Accepts:
+    """The test of sampled drafts, given the `bars` of an answer that begins at `start`."""
+
+    def accepts(logits: Tensor, tokens: Tensor, positions: NDArray[np.int64]) -> Tensor:
+        chances = probabilities(logits, options).gather(1, tokens[:, None])[:, 0]
+        return chances > upload(np.take(heights, positions - start), logits.device)
+
+    return accepts
 
 
 def replayed(sample: Sample, right: Sequence[int], block_size: int) -> Answer:
@@ -152,8 +207,9 @@ def in_rounds(sample: Sample, right: Sequence[int], tokenizer: Any) -> dict[str,
     }
 
 
-def _kept(path: Path, prompts: list[list[int]]) -> dict[str, Any]:
+def _kept(path: Path, prompts: list[list[int]], temperature: float) -> dict[str, Any]:
     with suppress(OSError, InputError):
-        if (kept := read_stored(path, FORMAT, "prompts"))["prompts"] == prompts:
+        kept = read_stored(path, FORMAT, "prompts")
+        if (kept["prompts"], kept.get("temperature", 0)) == (prompts, temperature):
             return kept
     return {}

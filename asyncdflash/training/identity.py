@@ -15,8 +15,10 @@ from asyncdflash.training.dataset import Dataset
 
 _TRAIN = (
     *("steps", "epochs", "step_tokens", "anchors", "loss", "gamma", "vocabulary", "optimizer"),
-    *("lr", "lr_warmup", "weight_decay", "clip"),
+    *("lr", "lr_warmup", "weight_decay", "clip", "objective"),
 )
+# What a run had if it began before these keys existed.
+_IMPLIED = {"train.objective": "ce", "serve.temperature": 0.0}
 
 
 def of_settings(plan: Plan) -> dict[str, Any]:
@@ -34,6 +36,7 @@ def of_settings(plan: Plan) -> dict[str, Any]:
         "data.invent": config.data.invent,
         "data.weights": config.data.shares and [round(share, 9) for share in config.data.shares],
         **{f"train.{key}": getattr(config.train, key) for key in _TRAIN},
+        "serve.temperature": config.serve.temperature,
     }
     return orjson.loads(orjson.dumps(values))
 
@@ -89,8 +92,8 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def differences(now: Mapping[str, Any], before: Mapping[str, Any]) -> list[str]:
     """A line for each key whose value has changed."""
-    now, before = flatten(now), flatten(before)
-    # Keys that only one side has came with another release, and say nothing about this run.
+    now, before = flatten(now), flatten({**_IMPLIED, **before} if before else {})
+    # Other keys that only one side has came with another release, and say nothing about this run.
     return [
         f"{key} is {_shown(now[key])} now, and was {_shown(before[key])}"
         for key in now

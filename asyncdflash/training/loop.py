@@ -43,7 +43,7 @@ _MEASUREMENTS, _LEAST_STEPS_BETWEEN = 5, 25
 
 def read_step(plan: Plan, steps: Steps, cluster: Cluster, number: int) -> Step:
     """This process's part of a step. Every process works the whole step out in the same way."""
-    recipe, placement, block_size = plan.recipe, plan.placement, plan.drafter.block_size
+    recipe, placement, block_size = plan.recipe, plan.placement, plan.drafter.drafted + 1
     samples, size = steps.samples(number), cluster.size
     shares = share_out(
         samples, size * len(placement.drafters), placement.budget, plan.costs.anchor_cost

@@ -14,7 +14,7 @@ from asyncdflash.runtime.crew import Crew
 from asyncdflash.runtime.orchestrator import Orchestrator
 from asyncdflash.training import holdout
 from asyncdflash.training.advice import doubts
-from asyncdflash.training.replica import Replica
+from asyncdflash.training.replica import Accepts, Replica
 from asyncdflash.training.start import Start
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Measurer:
         self._crew, self._orchestrator, self._replicas = crew, orchestrator, replicas
         self._dataset, self._answered = start.dataset, held_out.samples
         self._tokenizer, self._sample = start.tokenizer, start.run.sample
-        self._entries = held_out.entries
+        self._entries, self._accepts = held_out.entries, held_out.accepts
         self._warm = bool(start.plan.config.drafter.init)
         self.initial = start.record.initial_acceptance_length if start.record else None
         self.doubts = doubts(start.dataset, start.trained_prompts, held_out, start.plan.config)
@@ -45,7 +45,7 @@ class Measurer:
         """Measure the first weights, so that later figures can be set against them."""
         if self._answered:
             self.initial = round(
-                holdout.acceptance_length(await self._guesses(self._answered, 0)), 4
+                holdout.acceptance_length(await self._guesses(self._answered, 0, self._accepts)), 4
             )
             tell = partial(log.info, "held-out acceptance length %.2f before the first step")
             await self._crew.call(self._crew.recorder, "logging", partial(tell, self.initial))
@@ -55,7 +55,8 @@ class Measurer:
         """The figures of the weights as they are now, and the acceptance by slot."""
         if not self._answered:
             return Figures(findings=self.doubts), []
-        guesses, size = await self._guesses(self._answered, step), self._replicas[0].spec.block_size
+        guesses = await self._guesses(self._answered, step, self._accepts)
+        size = self._replicas[0].spec.drafted + 1
         length = round(holdout.acceptance_length(guesses), 4)
 
         def compare() -> Figures:
@@ -107,7 +108,9 @@ class Measurer:
         pairs = zip(samples, await self._guesses(samples, step), strict=True)
         return by_position(one for pair in pairs for one in holdout.rounds_by_stretch(*pair))
 
-    async def _guesses(self, samples: Sequence[Sample], step: int) -> list[list[int]]:
+    async def _guesses(
+        self, samples: Sequence[Sample], step: int, accepts: Sequence[Accepts] = ()
+    ) -> list[list[int]]:
         drafters = self._crew.drafters
         guesses: list[list[int]] = [[] for _ in samples]
 
@@ -115,7 +118,9 @@ class Measurer:
             worker = drafters[first]
             for index in range(first, len(samples), len(drafters)):
                 (output,) = await self._orchestrator.features([samples[index]], worker, step)
-                job = partial(self._replicas[first].guess, samples[index], output.features)
+                job = partial(
+                    self._replicas[first].guess, samples[index], output, *accepts[index : index + 1]
+                )
                 guesses[index] = await self._crew.call(worker, "the held-out pass", job, step)
 
         async with anyio.create_task_group() as tasks:

@@ -32,16 +32,22 @@ async def load_targets(assembly: Assembly, start: Start) -> holdout.HeldOut:
     """Put the target on its workers. In the leader, it also answers the held-out prompts."""
     config, recipe, held_out = start.plan.config, start.plan.recipe, holdout.HeldOut()
     ours = config.data.regenerate and not config.generate.endpoint
+    options = holdout.sampling(config)
 
     def load(place: str) -> Any:
         nonlocal held_out
         # Release 0.1.0 passed over unread tensors, and a run that it began must still resume.
-        depth = max(recipe.drafter.target_layers) + 1
-        model = load_model(config.target, place, depth, extras=start.format == 1)
+        model = load_model(config.target, place, recipe.depth, extras=start.format == 1)
         if assembly.cluster.leads:  # It answers now, while it still has all its layers.
             limit_threads(start.plan.cores)  # No other worker is running.
             held_out = holdout.answered(
-                start.dataset, model, start.tokenizer, recipe.max_length, start.run.holdout, ours
+                start.dataset,
+                model,
+                start.tokenizer,
+                recipe.max_length,
+                start.run.holdout,
+                ours,
+                options,
             )
             limit_threads(start.plan.threads)
         return model

@@ -89,7 +89,7 @@ class Shard:
 
     def learn(self, samples: Sequence[Sample], outputs: Sequence[TargetOutput]) -> None:
         """Add one micro-batch's loss and gradients to the replica's."""
-        self.replica.learn(samples, [output.features for output in outputs])
+        self.replica.learn(samples, outputs)
 
     def reduce(self, shards: Sequence["Shard"]) -> tuple[float, float]:
         """Add the owned gradients of these shards, and of the other processes, to this one's.

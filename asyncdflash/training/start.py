@@ -32,7 +32,7 @@ from asyncdflash.runtime.cluster import Cluster, claim_gpus
 from asyncdflash.runtime.signals import Interrupt
 from asyncdflash.training import identity
 from asyncdflash.training.dataset import Dataset, prepare_dataset
-from asyncdflash.training.features import KeptFeatures, widest_context
+from asyncdflash.training.features import KeptFeatures
 from asyncdflash.training.resume import Earlier, at_recorded_commit, last_checkpoint, read_folder
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ def starting(config: Config, out: Path, cluster: Cluster) -> Iterator[Start]:
             kept = _kept_features(plan, shared, lambda: sampled() if version == 1 else checksum())
             if cluster.leads and not (run.holds_work or run.answers.exists()):
                 kept.discard()  # They may be of other answers, which would take up the budget.
-        capture = Capture(plan.drafter.target_layers, kept.capture)
+        capture = Capture(plan.recipe.tapped, kept.capture)
 
         def prepare(by_prompt: bool, digest: str | None) -> tuple[Dataset, dict[str, Any]]:
             wanted = capture if plan.recipe.keep_features_gb else None
@@ -170,16 +170,17 @@ def _kept_features(plan: Plan, run: RunFolder, weights: Callable[[], str]) -> Ke
         folder,
         budget=int(recipe.keep_features_gb * 2**30),
         spare=(recipe.keep_checkpoints + 2) * checkpoint,
-        width=len(spec.target_layers) * spec.hidden_size,
+        width=len(recipe.tapped) * spec.hidden_size,
         dtype=plan.dtype,
-        maker=lambda: f"{weights()} {spec.target_layers}",
+        maker=lambda: f"{weights()} {recipe.tapped}",
+        ahead=recipe.ahead,
     )
 
 
 def _choose_kept(kept: KeptFeatures, dataset: Dataset) -> None:
     store, steps = dataset.store, dataset.steps
     order = itertools.chain(dataset.held_out, range(dataset.trained))
-    contexts = (widest_context(*store[index]) for index in order)
+    contexts = (kept.widest(*store[index]) for index in order)
     if count := kept.choose(contexts, only_captured=steps.single_epoch):
         total = len(dataset.held_out) + dataset.trained
         log.info("keeping the features of %s of %s sequences", f"{count:,}", f"{total:,}")

@@ -65,9 +65,7 @@ def main(name: str, work: Path) -> None:
     job = {
         "target": folder,
         "drafter": str(drafter),
-        "commands": serving_commands(
-            Served.of(TargetConfig(model=folder)), str(drafter), spec.block_size
-        ),
+        "commands": serving_commands(Served.of(TargetConfig(model=folder)), str(drafter), spec),
         "new_tokens": NEW_TOKENS,
         "prompts": prompts,
         "plain": decode_plainly(folder, prompts),

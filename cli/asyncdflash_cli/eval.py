@@ -27,7 +27,8 @@ def command(
         int | None, typer.Option(min=1, metavar="N", help="Per answer. Default: 128.")
     ] = None,
     temperature: Annotated[
-        float | None, typer.Option(metavar="T", help="Default: 0, which is greedy.")
+        float | None,
+        typer.Option(metavar="T", help="0 is greedy. Default: the run's serve.temperature."),
     ] = None,
     top_p: Annotated[
         float | None, typer.Option(metavar="P", help="Sample from this much of the probability.")

@@ -180,7 +180,7 @@ def test_a_run_counts_a_compile_after_warmup_and_its_losses_stand(tiny_run, unbr
     def with_surprise(self, samples, outputs):
         if started:
             surprise(torch.ones(2))
-        self.replica.learn(samples, [output.features for output in outputs])
+        self.replica.learn(samples, outputs)
 
     monkeypatch.setattr("asyncdflash.training.optimiser.Shard.learn", with_surprise)
     inject("sum", 6, lambda *_: started.append(True), monkeypatch.setattr)

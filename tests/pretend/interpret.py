@@ -31,7 +31,7 @@ from asyncdflash.data.batch import Batch
 from asyncdflash.model.drafter.attention import GroupedAttention, Visibility
 from asyncdflash.model.drafter.sparse_attention import SparseAttention
 from asyncdflash.model.target.features import Target
-from tests.model.drafter.parts import random_sample, replica_for, spec_for
+from tests.model.drafter.parts import random_outputs, random_sample, replica_for, spec_for
 from tests.targets import tiny_config
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
@@ -95,15 +95,16 @@ def model_of(family):
     return model.eval().requires_grad_(False)
 
 
-def drafter(**changes):
+def drafter(objective="ce", **changes):
     """A micro-batch's loss and gradients, at two sizes."""
     target = model_of("qwen3")
     spec, results = spec_for(target.config, **changes), []
     batches = [[random_sample(300, 20), random_sample(60, 9, seed=1)], [random_sample(40, 5)]]
-    width = 32 * len(spec.target_layers)
-    features = [[torch.randn(len(one.context), width) for one in batch] for batch in batches]
+    features = [random_outputs(spec, batch, objective != "ce") for batch in batches]
     for device, kernels in ((GPU, REGIONS.kernels), (CPU, None)):
-        replica = replica_for(spec, target.to(device), bool(kernels), kernels, loss="dpace")
+        replica = replica_for(
+            spec, target.to(device), bool(kernels), kernels, loss="dpace", name=objective
+        )
         for batch, each in zip(batches, features, strict=True):
             replica.learn(batch, each)
         results.append({"loss": replica.loss, **replica.gradients})
@@ -125,7 +126,7 @@ def target(family):
 def half_attention():
     """Heads of 128 in 16 bits take other tile sizes. The interpreter has float16, but no bf16."""
     batch = Batch([random_sample(400, 17), random_sample(150, 6)], 16, SHAPES.pad)
-    rows, tokens, slots = len(batch.slot_positions), len(batch.token_positions), len(batch.stop)
+    rows, tokens, slots = len(batch.slot_positions), SHAPES.pad(550), len(batch.stop)
     seen, results = Visibility(batch.first(None), batch.stop, 16, rows, tokens), []
     shapes = [(rows, 2), (rows, 1), (rows, 1), (tokens, 1), (tokens, 1), (slots, 2)]
     *inputs, upstream = (torch.randn(*shape, 128).half() for shape in shapes)
@@ -142,6 +143,8 @@ def half_attention():
 CASES = {
     "dflash2": lambda: drafter(kind="dflash2", sliding_window=140, sliding_layers=[0]),
     "dflash": lambda: drafter(layers=3),
+    "dspark": lambda: drafter("l1", kind="dspark", layers=1),
+    "lilicorr": lambda: drafter("lk", kind="lilicorr", layers=1),
     "qwen3": lambda: target("qwen3"),
     "gemma3": lambda: target("gemma3_text"),
     "half-attention": half_attention,

@@ -42,15 +42,20 @@ class Drafter:
         self.checkpoint_activations = checkpoint_activations
         self.rope = Rope(spec, embedding.device)
         self.layers = [
-            spec.kind.layer(spec, _under(f"layers.{index}.", weights), kernels)
+            spec.kind.layer(spec, under(f"layers.{index}.", weights), kernels)
             for index in range(spec.layers)
         ]
 
-    def __call__(self, features: Tensor, positions: Tensor, blocks: Blocks) -> Tensor:
-        """features [tokens, K * H] at positions [tokens] -> what the head reads, [wanted, H]."""
+    def __call__(
+        self, features: Tensor, positions: Tensor, blocks: Blocks
+    ) -> tuple[Tensor, Tensor]:
+        """Run blocks over features [tokens, K * H] that are at positions [tokens].
+
+        Returns what the head reads, [wanted, H], and the mixed features, [tokens, H].
+        """
         context = self.context(features, positions)
         keys = [functools.partial(layer.keys, context) for layer in self.layers]
-        return self.decode(blocks, keys, context)
+        return self.decode(blocks, keys, context), context.hidden
 
     def context(self, features: Tensor, positions: Tensor) -> Context:
         """Mix the features down to what every layer makes its keys and values from."""
@@ -96,7 +101,8 @@ class Drafter:
         return self.kernels.rms_norm(x, self.weights[f"{name}.weight"], self.spec.norm_eps)
 
 
-def _under(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def under(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The weights whose names begin with the prefix, without it."""
     return {name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)}
 
 

@@ -1,6 +1,6 @@
 """A drafter's `config.json`: ours, which is the authors' format, and speculators'."""
 
-from dataclasses import asdict, fields
+from dataclasses import MISSING, fields
 from typing import Any
 
 from asyncdflash.model.drafter.kinds import KINDS
@@ -35,6 +35,7 @@ def to_json(spec: DrafterSpec) -> dict[str, Any]:
     }
     if spec.logit_cap:
         both["final_logit_softcapping"] = spec.logit_cap
+    top, nested = spec.kind.described()
     return {
         "architectures": [spec.kind.architecture],
         "model_type": "qwen3",
@@ -50,7 +51,8 @@ def to_json(spec: DrafterSpec) -> dict[str, Any]:
         "rope_theta": spec.rope["rope_theta"],
         "rope_parameters": spec.rope,
         **both,
-        "dflash_config": both | asdict(spec.kind),
+        **top,
+        "dflash_config": both | nested,
     }
 
 
@@ -64,12 +66,10 @@ def from_json(values: dict[str, Any]) -> DrafterSpec:
     if kind is None:
         known = " or ".join(one.architecture for one in KINDS.values())
         raise ValueError(f"its architectures are {values['architectures']}, not {known}")
-    for key, only in (
-        ("hidden_act", "silu"),
-        ("attention_bias", False),
-        ("sample_from_anchor", False),
-    ):
-        if values.get(key, only) != only:
+    own = [field.name for field in fields(kind) if field.name in values or field.default is MISSING]
+    usual = {"hidden_act": "silu", "attention_bias": False, "sample_from_anchor": False}
+    for key, only in {**usual, **kind.constants}.items():
+        if key not in own and values.get(key, only) != only:
             raise ValueError(f"its {key} is {values[key]}, and only {only} is supported")
     types = values.get("layer_types") or ["full_attention"] * values["num_hidden_layers"]
     values.setdefault("head_dim", values["hidden_size"] // values["num_attention_heads"])
@@ -87,7 +87,7 @@ def from_json(values: dict[str, Any]) -> DrafterSpec:
             values["sliding_window"] if k == "sliding_attention" else None for k in types
         ),
         mask_token_id=values["mask_token_id"],
-        kind=kind(*(values[field.name] for field in fields(kind))),
+        kind=kind(**{name: values[name] for name in own}),
     )
 
 

@@ -33,6 +33,7 @@ class Saved:
     target: str | None
     folder: Path
     target_keys: dict[str, str]  # the target's commits, and an adapter's base
+    temperature: float  # that it was trained to be served at
 
 
 def weights_file(spec: DrafterSpec, weights: Mapping[str, Tensor]) -> bytes:
@@ -47,12 +48,14 @@ def save_drafter(
     weights: Mapping[str, Tensor],
     target: str,
     target_keys: Mapping[str, str] | None = None,
+    temperature: float = 0.0,
 ) -> None:
     """Write the weights and then config.json, which marks the folder as ours."""
     folder.mkdir(parents=True, exist_ok=True)
     write_atomically(folder / "model.safetensors", weights_file(spec, weights))
-    ours = {"asyncdflash": {"format": FORMAT, "target": target, **(target_keys or {})}}
-    write_json(folder / "config.json", to_json(spec) | ours)
+    ours = {"format": FORMAT, "target": target, **(target_keys or {})}
+    ours |= {"temperature": temperature} if temperature else {}
+    write_json(folder / "config.json", to_json(spec) | {"asyncdflash": ours})
 
 
 def load_drafter(name: str, adapt: bool = False) -> Saved:
@@ -68,10 +71,8 @@ def load_drafter(name: str, adapt: bool = False) -> Saved:
             raise InputError(
                 f"cannot read {path} ({first_line(error)}); export it again"
             ) from error
-    # Some trainers save a table as a module, with a weight.
-    renamed = {f"{table}.weight": table for table in spec.kind.tables}
     weights = {
-        renamed.get(tensor, tensor): weight
+        spec.kind.our_name(tensor): weight
         for tensor, weight in weights.items()
         if tensor.split(".")[0] not in _THE_TARGETS
     }
@@ -90,7 +91,7 @@ def load_drafter(name: str, adapt: bool = False) -> Saved:
             )
     ours = values.get("asyncdflash", {})
     keys = {key: ours[key] for key in ("revision", "base", "base_revision") if key in ours}
-    return Saved(spec, weights, target, folder, keys)
+    return Saved(spec, weights, target, folder, keys, ours.get("temperature", 0.0))
 
 
 def find_drafter(name: str, adapt: bool = False) -> tuple[Path, DrafterSpec, str | None]:

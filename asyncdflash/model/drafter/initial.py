@@ -62,6 +62,14 @@ def look_nearby(
     spec.kind.look_nearby(weights)
 
 
+def token_codes(head: Tensor, rank: int, generator: torch.Generator) -> Tensor:
+    """A random projection of the head, [V, rank], so that tokens which are alike start alike."""
+    mix = torch.randn(head.shape[1], rank, generator=generator).to(head.device)
+    centre = some_rows(head).mean(0)
+    codes = torch.cat([((rows.float() - centre) @ mix).cpu() for rows in head.split(8192)])
+    return F.normalize(codes) * rank**0.25
+
+
 def feature_scale(features: Sequence[Tensor]) -> Tensor:
     """Per channel, the power of two that brings the features [tokens, K * H] near unit RMS.
 

@@ -4,32 +4,53 @@ Each kind is a subclass in a file of its own. Its fields are the sizes that it a
 names in config.json. The methods here add nothing, so a kind overrides only what it changes.
 """
 
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import ClassVar, Self
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from asyncdflash.config.schema import DrafterConfig
+from asyncdflash.model.drafter.backbone import Drafter
 from asyncdflash.model.drafter.layers import Layer
 from asyncdflash.model.drafter.loss import Head
 from asyncdflash.model.drafter.spec import DrafterSpec
 
 Weights = Mapping[str, Tensor]
-Choose = Callable[[Tensor], list[int]]  # picks a token from each row of logits [slots, V]
+# (blocks [n], which of their guesses, the token before it [n]) -> the logits to draft from, [n, V]
+Rank = Callable[[Tensor, int, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class TrainedSlots:
-    """The slots of a micro-batch after the shared loss, for a kind that has a loss of its own."""
+    """The slots of a micro-batch after the shared loss, for a kind that has a loss of its own.
+
+    That loss may be differentiated by the first four tensors, and by the kind's own weights.
+    """
 
     hidden: Tensor  # [slots, H], what the head read
-    previous: Tensor  # [slots], the true token before each slot
-    candidates: Tensor  # [slots, K] tokens: the label, then the likeliest others
     raw: Tensor  # [slots, K], the head's products for the candidates
-    gradient: Tensor  # [slots, H], of the loss by `hidden`. A kind adds its own to it in place
-    total: Callable[[Tensor], Tensor]  # the weighted sum of losses [slots]
+    surprise: Tensor  # [slots], the cross-entropy of the true token
+    context: Tensor  # [blocks, H], the mixed features of the token before a whole block's anchor
+    previous: Tensor  # [slots], the true token before each slot
+    candidates: Tensor  # [slots, K] tokens: the true one, then the likeliest others
+    overlap: Tensor  # [slots], the chance that a sampled draft is accepted
+    whole: Tensor  # [blocks, S], the slots of each block that is whole, and then padding
+    counted: Tensor  # [blocks], false for that padding
+    taught: Callable[[Tensor, Tensor], Tensor]  # slots [...], tokens [..., K] -> target's logits
+    # The sum of losses [slots], each with its weight, which follows these cross-entropies [slots].
+    total: Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Guessing:
+    """Blocks that have been through the backbone, and are ready to draft S tokens each."""
+
+    hidden: Tensor  # [blocks, S, H]
+    context: Tensor  # [blocks, H], the mixed features of the token before each anchor
+    logits: Callable[[Tensor, int], Tensor]  # the head's, for one guess of some blocks, [n, V]
 
 
 @dataclass(frozen=True)
@@ -39,10 +60,17 @@ class Kind:
     name: ClassVar[str]  # in `drafter.kind`
     title: ClassVar[str]  # in prose
     architecture: ClassVar[str]  # in config.json
+    method: ClassVar[str] = "dflash"  # on a server's command line
     keys: ClassVar[tuple[str, ...]] = ()  # the fields that are also keys of `[drafter]`
+    constants: ClassVar[Mapping[str, Any]] = {}  # keys of config.json that take no other value
     eager_fields: ClassVar[tuple[str, ...]] = ()  # the fields that no compiled code depends on
-    tables: ClassVar[tuple[str, ...]] = ()  # the tensors that are looked up, not multiplied
-    layer: ClassVar[type[Layer]] = Layer
+    tables: ClassVar[tuple[str, ...]] = ()  # the tensors that have a row for each token
+    # Whether it is trained with the target's multiplier and cap on its logits.
+    shaped: ClassVar[bool] = True
+    biased: ClassVar[bool] = False  # whether it overrides `bias`
+    # Whether its own loss reads the target's logits, and whether it reads `surprise`'s gradient.
+    reads_target: ClassVar[bool] = False
+    reads_surprise: ClassVar[bool] = False
 
     @classmethod
     def sized(cls, asked: DrafterConfig, hidden_size: int, small: bool) -> Self:
@@ -50,13 +78,37 @@ class Kind:
         return cls()
 
     @property
-    def candidates(self) -> int:
-        """How many of a slot's likeliest tokens the kind looks at before it drafts one."""
+    def layer(self) -> type[Layer]:
+        """The class of the backbone's layers."""
+        return Layer
+
+    @property
+    def first_guess(self) -> int:
+        """The first slot of a block that drafts a token. Slot 0 holds the anchor."""
         return 1
+
+    @property
+    def candidates(self) -> int:
+        """How many tokens of a slot its own loss needs, counting the true one."""
+        return 1
+
+    def described(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Its keys at the top level of config.json, and those in `dflash_config`."""
+        return {}, {**self.constants, **{k: v for k, v in asdict(self).items() if v is not None}}
+
+    def our_name(self, tensor: str) -> str:
+        """The name that servers load, given one that another trainer may have saved."""
+        table = tensor.removesuffix(".weight")
+        return table if table in self.tables else tensor
 
     def shapes(self, spec: DrafterSpec) -> dict[str, tuple[int, ...]]:
         """The tensors that the kind adds, by the names that servers load."""
         return {}
+
+    def slot_costs(self, spec: DrafterSpec) -> tuple[int, int]:
+        """The weights that it multiplies a slot by, and the values that its own loss keeps."""
+        shapes = self.shapes(spec)
+        return sum(math.prod(shapes[name]) for name in shapes.keys() - {*self.tables}), 0
 
     def initial_weights(
         self, spec: DrafterSpec, head: Tensor, generator: torch.Generator
@@ -67,20 +119,14 @@ class Kind:
     def look_nearby(self, weights: Weights) -> None:
         """Change fresh weights in place, so that a slot starts by reading the ones before it."""
 
-    def extra_loss(
-        self, weights: Weights, head: Head, slots: TrainedSlots
-    ) -> tuple[Tensor | float, dict[str, Tensor]]:
-        """The kind's own loss, and its gradients by the tensors that only this loss reaches."""
-        return 0.0, {}
+    def bias(self, weights: Weights, previous: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Factors [slots, R] and [V, R] of a term that it adds to all the logits, if it has one."""
+        return None
 
-    def reranked(
-        self, weights: Weights, hidden: Tensor, previous: Tensor, logits: Tensor
-    ) -> Tensor:
-        """The logits [slots, V] that drafts are chosen from, given each slot's previous token."""
-        return logits
+    def extra_loss(self, drafter: Drafter, head: Head, slots: TrainedSlots) -> Tensor | None:
+        """The kind's own loss, summed over the slots, if it has one."""
+        return None
 
-    def propose(
-        self, weights: Weights, hidden: Tensor, anchor: int, logits: Tensor, choose: Choose
-    ) -> list[int]:
-        """Draft one block's tokens, and leave in `logits` those that each was chosen from."""
-        return choose(logits)
+    def ranker(self, drafter: Drafter, blocks: Guessing) -> Rank:
+        """What gives the logits that these blocks draft from, a guess at a time."""
+        return lambda which, guess, previous: blocks.logits(which, guess)

@@ -5,7 +5,9 @@ from typing import get_args
 from asyncdflash.config.schema import KindName
 from asyncdflash.model.drafter.dflash import DFlash
 from asyncdflash.model.drafter.dflash2 import DFlash2
+from asyncdflash.model.drafter.dspark import DSpark
 from asyncdflash.model.drafter.kind import Kind
+from asyncdflash.model.drafter.lilicorr import LiLiCorr
 
 
 def kind_named(name: KindName) -> type[Kind]:
@@ -15,6 +17,10 @@ def kind_named(name: KindName) -> type[Kind]:
             return DFlash
         case "dflash2":
             return DFlash2
+        case "dspark":
+            return DSpark
+        case "lilicorr":
+            return LiLiCorr
 
 
 KINDS = {name: kind_named(name) for name in get_args(KindName)}

@@ -69,7 +69,7 @@ def mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
 
 
-def _as_it_is(function: Callable[..., Tensor], tensors: int) -> Callable[..., Tensor]:
+def _as_it_is(function: Callable[..., Any], *sizes: int) -> Callable[..., Any]:
     return function
 
 
@@ -82,7 +82,10 @@ class Kernels:
     after_attention: Callable[..., Tensor] = after_attention
     mlp: Callable[..., Tensor] = mlp
     # The version to call of a kind's own function, whose first few tensors have a row per slot.
-    by_slot: Callable[[Callable[..., Tensor], int], Callable[..., Tensor]] = _as_it_is
+    # A third argument says that a row stands for that many slots.
+    by_slot: Callable[..., Callable[..., Tensor]] = _as_it_is
+    # Likewise for tensors that have a column per token. The third argument is the vocabulary.
+    by_token: Callable[..., Callable[..., Any]] = _as_it_is
     fold_tile: Callable[..., Any] = fold_tile
     flex: Callable[..., Tensor] = attend_to_context
     # Only flex attention can be compiled with the rest of a layer, so only GPUs have this one.

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_LEFT_OUT = -1e30
+LEFT_OUT = -1e30
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ class Head:
 
     def shaped(self, raw: Tensor) -> Tensor:
         """Turn the head's raw products into logits."""
-        return _shape(raw, self.multiplier, self.cap)[0]
+        return shape_logits(raw, self.multiplier, self.cap)[0]
 
 
-def _shape(raw: Tensor, multiplier: float, cap: float | None) -> tuple[Tensor, Tensor | None]:
+def shape_logits(raw: Tensor, multiplier: float, cap: float | None) -> tuple[Tensor, Tensor | None]:
     """Logits from the head's raw products, and the slope of the cap where there is one."""
     logits = raw if multiplier == 1 else raw * multiplier
     if cap is None:
@@ -52,6 +52,14 @@ class BestGroups(NamedTuple):
 
     values: Tensor  # [slots, k, group] of the head's raw products
     starts: Tensor  # [slots, k], each group's first row of the head
+
+    @classmethod
+    def empty(cls, like: Tensor, tile: int, count: int) -> "BestGroups":
+        """No groups yet, for a slot in each row of `like`, and tiles of this width."""
+        # Near the square root of tile / count, the two kinds of `topk` read the least.
+        size = math.gcd(tile, 1 << (tile // count).bit_length() // 2)
+        starts = like.new_zeros(len(like), count, dtype=torch.int64)
+        return cls(like.new_full((len(like), count, size), LEFT_OUT / 2), starts)
 
     def with_tile(self, raw: Tensor, start: Tensor) -> "BestGroups":
         """The best among these groups and those of raw [slots, tile], which begins at `start`."""
@@ -93,10 +101,10 @@ def fold_tile(
     new top.
     """
     columns = torch.arange(raw.shape[1], dtype=labels.dtype, device=raw.device)
-    raw = raw.masked_fill(columns == labels - before.start, _LEFT_OUT)
-    logits, slope = _shape(raw.float(), multiplier, cap)
+    raw = raw.masked_fill(columns == labels - before.start, LEFT_OUT)
+    logits, slope = shape_logits(raw.float(), multiplier, cap)
     if cap is not None:
-        logits = logits.masked_fill(raw < _LEFT_OUT / 2, _LEFT_OUT)
+        logits = logits.masked_fill(raw < LEFT_OUT / 2, LEFT_OUT)
     top = torch.maximum(before.top, logits.amax(1, keepdim=True))
     mass = (logits - top).exp_()
     fade = (before.top - top).exp()
@@ -106,14 +114,16 @@ def fold_tile(
     return (mass if slope is None else mass * slope).to(raw.dtype), fade, after
 
 
-@dataclass(frozen=True)
-class Scored:
-    """Each slot's cross-entropy, with its gradient and its likeliest tokens."""
+class Scored(NamedTuple):
+    """Each slot's loss, with its gradient and its likeliest tokens."""
 
     losses: Tensor  # [slots]
     gradient: Tensor  # of each slot's loss by its hidden state, [slots, H]
     candidates: Tensor  # [slots, 1 + others] rows of the head: the label, then the likeliest others
     raw: Tensor  # the head's products for those
+    surprise: Tensor  # [slots], the cross-entropy of the label
+    overlap: Tensor  # [slots], the chance that a sampled draft is accepted
+    surprise_gradient: Tensor | None  # [slots, H], where it is known
 
 
 @torch.no_grad()
@@ -130,14 +140,8 @@ def cross_entropy(
     `fold` is `fold_tile`, perhaps compiled, and only ever sees `tile` columns.
     """
     hidden, slots, wanted = hidden.detach(), len(hidden), labels[:, None].int()
-    top = hidden.new_full((slots, 1), _LEFT_OUT / 4, dtype=torch.float32)
-    groups = None
-    if others:
-        # Near the square root of tile / others, the two kinds of `topk` read the least.
-        size = math.gcd(tile, 1 << (tile // others).bit_length() // 2)
-        groups = BestGroups(
-            hidden.new_full((slots, others, size), _LEFT_OUT / 2), labels.new_zeros(slots, others)
-        )
+    top = hidden.new_full((slots, 1), LEFT_OUT / 4, dtype=torch.float32)
+    groups = BestGroups.empty(hidden, tile, others) if others else None
     running = Running(top, torch.zeros_like(top), groups, wanted.new_zeros(1))
     pull = torch.zeros_like(hidden, dtype=torch.float32)
     raw = hidden.new_empty(slots, tile)
@@ -145,7 +149,7 @@ def cross_entropy(
         rows = head.weight[start : start + tile]
         torch.mm(hidden, rows.T, out=raw[:, : len(rows)])
         if len(rows) < tile:
-            raw[:, len(rows) :] = _LEFT_OUT
+            raw[:, len(rows) :] = LEFT_OUT
         mass, fade, running = fold(raw, wanted, running, head.multiplier, head.cap)
         if mass.dtype == pull.dtype:
             pull.mul_(fade).addmm_(mass[:, : len(rows)], rows)
@@ -156,7 +160,7 @@ def cross_entropy(
     top, total, groups, _ = running
     right = head.weight[labels].float()
     own = (hidden * right).sum(1, keepdim=True)
-    logit, slope = _shape(own, head.multiplier, head.cap)
+    logit, slope = shape_logits(own, head.multiplier, head.cap)
     odds_against = top + total.log() - logit
     gradient = pull.div_(total).sub_(right if slope is None else right * slope)
     gradient *= torch.sigmoid(odds_against) * head.multiplier
@@ -164,4 +168,5 @@ def cross_entropy(
     if groups is not None:
         best, rows = groups.best()
         candidates, own = torch.cat((candidates, rows), 1), torch.cat((own, best.float()), 1)
-    return Scored(F.softplus(odds_against)[:, 0], gradient, candidates, own)
+    losses = F.softplus(odds_against)[:, 0]
+    return Scored(losses, gradient, candidates, own, losses, (-losses).exp(), gradient)

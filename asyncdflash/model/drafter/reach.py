@@ -1,11 +1,12 @@
-"""A drafter whose layers all slide sees only the context near its anchors, and holds no more."""
+"""What a drafter needs of the target's output. One that slides sees only near its anchors."""
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from asyncdflash.data.steps import Sample
 from asyncdflash.model.drafter.spec import DrafterSpec
-from asyncdflash.model.transfer import upload
+from asyncdflash.model.transfer import TargetOutput, upload
 
 
 def visible_positions(spec: DrafterSpec, anchors: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -17,9 +18,13 @@ def visible_positions(spec: DrafterSpec, anchors: NDArray[np.int64]) -> NDArray[
     return positions[following - positions < max(filter(None, spec.windows))]
 
 
-def visible_features(spec: DrafterSpec, anchors: NDArray[np.int64], features: Tensor) -> Tensor:
-    """Keep the visible rows of a context's features [tokens, K * H], unless that has been done."""
-    positions = visible_positions(spec, anchors)
-    if len(positions) == len(features):
-        return features
-    return features.index_select(0, upload(positions, features.device))
+def needed_output(spec: DrafterSpec, sample: Sample, tapped: Tensor) -> TargetOutput:
+    """Keep what is needed of features [tokens, K * H], and of a last hidden state after them."""
+    width, context = len(spec.target_layers) * spec.hidden_size, len(sample.context)
+    features, last = tapped[:context, :width], None
+    if len(positions := visible_positions(spec, sample.anchors)) < context:
+        features = features.index_select(0, upload(positions, tapped.device))
+    if tapped.shape[1] > width:
+        predicting = np.unique(sample.predicting(spec.drafted))
+        last = tapped[:, width:].index_select(0, upload(predicting, tapped.device))
+    return TargetOutput(features, last)

@@ -33,6 +33,11 @@ class DrafterSpec:
     mask_token_id: int
     kind: "Kind"
 
+    @property
+    def drafted(self) -> int:
+        """How many tokens a block drafts."""
+        return self.block_size - self.kind.first_guess
+
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor, by the name that servers load."""
         hidden, mlp = self.hidden_size, self.mlp_size

@@ -21,6 +21,7 @@ from asyncdflash.model.transfer import upload
 
 Tokens = NDArray[np.int32]
 
+LAST = -1  # Among the ids of layers, this is the last hidden state, which the head reads.
 PIECE_TOKENS = 8192  # A longer conversation is read in pieces, unless the layers are compiled.
 MOST_SCORES = 2**29  # of one layer in one piece, where attention holds them all at once
 _ATTENTION = {"full_attention", "sliding_attention"}
@@ -34,15 +35,15 @@ class Tap:
     """
 
     def __init__(self, model: Any, layer_ids: Sequence[int]) -> None:
-        layers = decoder_layers(model)
-        self._layers = [layers[index] for index in layer_ids]
+        decoder, layers = decoder_of(model)
+        self._layers = [decoder if index == LAST else layers[index] for index in layer_ids]
         self._local = threading.local()
         self._text = model.config.get_text_config()
         self._device = model.get_input_embeddings().weight.device
         self._hooks = [layer.register_forward_hook(self._keep) for layer in self._layers]
 
     def _keep(self, layer: nn.Module, inputs: Any, output: Any) -> None:
-        hidden = output[0] if isinstance(output, tuple) else output
+        hidden = output if isinstance(output, Tensor) else output[0]
         vars(self._local)[str(id(layer))] = _one_stream(hidden, self._text)
 
     def take(self) -> Tensor:
@@ -61,7 +62,7 @@ def _one_stream(hidden: Tensor, text: Any) -> Tensor:
 
     Servers take the mean of hyper-connections' streams. Gemma 3n computes with one of its own.
     """
-    if hasattr(text, "altup_active_idx"):
+    if hasattr(text, "altup_active_idx") and hidden.ndim == 4:
         return hidden[text.altup_active_idx]
     if hidden.shape[2:] == (text.hidden_size,):
         return hidden
@@ -119,8 +120,9 @@ class Target:
         accepted = inspect.signature(self._decoder.forward).parameters
         names = (name for name in ("cache", "past_key_values", "cache_params") if name in accepted)
         self._cache_argument = next(names, None)
-        del self.layers[max(layer_ids) + 1 :]
-        self.layers[-1].register_forward_hook(_end_pass)  # Some decoders count their layers.
+        if LAST not in layer_ids:
+            del self.layers[max(layer_ids) + 1 :]
+            self.layers[-1].register_forward_hook(_end_pass)  # Some decoders count their layers.
         # Such a RoPE changes its own state in each pass, so threads must take turns.
         self._lock = threading.Lock() if self.spec.rope_follows_length else nullcontext()
         self.sparse = False  # whether its layers are compiled with flex attention

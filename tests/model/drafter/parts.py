@@ -10,6 +10,8 @@ from asyncdflash.config import load_config
 from asyncdflash.data.steps import Sample, possible_anchors
 from asyncdflash.model.drafter.layers import Kernels
 from asyncdflash.model.drafter.objective import Objective
+from asyncdflash.model.drafter.reach import needed_output
+from asyncdflash.model.target.spec import TargetSpec
 from asyncdflash.plan import recipe
 from asyncdflash.training.replica import Replica
 
@@ -32,14 +34,22 @@ def random_weights(spec):
 
 
 def replica_for(
-    spec, target, sparse=False, kernels=None, checkpointing=False, most=512, loss="decay"
+    spec, target, sparse=False, kernels=None, checkpointing=False, most=512, loss="decay", name="ce"
 ):
     tables = target.get_input_embeddings().weight, target.get_output_embeddings().weight
     shapes = Shapes(most, most, sparse, vocabulary_tile=100)
-    objective = Objective(loss, GAMMA, spec.block_size)
+    own = TargetSpec.of(target.config)
+    objective = Objective(
+        loss, GAMMA, spec.drafted + 1, name, (own.logit_multiplier, own.logit_cap)
+    )
     replica = Replica(spec, *tables, shapes, kernels or Kernels(), objective, checkpointing)
     replica.assign(random_weights(spec))
     return replica
+
+
+def random_outputs(spec, samples, last=False):
+    width = spec.hidden_size * (len(spec.target_layers) + last)
+    return [needed_output(spec, one, torch.randn(len(one.tokens), width)) for one in samples]
 
 
 def random_sample(length, anchors, seed=0):

@@ -14,7 +14,16 @@ from asyncdflash.model.drafter.initial import (
     look_nearby,
 )
 from asyncdflash.model.drafter.layers import Kernels, Places
-from tests.model.drafter.parts import GAMMA, random_sample, random_weights, replica_for, spec_for
+from asyncdflash.model.drafter.reach import needed_output
+from asyncdflash.model.transfer import TargetOutput
+from tests.model.drafter.parts import (
+    GAMMA,
+    random_outputs,
+    random_sample,
+    random_weights,
+    replica_for,
+    spec_for,
+)
 from tests.reference import authors_model, block_hidden, features_of, weighted_loss
 from tests.targets import tiny_config
 
@@ -60,7 +69,7 @@ def test_loss_and_gradients_equal_the_authors_model(case, checkpointing, loss, r
     if restricted:
         assert 100 < len(seen) < 200  # a whole tile and a part of one
         replica.restrict(seen)
-    replica.learn(samples, [one[: len(sample.context)] for one, sample in pairs])
+    replica.learn(samples, [needed_output(spec, sample, one) for one, sample in pairs])
 
     assert replica.loss.item() == pytest.approx(expected.item(), rel=1e-5)
     for name, weight in model.named_parameters():
@@ -103,11 +112,12 @@ def test_a_block_sees_its_own_context_before_its_anchor_and_nothing_else():
 
     def output():
         batch = Batch(samples, spec.block_size, int)
-        hidden = replica._hidden(
+        hidden, _ = replica._hidden(
             replica._eager,
             batch,
             samples,
-            features,
+            [*map(TargetOutput, features)],
+            batch.trained_slots,
             int,
             lambda seen: GroupedAttention(seen, replica.device),
         )
@@ -167,7 +177,7 @@ def test_a_pass_leaves_no_tensor_on_the_host(case, loss):
     target, spec = build(case)
     replica = replica_for(spec, target.to("meta", torch.bfloat16), checkpointing=True, loss=loss)
     sample = random_sample(60, 9)
-    replica.learn([sample], [torch.randn(len(sample.context), 32 * len(spec.target_layers))])
+    replica.learn([sample], random_outputs(spec, [sample]))
     assert {(g.device.type, g.dtype) for g in replica.gradients.values()} == {
         ("meta", torch.float32)
     }

@@ -21,7 +21,7 @@ from asyncdflash.model.drafter.sparse_attention import TILE, SparseAttention, sp
 from asyncdflash.model.target import packing
 from asyncdflash.model.target.features import Target
 from tests.compile.tracing import without_kernels
-from tests.model.drafter.parts import random_sample, replica_for
+from tests.model.drafter.parts import random_outputs, random_sample, replica_for
 from tests.model.drafter.test_drafter import build
 from tests.model.target.test_target import conversations
 from tests.reference import features_of
@@ -32,7 +32,7 @@ SHAPES = Shapes(512, 512, sparse=True, vocabulary_tile=100)
 
 def visibility(samples, block_size, window):
     batch = Batch(samples, block_size, SHAPES.pad)
-    sizes = len(batch.slot_positions), len(batch.token_positions)
+    sizes = len(batch.slot_positions), SHAPES.pad(sum(len(one.context) for one in samples))
     return Visibility(batch.first(window), batch.stop, block_size, *sizes)
 
 
@@ -90,7 +90,7 @@ def test_loss_and_gradients_equal_the_cpu_path_at_changing_shapes(case, monkeypa
 
     def learn(*sizes):
         samples = [random_sample(*size) for size in sizes]
-        features = [torch.randn(len(s.context), 32 * len(spec.target_layers)) for s in samples]
+        features = random_outputs(spec, samples)
         for replica in (sparse, grouped):
             replica.learn(samples, features)
 

@@ -15,7 +15,7 @@ from asyncdflash.model.target.features import Target
 from asyncdflash.model.target.pretrained import load_model, load_model_config, load_tokenizer
 from asyncdflash.model.target.served import Served
 from asyncdflash.plan.planner import make_plan
-from asyncdflash.run.serving import serving_commands
+from asyncdflash.run.serving import Drafting, commands_for
 from tests.runs import Run, broken_at, write_rows
 from tests.targets import CHAT_TEMPLATE, save_tiny_adapter, save_tiny_target, tiny_tokenizer
 
@@ -215,7 +215,9 @@ def test_the_printed_merge_can_be_repeated_and_replaces_nothing(
 ):
     monkeypatch.chdir(tmp_path)
     save_tiny_adapter(tmp_path / "my dora", tiny_target, use_dora=True)
-    command = serving_commands(Served.of(named(tmp_path / "my dora")), "drafter", 8)["vLLM"]
+    command = commands_for(
+        Served.of(named(tmp_path / "my dora")), Drafting("drafter", "dflash", 7, False)
+    )["vLLM"]
     merge, serve = map(shlex.split, command.split(" && "))
     assert [cli(*merge[1:], "--json").json["written"] for _ in range(2)] == [True, False]
     assert load_tokenizer(named(serve[2])).chat_template == CHAT_TEMPLATE

@@ -13,7 +13,7 @@ from asyncdflash.config import TargetConfig
 from asyncdflash.model.target import source
 from asyncdflash.model.target.pretrained import load_model_config, weight_files
 from asyncdflash.model.target.served import Served
-from asyncdflash.run.serving import serving_commands
+from asyncdflash.run.serving import Drafting, commands_for
 from tests.runs import Run, broken_at, write_rows
 from tests.targets import save_tiny_adapter, save_tiny_target
 
@@ -152,5 +152,5 @@ def test_a_folder_has_no_revision(tiny_target):
 @pytest.mark.parametrize("trusted", [True, False])
 def test_servers_are_told_to_trust_code_where_we_were(trusted, tiny_target):
     served = Served.of(TargetConfig(model=str(tiny_target), trust_remote_code=trusted))
-    commands = serving_commands(served, "drafter", 8)
+    commands = commands_for(served, Drafting("drafter", "dflash", 7, False))
     assert ["--trust-remote-code" in one for one in commands.values()] == [trusted, trusted, False]
