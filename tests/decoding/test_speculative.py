@@ -18,7 +18,7 @@ from tests.decoding.plain import assert_greedy, logits_of, tiny_model
 from tests.targets import FAMILIES
 
 PROMPT = list(range(40, 51))
-SPEC = SimpleNamespace(block_size=4, target_layers=(0, 2))
+SPEC = SimpleNamespace(drafted=3, target_layers=(0, 2))
 
 
 class Oracle:
@@ -107,7 +107,7 @@ def test_sampled_answers_keep_the_targets_distribution():
         return choose(logits), logits
 
     draft = SimpleNamespace(
-        spec=SimpleNamespace(block_size=3, target_layers=(0,)),
+        spec=SimpleNamespace(drafted=2, target_layers=(0,)),
         extend=lambda features: None,
         propose=propose,
     )

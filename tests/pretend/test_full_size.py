@@ -27,8 +27,14 @@ def run(tmp_path):
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"compile.enabled": False}, {"train.checkpoint_activations": True}],
-    ids=["default", "uncompiled", "recomputed"],
+    [
+        {},
+        {"compile.enabled": False},
+        {"train.checkpoint_activations": True},
+        {"drafter.kind": "dspark", "train.objective": "l1"},
+        {"drafter.kind": "lilicorr", "train.objective": "lk"},
+    ],
+    ids=["default", "uncompiled", "recomputed", "dspark", "lilicorr"],
 )
 def test_the_plan_leaves_room_beside_the_allocators_peak_and_no_more_than_that(run, changes):
     run = run.but(changes)

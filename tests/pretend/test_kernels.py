@@ -17,6 +17,8 @@ pytestmark = pytest.mark.slow
     [
         ("dflash2", 1e-4, 2),
         ("dflash", 1e-4, 2),
+        ("dspark", 1e-4, 2),
+        ("lilicorr", 1e-4, 2),
         ("qwen3", 1e-4, 1),
         ("gemma3", 1e-4, 1),
         ("half-attention", 2e-3, 2),

@@ -103,6 +103,30 @@ def test_a_bundle_from_the_second_card_serves_the_first(target, tmp_path):
     assert events[0, "module loaded"] and not events[0, "timing"] and not events[1, "context made"]
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize(
+    ("kind", "objective"),
+    [("dspark", "l1"), ("lilicorr", "lk"), ("dflash2", "kl"), ("dspark", "ce")],
+)
+def test_each_method_compiles_and_tunes_nothing_after_warmup(target, tmp_path, kind, objective):
+    run = Run(target, ROOT / "configs/quickstart/answers.jsonl", tmp_path / "run")
+    run.values = {
+        "drafter.mask_token_id": 3,
+        "data.holdout": 2,
+        "train.steps": STEPS,
+        "data.max_length": 512,
+    }
+    run.values |= {"drafter.kind": kind, "train.objective": objective, "compile.target": False}
+    run.values |= {"train.step_tokens": 8192, "workers.processes": 1}
+    steps, _ = rehearse(run.arguments, cards=2)
+    assert (run.summary["status"], run.summary["compiles_after_warmup"]) == ("finished", 0)
+    for step in steps[1:-1]:
+        counts = Counter(step["counts"])
+        assert not counts["timings"] and not counts["module loaded"]
+        assert counts["sync stream"] == 2 and not counts["sync device"]
+
+
 def test_one_process_trains_on_both_cards_with_few_launches_and_waits(run, tmp_path):
     log = tmp_path / "log"
     steps, printed = rehearse(run.but({"workers.processes": 1}).arguments, cards=2, FAKE_LOG=log)

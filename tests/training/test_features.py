@@ -90,12 +90,15 @@ def test_a_folder_that_is_not_there_is_refused(tiny_run, tmp_path):
         tiny_run.but(KEEP | {"train.features_dir": str(tmp_path / "nowhere")}).train()
 
 
-@pytest.mark.parametrize("epochs", [1, 2])
-def test_features_taken_while_answering_equal_those_of_a_later_pass(tmp_path, passes, epochs):
+@pytest.mark.parametrize(("epochs", "objective"), [(1, "ce"), (2, "ce"), (1, "kl")])
+def test_features_taken_while_answering_equal_those_of_a_later_pass(
+    tmp_path, passes, epochs, objective
+):
     target = save_letter_target(tmp_path / "target", stops=True)
     rows = [chat("Say " + "x" * (i % 7) + str(i), "No.") for i in range(12)]
     data = write_rows(tmp_path / "data.jsonl", [*rows, chat("One.", "No.", "Two.", "No.")])
     changes = {"data.regenerate": True, "generate.max_new_tokens": 20, "generate.batch_size": 5}
+    changes |= {"train.objective": objective}
     run = Run(target, data, tmp_path / "run", KEEP | changes | {"train.epochs": epochs}).train()
     assert len(passes) == 2  # warmup's
     answers = (run.out / "answers.jsonl").read_text()

@@ -43,7 +43,7 @@ def speculators_folder(folder, kind="dflash", **changes):
     return spec, weights
 
 
-@pytest.mark.parametrize("kind", ["dflash", "dflash2"])
+@pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark"])
 def test_speculators_format_comes_out_in_the_authors(tiny_run, tmp_path, kind, caplog):
     spec, weights = speculators_folder(tmp_path / "theirs", kind)
     run = tiny_run.but(STILL | {"drafter.init": str(tmp_path / "theirs")}).train()

@@ -56,7 +56,8 @@ class LiLiCorr(Kind):
     def sized(cls, asked: DrafterConfig, hidden_size: int, small: bool) -> Self:
         """The authors' sizes, with a narrower and shallower transformer for a small target."""
         width = asked.lilicorr_hidden_size or (64 if small else 1024)
-        layers, heads = (1, 2) if small else (2, 8)
+        # llama.cpp refuses a transformer that is deeper than the backbone.
+        layers, heads = (1, 2) if small else (min(2, asked.layers or 2), 8)
         return cls(width, width, layers, heads, 8, 2.0, 8.0, 1e-4, 2, math.gcd(16, hidden_size))
 
     @property

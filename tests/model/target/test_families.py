@@ -10,9 +10,10 @@ import torch
 import transformers
 
 from asyncdflash.config import TargetConfig, load_config
+from asyncdflash.model.drafter.loss import Head
 from asyncdflash.model.target import features
 from asyncdflash.model.target.families import FAMILIES, servers_for
-from asyncdflash.model.target.features import Target, decoder_layers
+from asyncdflash.model.target.features import LAST, Target, decoder_layers
 from asyncdflash.model.target.pretrained import load_model, load_tokenizer
 from asyncdflash.plan.planner import make_plan
 from tests import targets
@@ -58,6 +59,16 @@ def assert_right_together_and_in_pieces(folder, monkeypatch):
 @pytest.mark.parametrize("family", [*targets.FAMILIES, *NEWER])
 def test_features_are_those_that_servers_take(family, tmp_path, monkeypatch):
     assert_right_together_and_in_pieces(save_tiny_target(tmp_path, family), monkeypatch)
+
+
+@pytest.mark.parametrize("family", [*targets.FAMILIES, *NEWER])
+def test_the_last_hidden_state_gives_the_targets_own_logits(family, tmp_path):
+    model = load(save_tiny_target(tmp_path, family))
+    expected = [model(torch.tensor(tokens)[None].long()).logits[0] for tokens in ROWS]
+    target = Target(model, [0, LAST])
+    head = Head(target.head, target.spec.logit_multiplier, target.spec.logit_cap)
+    found = [head.logits(one.chunk(2, 1)[1]) for one in target.features(ROWS, int)]
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("family", NEWER)
