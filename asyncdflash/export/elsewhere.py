@@ -15,12 +15,14 @@ from asyncdflash.export.gguf_target import TargetFile
 from asyncdflash.export.vocabulary import commonest_tokens
 from asyncdflash.model.drafter.folder import Saved, load_drafter
 from asyncdflash.model.target.families import LLAMA_CPP
+from asyncdflash.model.target.served import Served
 from asyncdflash.run.folder import RunFolder
+from asyncdflash.run.serving import serving_commands
 
 
 @dataclass(frozen=True)
 class Sent:
-    """Where a drafter went. `step` and `findings` are known only if it came from a run."""
+    """Where a drafter went. Its `step` is known only if it came from a run."""
 
     drafter: str
     step: int | None
@@ -48,11 +50,12 @@ def to_gguf(
         target = TargetFile(target_gguf)
         target.check_fits(drafter)
         gguf_file.write_gguf(drafter, target, out, quantize, tokens)
-    command = (
-        f"llama-server --model {quote(str(target_gguf))} --model-draft {quote(str(out))} "
-        f"--spec-type draft-dflash --spec-draft-n-max {drafter.spec.block_size - 1}"
-    )
-    return Sent(str(out), step, findings, {LLAMA_CPP: command})
+    if "base" in drafter.target_keys:
+        findings.append("The target is an adapter: unless its file is merged, add --lora FILE.")
+    usual = serving_commands(Served("TARGET"), "DRAFTER", drafter.spec, drafter.temperature)
+    files = f"--model {quote(str(target_gguf))} --model-draft {quote(str(out))}"
+    options = usual[LLAMA_CPP].partition("--model-draft drafter.gguf")[2]
+    return Sent(str(out), step, findings, {LLAMA_CPP: f"llama-server {files}{options}"})
 
 
 def to_hub(source: Path, name: str, step: int | None = None, public: bool = False) -> Sent:

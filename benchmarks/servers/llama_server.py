@@ -10,6 +10,8 @@ from pathlib import Path
 import httpx2
 
 INSTALLED = Path(__file__).parents[2] / ".tools/llama-server"  # by install.sh
+# By default keys and values are rounded to float16, which can flip a near tie.
+EXACT = ["--flash-attn", "off", "-ctk", "f32", "-ctv", "f32", "-ctkd", "f32", "-ctvd", "f32"]
 
 
 @contextmanager

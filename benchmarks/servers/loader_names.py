@@ -46,7 +46,7 @@ FOR_OTHERS = {
     *("asyncdflash", "dtype", "model_type", "tie_word_embeddings", "use_sliding_window"),
     *("rope_theta", "rope_parameters", "input_embedding_scale"),
 }
-NOT_FOR_VLLM = {"num_target_layers"}
+NOT_FOR_VLLM = {"num_target_layers", "projector_type"}
 SGLANG_FILES = (
     *("models/dflash", "models/dspark", "models/lilicorr", "speculative/dflash_utils"),
     *("speculative/lilicorr_utils", "speculative/dspark_components/dspark_config"),

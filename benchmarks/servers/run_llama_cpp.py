@@ -7,10 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from llama_server import complete, counters, llama_server
-
-# By default keys and values are rounded to float16, which can flip a near tie.
-EXACT = ["--flash-attn", "off", "-ctk", "f32", "-ctv", "f32", "-ctkd", "f32", "-ctvd", "f32"]
+from llama_server import EXACT, complete, counters, llama_server
 
 
 def main(work: Path, installed: Path, python: str) -> None:

@@ -1,4 +1,4 @@
-"""`export --out FILE.gguf`. `test_llama_cpp.py` has the tests against llama.cpp itself."""
+"""`export --out FILE.gguf`. `test_servers.py` has the tests against llama.cpp itself."""
 
 import shutil
 
