@@ -89,7 +89,7 @@ def matrices_and_rest(
     """The tensors that may be rounded or quantised, and those that llama.cpp needs in float32."""
     head = {name: weight for name, weight in weights.items() if name.startswith("lilicorr.")}
     rest = _lilicorr(config, head) if head else {}
-    matrices = {}
+    matrices: dict[str, Tensor] = {}
     for name, weight in weights.items():
         if name not in head:
             (matrices if weight.ndim == 2 else rest)[_renamed(name)] = weight
