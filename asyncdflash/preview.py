@@ -1,6 +1,7 @@
 """This module serves the `plan` command: it says what a run would do, and loads no weights."""
 
 from collections import ChainMap
+from dataclasses import asdict
 from typing import Any
 
 from asyncdflash.compile.compiler import remote_of
@@ -8,19 +9,24 @@ from asyncdflash.config import Config
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.store.tokenise import open_data
 from asyncdflash.model.target.pretrained import load_tokenizer
+from asyncdflash.plan.cards import Rental
+from asyncdflash.plan.estimate import estimate
+from asyncdflash.plan.fitting import plan_or_cure
 from asyncdflash.plan.memory import OUTSIDE_TORCH
-from asyncdflash.plan.planner import Plan, plan_machine
+from asyncdflash.plan.planner import Plan
+from asyncdflash.plan.workload import Workload, expected_workload
 from asyncdflash.runtime.cluster import processes_started_here
 from asyncdflash.training.dataset import split
 from asyncdflash_cache import Cache, key_of
 
 
-def preview(config: Config) -> dict[str, Any]:
-    """Return the plan as `plan --json` prints it, with the workers and devices of all processes."""
-    plan = plan_machine(config)
+def preview(config: Config, rental: Rental | None = None) -> dict[str, Any]:
+    """Return the plan as `plan --json` prints it, for this machine or for one of a `rental`."""
+    plan = plan_or_cure(config, rental)
     config, placement, placements = plan.config, plan.placement, plan.machine_placements
+    work = workload(plan)
     return {
-        "processes": processes_started_here() or plan.processes,
+        "processes": (not rental and processes_started_here()) or plan.processes,
         "why_processes": plan.why,
         "workers": {
             "targets": [place for one in placements for place in one.targets],
@@ -33,8 +39,9 @@ def preview(config: Config) -> dict[str, Any]:
         "checkpoint_activations": placement.checkpointing,
         "compile_target": config.compile.target,
         "shapes": {"tokens": placement.shapes.tokens, "slots": placement.shapes.slots},
-        "steps": _steps(plan),
-        **_cache(plan),
+        "steps": work.steps.total if work and not work.answers else config.train.steps,
+        **_cache(plan, rental),
+        "estimate": asdict(estimate(plan, work, rental)),
     }
 
 
@@ -54,23 +61,27 @@ def _memory(plan: Plan) -> dict[str, dict[str, Any]]:
     return devices
 
 
-def _steps(plan: Plan) -> int | None:
-    """Count the run's steps. None if that needs data that was not given, or unwritten answers."""
+def workload(plan: Plan) -> Workload | None:
+    """Read the run's data, and foresee any answers that it lacks. None if it was given no data."""
     config, data = plan.config, plan.config.data
-    if not data.paths or data.regenerate or data.invent:
-        return config.train.steps
-    vocab_size = plan.costs.target.vocab_size
-    template = ChatTemplate(load_tokenizer(config.target), data.thinking, vocab_size=vocab_size)
-    store = open_data(data, template, Cache(config.cache.folder).tokens)
-    if store.counts.prompts_only:
-        return config.train.steps
-    return split(data, plan.recipe, store).steps.total
+    if not (data.paths or data.invent):
+        return None
+    if not (data.regenerate or data.invent):
+        size = plan.costs.target.vocab_size
+        template = ChatTemplate(load_tokenizer(config.target), data.thinking, vocab_size=size)
+        store = open_data(data, template, Cache(config.cache.folder).tokens)
+        if not store.counts.prompts_only:
+            dataset = split(data, plan.recipe, store)
+            return Workload(dataset.store, dataset.trained, dataset.steps)
+    return expected_workload(plan)
 
 
-def _cache(plan: Plan) -> dict[str, Any]:
+def _cache(plan: Plan, rental: Rental | None) -> dict[str, Any]:
     cache = plan.config.cache
     if not plan.config.compile.enabled:
         return {"cache": "off", "key": None, "why": None}
+    if rental:
+        return {"cache": "miss", "key": None, "why": "only a machine with the GPUs can look it up"}
     if not plan.runnable:
         return {"cache": "miss", "key": None, "why": "this build of torch cannot use the GPUs"}
     fields = plan.key_fields()

@@ -6,10 +6,9 @@ Every figure follows from the config and the card's name, never from a timing, s
 
 from dataclasses import dataclass
 
-import torch
-
 from asyncdflash.plan.memory import Costs
 from asyncdflash.plan.placement import Placement
+from asyncdflash.plan.rates import gpu_rates
 from asyncdflash.plan.recipe import Recipe
 
 # The host's time under the GIL for one micro-batch, in milliseconds: roughly what
@@ -20,21 +19,7 @@ DRAFTER_LAYER_MS = 2.0
 FIXED_MS = 10.0
 
 # Threads queue for the GIL, and so leave GPUs idle, well before it is held all the time.
-_MOST_GIL_SHARE = 0.8
-_USUAL_SHARE_OF_RATE = 0.55
-# Rough rates of a large bf16 matmul in TFLOP/s. The first name that a card's name holds counts.
-_RATES = {
-    600: ("H100 PCIe",),
-    1800: ("B200", "B300"),
-    800: ("H100", "H200", "H800"),
-    400: ("RTX PRO 6000",),
-    280: ("A100", "A800", "L40S"),
-    180: ("4090", "5090"),
-    130: ("H20", "L40", "A40", "A6000"),
-    80: ("A10", "L4", "3090"),
-}
-_UNKNOWN_RATE = 280
-_FLOAT32_SLOWDOWN = 15
+MOST_GIL_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -49,15 +34,15 @@ class Pace:
     @property
     def tokens_per_second(self) -> float:
         """What the process can do, whether its GPUs or its interpreter set the limit."""
-        return 1000 * self.tokens / max(self.gpu_ms / self.gpus, self.host_ms / _MOST_GIL_SHARE)
+        return 1000 * self.tokens / max(self.gpu_ms / self.gpus, self.host_ms / MOST_GIL_SHARE)
 
     @property
     def starved(self) -> bool:
         """Whether its GPUs wait for the interpreter, and fewer to a process would wait less."""
-        return self.gpus > max(1, _MOST_GIL_SHARE * self.gpu_ms / self.host_ms)
+        return self.gpus > max(1, MOST_GIL_SHARE * self.gpu_ms / self.host_ms)
 
     def __str__(self) -> str:
-        fed = _MOST_GIL_SHARE * self.gpu_ms / self.host_ms
+        fed = MOST_GIL_SHARE * self.gpu_ms / self.host_ms
         return (
             f"a micro-batch should take {self.gpu_ms:,.0f} ms of a GPU and {self.host_ms:,.0f} ms "
             f"of the interpreter, so one process can keep {fed:.1f} GPUs busy"
@@ -68,12 +53,10 @@ def pace_of(
     recipe: Recipe, costs: Costs, placement: Placement, processes: int, gpu: str, compiled: bool
 ) -> Pace:
     """The pace of one of `processes` that each have this placement and a `compiled` target."""
-    spec, slots = recipe.drafter, recipe.slots_per_token
+    slots = recipe.slots_per_token
     share = recipe.step_tokens / (processes * len(placement.drafters))
     tokens = min(placement.budget.tokens, placement.shapes.slots / slots, share)
-    rates = (rate for rate, names in _RATES.items() if any(name in gpu for name in names))
-    flops_a_ms = 1e9 * next(rates, _UNKNOWN_RATE) * _USUAL_SHARE_OF_RATE
-    flops_a_ms /= _FLOAT32_SLOWDOWN if costs.dtype == torch.float32 else 1
+    flops_a_ms = gpu_rates(gpu, costs.dtype).flops / 1000
     per_token, per_slot = costs.drafter_flops()
     again = 4 / 3 if placement.checkpointing else 1  # a second forward pass
     target_ms = tokens * costs.target_flops() / flops_a_ms
@@ -82,6 +65,12 @@ def pace_of(
     if placement.targets == placement.drafters:
         roles = [(target_ms + drafter_ms, len(placement.drafters))]
     gpu_ms, gpus = max(roles, key=lambda role: role[0] / role[1])
+    return Pace(tokens, gpu_ms, gpus, host_ms(recipe, placement, compiled))
+
+
+def host_ms(recipe: Recipe, placement: Placement, compiled: bool) -> float:
+    """The interpreter's time for one micro-batch."""
+    spec, again = recipe.drafter, 4 / 3 if placement.checkpointing else 1
     layer_ms = COMPILED_TARGET_LAYER_MS if compiled else EAGER_TARGET_LAYER_MS
-    host_ms = (max(spec.target_layers) + 1) * layer_ms + spec.layers * DRAFTER_LAYER_MS * again
-    return Pace(tokens, gpu_ms, gpus, host_ms + FIXED_MS)
+    target_ms = (max(spec.target_layers) + 1) * layer_ms
+    return target_ms + spec.layers * DRAFTER_LAYER_MS * again + FIXED_MS

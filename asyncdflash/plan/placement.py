@@ -25,6 +25,17 @@ _GPU_MICRO_SIZES = [(8192, 16384), (4096, 16384), (2048, 8192), (1024, 4096)]
 _NEVER_FREE = 3 * 2**28  # the driver keeps some of even an idle card
 
 
+class DoesNotFit(InputError):
+    """The run needs more memory than its devices have, however it is placed."""
+
+    def __init__(self, shortfall: str, cure: str) -> None:
+        super().__init__(shortfall, cure)
+        self.shortfall, self.cure = shortfall, cure
+
+    def __str__(self) -> str:
+        return f"{self.shortfall}. {self.cure}"
+
+
 @dataclass(frozen=True)
 class Placement:
     """Where each worker of one process runs, and the micro-batches that they take."""
@@ -86,11 +97,12 @@ def place(
             "Lower drafter.layers, drafter.mlp_size, train.anchors or data.max_length; leave "
             "workers.*, train.micro_tokens and train.checkpoint_activations unset; or add GPUs"
         )
-    raise InputError(
+    raise DoesNotFit(
         f"this run does not fit: at best it needs {gb(need.total)} on {device} ({gpu.name}), "
         f"which has {gb(gpu.total - _NEVER_FREE)} to give. "
         f"Target {gb(max(need.target, need.loading))}, drafter "
-        f"{gb(need.drafter)}, activations {gb(need.activations)}. {cure}"
+        f"{gb(need.drafter)}, activations {gb(need.activations)}",
+        cure,
     )
 
 

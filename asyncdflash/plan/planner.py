@@ -22,7 +22,7 @@ from asyncdflash.model.target.spec import TargetSpec
 from asyncdflash.plan.feeding import Pace, pace_of
 from asyncdflash.plan.gpus import Gpu, visible_gpus
 from asyncdflash.plan.memory import Costs
-from asyncdflash.plan.placement import Placement, check_free, place
+from asyncdflash.plan.placement import DoesNotFit, Placement, check_free, place
 from asyncdflash.plan.recipe import Recipe, resolve
 from asyncdflash.runtime import devices
 from asyncdflash.runtime.cluster import claim_gpus, processes_started_here
@@ -101,13 +101,18 @@ def make_plan(config: Config) -> Plan:
     return _Planner(config).announced(1, "")
 
 
-def plan_machine(config: Config) -> Plan:
-    """The plan of each process that `train` starts here, and how many it starts."""
-    if under_torchrun(config):
+def plan_machine(config: Config, gpus: dict[str, Gpu] | None = None) -> Plan:
+    """The plan of each process that `train` starts here, or on a machine with these `gpus`."""
+    if gpus is None and under_torchrun(config):
         claim_gpus()
         return replace(make_plan(config), why="torchrun has started the processes")
-    planner, asked = _Planner(config), config.workers.processes
+    planner, asked = _Planner(config, gpus), config.workers.processes
     return planner.announced(*((asked, "workers.processes is set") if asked else planner.choose()))
+
+
+def trial_plan(config: Config, gpus: dict[str, Gpu] | None) -> Plan:
+    """A plan with the fewest processes that the config allows, made without a word in the log."""
+    return _Planner(config, gpus).plan(config.workers.processes or 1)
 
 
 def under_torchrun(config: Config) -> bool:
@@ -124,7 +129,7 @@ def under_torchrun(config: Config) -> bool:
 class _Planner:
     """Plans a run for any number of processes on this machine."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, gpus: dict[str, Gpu] | None = None) -> None:
         remote_of(config.cache)
         if config.cache.require and not config.compile.enabled:
             raise InputError("cache.require needs compile.enabled = true; drop one of the two")
@@ -132,19 +137,11 @@ class _Planner:
         self.model_config = load_model_config(config.target)
         self.config, self.recipe = resolve(config, self.model_config)
         self.target = TargetSpec.of(self.model_config)
-        if not (servers := servers_for(self.target.model_type)):
-            log.warning(
-                "no server is known to run a DFlash drafter for a %s target; check yours before a "
-                "long run",
-                self.target.model_type,
-            )
-        elif len(servers) < 3:
-            only = " and ".join(servers)
-            log.info(
-                "only %s can run a DFlash drafter for a %s target", only, self.target.model_type
-            )
         self.named = [*(config.workers.targets or []), *(config.workers.drafters or [])]
-        self.gpus = {} if self.named and "cuda" not in "".join(self.named) else visible_gpus()
+        on_cpu = self.named and "cuda" not in "".join(self.named)
+        if on_cpu and gpus:
+            raise InputError("workers.* name only the CPU; unset them, or drop --gpus")
+        self.gpus = {} if on_cpu else gpus or visible_gpus()
         devices.check_devices(self.named, len(self.gpus))
         self.dtype = dtype_for(config.target, torch.device("cuda" if self.gpus else "cpu"))
         capabilities = (gpu.capability for gpu in self.gpus.values())
@@ -163,7 +160,7 @@ class _Planner:
             return 1, "the GPUs differ, so they cannot be shared evenly"
 
         def pace(count: int) -> Pace:
-            placement = self._plan(count).placement
+            placement = self.plan(count).placement
             compiled = self._why_eager(placement) is None
             return pace_of(self.recipe, self.costs, placement, count, gpus[0].name, compiled)
 
@@ -180,9 +177,20 @@ class _Planner:
 
     def announced(self, processes: int, why: str) -> Plan:
         """The plan for this many processes, held against the free memory, and logged."""
-        plan = self._plan(processes)
+        if not (servers := servers_for(self.target.model_type)):
+            log.warning(
+                "no server is known to run a DFlash drafter for a %s target; check yours before a "
+                "long run",
+                self.target.model_type,
+            )
+        elif len(servers) < 3:
+            only = " and ".join(servers)
+            log.info(
+                "only %s can run a DFlash drafter for a %s target", only, self.target.model_type
+            )
+        plan = self.plan(processes)
         for rank in range(processes):
-            placement = (self._plan(processes, rank) if rank else plan).placement
+            placement = (self.plan(processes, rank) if rank else plan).placement
             check_free(_moved(placement, rank * len(self.gpus) // processes), self.costs, self.gpus)
         placement = plan.placement
         if placement.spans and not self.config.workers.targets:
@@ -198,17 +206,19 @@ class _Planner:
             )
         return replace(plan, why=why)
 
-    def _plan(self, processes: int, rank: int = 0) -> Plan:
+    def plan(self, processes: int, rank: int = 0) -> Plan:
+        """The plan of one of this many processes."""
         config, gpus = self.config, self._share(processes, rank)
         cores = max(1, torch.get_num_threads() // processes)
         try:
             placement = place(config, self.recipe, self.costs, gpus, cores)
-        except InputError as error:
+        except DoesNotFit as error:
             if processes == 1:
                 raise
-            raise InputError(
-                f"with workers.processes = {processes}, {error}. Fewer processes need less, since "
-                "the optimiser's state is divided only among the GPUs of one"
+            raise DoesNotFit(
+                f"with workers.processes = {processes}, {error.shortfall}",
+                f"{error.cure}. Fewer processes need less, since the optimiser's state is divided "
+                "only among the GPUs of one",
             ) from None
         config = config.with_defaults(
             workers={"targets": placement.targets, "drafters": placement.drafters},

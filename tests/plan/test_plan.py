@@ -59,10 +59,10 @@ def test_layouts(gpus, targets, cli, name, size, count):
     gpus([size] * count)
     done = cli("plan", "--target", targets / name, "--json")
     if (name, size, count) == ("27B", 24, 1):
-        assert (done.status, "quantised checkpoint" in done.err) == (2, True)
+        assert (done.status, "--gpus 1x" in done.err, "--set" in done.err) == (2, True, False)
         return
     if (name, size, count) in [("8B", 24, 1), ("27B", 80, 1)] or (name, size) == ("27B", 24):
-        assert (done.status, "Lower drafter.layers" in done.err) == (2, True)
+        assert (done.status, "--set drafter." in done.err) == (2, True), done.err
         return
     workers, devices = done.json["workers"], done.json["devices"]
     every = [f"cuda:{index}" for index in range(count)]

@@ -1,0 +1,229 @@
+"""A run's hours and disk, worked out from its arithmetic, its devices' rates and the host's limit.
+
+docs/scale.md gives the method, and benchmarks/estimate.py sets it beside a real run.
+"""
+
+import importlib.util
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+from asyncdflash.data.steps import Sample, seen_tokens, share_out
+from asyncdflash.generate.engines.vllm.engine import cards_per_copy
+from asyncdflash.model.target.source import locate
+from asyncdflash.model.target.spanning import devices_of
+from asyncdflash.plan.cards import Rental
+from asyncdflash.plan.feeding import MOST_GIL_SHARE, host_ms
+from asyncdflash.plan.planner import Plan
+from asyncdflash.plan.rates import Rates, cpu_rates, gpu_rates
+from asyncdflash.plan.workload import Answers, Workload
+
+_SAMPLED_STEPS = 32
+_UPDATE_BYTES = 48  # that an update reads and writes for each parameter
+_NETWORK = 400e9  # bytes a second between machines, with 400 Gb/s for each of eight GPUs
+_EAGER_LAYER_SECONDS = 0.001  # of the interpreter, for the 57 launches of a layer that decodes
+_VLLM_REQUESTS, _VLLM_MEMORY = 1024, 0.9
+_ANSWER_BYTES = 24  # for a token's text and id, in the file and in its journal
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What a run should cost. A time is None if it cannot be known, and `basis` then says why."""
+
+    generate_hours: float | None
+    train_hours: float | None
+    disk_gb: float
+    basis: str
+
+
+def estimate(
+    plan: Plan, work: Workload | None, rental: Rental | None = None, cpu: Rates | None = None
+) -> Estimate:
+    """Estimate a run on this machine or on a `rental`. `cpu` stands in for this CPU's rates."""
+    return _Estimator(plan, rental, cpu).estimate(work)
+
+
+class _Estimator:
+    """Holds the sizes and rates that the parts of an estimate share."""
+
+    def __init__(self, plan: Plan, rental: Rental | None, cpu: Rates | None) -> None:
+        self.plan, self.machines = plan, rental.machines if rental else 1
+        costs, spec, options = plan.costs, plan.drafter, plan.config.generate
+        self.rates = {
+            device: gpu_rates(gpu.name, plan.dtype) for device, gpu in plan.machine_gpus.items()
+        }
+        if "cpu" in plan.placement.devices:
+            self.rates["cpu"] = cpu or cpu_rates(plan.dtype)
+        self.on_gpus = "cpu" not in plan.placement.targets
+        installed = rental or options.python or importlib.util.find_spec("vllm")
+        self.by_vllm = options.engine == "vllm" or (
+            options.engine == "auto"
+            and bool(self.on_gpus and installed and not locate(plan.config.target).adapter)
+        )
+        self.parameters = sum(map(math.prod, spec.shapes().values()))
+        self.weights = costs.need("", [""], [""], plan.placement.shapes, False).loading
+        self.layer_flops = costs.target_flops() / (max(spec.target_layers) + 1)
+        self.head_flops = 2 * spec.vocab_size * spec.hidden_size
+        # The objective sets the target's layers that run, and a slot's matmuls by the head.
+        self.depth, self.head_matmuls = max(spec.target_layers) + 1, 2
+
+    def estimate(self, work: Workload | None) -> Estimate:
+        """Put the parts together, with a sentence on the basis of each."""
+        plan, basis = self.plan, ["This is an estimate, not a measurement."]
+        checkpoints = (plan.recipe.keep_checkpoints + 2) * 12 + 2  # with the best, and the drafter
+        disk = {
+            "the target": self.weights * 2 / plan.dtype.itemsize,
+            "checkpoints": checkpoints * self.parameters,
+        }
+        writing = training = None
+        if not work:
+            basis.append("The hours depend on the data: pass --data.")
+        else:
+            sources = dict.fromkeys(rates.source for rates in self.rates.values())
+            basis.append(f"It counts on {', and on '.join(sources)}.")
+            basis += ["It has not been checked on a GPU."] * bool(plan.gpus)
+            writing = self._writing_hours(work.answers, basis) if work.answers else 0.0
+            training, disk["kept features"] = self._training_hours(work, basis)
+            tokens = int(work.store.lengths.sum())
+            disk["data"] = tokens * (4 + _ANSWER_BYTES * bool(work.answers))
+            basis.append("Starting, compiling and saving checkpoints come on top.")
+        parts = (f"{size / 2**30:,.1f} GB for {use}" for use, size in disk.items() if size > 2**26)
+        basis.append(f"The disk holds {', '.join(parts) or 'little'}.")
+        writing, training = (hours and float(f"{hours:.3g}") for hours in (writing, training))
+        return Estimate(writing, training, round(sum(disk.values()) / 2**30, 2), " ".join(basis))
+
+    def _writing_hours(self, answers: Answers, basis: list[str]) -> float | None:
+        basis.append(
+            f"It takes {answers.count:,.0f} answers to have all the {answers.tokens:,} tokens of "
+            "generate.max_new_tokens, so shorter ones cost less."
+        )
+        if self.plan.config.generate.endpoint:
+            basis.append("A server writes them, at a speed that is not known here.")
+            return None
+        hours = self._decoding_seconds(answers, self.by_vllm) / 3600
+        if self.by_vllm:
+            slow = self._decoding_seconds(answers, False) / 3600
+            basis.append(f"vLLM writes them; transformers would take {slow:,.1f} hours.")
+        else:
+            basis.append("transformers writes them.")
+        return hours
+
+    def _decoding_seconds(self, answers: Answers, by_vllm: bool) -> float:
+        """Each step reads the weights and its answers' keys and values, and does its matmuls."""
+        plan, target = self.plan, self.plan.costs.target
+        gpus = list(plan.machine_gpus.values()) if self.on_gpus else []
+        rates = min(self.rates[device] for device in (plan.machine_gpus if gpus else ["cpu"]))
+        per_position = 2 * target.kv_heads * target.head_dim * plan.dtype.itemsize
+        per_position *= target.layer_types.count("full_attention")
+        batch, span = float(plan.config.generate.batch_size), 1
+        if gpus:
+            memory = min(gpu.total for gpu in gpus)
+            span = cards_per_copy(self.weights, memory, target.heads, len(gpus))
+            room = _VLLM_MEMORY * memory * span - self.weights
+            held = room / max(1, per_position * (answers.prompt + answers.tokens))
+            batch = min(_VLLM_REQUESTS if by_vllm else batch, held)
+        copies = max(1, len(gpus) // span) * self.machines
+        count = answers.count / copies
+        written, steps = count * answers.tokens, math.ceil(count / max(1, batch)) * answers.tokens
+        read = written + count * (answers.prompt - answers.shared)
+        flops = read * self.layer_flops * target.layers + written * self.head_flops
+        moved = steps * self.weights + written * per_position * (
+            answers.prompt + answers.tokens / 2
+        )
+        seconds = flops / rates.flops + moved / rates.memory
+        if by_vllm or not gpus:
+            return seconds / span
+        # One interpreter launches the kernels of all a machine's GPUs.
+        return max(seconds, steps * copies / self.machines * target.layers * _EAGER_LAYER_SECONDS)
+
+    def _training_hours(self, work: Workload, basis: list[str]) -> tuple[float, float]:
+        """The hours of all the steps, from a sample of them, and the bytes of kept features."""
+        plan, spec, steps = self.plan, self.plan.drafter, work.steps
+        sampled = [steps.samples(n) for n in range(1, min(steps.total, _SAMPLED_STEPS) + 1)]
+        tokens = int(work.store.lengths[: work.trained].sum())
+        in_all = steps.total * fmean(sum(len(one.tokens) for one in step) for step in sampled)
+        features = tokens * len(spec.target_layers) * spec.hidden_size * plan.dtype.itemsize
+        kept = min(1, plan.recipe.keep_features_gb * 2**30 / features)
+        if work.answers and not (self.by_vllm or plan.config.generate.endpoint):
+            computed = 1 - kept  # The others were kept as the answers were written.
+        else:
+            kept *= not steps.single_epoch
+            computed = 1 - kept + kept * min(1, tokens / in_all)
+        seen = float(spec.vocab_size)
+        if plan.recipe.vocabulary == "seen" and work.answers:
+            seen = min(seen, 10 * math.sqrt(tokens))  # Heaps' law, since filler has few words
+        elif plan.recipe.vocabulary == "seen":
+            seen = len(seen_tokens(work.store, work.trained, spec.vocab_size))
+        times = np.array([self._step_seconds(step, computed, seen) for step in sampled])
+        seconds = float(times.max(1).mean()) + self._update_seconds()
+        limit = "the interpreter" if times.sum(0).argmax() else "arithmetic"
+        basis.append(
+            f"Training is {steps.total:,} steps of {seconds:.2f} s, limited by {limit}"
+            + f", on {self.machines} machines with 400 Gb/s for each GPU" * (self.machines > 1)
+            + "."
+        )
+        return steps.total * seconds / 3600, kept * features
+
+    def _step_seconds(
+        self, step: list[Sample], computed: float, seen: float
+    ) -> tuple[float, float]:
+        """The time of the busiest device, and that of the busiest interpreter."""
+        plan, placement = self.plan, self.plan.placement
+        targets = [place for one in plan.machine_placements for place in one.targets]
+        drafters = [place for one in plan.machine_placements for place in one.drafters]
+        replicas = len(drafters) * self.machines
+        shares = share_out(step, replicas, placement.budget, plan.costs.anchor_cost)[
+            :: self.machines
+        ]
+        flops: dict[str, float] = defaultdict(float)
+        for place in targets:
+            flops[place] += (
+                computed * sum(map(self._target_flops, step)) / len(targets) / self.machines
+            )
+        for place, share in zip(drafters, shares, strict=True):
+            flops[place] += sum(self._drafter_flops(one, seen) for micro in share for one in micro)
+        busiest = max(
+            work / self.rates[devices_of(place)[0]].flops for place, work in flops.items()
+        )
+        passes = max(
+            sum(map(len, shares[rank :: plan.processes])) for rank in range(plan.processes)
+        )
+        each = host_ms(plan.recipe, placement, bool(plan.config.compile.target)) / 1000
+        return busiest, passes * each / MOST_GIL_SHARE if plan.gpus else 0.0
+
+    def _target_flops(self, sample: Sample) -> float:
+        target, length = self.plan.costs.target, len(sample.context)
+        attending = target.layer_types[: self.depth].count("full_attention")
+        attention = 2 * attending * target.heads * target.head_dim * length
+        return length * (self.depth * self.layer_flops + attention)
+
+    def _drafter_flops(self, sample: Sample, seen: float) -> float:
+        """The work of a conversation's forward and backward pass, with a softmax over `seen`."""
+        spec, (per_token, per_slot) = self.plan.drafter, self.plan.costs.drafter_flops()
+        keys = sum(min(sample.anchors.mean(), window or math.inf) for window in spec.windows)
+        per_slot += int(12 * spec.heads * spec.head_dim * keys) - 2 * self.head_flops
+        layers = len(sample.context) * per_token + len(sample.anchors) * spec.block_size * per_slot
+        head = self.head_matmuls * 2 * seen * spec.hidden_size * (spec.block_size - 1)
+        again = 4 / 3 if self.plan.placement.checkpointing else 1
+        return again * layers + len(sample.anchors) * head
+
+    def _update_seconds(self) -> float:
+        """The time to sum a step's gradients and apply them. A process's devices share the work."""
+        plan, spec = self.plan, self.plan.drafter
+        devices = {*plan.placement.drafters}
+        rates, flops = min(self.rates[device] for device in devices), 0
+        for name, shape in spec.shapes().items() if plan.recipe.optimizer == "muon" else ():
+            if len(shape) == 2 and name not in spec.kind.tables:
+                flops += 5 * min(shape) ** 2 * (4 * max(shape) + 2 * min(shape))
+        seconds = flops / rates.flops + _UPDATE_BYTES * self.parameters / rates.memory
+        seconds *= (plan.processes if "cpu" in devices else 1) / len(devices)
+        # A ring of n moves 2 (n - 1) / n times the float32 gradients.
+        for members, rate in (
+            (len(devices) * plan.processes, rates.link),
+            (self.machines, _NETWORK),
+        ):
+            seconds += 2 * (members - 1) / members * 4 * self.parameters / rate
+        return seconds
