@@ -1,5 +1,6 @@
 """The geometry of a line chart. The template draws it as SVG, and so does all the escaping."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
@@ -18,6 +19,7 @@ class Line:
     """One line of a chart, in the picture's coordinates."""
 
     name: str
+    colour: int  # its place among the chart's series, whether or not those before it have points
     path: str
     dots: list[tuple[float, float, str]]  # x, y, and what hovering says
 
@@ -29,6 +31,7 @@ class Chart:
     lines: list[Line]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+    along: str  # "step", or a unit of time
 
 
 @dataclass(slots=True)
@@ -90,6 +93,11 @@ class Series:
         """Return a point for the mean of each group of neighbouring steps."""
         return [(one.step, scale * one.total / one.weight) for one in self._buckets if one.weight]
 
+    def running_weights(self) -> list[Point]:
+        """Return a point for the sum of the weights up to the end of each group."""
+        sums = itertools.accumulate(one.weight for one in self._buckets)
+        return [(one.step, weight) for one, weight in zip(self._buckets, sums, strict=True)]
+
     def peaks(self) -> list[Point]:
         """Return a point for the largest value in each group of neighbouring steps."""
         return [(one.step, one.peak) for one in self._buckets]
@@ -97,18 +105,18 @@ class Series:
 
 def chart(
     series: Mapping[str, Sequence[Point]],
-    last_step: int,
+    end: float,
     *,
+    along: str = "step",
     floor: float = 0.0,
     ceiling: float | None = None,
     unit: str = "",
 ) -> Chart | None:
-    """Lay the named lines out over the steps, or return None if none has a point.
+    """Lay the named lines out from 0 to `end`, or return None if none has a point.
 
     A value above `ceiling` goes off the top of the picture.
     """
-    series = {name: points for name, points in series.items() if points}
-    if not series:
+    if not any(series.values()):
         return None
     if ceiling is None:
         ceiling = max(value for points in series.values() for _, value in points)
@@ -116,28 +124,35 @@ def chart(
     rows = max(1, math.ceil((ceiling - floor) / pitch - 1e-9))
 
     def x(step: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * step / max(1, last_step), 1)
+        return round(LEFT + (RIGHT - LEFT) * step / (end or 1), 1)
 
     def y(value: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * min((value - floor) / (rows * pitch), 100), 1)
 
+    def at(step: float) -> str:
+        return f"step {step:,.0f}" if along == "step" else f"{step:,.1f} {along}"
+
     lines = [
         Line(
             name,
+            colour,
             " ".join(f"{x(step)},{y(value)}" for step, value in points),
             [
-                (x(step), y(value), f"step {step:,.0f}: {value:,.2f}{unit}")
+                (x(step), y(value), f"{at(step)}: {value:,.2f}{unit}")
                 for step, value in (points if len(points) <= _MOST_DOTS else [])
             ],
         )
-        for name, points in series.items()
+        for colour, (name, points) in enumerate(series.items())
+        if points
     ]
-    steps = range(0, last_step + 1, max(1, int(_pitch(last_step))))
+    stride = max(1.0, _pitch(end)) if along == "step" else _pitch(end)
+    steps = (index * stride for index in range(int(end / stride) + 1))
     values = (floor + row * pitch for row in range(rows + 1))
     return Chart(
         lines,
         [(x(step), _short(step)) for step in steps],
         [(y(value), _short(value) + unit) for value in values],
+        along,
     )
 
 

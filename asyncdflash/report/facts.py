@@ -13,6 +13,7 @@ from asyncdflash.base.errors import InputError, first_line
 from asyncdflash.base.stored import Damaged, read_stored
 from asyncdflash.model.target.served import Served
 from asyncdflash.report.course import Course
+from asyncdflash.run.bench import Bench, load_bench
 from asyncdflash.run.folder import RunFolder
 from asyncdflash.run.history import read_entries
 from asyncdflash_cache.locks import is_held
@@ -62,6 +63,8 @@ class Facts:
     ending: Ending
     course: Course
     sample: SampleAnswer | None
+    bench: Bench | None
+    identity: dict[str, Any]  # what a resume must agree on, with the checksums of the inputs
 
 
 def read_facts(run: RunFolder) -> Facts:
@@ -73,7 +76,8 @@ def read_facts(run: RunFolder) -> Facts:
         raise InputError(
             f"the run in {run.path} stopped while it prepared its data; resume it first"
         )
-    served = Served.recorded(run.record())
+    record = run.record()
+    served = Served.recorded(record)
     with reading(run.config):
         text = run.config.read_text()
         config = tomllib.loads(text)
@@ -91,6 +95,8 @@ def read_facts(run: RunFolder) -> Facts:
         ending or Ending(status="running" if is_held(lock) else "killed"),
         course,
         _stored(run.sample, SampleAnswer),
+        load_bench(run.path),
+        record["identity"],
     )
 
 

@@ -12,7 +12,7 @@ import jinja2
 
 from asyncdflash.base import ownership
 from asyncdflash.base.errors import RunError, printable
-from asyncdflash.base.files import write_atomically
+from asyncdflash.base.files import expanded, write_atomically
 from asyncdflash.base.stored import with_fields_of
 from asyncdflash.model.drafter.kinds import KINDS
 from asyncdflash.report import charts
@@ -39,23 +39,41 @@ class Reported:
     cache: str | None
 
 
-def write_report(folder: Path) -> Reported:
-    """Write a run's `report.html`, unless somebody else's file has that name."""
+def write_report(folder: Path, out: Path | None = None) -> Reported:
+    """Write a run's page to `out` or its `report.html`, unless somebody else's file is there."""
     run = RunFolder(folder)
-    path = run.path / "report.html"
-    ownership.require_ours({path: ownership.is_report}, "move it, and write the report again")
+    path = free_path(out or run.path / "report.html")
     facts = read_facts(run)
     with reading(f"{run.metrics} or {run.config}", "is not as training left it"):
-        reported, values = _headline(facts, path), _values(facts)
-    page = _template().render(values, head=reported)
-    try:
-        write_atomically(path, page.encode())
-    except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror}") from None
+        reported, values = headline(facts, path), _values(facts)
+    write_page(path, "page.html", values | {"head": reported})
     return reported
 
 
-def _headline(facts: Facts, path: Path) -> Reported:
+def free_path(path: Path) -> Path:
+    """Expand a page's path, and refuse it if what is there is not a report."""
+    path = expanded(path)
+    ownership.require_ours({path: ownership.is_report}, "move it, or pass another --out")
+    return path
+
+
+def write_page(path: Path, template: str, values: dict[str, Any]) -> None:
+    """Fill a template in, and write it to `path`."""
+    page = _template(template).render(values, now=time.time())
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, page.encode())
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror}") from None
+
+
+def loss_ceiling(loss: list[charts.Point]) -> float:
+    """The highest loss that its chart should show."""
+    return max((value for _, value in loss[int(len(loss) * _OPENING) :]), default=0.0)
+
+
+def headline(facts: Facts, path: Path) -> Reported:
+    """A run's main figures, for the page at `path`."""
     course = facts.course
     return Reported(
         report=str(path),
@@ -89,16 +107,14 @@ def _values(facts: Facts) -> dict[str, Any]:
         "seconds": course.throughput.weight,
         "exported": run.drafter.is_dir(),
         "serve": serving_commands(facts.served, str(run.drafter.absolute()), drafter["block_size"]),
-        "now": time.time(),
     }
 
 
 def _charts(course: Course) -> dict[str, charts.Chart | None]:
-    chart = partial(charts.chart, last_step=course.last_step)
+    chart = partial(charts.chart, end=course.last_step)
     loss, devices = course.loss.means(), course.devices.items()
-    ceiling = max((value for _, value in loss[int(len(loss) * _OPENING) :]), default=None)
     return {
-        "loss": chart({"loss": loss}, ceiling=ceiling),
+        "loss": chart({"loss": loss}, ceiling=loss_ceiling(loss)),
         "acceptance": chart({"acceptance length": course.acceptance.means()}, floor=1.0),
         "throughput": chart({"tokens a second": course.throughput.means()}),
         "memory": chart({name: one.memory_gb.peaks() for name, one in devices}),
@@ -106,7 +122,7 @@ def _charts(course: Course) -> dict[str, charts.Chart | None]:
     }
 
 
-def _template() -> jinja2.Template:
+def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -117,7 +133,8 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {"number": _number, "moment": _moment, "duration": _duration}
-    return environment.get_template("page.html", globals={"frame": charts})
+    environment.globals["frame"] = charts
+    return environment.get_template(name)
 
 
 def _number(value: float | None, style: str = ",.0f", unit: str = "") -> str:

@@ -1,16 +1,39 @@
 """The `report` command."""
 
-from asyncdflash_cli.options import Json, Run, print_result
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from asyncdflash.base.errors import InputError
+from asyncdflash_cli.options import Json, print_result
 
 
-def command(run: Run, as_json: Json = False) -> None:
-    """Write RUN/report.html, one page about a live or ended run.
+def command(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="The runs' folders.")],
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", metavar="FILE", help="The page. For one run: RUN/report.html."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write one page about a live or ended run, or about several side by side.
 
     \b
-    Example:
+    Examples:
       asyncdflash report runs/mine
+      asyncdflash report runs/mine runs/other --out compared.html
     """
-    from asyncdflash.report import write_report
+    if len(runs) > 1 and not out:
+        raise InputError("a page about several runs needs a name: pass --out FILE.html")
 
-    done = write_report(run)
-    print_result(done, f"{done.report} ({done.status}, {done.steps:,} steps)", as_json)
+    from asyncdflash.report import write_comparison, write_report
+
+    if len(runs) > 1 and out:
+        compared = write_comparison(runs, out)
+        differing = ", ".join(compared.settings) or "nothing"
+        text = f"{compared.report} ({len(runs)} runs, which differ in {differing})"
+        print_result(compared, text, as_json)
+    else:
+        done = write_report(runs[0], out)
+        print_result(done, f"{done.report} ({done.status}, {done.steps:,} steps)", as_json)

@@ -1,9 +1,12 @@
 import shutil
+from contextlib import contextmanager
 
 import orjson
 import pytest
 
+from asyncdflash.run.bench import Bench, Load, save_bench
 from asyncdflash.run.folder import RunFolder
+from tests.release.surface import FIXTURES
 from tests.runs import Run, contents, write_rows
 
 HOSTILE = (
@@ -58,15 +61,22 @@ def eventful(run):
     change(run.out / "run.json", target=HOSTILE)
     with (run.out / "config.toml").open("a") as config:
         config.write(f"# {HOSTILE}\n")
+    first = {"concurrency": 1, "acceptance_length": 2.2, "tokens_per_second": 66.0}
+    first |= {"tokens_per_second_range": [65.0, 67.0], "baseline_tokens_per_second": 50.0}
+    first |= {"speedup": 1.32, "speedup_range": [1.3, 1.35]}
+    loads = [Load(**first), Load(**first | {"concurrency": 8, "speedup": 0.9})]
+    about = {"server": "vLLM", "date": "2026-01-02", "prompts": 16, "temperature": 0.0}
+    save_bench(run.out, Bench(**first, **about, loads=loads, findings=[HOSTILE], stops_paying_at=8))
     return run
 
 
-def test_the_page_in_a_browser(eventful, page):
+@contextmanager
+def browsing(path):
+    """A tab with the page. It must run nothing, fetch nothing, and suit both themes and a phone."""
     playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("needs chromium")
-    assert page()[0]["acceptance_length"] == 2.25, "it is that of the step that is served"
-    address, requests, complaints = (eventful.out / "report.html").as_uri(), [], []
+    address, requests, complaints = path.as_uri(), [], []
     with playwright.sync_playwright() as driver:
         arguments = ["--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND"]
         tab = driver.chromium.launch(executable_path=chromium, args=arguments).new_page()
@@ -75,10 +85,31 @@ def test_the_page_in_a_browser(eventful, page):
         tab.on("pageerror", lambda error: complaints.append(str(error)))
         tab.goto(address)
 
+        assert tab.locator("script, img").count() == 0
+        yield tab
+
+        def background(scheme):
+            tab.emulate_media(color_scheme=scheme)
+            return tab.evaluate("getComputedStyle(document.body).backgroundColor")
+
+        assert background("dark") != background("light")
+        tab.set_viewport_size({"width": 380, "height": 700})
+        assert tab.evaluate("document.documentElement.scrollWidth") <= 380
+    assert (len(requests), complaints) == (1, []), requests
+
+
+def cells(tab, selector):
+    rows = tab.locator(f"{selector} tr").all()
+    return [row.locator("td, th").all_text_contents() for row in rows]
+
+
+def test_the_page_in_a_browser(eventful, page):
+    assert page()[0]["acceptance_length"] == 2.25, "it is that of the step that is served"
+    with browsing(eventful.out / "report.html") as tab:
+
         def texts(selector):
             return tab.locator(selector).all_text_contents()
 
-        assert tab.locator("script, img").count() == 0
         assert tab.title().startswith(eventful.out.name)
         for selector in ("header b", "#error", "#advice", ".prompt", ".answer mark"):
             assert texts(selector) == [HOSTILE], selector
@@ -98,15 +129,98 @@ def test_the_page_in_a_browser(eventful, page):
         loss = tab.locator("polyline").first
         assert len(loss.get_attribute("points").split()) == 8
         assert loss.bounding_box()["width"] > 200
+        assert cells(tab, "#bench")[1] == ["1", "2.20", "66.0", "50.0", "1.32", "1.30 to 1.35"]
+        assert "not pay at a concurrency of 8" in texts("#bench p")[0]
+        assert texts("#bench .notice") == [HOSTILE]
 
-        def background(scheme):
-            tab.emulate_media(color_scheme=scheme)
-            return tab.evaluate("getComputedStyle(document.body).backgroundColor")
 
-        assert background("dark") != background("light")
-        tab.set_viewport_size({"width": 380, "height": 700})
-        assert tab.evaluate("document.documentElement.scrollWidth") <= 380
-    assert (len(requests), complaints) == (1, []), requests
+@pytest.fixture
+def slower(unbroken, tmp_path):
+    """Half as many steps, each taking a minute, with a day's pause. Nothing was held out."""
+    folder = shutil.copytree(unbroken.out, tmp_path / "slower")
+    steps = [line for line in unbroken.lines if "loss" in line][:4]
+    steps = [line | {"seconds": 60, "time": 86400 * (line["step"] > 2)} for line in steps]
+    write_rows(folder / "metrics.jsonl", steps)
+    config = (folder / "config.toml").read_text().replace("lr = 0.01", "lr = 0.5")
+    config = config.replace("[train]", f"[train]\nfeatures_dir = '''{HOSTILE}'''")
+    (folder / "config.toml").write_text(config.replace('loss = "dpace"', 'loss = "decay"'))
+    return folder
+
+
+def test_runs_side_by_side_in_a_browser(cli, eventful, slower, tmp_path):
+    lines = [line | {"seconds": 15} if "loss" in line else line for line in eventful.lines]
+    write_rows(eventful.out / "metrics.jsonl", lines)
+    out = tmp_path / "pages/compared.html"
+    done = cli("report", slower, eventful.out, "--out", out, "--json").json
+    assert [(run["steps"], run["seconds"]) for run in done["runs"]] == [(4, 240), (9, 120)]
+    assert done["settings"] == {
+        "train.features_dir": [HOSTILE, None],
+        "train.loss": ["decay", "dpace"],
+        "train.lr": [0.5, 0.01],
+    }
+    with browsing(out) as tab:
+        assert cells(tab, "#settings") == [
+            ["Setting", "slower", eventful.out.name],
+            ["train.features_dir", HOSTILE, "unset"],
+            ["train.loss", "decay", "dpace"],
+            ["train.lr", "0.5", "0.01"],
+        ]
+        assert [row[:4] for row in cells(tab, "#runs")[1:]] == [
+            ["slower", "finished", "\N{EN DASH}", "\N{EN DASH}"],
+            [eventful.out.name, "finished", "2.25", "1.32 in vLLM, 1 at once"],
+        ]
+        (notice,) = tab.locator(".unlike").all_text_contents()
+        assert "losses" in notice and notice.endswith("train.loss.")
+
+        def of_lines(label, script):
+            return tab.locator(f"svg[aria-label='{label}'] polyline").evaluate_all(script)
+
+        ends = "lines => lines.map(line => ([...line.points].at(-1).x - 44) / 400)"
+        assert of_lines("Loss, by step", ends) == pytest.approx([4 / 9, 8 / 9], abs=0.01)
+        assert of_lines("Loss, by time", ends) == pytest.approx([1, 0.5], abs=0.01)
+        assert of_lines("Acceptance length, by time", ends) == pytest.approx([0.5], abs=0.01)
+        colours = "lines => lines.map(line => getComputedStyle(line).stroke)"
+        first, second = of_lines("Loss, by step", colours)
+        assert first != second and of_lines("Acceptance length, by step", colours) == [second]
+
+
+def test_a_released_run_beside_a_new_one_of_the_same_name_that_has_no_step(cli, run, tmp_path):
+    old = shutil.copytree(FIXTURES / "finished", tmp_path / "old/run")
+    new = shutil.copytree(run.out, tmp_path / "new/run")
+    (new / "metrics.jsonl").unlink()
+    out = tmp_path / "compared.html"
+    settings = cli("report", old, new, "--out", out, "--json").json["settings"]
+    assert settings["drafter.kind"] == ["dflash", "dflash2"]
+    assert all(settings["the data's checksum"])
+    html = out.read_text()
+    assert all(text in html for text in (">old/run<", ">new/run<", "acceptance lengths may not"))
+
+
+def test_out_replaces_only_a_report(cli, run, slower, tmp_path):
+    out, theirs = tmp_path / "page.html", tmp_path / "theirs.html"
+    theirs.write_text("<title>mine</title>")
+    for runs in ([run.out], [run.out, slower], [run.out]):
+        assert cli("report", *runs, "--out", out, "--json").json["report"] == str(out)
+        assert ("side by side" in out.read_text()) == (len(runs) > 1)
+        for taken in (theirs, tmp_path):
+            assert cli("report", *runs, "--out", taken).status == 2
+    assert theirs.read_text() == "<title>mine</title>" and not (run.out / "report.html").exists()
+    for words, message in (
+        ([run.out, slower], "pass --out"),
+        ([slower, slower / "../slower", "--out", out], "is given twice"),
+        ([slower, tmp_path, "--out", out], "is not a run's folder"),
+    ):
+        done = cli("report", *words)
+        assert (done.status, message in done.err) == (2, True), done.err
+
+
+def test_a_bench_with_no_baseline_claims_no_gain(run, page):
+    assert 'id="bench"' not in page()[1]
+    load = {"concurrency": 1, "acceptance_length": None, "tokens_per_second": 9.0}
+    load |= {"tokens_per_second_range": [9.0, 9.0]}
+    about = {"server": "SGLang", "date": "2026-01-02", "prompts": 4, "temperature": 0.0}
+    save_bench(run.out, Bench(**load, **about, loads=[Load(**load)]))
+    assert "no speed-up was measured" in page()[1]
 
 
 def test_the_figures_are_the_runs_own_and_nothing_else_changes(run, page):
