@@ -74,7 +74,7 @@ def _named(folders: Sequence[Path]) -> dict[str, Facts]:
 
 def _settings(facts: Facts) -> dict[str, Any]:
     """A run's config by key, with the checksums of its inputs. An empty value counts as unset."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in facts.config.items():
         keys = (
             {f"{name}.{k}": v for k, v in value.items()} if type(value) is dict else {name: value}
@@ -112,5 +112,5 @@ def _charts(courses: dict[str, Course]) -> dict[str, list[charts.Chart | None]]:
     acceptance = {name: course.acceptance.means() for name, course in courses.items()}
     return {
         "Acceptance length": both(acceptance, floor=1.0),
-        "Loss": both(loss, ceiling=max(map(loss_ceiling, loss.values()))),
+        "Loss": both(loss, ceiling=loss_ceiling(loss.values(), last_step)),
     }

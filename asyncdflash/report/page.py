@@ -1,6 +1,7 @@
 """Fills the report's template in, and writes the page."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -67,9 +68,11 @@ def write_page(path: Path, template: str, values: dict[str, Any]) -> None:
         raise RunError(f"cannot write {path}: {error.strerror}") from None
 
 
-def loss_ceiling(loss: list[charts.Point]) -> float:
-    """The highest loss that its chart should show."""
-    return max((value for _, value in loss[int(len(loss) * _OPENING) :]), default=0.0)
+def loss_ceiling(losses: Iterable[list[charts.Point]], last_step: int) -> float:
+    """The highest loss that a chart should show. Every line's end is shown, however early."""
+    opening = _OPENING * last_step
+    shown = (value for one in losses for step, value in one if step >= min(opening, one[-1][0]))
+    return max(shown, default=0.0)
 
 
 def headline(facts: Facts, path: Path) -> Reported:
@@ -114,7 +117,7 @@ def _charts(course: Course) -> dict[str, charts.Chart | None]:
     chart = partial(charts.chart, end=course.last_step)
     loss, devices = course.loss.means(), course.devices.items()
     return {
-        "loss": chart({"loss": loss}, ceiling=loss_ceiling(loss)),
+        "loss": chart({"loss": loss}, ceiling=loss_ceiling([loss], course.last_step)),
         "acceptance": chart({"acceptance length": course.acceptance.means()}, floor=1.0),
         "throughput": chart({"tokens a second": course.throughput.means()}),
         "memory": chart({name: one.memory_gb.peaks() for name, one in devices}),

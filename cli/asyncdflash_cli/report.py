@@ -31,8 +31,7 @@ def command(
 
     if len(runs) > 1 and out:
         compared = write_comparison(runs, out)
-        differing = ", ".join(compared.settings) or "nothing"
-        text = f"{compared.report} ({len(runs)} runs, which differ in {differing})"
+        text = f"{compared.report} ({len(runs)} runs; differing settings: {len(compared.settings)})"
         print_result(compared, text, as_json)
     else:
         done = write_report(runs[0], out)
