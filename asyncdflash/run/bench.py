@@ -1,0 +1,90 @@
+"""What `bench` measured in a server, and the copy of it that a run keeps as `bench.json`.
+
+It holds figures and findings, and none of the user's prompts, paths or addresses.
+"""
+
+import logging
+import zlib
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from asyncdflash.base import ownership
+from asyncdflash.base.errors import InputError
+from asyncdflash.base.stored import Damaged, read_stored, with_fields_of, write_stored
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+NAME = "bench.json"
+_MARK_BYTES = (
+    2**22
+)  # Every step changes the weights, so their start tells drafters apart.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    """The figures at one concurrency. A range is the lowest and the highest of the turns."""
+
+    concurrency: int
+    acceptance_length: float | None  # None if the server did not draft, or its counts are not ours
+    tokens_per_second: float
+    tokens_per_second_range: list[float]
+    baseline_tokens_per_second: float | None = None  # These three are None with no baseline.
+    speedup: float | None = None
+    speedup_range: list[float] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bench(Load):
+    """The result of `bench`. The fields of `Load` are those at the first concurrency."""
+
+    server: str  # "vLLM", "SGLang" or "llama.cpp", as in `serving_commands`
+    date: str
+    prompts: int
+    temperature: float
+    loads: list[Load]  # one for each concurrency
+    findings: list[str] = field(default_factory=list)  # each is a fault and its cure
+    drafted_tokens: int | None = None  # the most that the server drafted in a round
+    acceptance_by_slot: list[float] = field(default_factory=list)  # from slot 1, as in `eval`
+    round_cost: float | None = None  # what drafting and verifying once costs, in plain steps
+    best_drafted_tokens: int | None = None  # None with no baseline
+    best_speedup_estimate: float | None = None  # with that number; worked out, and not measured
+    stops_paying_at: int | None = None  # the lowest concurrency with a speed-up of 1 or less
+
+
+def require_free(run: Path) -> None:
+    """Refuse a run's folder whose `bench.json` is somebody else's."""
+    ownership.require_ours({run / NAME: _is_ours}, "move it, since `bench` keeps its result there")
+
+
+def save_bench(run: Path, result: Bench) -> None:
+    """Keep a result in a run's folder, as that of the drafter which is there now."""
+    require_free(run)
+    write_stored(run / NAME, FORMAT, {"drafter_mark": _mark(run), **asdict(result)})
+
+
+def load_bench(run: Path) -> Bench | None:
+    """The result in a run's folder, or None if there is none for the drafter that is there now."""
+    path = run / NAME
+    if not path.exists():
+        return None
+    try:
+        values = read_stored(path, FORMAT, "drafter_mark", "loads")
+        loads = [with_fields_of(Load, load) for load in values["loads"]]
+        result = with_fields_of(Bench, values | {"loads": loads})
+        return result if values["drafter_mark"] == _mark(run) else None
+    except (OSError, InputError, TypeError, AttributeError) as error:
+        why = error if isinstance(error, OSError | InputError) else Damaged(path, error)
+        log.warning("%s; run `asyncdflash bench` again", why)
+        return None
+
+
+def _is_ours(path: Path) -> bool:
+    return (
+        path.read_bytes().startswith(b'{\n  "format": ') and b'"drafter_mark"' in path.read_bytes()
+    )
+
+
+def _mark(run: Path) -> str:
+    with (run / "drafter/model.safetensors").open("rb") as weights:
+        return f"{zlib.crc32(weights.read(_MARK_BYTES)):08x}"
