@@ -16,9 +16,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 NAME = "bench.json"
-_MARK_BYTES = (
-    2**22
-)  # Every step changes the weights, so their start tells drafters apart.
+_MARK_BYTES = 2**22  # Every step changes the weights, so their start tells drafters apart.
 
 
 @dataclass(frozen=True, kw_only=True)
