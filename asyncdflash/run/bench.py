@@ -45,8 +45,9 @@ class Bench(Load):
     drafted_tokens: int | None = None  # the most that the server drafted in a round
     acceptance_by_slot: list[float] = field(default_factory=list)  # from slot 1, as in `eval`
     round_cost: float | None = None  # what drafting and verifying once costs, in plain steps
-    best_drafted_tokens: int | None = None  # None with no baseline
+    best_drafted_tokens: int | None = None  # None if it could not be worked out
     best_speedup_estimate: float | None = None  # with that number; worked out, and not measured
+    other_traffic: bool | None = None  # whether any disturbed a turn; None if that is not known
     stops_paying_at: int | None = None  # the lowest concurrency with a speed-up of 1 or less
 
 

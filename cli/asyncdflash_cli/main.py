@@ -9,6 +9,7 @@ from asyncdflash.base import process
 from asyncdflash.base.errors import Error, printable
 from asyncdflash_cache.errors import CacheError
 from asyncdflash_cli import (
+    bench,
     cache,
     data,
     doctor,
@@ -31,6 +32,7 @@ Examples:
   asyncdflash data chats.jsonl --target Qwen/Qwen3-8B
   asyncdflash generate --target Qwen/Qwen3-8B --data chats.jsonl --out a.jsonl
   asyncdflash eval runs/mine/drafter --data held_out.jsonl
+  asyncdflash bench --endpoint http://localhost:8000/v1 --data held_out.jsonl
   asyncdflash export runs/mine --out drafters/mine
   asyncdflash merge adapters/mine --out models/mine
   asyncdflash report runs/mine
@@ -53,6 +55,7 @@ app.command("plan")(plan.command)
 app.command("data")(data.command)
 app.command("generate")(generate.command)
 app.command("eval")(eval.command)
+app.command("bench")(bench.command)
 app.command("export")(export.command)
 app.command("merge")(merge.command)
 app.command("report")(report.command)

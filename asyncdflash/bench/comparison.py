@@ -1,0 +1,198 @@
+"""Holds a server against the drafter's training, and names what differs, with its cure.
+
+A finding may be stored and shown to others, so it quotes no prompt, path or address.
+"""
+
+import logging
+import re
+from collections.abc import Sequence
+from itertools import takewhile
+from operator import eq
+from typing import TYPE_CHECKING
+
+from asyncdflash.base.errors import InputError
+from asyncdflash.bench.counters import Reply, Tally
+from asyncdflash.bench.server import Ask, Server
+from asyncdflash.config import GenerateConfig
+from asyncdflash.data.chat.dialect import Dialect
+from asyncdflash.data.chat.template import ChatTemplate
+from asyncdflash.model.target.families import LLAMA_CPP
+from asyncdflash.run.figures import NEW_TOKENS
+
+if TYPE_CHECKING:
+    from asyncdflash.bench.trained import Trained
+
+log = logging.getLogger(__name__)
+
+SAME_MODEL = 0.9  # the least share of greedy tokens on which two copies of a model agree
+_HELD_OUT = 8  # prompts
+_PROBES, _PROBE_TOKENS = 4, 48
+_MUCH_LESS = 2 / 3  # of the drafted tokens that are accepted in a round
+_NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+
+
+def agreement(answers: Sequence[tuple[list[int], list[int]]]) -> float:
+    """The share of greedy tokens on which two models agree, up to where each pair parts."""
+    alike = [_alike(*pair) for pair in answers]
+    parted = sum(same < min(map(len, pair)) for same, pair in zip(alike, answers, strict=True))
+    return 1 - parted / (sum(alike) + parted) if parted else 1.0
+
+
+def _alike(one: Sequence[object], other: Sequence[object]) -> int:
+    return len([*takewhile(bool, map(eq, one, other))])
+
+
+async def differences(
+    server: Server, trained: "Trained", asks: Sequence[Ask], tally: Tally, options: GenerateConfig
+) -> list[str]:
+    """A finding for each way in which serving `asks`, which gave `tally`, is unlike training."""
+    plain = {"max_tokens": min(NEW_TOKENS, options.max_new_tokens), **_penalties(_NO_PENALTIES)}
+    held_out = [
+        Ask("a held-out prompt of the run", {"prompt": prompt, "temperature": 0, **plain})
+        for prompt in trained.held_out[:_HELD_OUT]
+    ]
+    control = await server.take_turn(held_out, 1)
+    unrepeatable, sampling = await _sampling(server, trained, asks[:_PROBES], options.temperature)
+    if not unrepeatable and (other := _other_model(server, trained, control.replies)):
+        return other + sampling  # Another model explains any other difference.
+    findings = await _template(server, trained, asks) + sampling
+    if options.temperature and held_out:
+        warm = [ask.but(temperature=options.temperature) for ask in held_out]
+        control = await server.take_turn(warm, 1)
+    if findings or not (tally.length and control.tally and (here := control.tally.length)):
+        return findings
+    drafted = len(control.tally.by_slot)
+    recorded = 1 + sum(trained.by_slot[:drafted])
+    if options.temperature == trained.temperatures[0] and here - 1 < _MUCH_LESS * (recorded - 1):
+        findings.append(
+            f"The server accepts less than training measured: {here:.2f} against {recorded:.2f} "
+            "on the run's held-out prompts. Check that it has loaded this drafter and not an "
+            "older one, and export the drafter again."
+        )
+    if len(asks) >= _PROBES and tally.length - 1 < _MUCH_LESS * (here - 1):
+        findings.append(
+            f"The traffic is unlike the training data: the acceptance length is {tally.length:.2f} "
+            f"on these prompts, and {here:.2f} on the run's held-out ones in the same server. "
+            "Train further on prompts like these, with drafter.init naming this drafter."
+        )
+    return findings
+
+
+def _other_model(server: Server, trained: "Trained", replies: Sequence[Reply | None]) -> list[str]:
+    pairs = [(a, r.ids) for a, r in zip(trained.answers, replies, strict=False) if r and r.ids]
+    served = str(server.card.get("root") or server.model)
+    size = (server.card.get("meta") or {}).get("n_vocab", trained.vocab_size)
+    if pairs:
+        if (share := agreement(pairs)) >= SAME_MODEL:
+            return []
+        sign = f"it agrees with the target's greedy answers on only {share:.0%} of the tokens"
+    elif size != trained.vocab_size:
+        sign = f"it has {size:,} tokens, and the target has {trained.vocab_size:,}"
+    elif _on_hub(served) and _on_hub(trained.target) and _name(trained.target) not in _name(served):
+        sign = "its name is not the target's"
+    else:
+        return []
+    return [
+        f"The server serves another model, or a coarse quantisation: {sign}. Serve the target that "
+        "the model card names, or train a drafter for this model."
+    ]
+
+
+def _on_hub(model: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+(?<!\.gguf)", model))
+
+
+def _name(model: str) -> str:
+    return model.rpartition("/")[2].casefold()
+
+
+async def _template(server: Server, trained: "Trained", asks: Sequence[Ask]) -> list[str]:
+    """Compare the prompts that the server builds with those that training would have built."""
+    turn = await server.take_turn([ask.but(max_tokens=1) for ask in asks], 1)
+    pairs = [(ask, r) for ask, r in zip(asks, turn.replies, strict=True) if r and r.prompt]
+    unlike = min(([p for p in pairs if _differs(t, *p)] for t in trained.templates), key=len)
+    if not unlike:
+        return []
+    template, count = trained.templates[0], f"{len(unlike):,} of {len(pairs):,} prompts differ"
+    log.info("%s: %s", unlike[0][0].source, _differs(template, *unlike[0]))
+    if Dialect(template.tokenizer, None).has_thinking_switch:
+        for mode in (True, False):
+            other = ChatTemplate(template.tokenizer, mode)
+            if not any(_differs(other, *pair) for pair in unlike):
+                flag = f"--reasoning {'off' if mode else 'on'}"
+                if server.name != LLAMA_CPP:
+                    switch = f'{{"enable_thinking": {"false" if mode else "true"}}}'
+                    flag = f"--default-chat-template-kwargs '{switch}'"
+                return [
+                    f"The server's thinking switch is {'on' if mode else 'off'}, unlike "
+                    f"training's: {count}. Start it with {flag}, or train with "
+                    f"data.thinking = {str(mode).lower()}."
+                ]
+    flag = "--chat-template-file" if server.name == LLAMA_CPP else "--chat-template"
+    return [
+        f"The server's chat template gives other prompts than were trained on: {count}. Start it "
+        f"with {flag} and the target's own template, or train with the server's."
+    ]
+
+
+def _differs(template: ChatTemplate, ask: Ask, reply: Reply) -> str | None:
+    """Say where the server's prompt parts from this template's, if it does."""
+    parts = map(ask.fields.get, ("messages", "tools", "chat_template_kwargs"))
+    try:
+        tokens = template.prompt(*parts)  # type: ignore[arg-type]
+    except InputError:
+        return None  # Training would have left the row out.
+    ours, theirs = (
+        one if isinstance(one, str) else template.tokenizer.decode(one)
+        for one in (tokens, reply.prompt)
+    )
+    # llama.cpp gives text, and tokenizers differ in the spaces that they decode.
+    if len(tokens) == reply.prompt_tokens and ours.replace(" ", "") == theirs.replace(" ", ""):
+        return None
+    at = max(_alike(ours, theirs) - 20, 0)
+    return (
+        f"the server's prompt has {theirs[at : at + 80]!r}, and training's {ours[at : at + 80]!r}"
+    )
+
+
+async def _sampling(
+    server: Server, trained: "Trained", asks: Sequence[Ask], temperature: float
+) -> tuple[bool, list[str]]:
+    """Whether greedy answers are random, and the findings. No server tells all of its defaults."""
+    findings = []
+    if trained.temperatures and temperature not in trained.temperatures:
+        findings.append(
+            f"The sampling differs: the temperature is {temperature:g}, and the drafter was "
+            f"trained for {trained.temperatures[0]:g}. Serve at that, or train for this one."
+        )
+    random = penalised = 0
+    for ask in asks:
+        left = ask.but(temperature=0, max_tokens=_PROBE_TOKENS)
+        pair = [left, left.but(**_penalties(trained.penalties))]
+        # A cached prompt is rounded differently, so only a second and third answer are compared.
+        for tries in (pair, [*pair, left]):
+            answers = [reply and reply.ids for reply in (await server.take_turn(tries, 1)).replies]
+            if answers[0] == answers[1]:
+                break
+        else:
+            random += answers[0] != answers[2]
+            penalised += answers[0] == answers[2]
+    if random > len(asks) / 2:
+        return True, [
+            *findings,
+            "The sampling differs: at temperature 0, the server answers one prompt in several "
+            "ways. Remove whatever overrides the requests' settings.",
+        ]
+    if penalised >= min(2, len(asks)):
+        settings = ", ".join(f"{key} = {value:g}" for key, value in trained.penalties.items())
+        findings.append(
+            f"The sampling differs: the server's default penalties change greedy answers. The "
+            f"drafter was trained with {settings}. Make those the server's defaults, or train with "
+            "its penalties in generate.*."
+        )
+    return False, findings
+
+
+def _penalties(values: dict[str, float]) -> dict[str, float]:
+    """The same with llama.cpp's name for the first. Each server ignores the other name."""
+    return values and values | {"repeat_penalty": values["repetition_penalty"]}
