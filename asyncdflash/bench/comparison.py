@@ -51,23 +51,23 @@ async def differences(
         Ask("a held-out prompt of the run", {"prompt": prompt, "temperature": 0, **plain})
         for prompt in trained.held_out[:_HELD_OUT]
     ]
-    control = await server.take_turn(held_out, 1)
+    control = await server.take_turn(held_out if trained.answers else [], 1)
     unrepeatable, sampling = await _sampling(server, trained, asks[:_PROBES], options.temperature)
     if not unrepeatable and (other := _other_model(server, trained, control.replies)):
         return other + sampling  # Another model explains any other difference.
     findings = await _template(server, trained, asks) + sampling
-    if options.temperature and held_out:
+    if options.temperature or not trained.answers:
         warm = [ask.but(temperature=options.temperature) for ask in held_out]
         control = await server.take_turn(warm, 1)
     if findings or not (tally.length and control.tally and (here := control.tally.length)):
         return findings
     drafted = len(control.tally.by_slot)
     recorded = 1 + sum(trained.by_slot[:drafted])
-    if options.temperature == trained.temperatures[0] and here - 1 < _MUCH_LESS * (recorded - 1):
+    if [options.temperature] == trained.temperatures[:1] and here - 1 < _MUCH_LESS * (recorded - 1):
         findings.append(
             f"The server accepts less than training measured: {here:.2f} against {recorded:.2f} "
-            "on the run's held-out prompts. Check that it has loaded this drafter and not an "
-            "older one, and export the drafter again."
+            "on the run's held-out prompts. Start it with the model card's command, and check "
+            "that it loads this drafter and not an older one."
         )
     if len(asks) >= _PROBES and tally.length - 1 < _MUCH_LESS * (here - 1):
         findings.append(
@@ -163,7 +163,8 @@ async def _sampling(
     if trained.temperatures and temperature not in trained.temperatures:
         findings.append(
             f"The sampling differs: the temperature is {temperature:g}, and the drafter was "
-            f"trained for {trained.temperatures[0]:g}. Serve at that, or train for this one."
+            f"trained for {trained.temperatures[0]:g}. Pass that as --temperature and serve at "
+            "it, or train with serve.temperature at this one."
         )
     random = penalised = 0
     for ask in asks:
@@ -183,7 +184,7 @@ async def _sampling(
             "The sampling differs: at temperature 0, the server answers one prompt in several "
             "ways. Remove whatever overrides the requests' settings.",
         ]
-    if penalised >= min(2, len(asks)):
+    if trained.penalties and penalised >= min(2, len(asks)):
         settings = ", ".join(f"{key} = {value:g}" for key, value in trained.penalties.items())
         findings.append(
             f"The sampling differs: the server's default penalties change greedy answers. The "

@@ -6,6 +6,7 @@ tokens, so the time that they add is the price of a round's tokens.
 
 import logging
 from collections.abc import Sequence
+from statistics import median
 from typing import NamedTuple
 
 from asyncdflash.base.progress import phase
@@ -44,29 +45,33 @@ async def best_drafted(server: Server, timing: Timing, most: int | None) -> Best
     if any(turn.disturbed or not all(turn.replies) for turn in turns):
         log.warning("the cost of verifying is unknown, as the server was busy or refused")
         return None
-    once, twice = (min(turn.seconds for turn in turns[start::2]) for start in (0, 1))
-    drafted = len(tally.by_slot)
-    price = min(max(twice / once - 1, 0), 1) / (drafted + 1)
+    drafted, highest = len(tally.by_slot), 1.0
     if speedup := timing.decoding_speedup:  # With no drafted token, a round is still a plain step.
-        price = min(price, max(1 - speedup / tally.length, 0) / drafted)
+        highest = max(1 - speedup / tally.length, 0) / drafted
+    growths = (
+        two.seconds / one.seconds - 1 for one, two in zip(turns[::2], turns[1::2], strict=True)
+    )
+    prices = [min(min(max(growth, 0), 1) / (drafted + 1), highest) for growth in growths]
     shares = [count / tally.rounds for count in tally.by_slot]
-    return choose(shares, price, most or drafted, timing.decoding_share)
+    return choose(shares, prices, most or drafted, timing.decoding_share)
 
 
-def choose(shares: Sequence[float], price: float, most: int, decoding_share: float) -> Best:
-    """The fastest number, if each token adds `price` times the time of a present round.
+def choose(shares: Sequence[float], prices: Sequence[float], most: int, decoding: float) -> Best:
+    """The fastest number. The present one stays unless another is better at each of the `prices`.
 
-    `shares` is the acceptance by slot. Later slots are taken to fall off as the last one did.
+    A price is what a token adds to a round, as a share of its present time. `decoding` is the share
+    of a request's time that goes to rounds. `shares` is the acceptance by slot, and later slots are
+    taken to fall off as the last one did.
     """
     drafted, reached = len(shares), [1, *shares]
     while len(reached) <= most:
         reached.append(reached[-1] and reached[-1] ** 2 / reached[-2])
 
-    def gain(count: int) -> float:
+    def gain(count: int, price: float = median(prices)) -> float:
         time = (1 + price * (count - drafted)) * (1 + sum(shares)) / sum(reached[: count + 1])
-        return 1 / (1 - decoding_share + decoding_share * time)
+        return 1 / (1 - decoding + decoding * time)
 
     best = max(range(1, most + 1), key=gain)
-    if drafted <= most and gain(best) < _WORTH_A_RESTART:
+    if drafted <= most and min(gain(best, price) for price in prices) < _WORTH_A_RESTART:
         return Best(drafted, 1.0)
     return Best(best, gain(best))

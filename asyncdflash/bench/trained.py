@@ -7,6 +7,7 @@ from typing import Any
 
 import orjson
 
+from asyncdflash.base.errors import InputError
 from asyncdflash.base.stored import read_stored
 from asyncdflash.config import Config, TargetConfig, load_config
 from asyncdflash.data.chat.dialect import Dialect
@@ -48,7 +49,9 @@ def read_training(drafter: str, asked: TargetConfig) -> Trained:
     config = load_config(run.config) if in_run else Config()
     ours = orjson.loads((folder / "config.json").read_bytes()).get("asyncdflash", {})
     keys: dict[str, Any] = {key: ours.get(key) for key in ("revision", "base", "base_revision")}
-    keys = {} if asked.model else keys | {"model": model or ""}
+    if not (asked.model or model):
+        raise InputError(f"{drafter} does not record its target; pass --set target.model=MODEL")
+    keys = {} if asked.model else keys | {"model": model}
     # A run's folder may be somebody else's, so only the command can trust a target's code.
     target = asked.model_copy(update=keys | asked.model_dump(exclude_defaults=True))
     tokenizer = load_tokenizer(target)
@@ -56,25 +59,30 @@ def read_training(drafter: str, asked: TargetConfig) -> Trained:
     modes = [config.data.thinking] if in_run or not switches else [None, True, False]
     templates = [ChatTemplate(tokenizer, mode) for mode in modes]
     trained = Trained(
-        target.model, bool(ours.get("base")), spec.vocab_size, spec.block_size - 1, templates
+        target.model, bool(ours.get("base")), spec.vocab_size, spec.drafted, templates
     )
+    if ours:
+        trained.temperatures = [ours.get("temperature", 0.0)]
     if in_run:
-        trained.run, trained.temperatures = run.path, [0.0, config.generate.temperature]
+        trained.run = run.path
+        trained.temperatures.append(config.generate.temperature)
         sampling = with_defaults(config.generate, generation_config(target) or {})
         trained.penalties = sampling.model_dump(include={*PENALTIES_OFF})
         if (learned := load_prompts(run.prompts)) is not None:
             trained.prompts = {*learned.tolist()}
     if in_run and config.data.holdout != 0 and run.holdout.exists():
         kept = read_stored(run.holdout, holdout.FORMAT, "prompts", "answers")
-        trained.held_out, trained.answers = kept["prompts"], kept["answers"]
+        trained.held_out = kept["prompts"]
+        trained.answers = [] if kept.get("temperature") else kept["answers"]
         summary = run.finished()
         for entry in read_entries(run.metrics):
             if summary and entry.get("event") == "holdout" and step_of(entry) == summary.best_step:
                 trained.by_slot = entry.get("by_slot") or []
-    else:
+    if not trained.answers:
         log.warning(
-            "%s has no run's held-out prompts beside it, so `bench` cannot tell whether the "
-            "target's weights or the traffic differ from training's",
+            "%s has no greedy answers to held-out prompts beside it, so `bench` cannot tell "
+            "whether the server has the target's weights%s",
             drafter,
+            "" if trained.held_out else ", nor whether the traffic is like the training data",
         )
     return trained

@@ -51,6 +51,24 @@ class Bench(Load):
     stops_paying_at: int | None = None  # the lowest concurrency with a speed-up of 1 or less
 
 
+def gain_in_words(result: Bench | None) -> str:
+    """The sentence that goes with the serving commands. It promises only what was measured."""
+    if not (result and result.speedup and result.acceptance_length) or result.other_traffic:
+        return (
+            "No speed-up has been measured, and a drafter can slow a server down, most of all on a "
+            "CPU. `asyncdflash bench` measures yours, and finds the best number of drafted tokens."
+        )
+    drafted, best = result.drafted_tokens, result.best_drafted_tokens
+    text = (
+        f"`asyncdflash bench` measured {result.server} at {result.speedup:.2f} times its baseline"
+    )
+    text += f" at concurrency {result.concurrency}" + f", drafting {drafted}" * bool(drafted)
+    text += "." if result.speedup > 1 else ", so the drafter slowed it down."
+    if best and best != drafted:
+        text += f" Its command now drafts {best}, which should be faster but is not measured."
+    return text
+
+
 def require_free(run: Path) -> None:
     """Refuse a run's folder whose `bench.json` is somebody else's."""
     ownership.require_ours({run / NAME: _is_ours}, "move it, since `bench` keeps its result there")

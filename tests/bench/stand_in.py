@@ -1,7 +1,7 @@
 """Servers on loopback that speak as vLLM, SGLang and llama.cpp do, and keep a made-up time.
 
 `test_real_servers.py` checks the fields and counters here against the real vLLM's and llama.cpp's.
-SGLang's are from its source.
+SGLang's, and vLLM's counts in a reply, are from their source.
 """
 
 import random

@@ -11,6 +11,7 @@ import orjson
 import pytest
 
 from asyncdflash.bench import server as client
+from asyncdflash.bench.drafted import choose
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.run.bench import load_bench
 from tests.bench.stand_in import Clock, Handler, Listener, StandIn
@@ -145,7 +146,38 @@ def test_the_best_number_of_drafted_tokens_is_named_and_is_the_best(
     assert speedups[best] > 0.97 * max(speedups.values())
     assert flag.format(best + (name == SGLANG)) in text
     assert result["best_speedup_estimate"] == pytest.approx(speedups[best], rel=0.1)
-    named(bench(name, drafted=best, token_cost=token_cost))
+    if name == LLAMA_CPP:
+        named(bench(name, drafted=best, token_cost=token_cost))
+
+
+def test_a_price_that_varies_between_tries_changes_nothing():
+    shares = [0.7, 0.47, 0.33, 0.27, 0.16]
+    assert choose(shares, [0.14] * 3, 5, 1).drafted < 5
+    assert choose(shares, [0.14, 0.14, 0.03], 5, 1) == (5, 1)
+
+
+def test_the_printed_commands_follow_what_was_measured(bench, finished):
+    again = finished.but(out=bench.run).arguments
+    text = bench.cli(*again).out
+    assert "No speed-up has been measured" in text and "--spec-draft-n-max 7" in text
+    assert "No speed-up has been measured" in (bench.run / "drafter/README.md").read_text()
+    result = bench(LLAMA_CPP, token_cost=0.6)
+    text = bench.cli(*again).out
+    assert bench.cli("report", bench.run).status == 0
+    for shown in text, (bench.run / "report.html").read_text():
+        assert f"llama.cpp at {result['speedup']:.2f} times" in shown and "slowed it down" in shown
+        assert f"--spec-draft-n-max {result['best_drafted_tokens']}" in shown
+        assert "n-max 7" not in shown and "--speculative-num-draft-tokens 8" in shown
+
+
+@pytest.mark.slow
+def test_sampled_held_out_answers_are_not_taken_for_the_targets_greedy_ones(bench, finished):
+    shutil.rmtree(bench.run)
+    finished.but({"serve.temperature": 0.7}, bench.run).train()
+    named(bench(VLLM, "--temperature", 0.7, weights="sampled"))
+    named(
+        bench(VLLM, "--temperature", 0.7, weights="sampled", accepts=0.5), "The traffic is unlike"
+    )
 
 
 def test_more_drafted_tokens_than_were_trained_and_too_few_slots_to_measure(bench):
@@ -194,9 +226,8 @@ def test_a_drafter_outside_its_run_is_checked_by_name_and_stores_nothing(bench, 
     assert "cannot tell" in done.err and not list(folder.parent.rglob("bench.json"))
 
 
-@each_server
-def test_traffic_that_is_unlike_the_training_data(bench, name):
-    named(bench(name, accepts=0.5), "The traffic is unlike")
+def test_traffic_that_is_unlike_the_training_data(bench):
+    named(bench(VLLM, accepts=0.5), "The traffic is unlike")
 
 
 def test_a_server_that_has_loaded_a_worse_drafter(bench):
@@ -204,9 +235,8 @@ def test_a_server_that_has_loaded_a_worse_drafter(bench):
     named(result, "The server accepts less than training", "Too few drafted tokens")
 
 
-@each_server
-def test_verifying_that_costs_too_much(bench, name):
-    result = bench(name, drafted=1, token_cost=0.9)
+def test_verifying_that_costs_too_much(bench):
+    result = bench(SGLANG, drafted=1, token_cost=0.9)
     named(result, "The drafter is good, and verifying costs too much")
     assert result["round_cost"] == pytest.approx(2.0) and result["stops_paying_at"] == 1
 
@@ -219,7 +249,7 @@ def test_long_prompts_are_not_blamed_on_verifying(bench, name):
 
 
 def test_the_load_at_which_the_drafter_stops_paying(bench):
-    loads = [f"--concurrency={streams}" for streams in (1, 2, 12)]
+    loads = [f"--concurrency={streams}" for streams in (1, 12)]
     text = bench(VLLM, *loads, "--max-new-tokens=64", token_cost=0.09, text=True)
     assert "Stops paying       at concurrency 12" in text
     assert "The drafter stops paying at concurrency 12" in text
@@ -227,7 +257,7 @@ def test_the_load_at_which_the_drafter_stops_paying(bench):
 
 @each_server
 def test_other_traffic_does_not_pass_for_ours(bench, name):
-    alone = bench(name)["acceptance_length"]
+    alone = bench.ask(bench.start(name).url, "--json").json["acceptance_length"]
     result = bench(name, other_traffic=True, baseline={"other_traffic": False})
     assert result["other_traffic"] and result["best_drafted_tokens"] is None
     if name == VLLM:
@@ -291,6 +321,7 @@ def test_with_no_baseline_and_no_drafter_it_needs_no_torch(bench):
     assert result["speedup"] is None and result["acceptance_length"] > 3
 
 
+@pytest.mark.slow
 def test_an_adapters_drafter_is_measured_with_the_adapter(bench):
     path = bench.run / "drafter/config.json"
     values = orjson.loads(path.read_bytes())

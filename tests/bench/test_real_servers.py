@@ -16,13 +16,13 @@ from asyncdflash.generate.engines.vllm.process import environment
 from asyncdflash.model.target.families import LLAMA_CPP
 from asyncdflash.model.target.pretrained import weight_files
 from tests.bench.stand_in import Clock, StandIn
-from tests.generate.test_servers import LLAMA, SERVE, VLLM
+from tests.generate.test_servers import SERVE, VLLM
 from tests.generate.test_vllm import until
 from tests.runs import ROOT, Run
 from tests.runtime.test_cluster import free_port
 from tests.targets import SMOLLM2, tiny_tokenizer
 
-LLAMA_SERVER = ROOT / ".tools/llama-server/bin/llama-server"
+LLAMA = ROOT / ".tools/llama-server"
 NEW_TOKENS = 48
 pytestmark = [
     pytest.mark.slow,
@@ -78,7 +78,7 @@ def measured(cli, run, url, *words):
     """The result, and its findings less those that follow from this machine's speed."""
     words = "--data", run.prompts, "--drafter", run.out, f"--max-new-tokens={NEW_TOKENS}", *words
     result = cli("bench", "--endpoint", f"{url}/v1", *words, "--json").json
-    print(result, "eval:", run.length)
+    print(result["acceptance_length"], "beside eval's", run.length)
     timed = (
         "The server drafts another",
         "Too few drafted",
@@ -117,7 +117,6 @@ def check_stand_in(url, name, **flags):
     }
 
 
-@pytest.mark.skipif(not LLAMA_SERVER.exists(), reason="needs llama-server")
 def test_llama_cpp(cli, run, tmp_path):
     folder = weight_files(TargetConfig(model=SMOLLM2))[0].parent
     for name, words in {
@@ -125,9 +124,15 @@ def test_llama_cpp(cli, run, tmp_path):
         "drafter": [run.out / "drafter", "--target-model-dir", folder],
     }.items():
         words += ["--outfile", tmp_path / f"{name}.gguf", "--outtype", "f16"]
-        command = [VLLM, LLAMA / "llama.cpp/convert_hf_to_gguf.py", *words]
+        command = [VLLM, LLAMA / "source/convert_hf_to_gguf.py", *words]
         subprocess.run(command, env=environment(str(VLLM), []), check=True)
-    plain = LLAMA_SERVER, "--model", tmp_path / "target.gguf", "--metrics", "--offline"
+    plain = (
+        LLAMA / "bin/llama-server",
+        "--model",
+        tmp_path / "target.gguf",
+        "--metrics",
+        "--offline",
+    )
     plain += "--threads", "1", "--ctx-size", "2048"
     drafting = *plain, "--model-draft", tmp_path / "drafter.gguf", "--spec-type", "draft-dflash"
     drafting += "--spec-draft-n-max", "3"
@@ -144,17 +149,14 @@ def test_llama_cpp(cli, run, tmp_path):
     assert "not drafting" in idle and "chat template" in template and "penalties" in sampling
 
 
-@pytest.mark.parametrize("own_counts", [False, True])
-def test_vllm(cli, run, own_counts):
+def test_vllm(cli, run):
     speculation = {"method": "dflash", "model": f"{run.out}/drafter", "num_speculative_tokens": 3}
     command = VLLM, "-c", SERVE, "serve", SMOLLM2, "--dtype", "float32", "--enforce-eager"
     command += "--max-model-len", "512", "--max-num-seqs", "4", "--max-num-batched-tokens", "512"
     command += "--speculative-config", orjson.dumps(speculation).decode()
-    command += ("--per-request-spec-decode-metrics", "summary") * own_counts
-    with serving(*command, *["--disable-log-stats"] * own_counts) as url:
+    with serving(*command) as url:
         result, findings = measured(cli, run, url)
         assert result["acceptance_length"] == pytest.approx(run.length, rel=0.06)
         assert (findings, result["drafted_tokens"]) == ([], 3)
-        assert result["other_traffic"] is (None if own_counts else False)
-        if not own_counts:
-            check_stand_in(url, "vLLM")
+        assert result["other_traffic"] is False
+        check_stand_in(url, "vLLM")
