@@ -15,7 +15,7 @@ from asyncdflash.base.progress import phase
 from asyncdflash.config import Config
 from asyncdflash.data.chat.fit import require_fit
 from asyncdflash.data.chat.template import Spanned
-from asyncdflash.data.read.conversation import Conversation, Message
+from asyncdflash.data.read.conversation import Conversation
 from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.store.prompts import KEY, prompt_key, text_key
@@ -160,23 +160,11 @@ def _prompt(conversation: Conversation, prompter: Prompter, last_turn: bool) -> 
             tokens = pieces.values[: starts[-1] + 1]
         fits = len(tokens) <= prompter.longest
         return _Prompt(source, tokens if fits else [], key, conversation.entry)
-    if not (messages := _opening(conversation, last_turn)):
+    if not (messages := conversation.opening(last_turn)):
         return None
     request = Request("", source, messages, conversation.tools, options=conversation.options)
     tokens = prompter.tokens(request) or []
     return _Prompt(source, tokens, prompt_key(conversation), conversation.entry)
-
-
-def _opening(conversation: Conversation, last_turn: bool) -> list[Message]:
-    """Return the turns before an answer. A greeting ahead of the user is no answer."""
-    roles = [message["role"] for message in conversation.messages]
-    if "user" not in roles:
-        return []
-    asked = roles.index("user")
-    if last_turn:
-        return conversation.messages[: max(i for i, r in enumerate(roles) if r != "assistant") + 1]
-    answered = "assistant" in roles[asked:]
-    return conversation.messages[: roles.index("assistant", asked) if answered else asked + 1]
 
 
 def _measure(

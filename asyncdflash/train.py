@@ -15,6 +15,7 @@ from asyncdflash.compile.compiler import Compiler
 from asyncdflash.config import Config, dump_config
 from asyncdflash.data.store.prompts import save_prompts
 from asyncdflash.export import Diverged, export
+from asyncdflash.run.bench import load_bench
 from asyncdflash.run.figures import Figures, against_lookup
 from asyncdflash.run.folder import RunFolder, Summary
 from asyncdflash.run.metrics import Metrics, open_metrics
@@ -63,7 +64,10 @@ def train(config: Config, out: Path) -> Trained | None:
     with _stoppable(signals), joined() as cluster, starting(config, out, cluster) as start:
         plan, run = start.plan, start.run
         drafter = str(run.drafter.absolute())
-        serve = serving_commands(start.served, drafter, plan.drafter, plan.recipe.temperature)
+        measured = load_bench(run.path) if start.finished else None
+        serve = serving_commands(
+            start.served, drafter, plan.drafter, plan.recipe.temperature, measured
+        )
         if start.finished:
             return Trained(start.finished, run.drafter, serve, True) if cluster.leads else None
         with _summarised(start) as summary:

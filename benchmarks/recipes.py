@@ -30,7 +30,6 @@ from asyncdflash.model.drafter.initial import (
     look_nearby,
 )
 from asyncdflash.model.drafter.layers import Kernels
-from asyncdflash.model.drafter.reach import needed_output
 from asyncdflash.model.target.features import LAST, Target
 from asyncdflash.model.target.pretrained import load_model, load_tokenizer
 from asyncdflash.plan.planner import make_plan
@@ -41,6 +40,7 @@ from asyncdflash.training.dataset import prepare_dataset
 from asyncdflash.training.holdout import acceptance_length, bars, if_above
 from asyncdflash.training.loop import read_step
 from asyncdflash.training.optimiser import Shard, learning_rate, share_tensors
+from asyncdflash.training.reach import needed_output
 from asyncdflash.training.replica import Replica
 from benchmarks.workloads import SMOLLM2
 

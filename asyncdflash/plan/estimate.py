@@ -65,10 +65,8 @@ class _Estimator:
         )
         self.parameters = sum(map(math.prod, spec.shapes().values()))
         self.weights = costs.need("", [""], [""], plan.placement.shapes, False).loading
-        self.layer_flops = costs.target_flops() / (max(spec.target_layers) + 1)
+        self.layer_flops = costs.target_flops() / plan.recipe.depth
         self.head_flops = 2 * spec.vocab_size * spec.hidden_size
-        # The objective sets the target's layers that run, and a slot's matmuls by the head.
-        self.depth, self.head_matmuls = max(spec.target_layers) + 1, 2
 
     def estimate(self, work: Workload | None) -> Estimate:
         """Put the parts together, with a sentence on the basis of each."""
@@ -145,7 +143,7 @@ class _Estimator:
         sampled = [steps.samples(n) for n in range(1, min(steps.total, _SAMPLED_STEPS) + 1)]
         tokens = int(work.store.lengths[: work.trained].sum())
         in_all = steps.total * fmean(sum(len(one.tokens) for one in step) for step in sampled)
-        features = tokens * len(spec.target_layers) * spec.hidden_size * plan.dtype.itemsize
+        features = tokens * len(plan.recipe.tapped) * spec.hidden_size * plan.dtype.itemsize
         kept = min(1, plan.recipe.keep_features_gb * 2**30 / features)
         if work.answers and not (self.by_vllm or plan.config.generate.endpoint):
             computed = 1 - kept  # The others were kept as the answers were written.
@@ -195,20 +193,19 @@ class _Estimator:
         return busiest, passes * each / MOST_GIL_SHARE if plan.gpus else 0.0
 
     def _target_flops(self, sample: Sample) -> float:
-        target, length = self.plan.costs.target, len(sample.context)
-        attending = target.layer_types[: self.depth].count("full_attention")
+        target, depth = self.plan.costs.target, self.plan.recipe.depth
+        length = len(sample.read(self.plan.recipe.ahead))
+        attending = target.layer_types[:depth].count("full_attention")
         attention = 2 * attending * target.heads * target.head_dim * length
-        return length * (self.depth * self.layer_flops + attention)
+        return length * (depth * self.layer_flops + attention)
 
     def _drafter_flops(self, sample: Sample, seen: float) -> float:
         """The work of a conversation's forward and backward pass, with a softmax over `seen`."""
-        spec, (per_token, per_slot) = self.plan.drafter, self.plan.costs.drafter_flops()
+        spec, (per_token, per_slot) = self.plan.drafter, self.plan.costs.drafter_flops(seen)
         keys = sum(min(sample.anchors.mean(), window or math.inf) for window in spec.windows)
-        per_slot += int(12 * spec.heads * spec.head_dim * keys) - 2 * self.head_flops
+        per_slot += int(12 * spec.heads * spec.head_dim * keys)
         layers = len(sample.context) * per_token + len(sample.anchors) * spec.block_size * per_slot
-        head = self.head_matmuls * 2 * seen * spec.hidden_size * (spec.block_size - 1)
-        again = 4 / 3 if self.plan.placement.checkpointing else 1
-        return again * layers + len(sample.anchors) * head
+        return layers * (4 / 3 if self.plan.placement.checkpointing else 1)
 
     def _update_seconds(self) -> float:
         """The time to sum a step's gradients and apply them. A process's devices share the work."""

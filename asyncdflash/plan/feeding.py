@@ -72,5 +72,5 @@ def host_ms(recipe: Recipe, placement: Placement, compiled: bool) -> float:
     """The interpreter's time for one micro-batch."""
     spec, again = recipe.drafter, 4 / 3 if placement.checkpointing else 1
     layer_ms = COMPILED_TARGET_LAYER_MS if compiled else EAGER_TARGET_LAYER_MS
-    target_ms = (max(spec.target_layers) + 1) * layer_ms
+    target_ms = recipe.depth * layer_ms
     return target_ms + spec.layers * DRAFTER_LAYER_MS * again + FIXED_MS

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -75,14 +75,18 @@ class Costs:
         per_token, per_slot = self.drafter_flops()
         return self.drafter.block_size * per_slot / per_token
 
-    def drafter_flops(self) -> tuple[int, int]:
-        """Matmul work, forward and backward, per context token and per slot; attention aside."""
+    def drafter_flops(self, tokens: float | None = None) -> tuple[int, int]:
+        """Matmul work, forward and backward, per context token and per slot; attention aside.
+
+        The softmax is over so many `tokens`, or else over the whole vocabulary.
+        """
         spec = self.drafter
         mix = math.prod(spec.shapes()["fc.weight"])
         keys = 2 * spec.layers * spec.hidden_size * spec.kv_heads * spec.head_dim
         layers = self._parameters - mix - sum(map(math.prod, spec.kind.shapes(spec).values()))
         # At most, a soft label takes the head once more, and again if a kind reads `surprise`.
         heads = 2 + self._recipe.objective.soft * (1 + spec.kind.reads_surprise)
+        spec = replace(spec, vocab_size=int(tokens or spec.vocab_size))
         head = 2 * heads * spec.vocab_size * spec.hidden_size
         return 4 * mix + 6 * keys, 6 * (layers + spec.kind.slot_costs(spec)[0]) + head
 

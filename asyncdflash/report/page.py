@@ -19,6 +19,7 @@ from asyncdflash.model.drafter.kinds import KINDS
 from asyncdflash.report import charts
 from asyncdflash.report.course import Course
 from asyncdflash.report.facts import Facts, read_facts, reading
+from asyncdflash.run.bench import gain_in_words
 from asyncdflash.run.figures import Figures
 from asyncdflash.run.folder import RunFolder
 from asyncdflash.run.serving import Drafting, commands_for
@@ -115,7 +116,8 @@ def _values(facts: Facts) -> dict[str, Any]:
         "tokens": course.throughput.total,
         "seconds": course.throughput.weight,
         "exported": run.drafter.is_dir(),
-        "serve": commands_for(facts.served, drafting),
+        "serve": commands_for(facts.served, drafting, facts.bench),
+        "gain": gain_in_words(facts.bench).replace("`", ""),
     }
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from asyncdflash.base.ownership import with_checksum
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.served import Served
+from asyncdflash.run.bench import gain_in_words
 from asyncdflash.run.figures import NEW_TOKENS, Figures
 from asyncdflash.run.serving import serving_commands
 
@@ -45,7 +46,7 @@ def model_card(
             f"Trained with asyncdflash for {step:,} steps. It drafts "
             f"{spec.drafted} tokens at a time, and works only beside its target.\n",
             f"## Acceptance length\n\n{measured}\n",
-            "## Serving\n",
+            f"## Serving\n\n{gain_in_words(None)}\n",
             *commands,
             "`target.gguf` is the target, converted by the same script.\n",
             "## Recipe\n\n| Key | Value |\n|---|---|",

@@ -8,6 +8,7 @@ import orjson
 import typer
 
 from asyncdflash.base.errors import printable
+from asyncdflash.run.bench import Bench, gain_in_words
 from asyncdflash.run.figures import Figures
 
 ConfigFile = Annotated[
@@ -47,11 +48,14 @@ def print_result(value: Any, text: str, as_json: bool, *, styled: bool = False) 
     sys.stdout.flush()
 
 
-def serving(drafter: str, figures: Figures, commands: dict[str, str]) -> str:
+def serving(
+    drafter: str, figures: Figures, commands: dict[str, str], bench: Bench | None = None
+) -> str:
     """Write the text that ends `train` and `export`: the figures, the findings and how to serve."""
     measured = "not measured"
     if figures.acceptance_length is not None:
         beside = f" ({'; '.join(figures.comparisons())})" if figures.comparisons() else ""
         measured = f"{figures.acceptance_length:.2f}{beside}"
     lines = [f"drafter: {drafter}", f"held-out acceptance length: {measured}", *figures.findings]
+    lines.append(f"\n{gain_in_words(bench)}")
     return "\n".join(lines + [f"\n{server}:\n  {command}" for server, command in commands.items()])

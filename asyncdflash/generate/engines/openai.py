@@ -2,14 +2,12 @@
 
 import logging
 import math
-import os
 import re
 import time
 from collections.abc import Generator
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import ExitStack, suppress
 from typing import Any
-from urllib.parse import parse_qsl, unquote, urlsplit, urlunsplit
 
 import httpx2
 import openai
@@ -22,6 +20,7 @@ from asyncdflash.data.read.written import WRITTEN
 from asyncdflash.decoding.stops import stop_tokens
 from asyncdflash.generate.defaults import OFF, generation_config, with_defaults
 from asyncdflash.generate.dialogue import Failure, Replies, Request
+from asyncdflash.generate.endpoint import REFUSALS, Endpoint
 from asyncdflash.generate.engines.openai_messages import extensions, parse_reply, request_body
 from asyncdflash.model.target.pretrained import load_tokenizer
 
@@ -30,7 +29,6 @@ log = logging.getLogger(__name__)
 # After this many failures in a row, a simple question tells whether the rows or the server are bad.
 STREAK = 16
 _SIMPLE = Request("simple", "a simple question", [{"role": "user", "content": "Say hello."}])
-_REFUSALS = (400, 413, 422)
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum model length", re.IGNORECASE)
 _NO_TOOL_PARSER = re.compile(r"tool[ _-]choice")
 _CURES = {
@@ -49,14 +47,8 @@ class OpenAIEngine:
     def __init__(self, config: Config) -> None:
         self.config, self._options = config, config.generate
         self.tokens, self.window = 0, max(8192, 16 * config.generate.concurrency)
-        self._url, self._shown, self._secrets = _parse_url(config.generate.endpoint or "")
-        if key := os.environ.get("OPENAI_API_KEY", "").strip():
-            if not (key.isascii() and key.isprintable()):
-                raise InputError("OPENAI_API_KEY holds a line break or a non-ASCII character")
-            if "@" in urlsplit(self._url).netloc:
-                raise InputError("both --endpoint and OPENAI_API_KEY hold credentials; drop one")
-            self._secrets.append(key)
-        self._key = key
+        self._endpoint = Endpoint(config.generate.endpoint or "", "--endpoint (generate.endpoint)")
+        self._shown, self._censor = self._endpoint.shown, self._endpoint.censor
         self._stop: list[int] = []
         if (generation := generation_config(config.target, downloads=False)) is not None:
             self._options = with_defaults(config.generate, generation)
@@ -98,19 +90,11 @@ class OpenAIEngine:
         """Do nothing, since no connection outlives a call of `write`."""
 
     def _client(self) -> openai.AsyncOpenAI:
-        connections = httpx2.AsyncClient(
-            # A redirect or a proxy would carry the prompts and the key to a host never named.
-            follow_redirects=False,
-            transport=httpx2.AsyncHTTPTransport(limits=httpx2.Limits(max_connections=None)),
-            event_hooks={"response": [self._inspect]},
-        )
-        return openai.AsyncOpenAI(
-            base_url=self._shown,
-            api_key=self._key or "none",
+        return self._endpoint.client(
+            self._inspect,
             timeout=self._options.timeout_seconds,
             max_retries=self._options.retries,
             on_retry=self._retrying,
-            http_client=connections,
         )
 
     async def _inspect(self, response: httpx2.Response) -> None:
@@ -184,15 +168,15 @@ class OpenAIEngine:
                 body |= extensions(request, self.config, self._options, self._stop)
             if request.tools and not parsed:
                 body["tool_choice"] = "none"  # vLLM then still shows the model the tools.
-            headers: Any = {} if self._key else {"Authorization": openai.omit}
+            url, headers = self._endpoint.url("chat/completions"), self._endpoint.headers
             try:
                 response = await client.post(
-                    self._url, body=body, cast_to=httpx2.Response, options={"headers": headers}
+                    url, body=body, cast_to=httpx2.Response, options={"headers": headers}
                 )
                 break
             except openai.APIStatusError as error:
                 text = error.response.text
-                if error.status_code not in _REFUSALS or _TOO_LONG.search(text):
+                if error.status_code not in REFUSALS or _TOO_LONG.search(text):
                     raise
                 if parsed and request.tools and _NO_TOOL_PARSER.search(text):
                     parsed = False
@@ -217,7 +201,7 @@ class OpenAIEngine:
         status, text = response.status_code, response.text
         reason = response.headers.get(_UNUSABLE)
         reason = reason or f"HTTP {status}: {' '.join(self._censor(text).split())[:300]}"
-        if status in _REFUSALS:
+        if status in REFUSALS:
             return None if _TOO_LONG.search(text) else Failure(reason, refused=True)
         if status >= 500 or (status in (408, 409, 429) and "insufficient_quota" not in text):
             return Failure(reason)
@@ -228,26 +212,3 @@ class OpenAIEngine:
         if fact not in self._said:
             self._said.add(fact)
             log.warning("%s %s", self._shown, fact)
-
-    def _censor(self, text: str) -> str:
-        """Remove credentials from `text`. Servers and libraries quote keys and URLs in errors."""
-        text = re.sub(r"(?<=://)[^/\s]*@", "", text)
-        for secret in sorted(self._secrets, key=len, reverse=True):
-            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
-        return text
-
-
-def _parse_url(endpoint: str) -> tuple[str, str, list[str]]:
-    """Return the URL to post to, one that is safe to show, and the secrets in the first."""
-    try:
-        parts = urlsplit(endpoint)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid:
-        raise InputError("--endpoint (generate.endpoint) should be like http://localhost:8000/v1")
-    path = (parts.path.rstrip("/") or "/v1").removesuffix("/chat/completions") + "/chat/completions"
-    shown = urlunsplit((parts.scheme, parts.netloc.rpartition("@")[2], path, "", ""))
-    secrets = [unquote(parts.password or parts.username or ""), parts.query]
-    secrets += [value for _, value in parse_qsl(parts.query)]
-    return parts._replace(path=path, fragment="").geturl(), shown, [s for s in secrets if s]

@@ -12,9 +12,9 @@ from asyncdflash.data.read.written import with_ids
 from asyncdflash.data.store.tokenise import DEFAULT_MAX_LENGTH
 from asyncdflash.generate.defaults import OFF
 from asyncdflash.generate.dialogue import Request
+from asyncdflash.generate.endpoint import sendable
 from asyncdflash.generate.invention import invitation, sampling_for
 
-_OUR_KEYS = ("finish_reason", "weight")  # A message of the API has no such keys.
 # vLLM and SGLang read the first three, and llama.cpp the others. Each ignores the rest.
 _EXACTLY = {
     "return_token_ids": True,
@@ -66,7 +66,7 @@ def request_body(request: Request, config: Config) -> dict[str, Any]:
     seed = request.seed(config.seed)
     fields: dict[str, Any] = {
         "model": options.endpoint_model or config.target.model,
-        "messages": _sendable(request.messages or invitation(seed)),
+        "messages": sendable(request.messages or invitation(seed)),
         # The older of the limit's two names, which every compatible server reads.
         "max_tokens": options.max_new_tokens,
         "temperature": options.temperature,
@@ -133,20 +133,3 @@ def _received(call: _Call) -> dict[str, Any]:
         arguments = orjson.dumps(arguments).decode()
     function = {"name": call.name, "arguments": arguments}
     return {**({"id": call.id} if call.id else {}), "type": "function", "function": function}
-
-
-def _sendable(messages: list[Message]) -> list[Message]:
-    """Give each tool call and its result an id, which the API wants and many data sets lack."""
-    sent = []
-    open_calls: list[str] = []
-    for turn, message in enumerate(messages):
-        message = {key: value for key, value in message.items() if key not in _OUR_KEYS}
-        if calls := message.get("tool_calls"):
-            message["tool_calls"] = [
-                {"id": f"c{turn:04}{index:04}"} | call for index, call in enumerate(calls)
-            ]
-            open_calls = [call["id"] for call in message["tool_calls"]]
-        elif message["role"] == "tool" and open_calls:
-            message.setdefault("tool_call_id", open_calls.pop(0))
-        sent.append(message)
-    return sent

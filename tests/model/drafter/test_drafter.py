@@ -14,8 +14,8 @@ from asyncdflash.model.drafter.initial import (
     look_nearby,
 )
 from asyncdflash.model.drafter.layers import Kernels, Places
-from asyncdflash.model.drafter.reach import needed_output
 from asyncdflash.model.transfer import TargetOutput
+from asyncdflash.training.reach import needed_output
 from tests.model.drafter.parts import (
     GAMMA,
     random_outputs,

@@ -14,7 +14,7 @@ from asyncdflash.model.drafter.dflash import DFlash
 from asyncdflash.model.drafter.dflash2 import DFlash2
 from asyncdflash.model.drafter.draft import Draft
 from asyncdflash.model.drafter.initial import initial_weights
-from asyncdflash.model.drafter.reach import needed_output
+from asyncdflash.training.reach import needed_output
 from tests import judges
 from tests.model.drafter.parts import (
     GAMMA,

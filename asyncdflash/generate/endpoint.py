@@ -1,0 +1,87 @@
+"""An OpenAI-compatible server's address, credentials and client, for `generate` and `bench`."""
+
+import os
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit, urlunsplit
+
+import httpx2
+import openai
+
+from asyncdflash.base.errors import InputError
+from asyncdflash.data.read.conversation import Message
+
+REFUSALS = (400, 413, 422)  # the statuses that blame one request
+_OUR_KEYS = ("finish_reason", "weight")  # A message of the API has no such keys.
+
+
+class Endpoint:
+    """A server as the user named it with `flag`. `shown` is its chat URL, less any secret."""
+
+    def __init__(self, url: str, flag: str) -> None:
+        try:
+            parts = urlsplit(url)
+            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            valid = False
+        if not valid:
+            raise InputError(f"{flag} should be like http://localhost:8000/v1")
+        path = (parts.path.rstrip("/") or "/v1").removesuffix("/chat/completions")
+        self._parts = parts._replace(path=path, fragment="")
+        host = parts.netloc.rpartition("@")[2]
+        self.shown = urlunsplit((parts.scheme, host, f"{path}/chat/completions", "", ""))
+        if key := os.environ.get("OPENAI_API_KEY", "").strip():
+            if not (key.isascii() and key.isprintable()):
+                raise InputError("OPENAI_API_KEY holds a line break or a non-ASCII character")
+            if "@" in parts.netloc:
+                raise InputError(
+                    f"both {flag.split()[0]} and OPENAI_API_KEY hold credentials; drop one"
+                )
+        self._key = key
+        self.headers: Any = {} if key else {"Authorization": openai.omit}
+        secrets = [key, unquote(parts.password or parts.username or ""), parts.query]
+        self._secrets = [*filter(None, secrets + [value for _, value in parse_qsl(parts.query)])]
+
+    def url(self, route: str, versioned: bool = True) -> str:
+        """The URL of a route under /v1, or else beside it."""
+        path = self._parts.path if versioned else self._parts.path.removesuffix("/v1")
+        return self._parts._replace(path=f"{path}/{route}").geturl()
+
+    def client(
+        self, *inspectors: Callable[[httpx2.Response], Awaitable[None]], **options: Any
+    ) -> openai.AsyncOpenAI:
+        """A client that shows each response to the inspectors. Send `headers` with a request."""
+        connections = httpx2.AsyncClient(
+            # A redirect or a proxy would carry the prompts and the key to a host never named.
+            follow_redirects=False,
+            transport=httpx2.AsyncHTTPTransport(limits=httpx2.Limits(max_connections=None)),
+            event_hooks={"response": [*inspectors]},
+        )
+        return openai.AsyncOpenAI(
+            base_url=self.shown, api_key=self._key or "none", http_client=connections, **options
+        )
+
+    def censor(self, text: str) -> str:
+        """Remove credentials from `text`. Servers and libraries quote keys and URLs in errors."""
+        text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+        for secret in sorted(self._secrets, key=len, reverse=True):
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
+        return text
+
+
+def sendable(messages: list[Message]) -> list[Message]:
+    """Give each tool call and its result an id, which the API wants and many data sets lack."""
+    sent = []
+    open_calls: list[str] = []
+    for turn, message in enumerate(messages):
+        message = {key: value for key, value in message.items() if key not in _OUR_KEYS}
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = [
+                {"id": f"c{turn:04}{index:04}"} | call for index, call in enumerate(calls)
+            ]
+            open_calls = [call["id"] for call in message["tool_calls"]]
+        elif message["role"] == "tool" and open_calls:
+            message.setdefault("tool_call_id", open_calls.pop(0))
+        sent.append(message)
+    return sent
