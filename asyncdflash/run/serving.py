@@ -9,6 +9,7 @@ import orjson
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.model.target.served import Served
+from asyncdflash.run.bench import Bench
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank takes, from 8
 _ASK = ' # requests must ask for the model "{}"'
@@ -28,17 +29,22 @@ def serving_commands(
     drafter: str,
     spec: DrafterSpec,
     temperature: float = 0.0,
-    drafted: int | None = None,
+    measured: Bench | None = None,
 ) -> dict[str, str]:
-    """Each server's command for the drafter. A round drafts a whole block, or `drafted` tokens."""
-    tokens = drafted or spec.drafted
-    return commands_for(target, Drafting(drafter, spec.kind.method, tokens, temperature > 0))
+    """Each server's command for a drafter of this shape, which will be served at `temperature`."""
+    drafting = Drafting(drafter, spec.kind.method, spec.drafted, temperature > 0)
+    return commands_for(target, drafting, measured)
 
 
-def commands_for(target: Served, drafting: Drafting) -> dict[str, str]:
-    """Each server's command. For an adapter that a server would misread, it first merges it."""
+def commands_for(target: Served, whole: Drafting, measured: Bench | None = None) -> dict[str, str]:
+    """Each server's command. For an adapter that a server would misread, it first merges it.
+
+    The server that `bench` has `measured` drafts the number of tokens that was best there.
+    """
     commands = {}
     for server, command in {VLLM: _vllm, SGLANG: _sglang, LLAMA_CPP: _llama_cpp}.items():
+        best = measured.best_drafted_tokens if measured and measured.server == server else None
+        drafting = whole._replace(tokens=best or whole.tokens)
         if not target.base or (server in target.unmerged_in and target.rank <= _VLLM_RANKS[-1]):
             commands[server] = command(target, drafting)
             continue

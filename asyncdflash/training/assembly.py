@@ -15,7 +15,6 @@ from asyncdflash.compile import internals
 from asyncdflash.compile.compiler import Compiler, open_compiler
 from asyncdflash.data.steps import Sample
 from asyncdflash.model.drafter.layers import Kernels
-from asyncdflash.model.drafter.reach import needed_output
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.features import Target
 from asyncdflash.model.target.spanning import devices_of
@@ -30,6 +29,7 @@ from asyncdflash.runtime.reduce import reduce_with_nccl
 from asyncdflash.runtime.worker import Worker
 from asyncdflash.training.features import KeptFeatures
 from asyncdflash.training.optimiser import Shard, share_tensors
+from asyncdflash.training.reach import needed_output
 from asyncdflash.training.replica import Replica
 from asyncdflash_cache import Cache
 

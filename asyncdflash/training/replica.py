@@ -21,10 +21,10 @@ from asyncdflash.model.drafter.kind import Guessing, TrainedSlots
 from asyncdflash.model.drafter.layers import Attention, Kernels
 from asyncdflash.model.drafter.loss import Head, Scored, cross_entropy
 from asyncdflash.model.drafter.objective import Objective
-from asyncdflash.model.drafter.reach import visible_positions
 from asyncdflash.model.drafter.sparse_attention import SparseAttention
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.transfer import TargetOutput, receive, upload
+from asyncdflash.training.reach import visible_positions
 
 # Whether drafts from logits [n, V] are accepted, given the true tokens [n] and their positions [n].
 Accepts = Callable[[Tensor, Tensor, NDArray[np.int64]], Tensor]
@@ -142,6 +142,7 @@ class Replica:
                     tokens, table, mode="sum", per_sample_weights=by_raw.to(table)
                 )
             if by_surprise is not None:
+                assert scored.surprise_gradient is not None
                 upstream[hidden] += by_surprise[:, None] * scored.surprise_gradient
             if by_context is not None:
                 upstream[context] = by_context

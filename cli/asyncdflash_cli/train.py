@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from asyncdflash.run.bench import load_bench
 from asyncdflash.run.figures import Figures
 from asyncdflash_cli.options import ConfigFile, Data, Json, Settings, Target, print_result, serving
 
@@ -46,7 +47,7 @@ def command(
     figures = Figures.of(result.summary)
     if not result.was_finished:
         figures = replace(figures, findings=[])  # The run has just logged them.
-    lines = [serving(str(result.drafter), figures, result.serve)]
+    lines = [serving(str(result.drafter), figures, result.serve, load_bench(out))]
     lines.append(
         f"\nFor its charts and a sample answer: asyncdflash report {shlex.quote(str(out))}"
     )

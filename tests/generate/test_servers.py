@@ -13,7 +13,7 @@ import pytest
 from asyncdflash.config import TargetConfig
 from asyncdflash.data.chat.dialect import thinking_switches
 from asyncdflash.data.chat.template import ChatTemplate
-from asyncdflash.generate.engines.openai_messages import _sendable
+from asyncdflash.generate.endpoint import sendable
 from asyncdflash.generate.engines.vllm.process import environment
 from asyncdflash.model.target.pretrained import weight_files
 from tests.data import chats
@@ -167,7 +167,7 @@ def test_each_familys_answers_follow_the_prompts_that_llama_cpp_builds(gguf, fam
     tokenizer, (end_of_call, end, opener) = tiny_tokenizer(path.read_text()), FAMILIES[family]
     special = re.findall(r"<\|\w+\|?>|<\w+\|>", path.read_text())
     tokenizer.add_tokens(sorted({*special}), special_tokens=True)
-    plain = _sendable([*CALLED, assistant("Cold."), user("Thanks"), assistant("Bye.")])
+    plain = sendable([*CALLED, assistant("Cold."), user("Thanks"), assistant("Bye.")])
     reasoned = [m | {"reasoning_content": "Hm"} if m["role"] == "assistant" else m for m in plain]
     with llama_cpp(gguf, path) as url:
         for thinking, messages in (False, plain), (True, reasoned):

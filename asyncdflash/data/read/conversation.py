@@ -53,6 +53,17 @@ class Conversation:
             not self.verbatim and all(m["role"] != "assistant" for m in self.messages)
         )
 
+    def opening(self, last_turn: bool = False) -> list[Message]:
+        """Return the turns before the first answer, or the last. A greeting is no answer."""
+        roles = [message["role"] for message in self.messages]
+        if "user" not in roles:
+            return []
+        asked = roles.index("user")
+        if last_turn:
+            return self.messages[: max(i for i, r in enumerate(roles) if r != "assistant") + 1]
+        answered = "assistant" in roles[asked:]
+        return self.messages[: roles.index("assistant", asked) if answered else asked + 1]
+
     def as_row(self) -> dict[str, Any]:
         """Return a row that is read back as this conversation."""
         text = {} if self.text is None else {"text": self.text}
