@@ -16,6 +16,7 @@ from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.generate.endpoint import sendable
 from asyncdflash.generate.engines.vllm.process import environment
 from asyncdflash.model.target.pretrained import weight_files
+from benchmarks.servers.llama_server import INSTALLED, llama_server
 from tests.data import chats
 from tests.data.chats import assistant, user
 from tests.generate.rows import read_rows, write_rows
@@ -24,7 +25,7 @@ from tests.runs import ROOT
 from tests.runtime.test_cluster import free_port
 from tests.targets import SMOLLM2, save_tiny_target, tiny_tokenizer
 
-VLLM, LLAMA = ROOT / ".tools/vllm/bin/python", ROOT / ".tools/llama.cpp"
+VLLM, LLAMA = ROOT / ".tools/vllm/bin/python", INSTALLED
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not (VLLM.exists() and LLAMA.exists()), reason="needs `make servers`"),
@@ -63,20 +64,16 @@ def target(tmp_path_factory):
 def gguf(tmp_path_factory):
     path = tmp_path_factory.mktemp("gguf") / "target.gguf"
     folder = weight_files(TargetConfig(model=SMOLLM2))[0].parent
-    command = [VLLM, LLAMA / "llama.cpp/convert_hf_to_gguf.py", folder, "--outfile", path]
+    command = [VLLM, LLAMA / "source/convert_hf_to_gguf.py", folder, "--outfile", path]
     subprocess.run([*command, "--outtype", "f16"], env=environment(str(VLLM), []), check=True)
     return path
 
 
 @contextmanager
-def llama_cpp(*files):
-    command = [LLAMA / "bin/python", ROOT / "benchmarks/servers/serve_llama_cpp.py", *files]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=environment("", []), **pipes) as server:
-        try:
-            yield next(line for line in server.stdout if line.startswith("http")).strip()
-        finally:
-            server.kill()
+def llama_cpp(model, template=None):
+    flags = ["--chat-template-file", template] if template else []
+    with llama_server("--model", model, *flags) as server:
+        yield str(server.base_url).rstrip("/")
 
 
 def written(cli, target, rows, out, *words):
@@ -163,7 +160,7 @@ FAMILIES = {
 @pytest.mark.hub
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_familys_answers_follow_the_prompts_that_llama_cpp_builds(gguf, family):
-    path = LLAMA / f"llama.cpp/models/templates/{family}.jinja"
+    path = LLAMA / f"source/models/templates/{family}.jinja"
     tokenizer, (end_of_call, end, opener) = tiny_tokenizer(path.read_text()), FAMILIES[family]
     special = re.findall(r"<\|\w+\|?>|<\w+\|>", path.read_text())
     tokenizer.add_tokens(sorted({*special}), special_tokens=True)
