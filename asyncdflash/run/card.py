@@ -48,7 +48,7 @@ def model_card(
             f"## Acceptance length\n\n{measured}\n",
             f"## Serving\n\n{gain_in_words(None)}\n",
             *commands,
-            "`target.gguf` is the target, converted by the same script.\n",
+            "`target.gguf` is the target, as llama.cpp's `convert_hf_to_gguf.py` writes it.\n",
             "## Recipe\n\n| Key | Value |\n|---|---|",
             *recipe,
             "",

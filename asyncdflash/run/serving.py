@@ -94,7 +94,6 @@ def _sglang(target: Served, drafting: Drafting) -> str:
 
 
 def _llama_cpp(target: Served, drafting: Drafting) -> str:
-    folder = quote(target.model) if target.model.startswith(("/", "./")) else "TARGET_FOLDER"
     before = option = ""
     if target.base:
         folder, option = _folder(target.base, target.base_revision), " --lora adapter.gguf"
@@ -102,14 +101,13 @@ def _llama_cpp(target: Served, drafting: Drafting) -> str:
             f"{_converted(folder)}python convert_lora_to_gguf.py "
             f"{_folder(target.model, target.revision)} --base {folder} --outfile adapter.gguf && "
         )
+    sampling = " --spec-draft-sampling probabilistic" * drafting.sampled
     return (
-        f"{before}python convert_hf_to_gguf.py {quote(drafting.folder)} "
-        f"--target-model-dir {folder} --outfile drafter.gguf && "
+        f"{before}asyncdflash export {quote(drafting.folder)} "
+        "--out drafter.gguf --target-gguf target.gguf && "
         f"llama-server --model target.gguf{option} "
         f"--model-draft drafter.gguf --spec-type draft-{drafting.method} "
-        f"--spec-draft-n-max {drafting.tokens}"
-        + " --spec-draft-sampling probabilistic"
-        * drafting.sampled
+        f"--spec-draft-n-max {drafting.tokens}{sampling}"
     )
 
 

@@ -28,14 +28,14 @@ _EXAMPLES = """\b
 Examples:
   asyncdflash train --target Qwen/Qwen3-8B --data chats.jsonl --out runs/mine
   asyncdflash warmup --target Qwen/Qwen3-8B
-  asyncdflash plan --target Qwen/Qwen3-8B --data chats.jsonl
+  asyncdflash plan --target Qwen/Qwen3-8B --data chats.jsonl --gpus 8xH100
   asyncdflash data chats.jsonl --target Qwen/Qwen3-8B
   asyncdflash generate --target Qwen/Qwen3-8B --data chats.jsonl --out a.jsonl
   asyncdflash eval runs/mine/drafter --data held_out.jsonl
   asyncdflash bench --endpoint http://localhost:8000/v1 --data held_out.jsonl
   asyncdflash export runs/mine --out drafters/mine
   asyncdflash merge adapters/mine --out models/mine
-  asyncdflash report runs/mine
+  asyncdflash report runs/mine runs/other
   asyncdflash cache list
   asyncdflash doctor --target Qwen/Qwen3-8B
 """
