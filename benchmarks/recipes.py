@@ -4,9 +4,9 @@ python -m benchmarks.recipes answers.jsonl --seconds 90 [--set KEY=VALUE]... NAM
 
 The answers are the target's own, written at `--temperature`; `--held-out` prompts are measured and
 not trained on. Time is this process's CPU time on one thread, uncompiled, so two may run side by
-side, and the learning rate follows the clock. Features are computed beforehand, into `--features`,
+side, and the schedules follow the clock. Features are computed beforehand, into `--features`,
 as if they had been kept while the answers were written; a recipe that keeps none runs the target
-again. `without=nearby` and `without=scale` leave out `look_nearby` and the features' scaling.
+again. `without=nearby`, `without=copying` and `without=scale` each leave out part of the start.
 At a temperature, `greedy_drafts` is the acceptance length if the server does not sample its drafts.
 """
 
@@ -23,6 +23,7 @@ import torch
 
 from asyncdflash.config import GenerateConfig, load_config
 from asyncdflash.data.steps import Sample, possible_anchors, seen_tokens
+from asyncdflash.model.drafter import copying
 from asyncdflash.model.drafter.initial import (
     feature_scale,
     first_usable_row,
@@ -107,13 +108,19 @@ class Bench:
         scale = feature_scale(first) ** ("scale" not in without)
         if "nearby" not in without:
             look_nearby(weights, spec, target.embedding, [one * scale for one in first])
+        began, met = time.process_time(), 0
+        if "copying" not in without and copying.can_copy(spec):
+            some = self.whole[: copying.CONVERSATIONS]
+            tokens = [torch.from_numpy(sample.context) for sample in some]
+            scaled = [self.output(train, sample).features * scale for sample in some]
+            copying.copy_earlier(weights, spec, target.embedding, tokens, scaled)
         state = {f"weights/{name}": weight for name, weight in weights.items()}
         shard.restore(state | {FEATURE_SCALE: scale})
 
-        began, met = time.process_time(), 0
         for number in itertools.count(1):
             if (spent := time.process_time() - began) >= seconds:
                 break
+            dataset.steps.total = int(number * seconds / max(spent, 1e-3)) + 1  # for the blocks
             step = read_step(plan, dataset.steps, Cluster(), number)
             for micro in step.shares[0]:
                 replica.learn(micro, [self.output(train, sample) for sample in micro])

@@ -186,6 +186,7 @@ class TrainConfig(Section):
     step_tokens: Positive | None = None
     micro_tokens: Size | None = None
     anchors: Size | None = None
+    first_block_size: Annotated[int, Field(ge=2, le=128)] | None = None
     objective: Literal["ce", "kl", "lk", "l1"] | None = None
     loss: Literal["decay", "dpace"] | None = None
     gamma: Annotated[float, Field(ge=0.02, le=10**9)] | None = None
@@ -194,6 +195,7 @@ class TrainConfig(Section):
     features_dir: str | None = None
     checkpoint_activations: bool | None = None
     optimizer: Literal["adamw", "muon"] | None = None
+    muon_rows: Size | None = None
     lr: Annotated[float, Field(gt=0, le=1)] | None = None
     lr_warmup: Annotated[float, Field(ge=0, lt=1)] = 0.04
     weight_decay: Annotated[float, Field(ge=0, le=100)] = 0.0

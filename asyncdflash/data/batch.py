@@ -27,6 +27,7 @@ class Batch:
         def padded(array: NDArray[Any]) -> NDArray[np.int64]:
             return np.pad(array.astype(np.int64), (0, pad(len(array)) - len(array)))
 
+        self.block_size = block_size
         lengths = [len(sample.context) for sample in samples]
         counts = [len(sample.anchors) for sample in samples]
         anchors = np.concatenate([sample.anchors for sample in samples])

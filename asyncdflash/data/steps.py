@@ -40,6 +40,7 @@ class Sample:
     tokens: NDArray[np.int32]
     supervised: NDArray[np.bool_]
     anchors: NDArray[np.int64]
+    missing_slots: int = 0  # of each block; it is the same for all the samples of a step
 
     @property
     def context(self) -> NDArray[np.int32]:

@@ -204,7 +204,9 @@ class _Estimator:
         spec, (per_token, per_slot) = self.plan.drafter, self.plan.costs.drafter_flops(seen)
         keys = sum(min(sample.anchors.mean(), window or math.inf) for window in spec.windows)
         per_slot += int(12 * spec.heads * spec.head_dim * keys)
-        layers = len(sample.context) * per_token + len(sample.anchors) * spec.block_size * per_slot
+        missing = np.mean([self.plan.recipe.missing_slots(step, 100) for step in range(1, 101)])
+        slots = len(sample.anchors) * (spec.block_size - float(missing))
+        layers = len(sample.context) * per_token + slots * per_slot
         return layers * (4 / 3 if self.plan.placement.checkpointing else 1)
 
     def _update_seconds(self) -> float:
@@ -214,7 +216,9 @@ class _Estimator:
         rates, flops = min(self.rates[device] for device in devices), 0
         for name, shape in spec.shapes().items() if plan.recipe.optimizer == "muon" else ():
             if len(shape) == 2 and name not in spec.kind.tables:
-                flops += 5 * min(shape) ** 2 * (4 * max(shape) + 2 * min(shape))
+                rows = min(plan.recipe.muon_rows or shape[0], shape[0])
+                short, long = sorted((rows, shape[1]))
+                flops += 5 * short**2 * (4 * long + 2 * short) * shape[0] // rows
         seconds = flops / rates.flops + _UPDATE_BYTES * self.parameters / rates.memory
         seconds *= (plan.processes if "cpu" in devices else 1) / len(devices)
         # A ring of n moves 2 (n - 1) / n times the float32 gradients.

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from asyncdflash.base.errors import InputError
 from asyncdflash.base.stored import with_fields_of
 from asyncdflash.config import Config
-from asyncdflash.config.schema import DEFAULT_KIND, DrafterConfig
+from asyncdflash.config.schema import DEFAULT_KIND, DrafterConfig, TrainConfig
 from asyncdflash.data.store.tokenise import default_max_length
 from asyncdflash.model.drafter.folder import check_fits, find_drafter
 from asyncdflash.model.drafter.kind import Kind
@@ -22,6 +22,7 @@ from asyncdflash.model.target.features import LAST
 from asyncdflash.model.target.spec import TargetSpec
 
 _SMALL_HIDDEN_SIZE = 1024
+_GROWING_SHARE = 0.8  # of the steps, after which the blocks are whole
 _SMALL_RATES = {"adamw": 5e-4, "muon": 5e-3}
 
 
@@ -36,9 +37,11 @@ class Recipe:
     unit: Literal["steps", "epochs"]  # of `duration`
     step_tokens: int
     anchors: int
+    first_block_size: int | None
     objective: Objective
     vocabulary: str
     optimizer: str
+    muon_rows: int | None
     lr: float
     lr_warmup: float
     weight_decay: float
@@ -70,6 +73,12 @@ class Recipe:
         """How many slots a conversation of the greatest length has for each of its tokens."""
         return min(self.anchors / self.max_length, 1) * self.drafter.block_size
 
+    def missing_slots(self, step: int, total: int) -> int:
+        """How many slots the blocks of this step lack. They grow evenly from `first_block_size`."""
+        whole = self.drafter.block_size
+        left = max(0.0, 1 - (step - 1) / (_GROWING_SHARE * total))
+        return round((whole - (self.first_block_size or whole)) * left) if step < total else 0
+
 
 def resolve(config: Config, model_config: Any) -> tuple[Config, Recipe]:
     """The config with its defaults filled in, as a run stores it, and the recipe that it gives.
@@ -84,6 +93,7 @@ def resolve(config: Config, model_config: Any) -> tuple[Config, Recipe]:
     if not spec.kind.shaped or (temperature and not spec.kind.shapes(spec)):
         spec = dataclasses.replace(spec, logit_multiplier=1.0, logit_cap=None)
     optimizer = config.train.optimizer or ("muon" if small else "adamw")
+    _check_savings(config.train, spec, optimizer)
     rate = _SMALL_RATES[optimizer] if small else 6e-4
     max_length = config.data.max_length or default_max_length(model_config)
     config = config.with_defaults(
@@ -111,6 +121,17 @@ def resolve(config: Config, model_config: Any) -> tuple[Config, Recipe]:
     rest = {"seed": config.seed, "drafter": spec, "max_length": max_length, "objective": objective}
     rest |= {"temperature": temperature}
     return config, with_fields_of(Recipe, train | rest | {"duration": train[unit], "unit": unit})
+
+
+def _check_savings(train: TrainConfig, spec: DrafterSpec, optimizer: str) -> None:
+    if train.muon_rows and optimizer != "muon":
+        raise InputError('train.muon_rows needs train.optimizer = "muon"; set that, or unset it')
+    if (first := train.first_block_size or spec.block_size) > spec.block_size:
+        raise InputError(
+            f"train.first_block_size is {first}; lower it to the block size, {spec.block_size}"
+        )
+    if dataclasses.replace(spec, block_size=first).shapes() != spec.shapes():
+        raise InputError(f"a {spec.kind.title}'s block cannot grow; unset train.first_block_size")
 
 
 def _gamma(block_size: int) -> float:

@@ -15,10 +15,15 @@ from asyncdflash.training.dataset import Dataset
 
 _TRAIN = (
     *("steps", "epochs", "step_tokens", "anchors", "loss", "gamma", "vocabulary", "optimizer"),
-    *("lr", "lr_warmup", "weight_decay", "clip", "objective"),
+    *("lr", "lr_warmup", "weight_decay", "clip", "objective", "muon_rows", "first_block_size"),
 )
 # What a run had if it began before these keys existed.
-_IMPLIED = {"train.objective": "ce", "serve.temperature": 0.0}
+_IMPLIED = {
+    "train.objective": "ce",
+    "train.muon_rows": None,
+    "train.first_block_size": None,
+    "serve.temperature": 0.0,
+}
 
 
 def of_settings(plan: Plan) -> dict[str, Any]:

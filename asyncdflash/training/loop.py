@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -43,8 +44,10 @@ _MEASUREMENTS, _LEAST_STEPS_BETWEEN = 5, 25
 
 def read_step(plan: Plan, steps: Steps, cluster: Cluster, number: int) -> Step:
     """This process's part of a step. Every process works the whole step out in the same way."""
-    recipe, placement, block_size = plan.recipe, plan.placement, plan.drafter.drafted + 1
-    samples, size = steps.samples(number), cluster.size
+    recipe, placement, size = plan.recipe, plan.placement, cluster.size
+    missing = recipe.missing_slots(number, steps.total)
+    samples = [replace(sample, missing_slots=missing) for sample in steps.samples(number)]
+    block_size = plan.drafter.drafted + 1 - missing
     shares = share_out(
         samples, size * len(placement.drafters), placement.budget, plan.costs.anchor_cost
     )
@@ -61,7 +64,7 @@ def read_step(plan: Plan, steps: Steps, cluster: Cluster, number: int) -> Step:
     return Step(
         number,
         shares[cluster.rank :: size],
-        weight=float(slots.sum(0) @ recipe.objective.shares()),
+        weight=float(slots.sum(0) @ recipe.objective.shares()[: block_size - 1]),
         rate=learning_rate(number, steps.total, recipe.lr, recipe.lr_warmup),
         facts=facts | ({"slots_by_rank": slots.sum(1).tolist()} if size > 1 else {}),
     )

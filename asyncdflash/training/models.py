@@ -4,10 +4,14 @@ import dataclasses
 from functools import partial
 from typing import Any
 
+import anyio
 import numpy as np
+import torch
 from torch import Tensor
 
+from asyncdflash.base.progress import phase
 from asyncdflash.data.steps import seen_tokens
+from asyncdflash.model.drafter import copying
 from asyncdflash.model.drafter.description import from_json
 from asyncdflash.model.drafter.initial import (
     feature_scale,
@@ -94,23 +98,37 @@ async def _first_state(
     assembly: Assembly, orchestrator: Orchestrator, start: Start
 ) -> dict[str, Tensor]:
     crew, dataset, spec = assembly.crew, start.dataset, assembly.shards[0].replica.spec
-    features = []
-    for index in range(min(_SCALE_CONVERSATIONS, dataset.trained)):
-        sample = await crew.call(crew.reader, "reading", partial(dataset.steps.sample, 1, index))
-        # With an anchor everywhere, even a drafter that slides is given all the features.
-        anchors = np.arange(min(len(sample.context), _SCALE_TOKENS)) + 1
-        sample = dataclasses.replace(sample, anchors=anchors)
-        (output,) = await orchestrator.features([sample], crew.drafters[0], None)
-        features.append(output.features)
+    copies = not start.init and copying.can_copy(spec)
+    count = min(copying.CONVERSATIONS if copies else _SCALE_CONVERSATIONS, dataset.trained)
+    tokens, features = [torch.empty(0)] * count, [torch.empty(0)] * count
+
+    async def read(first: int) -> None:
+        for index in range(first, count, len(crew.drafters)):
+            draw = partial(dataset.steps.sample, 1, index)
+            sample = await crew.call(crew.reader, "reading", draw)
+            most = _SCALE_TOKENS if index < _SCALE_CONVERSATIONS else copying.TOKENS
+            # With an anchor everywhere, even a drafter that slides is given all the features.
+            sample = dataclasses.replace(sample, anchors=np.arange(len(sample.context[:most])) + 1)
+            (output,) = await orchestrator.features([sample], crew.drafters[first], None)
+            tokens[index], features[index] = torch.from_numpy(sample.context), output.features
+            progress.advance()
+
+    with phase("fitting the first weights", count, "conversations") as progress:
+        async with anyio.create_task_group() as tasks:
+            for first in range(len(crew.drafters)):
+                tasks.start_soon(read, first)
 
     def make() -> dict[str, Tensor]:
-        scale, target = feature_scale(features), assembly.target
+        scale, target = feature_scale(features[:_SCALE_CONVERSATIONS]), assembly.target
         weights = initial_weights(spec, target.head, start.plan.recipe.seed)
         if start.init:
             weights |= {name: weight.float() for name, weight in start.init.weights.items()}
             weights["fc.weight"] = weights["fc.weight"] / scale
         else:
-            look_nearby(weights, spec, target.embedding, [one.cpu() * scale for one in features])
+            scaled = [one.cpu() * scale for one in features]
+            look_nearby(weights, spec, target.embedding, scaled[:_SCALE_CONVERSATIONS])
+            if copies:
+                copying.copy_earlier(weights, spec, target.embedding, tokens, scaled)
         return {FEATURE_SCALE: scale} | {f"weights/{name}": w for name, w in weights.items()}
 
     return await crew.alone(crew.targets[0], "loading", make)

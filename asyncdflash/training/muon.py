@@ -13,12 +13,16 @@ _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
 
 
 def muon(
-    weight: Tensor, gradient: Tensor, momentum: Tensor, rate: float, dtype: torch.dtype
+    weight: Tensor, gradient: Tensor, momentum: Tensor, rate: float, dtype: torch.dtype, rows: int
 ) -> None:
-    """Update `weight` and `momentum` in place. The step is of AdamW's size, so one rate serves."""
+    """Update `weight` and `momentum` in place. The step is of AdamW's size, so one rate serves.
+
+    So many `rows` are made orthogonal together, at a cost that grows with their number.
+    """
     momentum.lerp_(gradient, 1 - MOMENTUM)
-    direction = _orthogonal(gradient.lerp(momentum, MOMENTUM), dtype)
-    weight.add_(direction, alpha=-rate * 0.2 * max(weight.shape) ** 0.5)
+    ahead = gradient.lerp(momentum, MOMENTUM)
+    for part, direction in zip(weight.split(rows), ahead.split(rows), strict=True):
+        part.add_(_orthogonal(direction, dtype), alpha=-rate * 0.2 * max(part.shape) ** 0.5)
 
 
 def _orthogonal(matrix: Tensor, dtype: torch.dtype) -> Tensor:

@@ -63,6 +63,7 @@ class Shard:
         tables = replica.spec.kind.tables
         matrices = [name for name in names if self._masters[name].ndim == 2 and name not in tables]
         self._by_muon = matrices if recipe.optimizer == "muon" else []
+        self._muon_rows = recipe.muon_rows
         decayed = [name for name in matrices if name not in self._by_muon]
         rest = [name for name in names if name not in matrices]
         self._by_adamw = [(recipe.weight_decay, decayed), (0.0, rest)]
@@ -111,7 +112,8 @@ class Shard:
             master = self._masters[name].mul_(1 - rate * self._weight_decay)
             gradient = self.replica.gradients[name].mul_(gradient_scale)
             momentum = self._parts[PARTS[1]][name]
-            muon(master, gradient, momentum, rate, self.replica.weights[name].dtype)
+            dtype, rows = self.replica.weights[name].dtype, self._muon_rows or len(master)
+            muon(master, gradient, momentum, rate, dtype, rows)
         for weight_decay, names in self._by_adamw:
             masters, first, second = ([self._parts[part][name] for name in names] for part in PARTS)
             adamw(

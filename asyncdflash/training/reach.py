@@ -25,6 +25,6 @@ def needed_output(spec: DrafterSpec, sample: Sample, tapped: Tensor) -> TargetOu
     if len(positions := visible_positions(spec, sample.anchors)) < context:
         features = features.index_select(0, upload(positions, tapped.device))
     if tapped.shape[1] > width:
-        predicting = np.unique(sample.predicting(spec.drafted))
+        predicting = np.unique(sample.predicting(spec.drafted - sample.missing_slots))
         last = tapped[:, width:].index_select(0, upload(predicting, tapped.device))
     return TargetOutput(features, last)

@@ -81,7 +81,9 @@ class Replica:
 
         Nothing is added until the backward pass has ended, so one that fails can be repeated.
         """
-        spec, kind, device, objective = self.spec, self.spec.kind, self.device, self._objective
+        kind, device, size = self.spec.kind, self.device, self.spec.block_size
+        spec = dataclasses.replace(self.spec, block_size=size - samples[0].missing_slots)
+        objective = dataclasses.replace(self._objective, block_size=spec.drafted + 1)
         batch = Batch(samples, spec.block_size, self.shapes.pad, kind.first_guess)
 
         def attention(seen: Visibility) -> Attention:
@@ -117,9 +119,7 @@ class Replica:
         loss = (scored.losses * weights).sum(dtype=torch.float64)
         ends = upload(batch.whole_ends, device)
         context = before(batch.whole_blocks)
-        read = [
-            one.detach().requires_grad_() for one in (hidden, scored.raw, scored.surprise, context)
-        ]
+        read = _leaf(hidden), _leaf(scored.raw), _leaf(scored.surprise), _leaf(context)
         tokens = self._vocabulary[scored.candidates]
         whole = (ends[:, None] - torch.arange(spec.drafted, 0, -1, device=device)).clamp(min=0)
         rest = previous, tokens, scored.overlap, whole, ends > 0, taught, total
@@ -239,7 +239,7 @@ class Replica:
         attention: Callable[[Visibility], Attention],
     ) -> tuple[Tensor, Callable[[NDArray[np.int64]], Tensor]]:
         """The wanted slots' output, and a way to the mixed features just before some blocks."""
-        spec, size = self.spec, self.spec.block_size
+        spec, size = self.spec, batch.block_size
         parts = [receive(output.features, self.device) for output in outputs]
         positions = [visible_positions(spec, sample.anchors) for sample in samples]
         # The batch counts in whole contexts, of which only these tokens are held.
@@ -264,6 +264,10 @@ class Replica:
         hidden, mixed = drafter(context, upload(padded, self.device), blocks)
         before = held.searchsorted(batch.stop[::size]) - 1
         return hidden, lambda which: F.embedding(upload(before[which], self.device), mixed)
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_()
 
 
 def _gradients(roots: Mapping[Tensor, Tensor], inputs: Sequence[Tensor]) -> Sequence[Any]:

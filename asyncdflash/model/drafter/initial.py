@@ -45,7 +45,7 @@ def look_nearby(
     context = (rows.float() @ weights["fc.weight"].T).norm(dim=1).mean()
     weights["fc.weight"] += 0.7 * context * mean.outer(ones)
 
-    turns = spec.rope["rope_theta"] ** -torch.arange(0, 1, 2 / spec.head_dim)[: spec.head_dim // 2]
+    turns = channel_turns(spec)
     fast = F.normalize((turns > _SLOWEST_TURN).float(), dim=0).repeat(2)
 
     def constant(back: int) -> Tensor:
@@ -60,6 +60,11 @@ def look_nearby(
         if name.endswith(("o_proj.weight", "down_proj.weight")):
             weight *= 0.3  # Otherwise their noise drowns what attention finds.
     spec.kind.look_nearby(weights)
+
+
+def channel_turns(spec: DrafterSpec) -> Tensor:
+    """The radians by which RoPE turns each pair of a head's channels for a token."""
+    return spec.rope["rope_theta"] ** -torch.arange(0, 1, 2 / spec.head_dim)[: spec.head_dim // 2]
 
 
 def token_codes(head: Tensor, rank: int, generator: torch.Generator) -> Tensor:
