@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import platform
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -41,13 +42,15 @@ def settings() -> Iterator[None]:
         # Or each norm's backward pass takes up to three graphs, by its number of rows.
         "triton.mix_order_reduction_non_strict_mode": True,
     }
+    # Any compiler that can build torch's headers knows AVX2 and AVX-512, so no trial is needed.
+    building = {"cpp.vec_isa_ok": platform.machine() == "x86_64" or None}
     with (
         torch._dynamo.config.patch(dynamo),
         # Or a convolution keeps a shifted copy of its input for the backward pass.
         torch._functorch.config.patch(ban_recompute_used_far_apart=False),
         # The bundle keeps Triton's files once, and not again inside each graph.
         torch._inductor.config.patch(bundle_triton_into_fx_graph_cache=False),
-        torch._inductor.config.patch(launching),
+        torch._inductor.config.patch(launching | building),
     ):
         yield
 

@@ -101,7 +101,7 @@ class Replica:
             batch.positions() if lasts else batch.places[:0],
         )
         previous, places = upload(batch.previous, device), upload(batch.places, device)
-        scored, bias = self._score(hidden.detach(), labels, previous)
+        scored, bias = self._score(hidden.detach(), labels, previous, objective)
 
         def weights_of(surprise: Tensor) -> Tensor:
             return objective.weights(surprise, places, len(batch.anchor_tokens))
@@ -155,7 +155,7 @@ class Replica:
         self.loss += loss
 
     def _score(
-        self, hidden: Tensor, labels: Labels, previous: Tensor
+        self, hidden: Tensor, labels: Labels, previous: Tensor, objective: Objective
     ) -> tuple[Scored, Bias | None]:
         kind, kernels, head = self.spec.kind, self._drafter.kernels, self._softmax_head
         others, bias = kind.candidates - 1, None
@@ -163,14 +163,14 @@ class Replica:
             codes, table = factors[0], F.embedding(self._vocabulary, factors[1])
             room = (torch.zeros_like(one, dtype=torch.float32) for one in (codes, table))
             bias = Bias(codes, table, *room)
-        elif not self._objective.soft:
+        elif not objective.soft:
             tiles = self._tile, kernels.fold_tile
             return cross_entropy(hidden, labels.tokens, head, *tiles, others), None
 
         def kernel(function: Callable[..., Any], tensors: int) -> Callable[..., Any]:
             return kernels.by_token(function, tensors, self.spec.vocab_size)
 
-        how = self._objective, self.shapes.slot_tile, kernel, others, bias, kind.reads_surprise
+        how = objective, self.shapes.slot_tile, kernel, others, bias, kind.reads_surprise
         return distribution_loss(hidden, labels, head, *how), bias
 
     @torch.no_grad()

@@ -119,6 +119,8 @@ def test_each_method_compiles_and_tunes_nothing_after_warmup(target, tmp_path, k
     }
     run.values |= {"drafter.kind": kind, "train.objective": objective, "compile.target": False}
     run.values |= {"train.step_tokens": 8192, "workers.processes": 1}
+    if kind != "lilicorr":
+        run.values |= {"train.first_block_size": 3}
     steps, _ = rehearse(run.arguments, cards=2)
     assert (run.summary["status"], run.summary["compiles_after_warmup"]) == ("finished", 0)
     for step in steps[1:-1]:

@@ -209,11 +209,14 @@ def test_the_serving_temperature_reaches_the_answers_the_figures_the_commands_an
     )
 
 
-@pytest.mark.parametrize("changes", [{"train.objective": "kl"}, {"serve.temperature": 1.0}])
+@pytest.mark.parametrize(
+    "changes",
+    [{"train.objective": "kl"}, {"serve.temperature": 1.0}, {"train.first_block_size": 3}],
+)
 def test_a_run_from_before_these_keys_resumes_only_as_it_began(tiny_run, changes):
     run = broken_at(tiny_run.but({"train.checkpoint_every": 2}), 3)
     record = orjson.loads((run.out / "run.json").read_bytes())
-    del record["identity"]["train.objective"], record["identity"]["serve.temperature"]
+    del record["identity"][next(iter(changes))]
     (run.out / "run.json").write_bytes(orjson.dumps(record))
     with pytest.raises(InputError, match=f"{next(iter(changes))} is .* now, and was"):
         run.but(changes).train()

@@ -6,6 +6,7 @@ A token's features say which token it is and, less well, which came before. Keys
 token before, queries the same code of the anchor, and values a code of the token itself.
 """
 
+import logging
 from collections.abc import Sequence
 
 import torch
@@ -13,6 +14,8 @@ from torch import Tensor
 
 from asyncdflash.model.drafter.initial import channel_turns
 from asyncdflash.model.drafter.spec import DrafterSpec
+
+log = logging.getLogger(__name__)
 
 CONVERSATIONS = 64  # to fit on
 TOKENS = 512  # of each
@@ -44,9 +47,10 @@ def copy_earlier(
 
     It is fitted to some conversations' tokens [T] and their scaled features [T, K * H].
     """
+    if (distinct := len(torch.cat([*tokens]).unique())) < spec.hidden_size // 2:
+        log.info("the drafter starts without copying: %d distinct tokens are too few", distinct)
+        return
     rows = torch.cat([one[1:] for one in features]).float()
-    if len(rows) < spec.hidden_size:
-        return  # So few tokens would be fitted by heart.
     hidden, width, slow = spec.hidden_size, spec.head_dim, _slow_channels(spec)
     values = min(spec.kv_heads * width, hidden // 3)
     own, before = (
