@@ -122,8 +122,10 @@ class Replica:
         read = _leaf(hidden), _leaf(scored.raw), _leaf(scored.surprise), _leaf(context)
         tokens = self._vocabulary[scored.candidates]
         whole = (ends[:, None] - torch.arange(spec.drafted, 0, -1, device=device)).clamp(min=0)
-        rest = previous, tokens, scored.overlap, whole, ends > 0, taught, total
-        extra = kind.extra_loss(self._drafter, self._head, TrainedSlots(*read, *rest))
+        trained = TrainedSlots(
+            *read, previous, tokens, scored.overlap, whole, ends > 0, taught, total
+        )
+        extra = kind.extra_loss(self._drafter, self._head, trained)
 
         # The kind's loss is taken back as far as the backbone, which is then gone through once.
         upstream, found = {hidden: scored.gradient * weights[:, None]}, {}
