@@ -94,15 +94,21 @@ def _fit(
     gram.diagonal().add_(_RIDGE * gram.diagonal().mean())
     fitted = torch.linalg.solve(gram, (rows.T @ torch.cat((own, before), 1)).double())
     to_own, to_before = fitted.chunk(2, 1)
-    spread, axes = torch.linalg.eigh((own.T @ own).double())
+    spread, axes = _axes((own.T @ own).double())
     written = axes[:, -values:]
     # Of the whitened embedding, match on the directions in which the token before is best known.
     whiten = axes * (spread + 0.1 * spread.mean()).rsqrt()
     known = to_before @ whiten
-    matched = whiten @ torch.linalg.eigh(known.T @ gram @ known).eigenvectors[:, -keys:]
+    matched = whiten @ _axes(known.T @ gram @ known)[1][:, -keys:]
     matched /= matched.norm(dim=0).mean()
     from_features = to_own @ written, to_before @ matched
     return [written.float(), matched.float()], [one.float() for one in from_features]
+
+
+def _axes(symmetric: Tensor) -> tuple[Tensor, Tensor]:
+    """Eigenvalues, and eigenvectors whose signs do not depend on how the features were rounded."""
+    spread, axes = torch.linalg.eigh(symmetric)
+    return spread, axes * axes.sum(0).sign()
 
 
 def _slow_channels(spec: DrafterSpec) -> Tensor:
