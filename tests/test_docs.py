@@ -102,6 +102,8 @@ def test_the_commands_run_in_order(page, cli, unbroken, tmp_path, monkeypatch):
     assert runnable
     for words in runnable:
         settings = [] if words[0] in ("report", "export") else small
+        if "--gpus" in words:  # The small settings place the workers on the CPU.
+            settings = []
         done = cli(*(stand_ins.get(word, word) for word in words), *settings)
         assert done.status == 0 and done.out, (words, done.err)
 

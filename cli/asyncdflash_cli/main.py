@@ -35,7 +35,7 @@ Examples:
   asyncdflash bench --endpoint http://localhost:8000/v1 --data held_out.jsonl
   asyncdflash export runs/mine --out drafters/mine
   asyncdflash merge adapters/mine --out models/mine
-  asyncdflash report runs/mine runs/other
+  asyncdflash report runs/mine
   asyncdflash cache list
   asyncdflash doctor --target Qwen/Qwen3-8B
 """

@@ -17,7 +17,7 @@ def command(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write one page about a live or ended run, or about several side by side.
+    """Write one page about a run, or compare several.
 
     \b
     Examples:

@@ -18,8 +18,10 @@ def test_each_command_has_a_whole_summary_and_examples_that_parse(cli, name):
     assert "..." not in overview.partition("Commands:")[2]
     for page in [overview] if name == "cache" else [overview, cli(name, "-h").out]:
         lines = map(str.strip, page.splitlines())
-        (example,) = [line for line in lines if line.startswith(f"asyncdflash {name} ")]
-        COMMANDS[name].make_context(name, shlex.split(example)[2:])
+        examples = [line for line in lines if line.startswith(f"asyncdflash {name} ")]
+        assert examples
+        for example in examples:
+            COMMANDS[name].make_context(name, shlex.split(example)[2:])
 
 
 def test_help_and_the_package_import_nothing_heavy():

@@ -122,10 +122,9 @@ def test_it_shares_its_bases_bundle(adapter, tiny_target):
 def test_a_four_bit_base_is_not_rounded_again(tmp_path, cli):
     pytest.importorskip("bitsandbytes")
     options = transformers.BitsAndBytesConfig(load_in_4bit=True, llm_int8_skip_modules=[])
-    full, auto = (
-        save_tiny_target(tmp_path / "full", "qwen3", hidden_size=64),
-        transformers.AutoModelForCausalLM,
-    )
+    # On a CPU with bfloat16 instructions, bitsandbytes needs every width to be a multiple of 32.
+    full = save_tiny_target(tmp_path / "full", "qwen3", hidden_size=64, vocab_size=288)
+    auto = transformers.AutoModelForCausalLM
     auto.from_pretrained(full, quantization_config=options).save_pretrained(tmp_path / "4bit")
     tiny_tokenizer().save_pretrained(tmp_path / "4bit")
 
@@ -136,7 +135,7 @@ def test_a_four_bit_base_is_not_rounded_again(tmp_path, cli):
     modules = ["q_proj", "embed_tokens", "lm_head"]
     judge = save_tiny_adapter(tmp_path / "tables", tmp_path / "4bit", target_modules=modules)
     model = load_model(named(tmp_path / "tables"), "cpu")
-    assert model.lm_head.weight.shape == model.model.embed_tokens.weight.shape == (264, 64)
+    assert model.lm_head.weight.shape == model.model.embed_tokens.weight.shape == (288, 64)
     assert_near(model, judge)
     judge = save_tiny_adapter(tmp_path / "layers", tmp_path / "4bit")
     assert not cli("merge", tmp_path / "layers", "--out", tmp_path / "merged").status
