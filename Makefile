@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# pip compiles nothing here, so Python must keep what it compiles, or every start is slow.
+unexport PYTHONDONTWRITEBYTECODE
 # These packages are the judges in tests; their own pins would replace our torch.
 JUDGE := --no-deps --no-compile dflash==0.1.0 speculators==0.9.0 nvidia-modelopt==0.49.0
 TORCH_VERSIONS := 2.11.0 2.13.0 2.14.1

@@ -30,6 +30,8 @@ def timed(source: Path, home: str) -> tuple[float, float]:
 
 
 if __name__ == "__main__":
+    if sys.dont_write_bytecode:
+        sys.exit("unset PYTHONDONTWRITEBYTECODE, or this times Python's compiling of every import")
     other = Path(sys.argv[1]).absolute()
     sources = {other.name: other, "this code": Path(__file__).parents[1]}
     with tempfile.TemporaryDirectory() as home:
