@@ -110,7 +110,8 @@ async def _first_state(
             # With an anchor everywhere, even a drafter that slides is given all the features.
             sample = dataclasses.replace(sample, anchors=np.arange(len(sample.context[:most])) + 1)
             (output,) = await orchestrator.features([sample], crew.drafters[first], None)
-            tokens[index], features[index] = torch.from_numpy(sample.context), output.features
+            tokens[index] = torch.from_numpy(sample.context)
+            features[index] = await crew.call(crew.drafters[first], "loading", output.features.cpu)
             progress.advance()
 
     with phase("fitting the first weights", count, "conversations") as progress:
@@ -125,7 +126,7 @@ async def _first_state(
             weights |= {name: weight.float() for name, weight in start.init.weights.items()}
             weights["fc.weight"] = weights["fc.weight"] / scale
         else:
-            scaled = [one.cpu() * scale for one in features]
+            scaled = [one * scale for one in features]
             look_nearby(weights, spec, target.embedding, scaled[:_SCALE_CONVERSATIONS])
             if copies:
                 copying.copy_earlier(weights, spec, target.embedding, tokens, scaled)
