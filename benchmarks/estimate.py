@@ -1,22 +1,19 @@
 """`plan`'s estimate beside the times of a run that finished on this CPU.
 
-    python -m benchmarks.estimate runs/quickstart
+    python -m benchmarks.estimate runs/smollm2
 
 Run it where `train` was run, so that the config's paths lead to the data. The estimate is made from
-the run's config and input alone, as it would have been beforehand. One core's rates are the best of
-many short tries, which other programs hardly disturb, and are multiplied by the run's cores.
+the run's config and input alone, as it would have been beforehand. `plan` times this CPU, so leave
+it the cores that the run had, with nothing else running.
 """
 
 import argparse
 import subprocess
 from pathlib import Path
 
-import torch
-
 from asyncdflash.config import load_config
 from asyncdflash.plan.estimate import estimate
 from asyncdflash.plan.planner import plan_machine
-from asyncdflash.plan.rates import Rates, cpu_rates
 from asyncdflash.preview import workload
 from asyncdflash.run.folder import RunFolder
 from asyncdflash.run.history import read_entries
@@ -35,17 +32,11 @@ def answering_seconds(run: RunFolder) -> float | None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
-    parser.add_argument("--cores", type=int, default=torch.get_num_threads(), help="the run's")
     parser.add_argument("--answer-minutes", type=float, help="if writing them was interrupted")
     arguments = parser.parse_args()
-    run, cores = RunFolder(arguments.run), arguments.cores
+    run = RunFolder(arguments.run)
     plan = plan_machine(load_config(run.config))
-    torch.set_num_threads(1)
-    one = cpu_rates(plan.dtype, tries=60)
-    rates = Rates(
-        cores * one.flops, cores * one.memory, cores * one.link, f"{cores} times {one.source}"
-    )
-    expected = estimate(plan, workload(plan), cpu=rates)
+    expected = estimate(plan, workload(plan))
     steps = [entry["seconds"] for entry in read_entries(run.metrics) if "loss" in entry]
     answering = (
         60 * arguments.answer_minutes if arguments.answer_minutes else answering_seconds(run)

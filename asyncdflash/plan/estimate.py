@@ -18,7 +18,7 @@ from asyncdflash.model.target.spanning import devices_of
 from asyncdflash.plan.cards import Rental
 from asyncdflash.plan.feeding import MOST_GIL_SHARE, host_ms
 from asyncdflash.plan.planner import Plan
-from asyncdflash.plan.rates import Rates, cpu_rates, gpu_rates
+from asyncdflash.plan.rates import cpu_rates, gpu_rates
 from asyncdflash.plan.workload import Answers, Workload
 
 _SAMPLED_STEPS = 32
@@ -39,24 +39,22 @@ class Estimate:
     basis: str
 
 
-def estimate(
-    plan: Plan, work: Workload | None, rental: Rental | None = None, cpu: Rates | None = None
-) -> Estimate:
-    """Estimate a run on this machine or on a `rental`. `cpu` stands in for this CPU's rates."""
-    return _Estimator(plan, rental, cpu).estimate(work)
+def estimate(plan: Plan, work: Workload | None, rental: Rental | None = None) -> Estimate:
+    """Estimate a run on this machine or on a `rental`."""
+    return _Estimator(plan, rental).estimate(work)
 
 
 class _Estimator:
     """Holds the sizes and rates that the parts of an estimate share."""
 
-    def __init__(self, plan: Plan, rental: Rental | None, cpu: Rates | None) -> None:
+    def __init__(self, plan: Plan, rental: Rental | None) -> None:
         self.plan, self.machines = plan, rental.machines if rental else 1
         costs, spec, options = plan.costs, plan.drafter, plan.config.generate
         self.rates = {
             device: gpu_rates(gpu.name, plan.dtype) for device, gpu in plan.machine_gpus.items()
         }
         if "cpu" in plan.placement.devices:
-            self.rates["cpu"] = cpu or cpu_rates(plan.dtype)
+            self.rates["cpu"] = cpu_rates(plan.dtype)
         self.on_gpus = "cpu" not in plan.placement.targets
         installed = rental or options.python or importlib.util.find_spec("vllm")
         self.by_vllm = options.engine == "vllm" or (

@@ -41,13 +41,11 @@ def gpu_rates(name: str, dtype: torch.dtype) -> Rates:
 
 
 @functools.cache
-def cpu_rates(dtype: torch.dtype, tries: int = 5) -> Rates:
-    """This CPU's rates, from the best of some `tries` at a matmul and at reading 256 MB."""
+def cpu_rates(dtype: torch.dtype) -> Rates:
+    """This CPU's rates, from the best of five tries at a matmul and at reading 256 MB."""
     square, block = torch.ones(1024, 1024, dtype=dtype), torch.ones(2**26)
-    flops = (
-        2 * len(square) ** 3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=tries))
-    )
-    memory = block.nbytes / min(timeit.repeat(block.sum, number=1, repeat=tries))
+    flops = 2 * len(square) ** 3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=5))
+    memory = block.nbytes / min(timeit.repeat(block.sum, number=1, repeat=5))
     source = (
         f"{_CPU_SHARE:.0%} of the {flops / 1e9:,.0f} GFLOP/s and {memory / 1e9:,.0f} GB/s that "
         "this CPU has just shown"
