@@ -65,7 +65,7 @@ class Region:
         return next((g for g in self._graphs[device] if g.guard_check(*call[0], **call[1])), None)
 
     def _compile(self, call: Any, device: torch.device) -> Graph:
-        marked, _ = self._prepared(call, _marked)
+        marked, _ = self._prepared(_map_tensors(_without_gradient, call), _marked)
         graph = self._shelf.compile(self._function, device, marked)
         require_serves(graph, *call)
         self._graphs[device].append(graph)
@@ -99,6 +99,11 @@ def _map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
 
 def _cut_off(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+def _without_gradient(tensor: Tensor) -> Tensor:
+    """torch cannot load the guards that it saved for a tensor with a gradient."""
+    return _cut_off(tensor) if tensor.is_leaf and tensor.grad is not None else tensor
 
 
 def _marked(tensor: Tensor, axes: Mapping[int, str]) -> Tensor:

@@ -62,6 +62,21 @@ def test_cover_compiles_every_size_that_the_first_graph_does_not_take(seal, shel
         assert torch.equal(x.grad, stepped(torch.ones(size)))
 
 
+def test_a_weight_that_has_a_gradient_does_not_stop_a_compile(seal, shelf):
+    def weighted(x, weight):
+        return stepped(x) * weight
+
+    sizes = [{"rows": size} for size in range(4, 100, 4)]
+    compiled = Region(weighted, lambda i, _: {} if i else {0: "rows"}, lambda: sizes, shelf)
+    weight = torch.ones(1, requires_grad=True)
+    weight.grad = torch.ones(1)
+    with seal.lifted():
+        compiled(torch.ones(64), weight)
+        compiled.cover()  # Its backward pass gives the weight a gradient before the third graph.
+    compiled(torch.ones(8), weight).sum().backward()
+    assert (shelf.compiled, weight.grad.item()) == (3, 1 + 8 * 4)
+
+
 def test_saved_graphs_serve_every_size_with_no_trace_and_no_search(seal, shelf, monkeypatch):
     first, second = region(shelf), Region(stepped, lambda *_: {0: "rows"}, pytest.fail, shelf)
     with seal.lifted():
