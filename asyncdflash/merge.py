@@ -36,7 +36,7 @@ def merge(config: Config, out: Path) -> Merged:
     target, out = config.target, expanded(out)
     if not (found := locate(target)).adapter:
         raise InputError(f"{target.model} has no {ADAPTER_CONFIG}, so there is nothing to merge")
-    if target.dtype == "auto":
+    if target.dtype in ("auto", "fastest"):
         is_wide = str(load_model_config(target).dtype).endswith("float32")
         target = target.model_copy(update={"dtype": "float32" if is_wide else "bfloat16"})
     tokenizer = load_tokenizer(target)

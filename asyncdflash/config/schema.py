@@ -81,7 +81,7 @@ class TargetConfig(Section):
     revision: str | None = None
     base: Place | None = None
     base_revision: str | None = None
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Literal["auto", "fastest", "float32", "bfloat16"] = "auto"
     trust_remote_code: bool = False
 
 

@@ -41,11 +41,14 @@ class KVCache:
         """Append `tokens` [rows, n]; return the last `keep` positions' logits [rows, keep, V]."""
         ids = torch.tensor(tokens, device=self.device)
         positions = torch.arange(self.length, self.length + ids.shape[1], device=self.device)
+        # Given a number, transformers takes a view, which torch multiplies by the head a row at a
+        # time: on a CPU in bfloat16, with a copy of the head for each. Indices make one matrix.
+        gapped = len(ids) > 1 and ids.shape[1] > keep
         output = self.model(
             input_ids=ids,
             position_ids=positions.expand_as(ids),
             use_cache=True,
-            logits_to_keep=keep,
+            logits_to_keep=torch.arange(ids.shape[1])[-keep:] if gapped else keep,
             **{self._argument: self.inner},
         )
         self.length += ids.shape[1]

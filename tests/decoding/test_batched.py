@@ -43,6 +43,15 @@ def test_no_token_is_computed_twice_or_in_vain():
     )
 
 
+def test_the_head_takes_all_the_rows_as_one_matrix():
+    model, fed = tiny_model(), []
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, x: fed.append(x[0])):
+        complete(
+            model, prompts_with([], (9, 7, 8)), STOP, GenerateConfig(max_new_tokens=2), [0] * 3
+        )
+    assert len(fed[0]) == 3 and all(hidden.is_contiguous() for hidden in fed)
+
+
 def test_a_sample_depends_on_its_own_seed_alone():
     model, prompts = tiny_model(), prompts_with([]) * 2
     options = GenerateConfig(max_new_tokens=8, temperature=1.0)

@@ -24,10 +24,11 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def dtype_for(target: TargetConfig, device: torch.device) -> torch.dtype:
-    """Return the dtype that the target runs in. `auto` is bfloat16 on a GPU, or else float32."""
-    if target.dtype != "auto":
+    """Return the dtype that the target runs in, with `auto` and `fastest` settled for a device."""
+    if target.dtype not in ("auto", "fastest"):
         return getattr(torch, target.dtype)
-    return torch.bfloat16 if device.type == "cuda" else torch.float32
+    amx = target.dtype == "fastest" and torch.cpu.get_capabilities().get("amx_bf16")
+    return torch.bfloat16 if device.type == "cuda" or amx else torch.float32
 
 
 def load_model_config(target: TargetConfig) -> Any:

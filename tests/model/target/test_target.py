@@ -12,7 +12,7 @@ from asyncdflash.config import TargetConfig
 from asyncdflash.model.drafter.loss import Head
 from asyncdflash.model.target import packing
 from asyncdflash.model.target.features import Target, decoder_layers
-from asyncdflash.model.target.pretrained import empty_model, load_model
+from asyncdflash.model.target.pretrained import dtype_for, empty_model, load_model
 from asyncdflash.model.target.spanning import device_map
 from benchmarks.shapes import hybrid_27b
 from tests.reference import features_of, reference_losses
@@ -35,6 +35,24 @@ def conversations():
 @pytest.fixture(scope="module", params=FAMILIES)
 def family(request, tmp_path_factory):
     return request.param, save_tiny_target(tmp_path_factory.mktemp("target"), request.param)
+
+
+@pytest.mark.parametrize(
+    ("asked", "device", "amx", "expected"),
+    [
+        ("auto", "cpu", True, torch.float32),
+        ("fastest", "cpu", True, torch.bfloat16),
+        ("fastest", "cpu", False, torch.float32),
+        ("fastest", "cuda", False, torch.bfloat16),
+    ],
+)
+def test_a_cpu_takes_bfloat16_only_if_asked_and_it_has_amx(
+    monkeypatch, asked, device, amx, expected
+):
+    real = torch.cpu.get_capabilities()
+    assert "amx_bf16" in real or "avx2" not in real
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {**real, "amx_bf16": amx})
+    assert dtype_for(TargetConfig(dtype=asked), torch.device(device)) == expected
 
 
 def test_features_equal_hidden_states_whatever_the_neighbours(family, monkeypatch):
