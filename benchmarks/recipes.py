@@ -4,7 +4,8 @@ python -m benchmarks.recipes answers.jsonl --seconds 90 [--set KEY=VALUE]... NAM
 
 The answers are the target's own, written at `--temperature`; `--held-out` prompts are measured and
 not trained on. Time is this process's CPU time on one thread, uncompiled, so two may run side by
-side, and the schedules follow the clock. Features are computed beforehand, into `--features`,
+side, and the schedules follow the clock. A seed's recipes take turns, a step at a time, so that a
+drift in the machine's speed touches all alike. Features are computed beforehand, into `--features`,
 as if they had been kept while the answers were written; a recipe that keeps none runs the target
 again. `without=nearby`, `without=copying` and `without=scale` each leave out part of the start.
 At a temperature, `greedy_drafts` is the acceptance length if the server does not sample its drafts.
@@ -61,7 +62,7 @@ class Bench:
             "compile.enabled": False,
             "workers.drafters": ["cpu"],
         }
-        config = load_config(flags=self.flags).target
+        config = load_config(None, options.set, self.flags).target
         self.tokenizer = load_tokenizer(config)
         model, store = load_model(config, "cpu"), (dataset := self.read([])[1]).store
         self.whole = [Sample(*store[i], possible_anchors(store[i][1])) for i in range(len(store))]
@@ -91,7 +92,8 @@ class Bench:
         width = len(recipe.tapped) * recipe.drafter.hidden_size
         return needed_output(recipe.drafter, sample, self.rows[sample.tokens.tobytes()][:, :width])
 
-    def run(self, settings: list[str], seconds: float) -> dict[str, float]:
+    def run(self, settings: list[str], seconds: float):
+        """Yield the seconds spent before each step, and return the figures."""
         without = [one.removeprefix("without=") for one in settings if one.startswith("without=")]
         plan, dataset = self.read([one for one in settings if not one.startswith("without=")])
         train, target = plan.recipe, self.target
@@ -120,6 +122,9 @@ class Bench:
         for number in itertools.count(1):
             if (spent := time.process_time() - began) >= seconds:
                 break
+            paused = time.process_time()
+            yield spent
+            began += time.process_time() - paused
             dataset.steps.total = int(number * seconds / max(spent, 1e-3)) + 1  # for the blocks
             step = read_step(plan, dataset.steps, Cluster(), number)
             for micro in step.shares[0]:
@@ -167,11 +172,19 @@ def main() -> None:
     options = parser().parse_args()
     torch.set_num_threads(1)
     bench = Bench(options)
-    for recipe, seed in itertools.product(options.recipes, options.seeds):
-        name, _, changes = recipe.partition(":")
-        settings = [*filter(None, re.split(r",(?=[a-z])", changes)), f"seed={seed}"]
-        result = {"name": name, "seed": seed, **bench.run(settings, options.seconds)}
-        print(orjson.dumps(result).decode(), flush=True)
+    for seed in options.seeds:
+        runs = {}
+        for name, _, changes in (recipe.partition(":") for recipe in options.recipes):
+            settings = [*filter(None, re.split(r",(?=[a-z])", changes)), f"seed={seed}"]
+            runs[name] = bench.run(settings, options.seconds)
+        spent = dict.fromkeys(runs, 0.0)
+        while spent:
+            name = min(spent, key=spent.get)
+            try:
+                spent[name] = next(runs[name])
+            except StopIteration as end:
+                del spent[name]
+                print(orjson.dumps({"name": name, "seed": seed, **end.value}).decode(), flush=True)
 
 
 if __name__ == "__main__":
