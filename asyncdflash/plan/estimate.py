@@ -81,6 +81,8 @@ class _Estimator:
             sources = dict.fromkeys(rates.source for rates in self.rates.values())
             basis.append(f"It counts on {', and on '.join(sources)}.")
             basis += ["It has not been checked on a GPU."] * bool(plan.gpus)
+            if "cpu" in self.rates and plan.config.target.dtype == "bfloat16":
+                basis.append("In bfloat16, a CPU can take several times as long.")
             writing = self._writing_hours(work.answers, basis) if work.answers else 0.0
             training, disk["kept features"] = self._training_hours(work, basis)
             tokens = int(work.store.lengths.sum())

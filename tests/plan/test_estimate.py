@@ -188,3 +188,9 @@ def test_a_drivers_names_find_their_cards_and_the_manual_lists_them_all():
     listed = (ROOT / "docs/scale.md").read_text().partition("The cards are")[2].partition(".")[0]
     assert {*listed.replace(",", "").split()} == {"and", *(card.name for card in CARDS)}
     assert all(card_of(card.name) == Rental.parse(card.name).card == card for card in CARDS)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_cpus_estimate_warns_that_it_is_poor_in_bfloat16(cli, tiny_target, chats, dtype):
+    flags = ("--target", tiny_target, "--data", chats, "--set", f"target.dtype={dtype}", "--json")
+    assert ("several times as long" in cli("plan", *flags).out) == (dtype == "bfloat16")
