@@ -53,6 +53,7 @@ def reference(tmp_path_factory):
 
 
 @on_a_cpu
+@pytest.mark.slow
 def test_this_machine_passes_with_no_network(cli, monkeypatch):
     monkeypatch.delattr(socket, "getaddrinfo")
     done = cli("doctor", "--json")

@@ -74,6 +74,7 @@ def with_fault(folder, rank, fault):
     return os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_the_resumed_run_has_the_losses_of_one_process(tiny_run, cli, tmp_path):
     run = tiny_run.but(TWO | {"train.steps": 40, "train.lr": 0.001})
     with stepping(run) as live:

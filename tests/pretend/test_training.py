@@ -78,6 +78,7 @@ def assert_sound(run, log, cards=2):
     assert max([int(spill[1]) for spill in spills if spill], default=0) <= 32
 
 
+@pytest.mark.slow
 def test_a_bundle_from_one_card_serves_one_and_then_four_in_another_home(run, store, tmp_path):
     home = tmp_path / "home"
     on_machine(home, "cache", "pull", store / "bundles", "--trust", store / "team.pub")

@@ -61,6 +61,7 @@ def test_two_processes_under_torchrun_give_the_losses_of_one(tiny_run, unbroken)
     assert all(tiny_run.lines[1]["slots_by_rank"])
 
 
+@pytest.mark.slow
 def test_a_kill_ends_the_others_and_three_processes_resume_what_two_began(tiny_run, tmp_path):
     run = tiny_run.but(EVERY_2 | {"train.step_tokens": 250, "workers.drafters": ["cpu"]})
     survivor, victim = by_hand([run] * 2, {1: ["sum:6:kill"]})

@@ -82,7 +82,7 @@ def test_the_process_ends_promptly_and_leaves_nothing_behind(tiny_run, fault):
     assert seconds < 5
 
 
-@pytest.mark.parametrize("action", ["hang", "hang-with-gil"])
+@pytest.mark.parametrize("action", ["hang", pytest.param("hang-with-gil", marks=pytest.mark.slow)])
 def test_a_hang_dumps_every_stack_and_exits(tiny_run, action):
     run = tiny_run.but(EVERY_2 | {"workers.timeout_seconds": 3})
     status, err, seconds = ended(run, f"sum:9:{action}")

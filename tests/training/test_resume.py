@@ -72,6 +72,7 @@ def test_killed_at_twenty_seeded_moments(tiny_run, tmp_path):
     assert run.result == whole.result
 
 
+@pytest.mark.slow
 def test_resuming_past_step_256_in_bf16_does_not_drift(tiny_run, tmp_path):
     changes = {"train.steps": 262, "train.checkpoint_every": 258, "target.dtype": "bfloat16"}
     changes |= {"train.step_tokens": 1, "drafter.layers": 1, "drafter.target_layers": [0]}

@@ -103,6 +103,7 @@ def test_compiled_runs_equal_eager_ones_and_never_compile_again(tiny_run, unbrok
     assert run.losses == pytest.approx(unbroken.losses, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_other_options_compile_nothing_after_warmup_either(tiny_run, tmp_path):
     changes = PAPER | {"train.optimizer": "muon", "data.holdout": 2, "compile.target": False}
     run = tiny_run.but(changes | COMPILED)
@@ -132,7 +133,7 @@ def test_another_threads_open_trace_changes_nothing(tiny_run, tmp_path, monkeypa
     assert run.summary["compiles_after_warmup"] == 0
 
 
-@pytest.mark.parametrize("kind", ["dflash", "dflash2"])
+@pytest.mark.parametrize("kind", [pytest.param("dflash", marks=pytest.mark.slow), "dflash2"])
 def test_an_overfitted_answer_is_accepted_in_whole_blocks_by_the_authors_decoder(
     tmp_path, monkeypatch, kind
 ):
@@ -187,6 +188,7 @@ def test_the_command_logs_each_step_and_prints_how_to_serve(tiny_run, cli):
     assert {event["args"]["step"] for event in passes} == set(range(1, 9))
 
 
+@pytest.mark.slow
 def test_a_32000_token_conversation_trains(tiny_run, tmp_path):
     data = write_rows(tmp_path / "long.jsonl", [chat("Count.", "one two " * 4000)])
     run = Run(tiny_run.target, data, tiny_run.out, {"data.max_length": 32768, "train.steps": 2})

@@ -107,6 +107,7 @@ def test_a_dflash_drafter_that_grows_into_a_dflash2_starts_by_drafting_the_same(
     torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_on_a_changed_target_a_warm_start_gets_further_in_a_third_of_the_steps(tmp_path):
     base = save_letter_target(tmp_path / "base")
     tuned = shutil.copytree(base, tmp_path / "tuned")
