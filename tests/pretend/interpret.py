@@ -89,17 +89,19 @@ def with_twins(function):
     return call
 
 
-def model_of(family):
-    config = tiny_config(family, vocab_size=2500, num_attention_heads=2, num_key_value_heads=1)
+def model_of(family, words=2500):
+    config = tiny_config(family, vocab_size=words, num_attention_heads=2, num_key_value_heads=1)
     model = transformers.AutoModelForCausalLM.from_config(config)
     return model.eval().requires_grad_(False)
 
 
-def drafter(objective="ce", **changes):
+def drafter(objective="ce", words=2500, **changes):
     """A micro-batch's loss and gradients, at two sizes."""
-    target = model_of("qwen3")
+    target = model_of("qwen3", words)
     spec, results = spec_for(target.config, **changes), []
     batches = [[random_sample(300, 20), random_sample(60, 9, seed=1)], [random_sample(40, 5)]]
+    for sample in (sample for batch in batches for sample in batch):
+        sample.tokens[:] %= words
     features = [random_outputs(spec, batch, objective != "ce") for batch in batches]
     for device, kernels in ((GPU, REGIONS.kernels), (CPU, None)):
         replica = replica_for(
@@ -144,7 +146,8 @@ CASES = {
     "dflash2": lambda: drafter(kind="dflash2", sliding_window=140, sliding_layers=[0]),
     "dflash": lambda: drafter(layers=3),
     "dspark": lambda: drafter("l1", kind="dspark", layers=1),
-    "lilicorr": lambda: drafter("lk", kind="lilicorr", layers=1),
+    # Its transformer learns only where the true token is among the 8 likeliest, so words are few.
+    "lilicorr": lambda: drafter("lk", 16, kind="lilicorr", layers=1, block_size=4),
     "qwen3": lambda: target("qwen3"),
     "gemma3": lambda: target("gemma3_text"),
     "half-attention": half_attention,

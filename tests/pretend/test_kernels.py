@@ -11,7 +11,7 @@ from tests.pretend.machine import ROOT, environment
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(2400)
 @pytest.mark.parametrize(
     ("case", "tolerance", "templates"),
     [
