@@ -174,17 +174,18 @@ def main() -> None:
     bench = Bench(options)
     for seed in options.seeds:
         runs = {}
-        for name, _, changes in (recipe.partition(":") for recipe in options.recipes):
-            settings = [*filter(None, re.split(r",(?=[a-z])", changes)), f"seed={seed}"]
-            runs[name] = bench.run(settings, options.seconds)
+        for recipe in options.recipes:
+            changes = re.split(r",(?=[a-z])", recipe.partition(":")[2])
+            runs[recipe] = bench.run([*filter(None, changes), f"seed={seed}"], options.seconds)
         spent = dict.fromkeys(runs, 0.0)
         while spent:
-            name = min(spent, key=spent.get)
+            recipe = min(spent, key=spent.get)
             try:
-                spent[name] = next(runs[name])
+                spent[recipe] = next(runs[recipe])
             except StopIteration as end:
-                del spent[name]
-                print(orjson.dumps({"name": name, "seed": seed, **end.value}).decode(), flush=True)
+                del spent[recipe]
+                result = {"name": recipe.partition(":")[0], "seed": seed, **end.value}
+                print(orjson.dumps(result).decode(), flush=True)
 
 
 if __name__ == "__main__":
