@@ -176,6 +176,7 @@ class GenerateConfig(Section):
     concurrency: Positive = 32
     timeout_seconds: Seconds = 600.0
     retries: Count = 6
+    max_failed: Annotated[float, Field(ge=0, le=1)] | None = None
 
 
 class TrainConfig(Section):
