@@ -3,7 +3,7 @@ import shutil
 import orjson
 import pytest
 
-from tests.release.surface import FIXTURES
+from tests.release.surface import FIXTURES, SECOND
 
 
 @pytest.fixture
@@ -24,3 +24,20 @@ def expected():
 def frozen():
     """Release 0.1.0's commands, config keys, JSON fields and Python names."""
     return orjson.loads((FIXTURES / "surface.json").read_bytes())
+
+
+@pytest.fixture
+def second(tmp_path, monkeypatch):
+    """A copy of the second release's fixtures, which is also the working folder."""
+    folder = shutil.copytree(SECOND, tmp_path / "second")
+    shutil.copytree(FIXTURES / "target", folder / "target")
+    for name in ("chats.jsonl", "prompts.jsonl"):
+        shutil.copy(FIXTURES / name, folder)
+    monkeypatch.chdir(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def second_expected():
+    """What the second release itself made of its fixtures."""
+    return orjson.loads((SECOND / "expected.json").read_bytes())

@@ -17,7 +17,8 @@ import asyncdflash
 from asyncdflash import api
 from asyncdflash_cli.main import app
 
-FIXTURES = Path(__file__).with_name("fixtures")
+FIXTURES = Path(__file__).with_name("fixtures")  # of release 0.1.0, commit c6d7f00
+SECOND = Path(__file__).with_name("second")  # of commit 6676aa0, for the same target and chats
 
 # A run records its target's absolute path. This one means "target, in the working folder".
 TARGET = ["--target", "/proc/self/cwd/target"]
@@ -47,6 +48,24 @@ ANSWERS = ["generate", "--data", "prompts.jsonl", *TARGET]
 ANSWERS += _set("generate.max_new_tokens=16", "generate.batch_size=2")
 TOKENS = ["data", "chats.jsonl", *TARGET, *_set("data.max_length=128", "cache.dir=cache")]
 EVAL = ["--data", "prompts.jsonl", "--limit", "4", "--max-new-tokens", "16"]
+
+_SMALL = _TRAIN + _set("drafter.mlp_size=16", "drafter.target_layers=[1]")
+_OWN = _set("data.regenerate=true", "generate.max_new_tokens=16", "generate.batch_size=2")
+# By folder. All but the first were killed: `answering` as it wrote its answers, the rest in step 7.
+SECOND_RUNS = {
+    "finished": _SMALL + _OWN + _set("drafter.kind=dspark", "drafter.markov_rank=4"),
+    "stopped": _SMALL + _set("drafter.selector_rank=4", "train.keep_features_gb=0.00005"),
+    "answered": _SMALL + _OWN + _set("drafter.kind=lilicorr", "drafter.lilicorr_hidden_size=8"),
+    "answering": _SMALL + _OWN + _set("drafter.kind=dflash"),
+    "misread": [word.replace("chats.jsonl", "traffic.csv") for word in _SMALL]
+    + _set("drafter.kind=dflash", "train.optimizer=adamw"),
+}
+SECOND_DRAFTERS = {
+    "dflash": "answering",
+    "dflash2": "stopped",
+    "dspark": "finished",
+    "lilicorr": "answered",
+}
 
 # One use of each command that has --json, but for warmup, in an order that works.
 REPORTING = {
