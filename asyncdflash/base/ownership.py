@@ -6,6 +6,7 @@ file's own content, so they survive a move or a copy, and they hold for what eve
 written. A sign may raise on a file that it cannot parse, which counts as no.
 """
 
+import os
 import re
 import struct
 import tomllib
@@ -86,6 +87,12 @@ is_feature_file = named(r"(partial-)?[0-9a-f]{32}\.features")
 holds_only_a_checkpoint = _holding_only(
     "checkpoint.json", "state.safetensors", ".checkpoint.json.partial"
 )
+
+
+def is_run(folder: Path) -> bool:
+    """Whether a folder is a run's. It is if it holds our mark, which is the run's record."""
+    mark = folder / "run.json"
+    return os.path.lexists(mark) and not is_foreign(mark, is_record)
 
 
 def is_config(path: Path) -> bool:

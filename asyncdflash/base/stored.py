@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import orjson
 
 from asyncdflash.base.errors import InputError
-from asyncdflash.base.files import write_json
+from asyncdflash.base.files import SHARED, write_json
 
 T = TypeVar("T")
 
@@ -20,9 +20,9 @@ class Damaged(InputError):
         super().__init__(f"{path} is damaged: {why}")
 
 
-def write_stored(path: Path, version: int, values: Mapping[str, Any]) -> None:
+def write_stored(path: Path, version: int, values: Mapping[str, Any], mode: int = SHARED) -> None:
     """Replace `path` at once with these values, marked with the version of their format."""
-    write_json(path, {"format": version, **values})
+    write_json(path, {"format": version, **values}, mode)
 
 
 def read_stored(path: Path, newest: int, *needed: str) -> dict[str, Any]:

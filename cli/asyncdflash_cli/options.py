@@ -8,6 +8,7 @@ import orjson
 import typer
 
 from asyncdflash.base.errors import printable
+from asyncdflash.base.files import as_text
 from asyncdflash.run.bench import Bench, gain_in_words
 from asyncdflash.run.figures import Figures
 
@@ -38,6 +39,7 @@ def print_result(value: Any, text: str, as_json: bool, *, styled: bool = False) 
 
     Pass `styled` for text that is already safe for a terminal and has our own colours in it.
     """
+    value, text = as_text(value), as_text(text)
     text = text if styled else printable(text)
     # JSON is UTF-8 whatever the locale; text makes do with what the terminal can show.
     encoded = (
