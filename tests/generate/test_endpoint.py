@@ -5,6 +5,7 @@ import sys
 import threading
 import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote
 
 import orjson
 import pytest
@@ -395,3 +396,13 @@ def test_each_servers_token_ids_are_learned(server, cli, tiny_target, tmp_path, 
     assert cli(*arguments(tmp_path, server.url, questions(2)), "--json").json["tokens"] == 10
     counts = cli("data", tmp_path / "out.jsonl", "--target", tiny_target, "--json").json
     assert counts["supervised_tokens"] == 10
+
+
+@pytest.mark.parametrize("spell", [str, quote, lambda text: text.replace("/", "\\/")])
+def test_a_header_that_the_server_echoes_is_hidden(server, cli, tmp_path, monkeypatch, spell):
+    monkeypatch.delenv("OPENAI_API_KEY")
+    server.answer = lambda body: (401, f"bad header {spell(server.asked[0][1])}".encode())
+    url = server.url.replace("://", "://me:hunter%3F%3F%3F2@")
+    done = cli(*arguments(tmp_path, url, questions(1)))
+    assert server.asked[0][1] == "Basic bWU6aHVudGVyPz8/Mg=="
+    assert "bad header Basic" in done.err and "bWU6" not in done.err
