@@ -13,7 +13,7 @@ import torch
 from asyncdflash.model.drafter.initial import initial_weights
 from asyncdflash.run.checkpoint import FEATURE_SCALE
 from asyncdflash.runtime.cluster import Cluster
-from asyncdflash.training import replica
+from asyncdflash.training import scoring
 from asyncdflash.training.assembly import Assembly, assembled, compiler_for
 from asyncdflash.training.loop import read_step
 from benchmarks.clock import Clock
@@ -67,7 +67,7 @@ class Ours:
                     shard.refresh([shard])
 
         with mock.patch.object(
-            replica, "cross_entropy", clock.timing("loss", replica.cross_entropy)
+            scoring, "cross_entropy", clock.timing("loss", scoring.cross_entropy)
         ):
             await crew.call(crew.drafters[0], "the plain loop", loop)
         return dict(clock.seconds)

@@ -27,7 +27,7 @@ class Batch:
         def padded(array: NDArray[Any]) -> NDArray[np.int64]:
             return np.pad(array.astype(np.int64), (0, pad(len(array)) - len(array)))
 
-        self.block_size = block_size
+        self.samples, self.block_size, self.pad = samples, block_size, pad
         lengths = [len(sample.context) for sample in samples]
         counts = [len(sample.anchors) for sample in samples]
         anchors = np.concatenate([sample.anchors for sample in samples])
@@ -41,7 +41,7 @@ class Batch:
 
         # Per trained slot: its row among all slots, its place for the objective, the token before
         # it, and its label. Padding points at the first slot.
-        drafted = block_size - first_guess
+        self.drafted = drafted = block_size - first_guess
         trained = np.concatenate([sample.trained(drafted + 1) for sample in samples])
         block, ahead = trained.nonzero()
         self.count = len(block)

@@ -10,13 +10,17 @@ from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from asyncdflash.config.schema import DrafterConfig
 from asyncdflash.model.drafter.backbone import Drafter
+from asyncdflash.model.drafter.distribution import Labels
 from asyncdflash.model.drafter.layers import Layer
 from asyncdflash.model.drafter.loss import Head
+from asyncdflash.model.drafter.objective import Objective
 from asyncdflash.model.drafter.spec import DrafterSpec
+from asyncdflash.model.transfer import upload
 
 Weights = Mapping[str, Tensor]
 # (blocks [n], which of their guesses, the token before it [n]) -> the logits to draft from, [n, V]
@@ -37,11 +41,28 @@ class TrainedSlots:
     previous: Tensor  # [slots], the true token before each slot
     candidates: Tensor  # [slots, K] tokens: the true one, then the likeliest others
     overlap: Tensor  # [slots], the chance that a sampled draft is accepted
-    whole: Tensor  # [blocks, S], the slots of each block that is whole, and then padding
-    counted: Tensor  # [blocks], false for that padding
-    taught: Callable[[Tensor, Tensor], Tensor]  # slots [...], tokens [..., K] -> target's logits
-    # The sum of losses [slots], each with its weight, which follows these cross-entropies [slots].
-    total: Callable[[Tensor, Tensor], Tensor]
+    places: Tensor  # [slots], as the objective takes them
+    blocks: int
+    whole_ends: Tensor  # where each block with every slot trained ends, and then 0 for padding
+    labels: Labels
+    objective: Objective
+
+    def whole(self) -> Tensor:
+        """The slots of each whole block, [blocks, S]."""
+        back = torch.arange(self.objective.block_size - 1, 0, -1, device=self.places.device)
+        return (self.whole_ends[:, None] - back).clamp(min=0)
+
+    def total(self, losses: Tensor, surprise: Tensor) -> Tensor:
+        """Sum losses [slots], each with the weight that these cross-entropies [slots] give it."""
+        weights = self.objective.weights(surprise, self.places, self.blocks)
+        return (losses * weights).sum(dtype=torch.float64)
+
+    def taught(self, head: Head, slots: Tensor, tokens: Tensor) -> Tensor:
+        """The target's logits at slots [...] for tokens [..., K]."""
+        assert self.labels.last is not None
+        last = self.labels.last[upload(self.labels.positions, slots.device)[slots]]
+        raw = (F.embedding(tokens, head.weight) @ last[..., None])[..., 0]
+        return Head(head.weight, *self.objective.shaping).shaped(raw.float())
 
 
 @dataclass(frozen=True)

@@ -151,7 +151,8 @@ class LiLiCorr(Kind):
 
         A guess counts if its true token is a candidate, as were all before it in a whole block.
         """
-        whole, raw = slots.whole, slots.raw[slots.whole]
+        whole = slots.whole()
+        raw = slots.raw[whole]
         chances = raw - raw[..., :1] - slots.surprise[whole][..., None]
         chances, order = chances.topk(self.lilicorr_candidate_topk)
         tokens = slots.candidates[whole].gather(2, order)
@@ -159,9 +160,9 @@ class LiLiCorr(Kind):
         true = (order == 0).int().argmax(2, keepdim=True)
         before = true.roll(1, 1)[..., None].expand(-1, -1, 1, tokens.shape[2])
         chosen = scores.gather(2, before)[:, :, 0].log_softmax(2)
-        taught = slots.taught(whole, tokens)
+        taught = slots.taught(head, whole, tokens)
         penalty = (chosen.exp() * (taught.gather(2, true) - taught).relu()).sum(2)
-        counts = (order == 0).any(2).cumprod(1) * slots.counted[:, None]
+        counts = (order == 0).any(2).cumprod(1) * (slots.whole_ends > 0)[:, None]
         losses = (penalty - chosen.gather(2, true)[..., 0]) * counts
         return _LOSS_WEIGHT * losses.sum(dtype=torch.float64)
 

@@ -112,13 +112,11 @@ def test_a_block_sees_its_own_context_before_its_anchor_and_nothing_else():
 
     def output():
         batch = Batch(samples, spec.block_size, int)
-        hidden, _ = replica._hidden(
+        hidden, _ = replica._forward(
             replica._eager,
             batch,
-            samples,
             [*map(TargetOutput, features)],
             batch.trained_slots,
-            int,
             lambda seen: GroupedAttention(seen, replica.device),
         )
         return hidden[batch.trained_slots // spec.block_size == block]
