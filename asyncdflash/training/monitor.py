@@ -24,11 +24,16 @@ class Monitor:
     """Samples the workers and GPUs, and says once if another placement would be faster."""
 
     def __init__(
-        self, targets: Sequence[Worker], drafters: Sequence[Worker], gpus: Mapping[str, Gpu]
+        self,
+        targets: Sequence[Worker],
+        drafters: Sequence[Worker],
+        gpus: Mapping[str, Gpu],
+        processes: int = 1,
     ) -> None:
+        """`processes` is how many like this one `train` has started on the machine."""
         self._targets, self._drafters = targets, drafters
         self._busy = {worker: worker.busy_seconds for worker in (*targets, *drafters)}
-        self._gpus = gpus
+        self._gpus, self._processes = gpus, processes
         self._since = time.monotonic()
         self._work: deque[tuple[float, float]] = deque(maxlen=_LASTING_SAMPLES)
         # Workers name only the first GPU of a span, so there is no sound advice for those.
@@ -69,13 +74,19 @@ class Monitor:
             [str(w.device) for w in role] for role in (self._targets, self._drafters)
         )
         target_work, drafter_work = map(sum, zip(*self._work, strict=True))
-        if advice := better_placement(targets, drafters, target_work, drafter_work):
+        if advice := better_placement(
+            targets, drafters, target_work, drafter_work, self._processes
+        ):
             self._warned = True
             log.warning("%s", advice)
 
 
 def better_placement(
-    targets: list[str], drafters: list[str], target_work: float, drafter_work: float
+    targets: list[str],
+    drafters: list[str],
+    target_work: float,
+    drafter_work: float,
+    processes: int = 1,
 ) -> str | None:
     """Advice, where devices have one role each and that role's share of the work is far off."""
     devices = [*targets, *drafters]
@@ -87,7 +98,9 @@ def better_placement(
 
     def keys(new_targets: list[str], new_drafters: list[str]) -> str:
         lists = [orjson.dumps(names).decode() for names in (new_targets, new_drafters)]
-        return f"workers.targets = {lists[0]} and workers.drafters = {lists[1]}"
+        # These devices are one process's, and without the count `train` would start only one.
+        count = f"workers.processes = {processes}, " if processes > 1 else ""
+        return f"{count}workers.targets = {lists[0]} and workers.drafters = {lists[1]}"
 
     now, best = seconds(len(targets)), best_splits(len(devices), target_work, drafter_work)[0]
     shared = (target_work + drafter_work) / len(devices)

@@ -1,12 +1,16 @@
 """Layouts for real targets, from their configs, with NVML faked."""
 
+import re
 from types import SimpleNamespace
 
+import orjson
 import pynvml
 import pytest
 import torch
 
+from asyncdflash.config import load_config
 from asyncdflash.plan.gpus import visible_gpus
+from asyncdflash.plan.planner import plan_machine
 from asyncdflash.training.monitor import Monitor, better_placement
 from benchmarks.shapes import hybrid_27b, qwen3_8b
 from tests.runs import ROOT
@@ -181,3 +185,12 @@ def test_a_balanced_or_shared_layout_gets_no_advice():
     assert better_placement(["cuda:0"], ["cuda:1"], 10, 11) is None
     assert better_placement(["cuda:0"], ["cuda:0"], 1, 11) is None
     assert "both roles" in better_placement(["cuda:0"], ["cuda:1"], 1, 11)
+
+
+def test_the_advice_to_one_of_two_processes_keeps_every_gpu_in_use(gpus, tiny_target):
+    gpus([80] * 8)
+    advice = better_placement(["cuda:0", "cuda:1", "cuda:2"], ["cuda:3"], 3, 10, processes=2)
+    flags = {key: orjson.loads(value) for key, value in re.findall(r"(\S+) = (\d|\[.*?\])", advice)}
+    plan = plan_machine(load_config(flags={"target.model": str(tiny_target), **flags}))
+    assert plan.placement.drafters == ["cuda:1", "cuda:2", "cuda:3"]
+    assert len({device for one in plan.machine_placements for device in one.devices}) == 8
