@@ -12,7 +12,7 @@ import torch
 
 from asyncdflash.base.errors import InputError, RunError
 from asyncdflash.base.progress import phase
-from asyncdflash.config import Config
+from asyncdflash.config import Config, GenerateConfig
 from asyncdflash.data.chat.fit import require_fit
 from asyncdflash.data.chat.template import Spanned
 from asyncdflash.data.read.conversation import Conversation
@@ -28,9 +28,11 @@ from asyncdflash.generate.prompts import Prompter
 from asyncdflash.model.drafter.draft import Draft
 from asyncdflash.model.drafter.folder import Saved, check_fits, load_drafter
 from asyncdflash.model.target.pretrained import load_model
-from asyncdflash.run.figures import Answer, apart, by_position, judge, pooled
+from asyncdflash.run.figures import Answer, apart, by_position, judge, pooled, sampling_in_words
 from asyncdflash.run.folder import learned_prompts
+from asyncdflash.run.origin import as_trained
 from asyncdflash.runtime.devices import check_devices, default_devices, is_out_of_memory
+from asyncdflash.training.holdout import in_effect
 
 log = logging.getLogger(__name__)
 
@@ -74,36 +76,27 @@ class _Prompt(NamedTuple):
 def evaluate(
     config: Config, drafter: str, limit: int | None = None, last_turn: bool = False
 ) -> Evaluation:
-    """Decode the first `limit` prompts of `config.data` as `config.generate` says.
+    """Decode the first `limit` prompts of `config.data`, by default as the drafter was trained.
 
     A conversation's prompt ends before its first answer, or with `last_turn` before its last.
     """
     if config.generate.endpoint:
         raise InputError("eval needs the target's features, so it cannot use generate.endpoint")
     saved = load_drafter(drafter)
-    if not config.target.model:
-        if not saved.target:
-            raise InputError(f"{drafter} does not record its target; pass --target MODEL")
-        keys = saved.target_keys | config.target.model_dump(exclude_none=True)
-        if config.target.base and not config.target.base_revision:
-            keys.pop("base_revision", None)
-        target = config.target.model_copy(update=keys | {"model": saved.target})
-        config = config.model_copy(update={"target": target})
-    if saved.temperature and "temperature" not in config.generate.model_fields_set:
-        log.info("sampling at temperature %g, which the drafter was trained for", saved.temperature)
-        served = config.generate.model_copy(update={"temperature": saved.temperature})
-        config = config.model_copy(update={"generate": served})
+    config = as_trained(saved.folder, config)
     device = (config.workers.targets or default_devices())[0]
     check_devices([device])
     prompter = Prompter(config)
     check_fits(saved.spec, prompter.target)
+    options = prompter.sampling
+    log.info("sampling: %s", sampling_in_words(options.temperature, in_effect(options)))
     prompts = _read_prompts(config, prompter, limit, last_turn)
     try:
         with phase("loading the target"):
             model = load_model(config.target, device)
         stop = stop_tokens(model.generation_config.eos_token_id, prompter.tokenizer)
         with torch.cuda.device(-1 if model.device.index is None else model.device):
-            return _measure(config, model, saved, prompts, stop)
+            return _measure(config, options, model, saved, prompts, stop)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
@@ -168,10 +161,15 @@ def _prompt(conversation: Conversation, prompter: Prompter, last_turn: bool) -> 
 
 
 def _measure(
-    config: Config, model: Any, saved: Saved, prompts: list[_Prompt], stop: list[int]
+    config: Config,
+    options: GenerateConfig,
+    model: Any,
+    saved: Saved,
+    prompts: list[_Prompt],
+    stop: list[int],
 ) -> Evaluation:
     """Decode each prompt plainly and speculatively, and compare the two."""
-    options, size = config.generate, saved.spec.drafted + 1
+    size = saved.spec.drafted + 1
     embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     weights = {name: weight.to(embedding) for name, weight in saved.weights.items()}
     # Untimed, so that neither side pays for first calls and for paging the weights in.

@@ -6,64 +6,54 @@ A finding may be stored and shown to others, so it quotes no prompt, path or add
 import logging
 import re
 from collections.abc import Sequence
-from itertools import takewhile
-from operator import eq
-from typing import TYPE_CHECKING
 
 from asyncdflash.base.errors import InputError
 from asyncdflash.bench.counters import Reply, Tally
+from asyncdflash.bench.findings import SAME_MODEL, agreement, alike
 from asyncdflash.bench.server import Ask, Server
+from asyncdflash.bench.trained import Trained
 from asyncdflash.config import GenerateConfig
 from asyncdflash.data.chat.dialect import Dialect
 from asyncdflash.data.chat.template import ChatTemplate
+from asyncdflash.generate.defaults import PENALTIES_OFF
 from asyncdflash.model.target.families import LLAMA_CPP
 from asyncdflash.run.figures import NEW_TOKENS
-
-if TYPE_CHECKING:
-    from asyncdflash.bench.trained import Trained
+from asyncdflash.training.holdout import in_effect
 
 log = logging.getLogger(__name__)
 
-SAME_MODEL = 0.9  # the least share of greedy tokens on which two copies of a model agree
 _HELD_OUT = 8  # prompts
 _PROBES, _PROBE_TOKENS = 4, 48
 _MUCH_LESS = 2 / 3  # of the drafted tokens that are accepted in a round
-_NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
-
-
-def agreement(answers: Sequence[tuple[list[int], list[int]]]) -> float:
-    """The share of greedy tokens on which two models agree, up to where each pair parts."""
-    alike = [_alike(*pair) for pair in answers]
-    parted = sum(same < min(map(len, pair)) for same, pair in zip(alike, answers, strict=True))
-    return 1 - parted / (sum(alike) + parted) if parted else 1.0
-
-
-def _alike(one: Sequence[object], other: Sequence[object]) -> int:
-    return len([*takewhile(bool, map(eq, one, other))])
+_PLAIN = GenerateConfig.model_validate(PENALTIES_OFF)
 
 
 async def differences(
-    server: Server, trained: "Trained", asks: Sequence[Ask], tally: Tally, options: GenerateConfig
+    server: Server, trained: Trained, asks: Sequence[Ask], tally: Tally
 ) -> list[str]:
-    """A finding for each way in which serving `asks`, which gave `tally`, is unlike training."""
-    plain = {"max_tokens": min(NEW_TOKENS, options.max_new_tokens), **_penalties(_NO_PENALTIES)}
+    """A finding for each way in which serving `asks`, which gave `tally`, is unlike training.
+
+    The `asks` are as a client sends them, so that the server's own defaults show.
+    """
+    options = trained.sampling
+    most = min(NEW_TOKENS, options.max_new_tokens)
     held_out = [
-        Ask("a held-out prompt of the run", {"prompt": prompt, "temperature": 0, **plain})
+        Ask("a held-out prompt of the run", {"prompt": prompt, "max_tokens": most}).sampled(_PLAIN)
         for prompt in trained.held_out[:_HELD_OUT]
     ]
     control = await server.take_turn(held_out if trained.answers else [], 1)
-    unrepeatable, sampling = await _sampling(server, trained, asks[:_PROBES], options.temperature)
+    unrepeatable, sampling = await _sampling(server, trained, asks[:_PROBES])
     if not unrepeatable and (other := _other_model(server, trained, control.replies)):
         return other + sampling  # Another model explains any other difference.
     findings = await _template(server, trained, asks) + sampling
-    if options.temperature or not trained.answers:
-        warm = [ask.but(temperature=options.temperature) for ask in held_out]
-        control = await server.take_turn(warm, 1)
+    if options.temperature or in_effect(options) or not trained.answers:
+        control = await server.take_turn([ask.sampled(options) for ask in held_out], 1)
     if findings or not (tally.length and control.tally and (here := control.tally.length)):
         return findings
     drafted = len(control.tally.by_slot)
     recorded = 1 + sum(trained.by_slot[:drafted])
-    if [options.temperature] == trained.temperatures[:1] and here - 1 < _MUCH_LESS * (recorded - 1):
+    same = trained.held_out_sampling == (options.temperature, in_effect(options))
+    if same and here - 1 < _MUCH_LESS * (recorded - 1):
         findings.append(
             f"The server accepts less than training measured: {here:.2f} against {recorded:.2f} "
             "on the run's held-out prompts. Start it with the model card's command, and check "
@@ -78,7 +68,7 @@ async def differences(
     return findings
 
 
-def _other_model(server: Server, trained: "Trained", replies: Sequence[Reply | None]) -> list[str]:
+def _other_model(server: Server, trained: Trained, replies: Sequence[Reply | None]) -> list[str]:
     pairs = [(a, r.ids) for a, r in zip(trained.answers, replies, strict=False) if r and r.ids]
     served = str(server.card.get("root") or server.model)
     size = (server.card.get("meta") or {}).get("n_vocab", trained.vocab_size)
@@ -106,7 +96,7 @@ def _name(model: str) -> str:
     return model.rpartition("/")[2].casefold()
 
 
-async def _template(server: Server, trained: "Trained", asks: Sequence[Ask]) -> list[str]:
+async def _template(server: Server, trained: Trained, asks: Sequence[Ask]) -> list[str]:
     """Compare the prompts that the server builds with those that training would have built."""
     turn = await server.take_turn([ask.but(max_tokens=1) for ask in asks], 1)
     pairs = [(ask, r) for ask, r in zip(asks, turn.replies, strict=True) if r and r.prompt]
@@ -149,17 +139,18 @@ def _differs(template: ChatTemplate, ask: Ask, reply: Reply) -> str | None:
     # llama.cpp gives text, and tokenizers differ in the spaces that they decode.
     if len(tokens) == reply.prompt_tokens and ours.replace(" ", "") == theirs.replace(" ", ""):
         return None
-    at = max(_alike(ours, theirs) - 20, 0)
+    at = max(alike(ours, theirs) - 20, 0)
     return (
         f"the server's prompt has {theirs[at : at + 80]!r}, and training's {ours[at : at + 80]!r}"
     )
 
 
 async def _sampling(
-    server: Server, trained: "Trained", asks: Sequence[Ask], temperature: float
+    server: Server, trained: Trained, asks: Sequence[Ask]
 ) -> tuple[bool, list[str]]:
     """Whether greedy answers are random, and the findings. No server tells all of its defaults."""
-    findings = []
+    findings, temperature = [], trained.sampling.temperature
+    penalties = trained.sampling.model_dump(include={*PENALTIES_OFF})
     if trained.temperatures and temperature not in trained.temperatures:
         findings.append(
             f"The sampling differs: the temperature is {temperature:g}, and the drafter was "
@@ -169,7 +160,7 @@ async def _sampling(
     random = penalised = 0
     for ask in asks:
         left = ask.but(temperature=0, max_tokens=_PROBE_TOKENS)
-        pair = [left, left.but(**_penalties(trained.penalties))]
+        pair = [left, left.sampled(GenerateConfig(**penalties))]
         # A cached prompt is rounded differently, so only a second and third answer are compared.
         for tries in (pair, [*pair, left]):
             answers = [reply and reply.ids for reply in (await server.take_turn(tries, 1)).replies]
@@ -184,16 +175,11 @@ async def _sampling(
             "The sampling differs: at temperature 0, the server answers one prompt in several "
             "ways. Remove whatever overrides the requests' settings.",
         ]
-    if trained.penalties and penalised >= min(2, len(asks)):
-        settings = ", ".join(f"{key} = {value:g}" for key, value in trained.penalties.items())
+    if trained.temperatures and penalised >= min(2, len(asks)):
+        settings = ", ".join(f"{key} = {value:g}" for key, value in penalties.items())
         findings.append(
             f"The sampling differs: the server's default penalties change greedy answers. The "
             f"drafter was trained with {settings}. Make those the server's defaults, or train with "
             "its penalties in generate.*."
         )
     return False, findings
-
-
-def _penalties(values: dict[str, float]) -> dict[str, float]:
-    """The same with llama.cpp's name for the first. Each server ignores the other name."""
-    return values and values | {"repeat_penalty": values["repetition_penalty"]}

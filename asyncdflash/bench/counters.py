@@ -54,6 +54,7 @@ class Reply(BaseModel):
 
     tokens: int = Field(validation_alias=AliasPath("usage", "completion_tokens"))
     prompt_tokens: int = Field(validation_alias=AliasPath("usage", "prompt_tokens"))
+    finish_reason: str | None = _at("choices.0.finish_reason")
     ids: list[int] | None = _at(
         "choices.0.token_ids", "choices.0.response_token_ids", "__verbose.tokens"
     )
@@ -69,6 +70,12 @@ class Reply(BaseModel):
     # These are llama.cpp's.
     accepted: int | None = _at("timings.draft_n_accepted")
     decode_ms: float | None = _at("timings.predicted_ms")
+
+    def allowed(self, asked: int) -> int:
+        """How many of the tokens that were `asked` for the server had room for."""
+        return (
+            min(self.tokens, asked) if self.finish_reason == "length" or not self.tokens else asked
+        )
 
     @property
     def tally(self) -> Tally:

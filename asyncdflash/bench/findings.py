@@ -1,16 +1,30 @@
 """Draws conclusions from the measured figures. Each finding is a fault, and then its cure."""
 
 from collections.abc import Sequence
+from itertools import takewhile
+from operator import eq
 
-from asyncdflash.bench.comparison import SAME_MODEL, agreement
 from asyncdflash.bench.drafted import Best
 from asyncdflash.bench.timing import Timing
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.run.bench import Bench
 
+SAME_MODEL = 0.9  # the least share of greedy tokens on which two copies of a model agree
 _PAYS = 1.05  # the least speed-up that is worth a drafter
 _GOOD = 1.5  # the least acceptance length at which the drafter is not the one to blame
 _OWN_COUNTS = "--per-request-spec-decode-metrics summary"
+
+
+def agreement(answers: Sequence[tuple[list[int], list[int]]]) -> float:
+    """The share of greedy tokens on which two models agree, up to where each pair parts."""
+    common = [alike(*pair) for pair in answers]
+    parted = sum(same < min(map(len, pair)) for same, pair in zip(common, answers, strict=True))
+    return 1 - parted / (sum(common) + parted) if parted else 1.0
+
+
+def alike(one: Sequence[object], other: Sequence[object]) -> int:
+    """The length of the common beginning."""
+    return len([*takewhile(bool, map(eq, one, other))])
 
 
 def about_counts(server: str, timings: Sequence[Timing], greedy: bool) -> list[str]:

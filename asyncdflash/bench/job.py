@@ -13,10 +13,9 @@ import anyio
 from asyncdflash.base.errors import InputError
 from asyncdflash.base.progress import phase
 from asyncdflash.bench import findings
-from asyncdflash.bench.comparison import differences
 from asyncdflash.bench.drafted import best_drafted
 from asyncdflash.bench.server import Ask, connect
-from asyncdflash.bench.timing import time_at
+from asyncdflash.bench.timing import Timing, time_at
 from asyncdflash.config import Config
 from asyncdflash.data.chat.dialect import thinking_switches
 from asyncdflash.data.read.conversation import Conversation
@@ -34,7 +33,6 @@ log = logging.getLogger(__name__)
 
 _FEWEST_PROMPTS, _PROMPTS_A_STREAM = 32, 8  # with no --limit
 _COMPARED = 32  # prompts
-_SAMPLING = {"temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty"}
 
 
 def bench(
@@ -56,7 +54,7 @@ def bench(
     if drafter is not None:
         from asyncdflash.bench.trained import read_training
 
-        trained = read_training(drafter, config.target)
+        trained = read_training(drafter, config)
         if trained.run:
             require_free(trained.run)
     result = anyio.run(_measure, config, endpoints, chats, [*dict.fromkeys(concurrencies)], trained)
@@ -83,18 +81,14 @@ def _read(config: Config, limit: int) -> list[Conversation]:
 
 def _ask(chat: Conversation, config: Config) -> Ask:
     """Ask as a client would: what the command does not set is left to the server."""
-    options = config.generate
-    fields = options.model_dump(include=_SAMPLING) | {
+    fields = {
         "messages": sendable([*map(without_ids, chat.opening())]),
-        "max_tokens": options.max_new_tokens,
-        "repetition_penalty": options.repetition_penalty,
-        "repeat_penalty": options.repetition_penalty,
+        "max_tokens": config.generate.max_new_tokens,
         "chat_template_kwargs": thinking_switches(config.data.thinking) | chat.options or None,
         "tools": chat.tools or None,
     }
-    if fields["top_k"] == 0:
-        fields["top_k"] = -1  # SGLang refuses 0, and the others take either.
-    return Ask(chat.source, {key: value for key, value in fields.items() if value is not None})
+    ask = Ask(chat.source, {key: value for key, value in fields.items() if value is not None})
+    return ask.sampled(config.generate)
 
 
 async def _measure(
@@ -104,7 +98,9 @@ async def _measure(
     concurrencies: list[int],
     trained: "Trained | None",
 ) -> Bench:
-    options, asks = config.generate, [_ask(chat, config) for chat in chats]
+    options = trained.sampling if trained else config.generate
+    clients = [_ask(chat, config) for chat in chats]
+    asks: Sequence[Ask] = [ask.sampled(options) for ask in clients]
     most, adapter = (trained.drafted, trained.is_adapter) if trained else (None, False)
     async with AsyncExitStack() as stack:
         servers = [
@@ -114,18 +110,28 @@ async def _measure(
         for one in servers:
             if one.slots and one.slots < max(concurrencies):
                 log.warning("%s decodes %d at once, and queues the rest", one.shown, one.slots)
-        timings = [await time_at(concurrency, servers, asks) for concurrency in concurrencies]
+        timings: list[Timing] = []
+        for concurrency in concurrencies:
+            timings.append(await time_at(concurrency, servers, asks, again=bool(timings)))
+            asks = timings[-1].asks
         server, first, tally = servers[0], timings[0], timings[0].tally
         seen = [turn.disturbed for one in timings for turn in one.turns + one.baseline]
         best = None if any(seen) else await best_drafted(server, first, most)
         found = findings.about_counts(server.name, timings, not options.temperature)
         if trained:
+            from asyncdflash.bench.comparison import differences
+
             with phase("comparing the server with the drafter's training"):
-                found += await differences(server, trained, asks[:_COMPARED], tally, options)
+                found += await differences(server, trained, clients[:_COMPARED], tally)
     if trained and (met := sum(prompt_key(chat) in trained.prompts for chat in chats)):
         found.append(
             f"The figures are too high for new prompts: {met:,} of these {len(chats):,} were "
             "trained on. Pass --data that the drafter never saw."
+        )
+    if len(asks) < len(chats):
+        found.append(
+            f"The figures leave out {len(chats) - len(asks):,} of {len(chats):,} prompts, which a "
+            "server refused or cut short. If they are too long for it, raise its context length."
         )
     if None in seen:
         log.info("a server has no /metrics, so other traffic on it would go unnoticed")
@@ -135,7 +141,7 @@ async def _measure(
         **vars(loads[0]),
         server=server.name,
         date=str(date.today()),
-        prompts=len(chats),
+        prompts=len(first.asks),
         temperature=options.temperature,
         loads=loads,
         drafted_tokens=len(tally.by_slot) or None,

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import anyio
 import httpx2
-import openai
 
 from asyncdflash.base.errors import Error, InputError, RunError, first_line
 from asyncdflash.bench.counters import Page, Reply, Tally
@@ -25,6 +24,10 @@ _DETAILS = {
     VLLM: {"return_token_ids": True},
     SGLANG: {"return_token_ids": True, "return_spec_tokens_details": True},
     LLAMA_CPP: {"verbose": True, "return_tokens": True},
+}
+_SAMPLING = {
+    *("temperature", "top_p", "top_k", "min_p"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 }
 _CURES = {
     401: "set OPENAI_API_KEY to the server's key",
@@ -44,6 +47,15 @@ class Ask(NamedTuple):
         """The same request, with these fields too."""
         return Ask(self.source, self.fields | fields)
 
+    def sampled(self, options: GenerateConfig) -> "Ask":
+        """The same request with the sampling of `options`. What is unset is left to the server."""
+        fields = options.model_dump(include=_SAMPLING, exclude_none=True)
+        if "repetition_penalty" in fields:  # Each server ignores the other's name for it.
+            fields["repeat_penalty"] = fields["repetition_penalty"]
+        if fields.get("top_k") == 0:
+            fields["top_k"] = -1  # SGLang refuses 0, and the others take either.
+        return self.but(**fields)
+
 
 @dataclass(frozen=True)
 class Turn:
@@ -61,7 +73,7 @@ class Turn:
 class Server:
     """A running vLLM, SGLang or llama.cpp. Make one with `connect`."""
 
-    def __init__(self, endpoint: Endpoint, client: openai.AsyncOpenAI, flag: str) -> None:
+    def __init__(self, endpoint: Endpoint, client: httpx2.AsyncClient, flag: str) -> None:
         self._endpoint, self._client = endpoint, client
         self.shown = f"{flag} {endpoint.shown.removesuffix('/chat/completions')}"
         self.name = self.model = ""
@@ -154,20 +166,17 @@ class Server:
 
     async def _send(self, route: str, body: Any = None, versioned: bool = True) -> httpx2.Response:
         """Nothing is tried twice, as that would be timed. So no idle connection is used again."""
-        url = self._endpoint.url(route, versioned)
-        options: Any = {"headers": self._endpoint.headers | {"Connection": "close"}}
+        method, url = "GET" if body is None else "POST", self._endpoint.url(route, versioned)
         try:
-            if body is None:
-                return await self._client.get(url, cast_to=httpx2.Response, options=options)
-            return await self._client.post(url, body=body, cast_to=httpx2.Response, options=options)
-        except openai.APIStatusError as error:
-            return error.response
-        except openai.APITimeoutError:
+            return await self._client.request(
+                method, url, json=body, headers={"Connection": "close"}
+            )
+        except httpx2.TimeoutException:
             raise RunError(
                 f"{self.shown} gave no reply in time; raise generate.timeout_seconds"
             ) from None
-        except openai.APIConnectionError as error:
-            reason = self._endpoint.censor(first_line(error.__cause__ or error))
+        except httpx2.RequestError as error:
+            reason = self._endpoint.censor(first_line(error))
             raise RunError(f"cannot reach {self.shown} ({reason}); check the server") from None
 
     def _require_success(self, response: httpx2.Response, what: str) -> httpx2.Response:
@@ -187,7 +196,7 @@ async def connect(
     endpoint: Endpoint, flag: str, options: GenerateConfig, adapter: bool
 ) -> AsyncIterator[Server]:
     """Open the server that `flag` named. With `adapter`, its adapter is asked if it has one."""
-    async with endpoint.client(timeout=options.timeout_seconds, max_retries=0) as client:
+    async with endpoint.connect(options.timeout_seconds) as client:
         server = Server(endpoint, client, flag)
         await server.introduce(options.endpoint_model, adapter)
         yield server

@@ -1,14 +1,18 @@
 """Times a server and its baseline in turns, so that any drift in speed falls on both."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
+from secrets import token_hex
 
 from asyncdflash.base.errors import InputError
 from asyncdflash.base.progress import phase
 from asyncdflash.bench.counters import Tally
 from asyncdflash.bench.server import Ask, Server, Turn
 from asyncdflash.run.bench import Load
+
+log = logging.getLogger(__name__)
 
 TURNS = 4
 # For what must not depend on the user's prompts, nor leave them in a server's cache.
@@ -20,6 +24,7 @@ class Timing:
     """The turns at one concurrency. Those of the `baseline`, if any, had the same requests."""
 
     concurrency: int
+    asks: Sequence[Ask]  # those that were answered, once each
     turns: list[Turn]
     baseline: list[Turn]
 
@@ -55,27 +60,58 @@ class Timing:
         )
 
 
-async def time_at(concurrency: int, servers: Sequence[Server], asks: Sequence[Ask]) -> Timing:
-    """Share the requests out over the turns, and give each turn to both servers.
+async def time_at(
+    concurrency: int, servers: Sequence[Server], asks: Sequence[Ask], again: bool = False
+) -> Timing:
+    """Time the servers on the same work. `again` says that they have been sent `asks` before.
 
-    If there are too few to keep a server loaded, all of them are sent equally often.
+    A request that one refuses or cuts short, and the other does not, spoils its turn. The turns
+    are then taken again without it.
     """
-    needed = TURNS * (2 * concurrency if concurrency > 1 else 1)
-    asks = [*asks] * ceil(needed / len(asks))
-    taken: list[dict[Server, Turn]] = []
+    while asks:
+        # If there are too few to keep a server loaded, all of them are sent equally often.
+        copies = ceil(TURNS * (2 * concurrency if concurrency > 1 else 1) / len(asks))
+        # A prompt that a server still holds takes no time to read, which would flatter a drafter.
+        fresh = {"cache_salt": token_hex(16)} | ({"cache_prompt": False} if again else {})
+        sent = [ask.but(**fresh) for ask in asks] * copies
+        taken = await _take_turns(concurrency, servers, sent)
+        replies = ([reply for turn in turns for reply in turn.replies] for turns in taken)
+        unequal, refused = set(), set()
+        for number, pair in enumerate(zip(*replies, strict=True)):
+            index, most = number % len(asks), sent[number].fields["max_tokens"]
+            if not any(one and one.tokens for one in pair):
+                refused.add(index)
+            elif len({one.allowed(most) if one else 0 for one in pair}) > 1:
+                unequal.add(index)
+        asks = [ask for index, ask in enumerate(asks) if index not in unequal | refused]
+        if asks and not unequal:
+            turns, *baseline = ([turn for turn in one if turn.tokens] for one in taken)
+            return Timing(concurrency, asks, turns, baseline[0] if baseline else [])
+        if asks:
+            log.warning(
+                "only one server answered %d prompts in full; timing the rest", len(unequal)
+            )
+        again = True
+    raise InputError(
+        "a server refused every prompt or cut its answer short; give both servers the same "
+        "context length, or pass other --data"
+    )
+
+
+async def _take_turns(
+    concurrency: int, servers: Sequence[Server], asks: Sequence[Ask]
+) -> list[list[Turn]]:
+    """Share the requests out over the turns, and return each server's turns."""
+    taken: dict[Server, list[Turn]] = {server: [] for server in servers}
     with phase(f"timing at concurrency {concurrency}", TURNS * len(servers), "turns") as progress:
         for server in servers:  # Untimed, so that neither pays for its first batch of this size.
             await server.take_turn([FILLER.but(max_tokens=16)] * concurrency, concurrency)
         for number in range(TURNS):
             share = asks[number * len(asks) // TURNS : (number + 1) * len(asks) // TURNS]
-            taken.append({})
             for server in reversed(servers) if number % 2 else servers:
-                taken[-1][server] = await server.take_turn(share, concurrency)
+                taken[server].append(await server.take_turn(share, concurrency))
                 progress.advance()
-    if not (whole := [pair for pair in taken if all(turn.tokens for turn in pair.values())]):
-        raise InputError("a server refused every prompt, for the reasons above; pass other --data")
-    turns, *baseline = ([pair[server] for pair in whole] for server in servers)
-    return Timing(concurrency, turns, baseline[0] if baseline else [])
+    return [*taken.values()]
 
 
 def _rate(turns: Sequence[Turn]) -> float:

@@ -1,23 +1,20 @@
-"""What is known of a drafter's training. This is the only part of `bench` that imports torch."""
+"""What is known of a drafter's training. It imports torch, which `bench` otherwise does not."""
 
 import logging
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import orjson
 
-from asyncdflash.base.errors import InputError
-from asyncdflash.base.stored import read_stored
-from asyncdflash.config import Config, TargetConfig, load_config
+from asyncdflash.config import Config, GenerateConfig, load_config
 from asyncdflash.data.chat.dialect import Dialect
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.store.prompts import load_prompts
-from asyncdflash.generate.defaults import PENALTIES_OFF, generation_config, with_defaults
+from asyncdflash.generate.defaults import generation_config, with_defaults
 from asyncdflash.model.drafter.folder import find_drafter
 from asyncdflash.model.target.pretrained import load_tokenizer
-from asyncdflash.run.folder import RunFolder
 from asyncdflash.run.history import read_entries, step_of
+from asyncdflash.run.origin import as_trained, run_of
 from asyncdflash.training import holdout
 
 log = logging.getLogger(__name__)
@@ -32,48 +29,44 @@ class Trained:
     vocab_size: int
     drafted: int  # the most tokens that it drafts
     templates: list[ChatTemplate]  # those that it may have been trained with
+    sampling: GenerateConfig  # training's, but for what the command sets
     run: Path | None = None
     temperatures: list[float] = field(default_factory=list)  # the held-out figure's comes first
-    penalties: dict[str, float] = field(default_factory=dict)
     prompts: set[int] = field(default_factory=set)  # the keys of those that it learned
     held_out: list[list[int]] = field(default_factory=list)  # prompts that it did not learn
-    answers: list[list[int]] = field(default_factory=list)  # the target's greedy ones to those
-    by_slot: list[float] = field(default_factory=list)  # its acceptance on those
+    answers: list[list[int]] = field(default_factory=list)  # plain greedy ones, to the first few
+    by_slot: list[float] = field(default_factory=list)  # its acceptance on the held-out prompts
+    held_out_sampling: tuple[float, dict[str, float]] | None = None  # that it was measured with
 
 
-def read_training(drafter: str, asked: TargetConfig) -> Trained:
+def read_training(drafter: str, asked: Config) -> Trained:
     """Read a drafter's config, its target's tokenizer and, if it lies in a run, the run's files."""
-    folder, spec, model = find_drafter(drafter)
-    run = RunFolder(folder.resolve().parent)
-    in_run = run.drafter == folder.resolve() and run.begun
-    config = load_config(run.config) if in_run else Config()
+    folder, spec, _ = find_drafter(drafter)
+    run, config = run_of(folder), as_trained(folder, asked)
     ours = orjson.loads((folder / "config.json").read_bytes()).get("asyncdflash", {})
-    keys: dict[str, Any] = {key: ours.get(key) for key in ("revision", "base", "base_revision")}
-    if not (asked.model or model):
-        raise InputError(f"{drafter} does not record its target; pass --set target.model=MODEL")
-    keys = {} if asked.model else keys | {"model": model}
-    # A run's folder may be somebody else's, so only the command can trust a target's code.
-    target = asked.model_copy(update=keys | asked.model_dump(exclude_defaults=True))
-    tokenizer = load_tokenizer(target)
-    switches = Dialect(tokenizer, None).has_thinking_switch
-    modes = [config.data.thinking] if in_run or not switches else [None, True, False]
-    templates = [ChatTemplate(tokenizer, mode) for mode in modes]
+    own = as_trained(folder, Config(target=asked.target))
+    tokenizer = load_tokenizer(config.target)
+    known = run or own.data.thinking is not None or not Dialect(tokenizer, None).has_thinking_switch
+    modes = [own.data.thinking] if known else [None, True, False]
     trained = Trained(
-        target.model, bool(ours.get("base")), spec.vocab_size, spec.drafted, templates
+        target=config.target.model,
+        is_adapter=bool(ours.get("base")),
+        vocab_size=spec.vocab_size,
+        drafted=spec.drafted,
+        templates=[ChatTemplate(tokenizer, mode) for mode in modes],
+        sampling=with_defaults(config.generate, generation_config(config.target) or {}),
+        temperatures=[own.generate.temperature] if ours else [],
     )
-    if ours:
-        trained.temperatures = [ours.get("temperature", 0.0)]
-    if in_run:
+    if run:
         trained.run = run.path
-        trained.temperatures.append(config.generate.temperature)
-        sampling = with_defaults(config.generate, generation_config(target) or {})
-        trained.penalties = sampling.model_dump(include={*PENALTIES_OFF})
+        trained.temperatures.append(load_config(run.config).generate.temperature)
         if (learned := load_prompts(run.prompts)) is not None:
             trained.prompts = {*learned.tolist()}
-    if in_run and config.data.holdout != 0 and run.holdout.exists():
-        kept = read_stored(run.holdout, holdout.FORMAT, "prompts", "answers")
+    if run and (kept := holdout.read_kept(run.holdout)):
+        temperature, others = kept.get("temperature", 0.0), kept.get("sampling", {})
         trained.held_out = kept["prompts"]
-        trained.answers = [] if kept.get("temperature") else kept["answers"]
+        trained.held_out_sampling = temperature, others
+        trained.answers = kept.get("plain", [] if temperature else kept["answers"])
         summary = run.finished()
         for entry in read_entries(run.metrics):
             if summary and entry.get("event") == "holdout" and step_of(entry) == summary.best_step:

@@ -61,6 +61,11 @@ def probabilities(logits: Tensor, options: GenerateConfig) -> Tensor:
     return chances / chances.sum(-1, keepdim=True)
 
 
+def for_drafts(options: GenerateConfig) -> GenerateConfig:
+    """Return how drafts are sampled: at the temperature alone, as in vLLM and SGLang."""
+    return GenerateConfig(temperature=options.temperature)
+
+
 def draw(weights: Tensor, rngs: Sequence[Random]) -> list[int]:
     """Draw one token per row of `weights` [n, V], which need not sum to one."""
     running = weights.cumsum(-1)

@@ -11,7 +11,7 @@ from torch import Tensor
 from asyncdflash.config import GenerateConfig
 from asyncdflash.decoding.batched import PREFILL_TOKENS
 from asyncdflash.decoding.lookup import agreement
-from asyncdflash.decoding.sampling import choose, draw, probabilities
+from asyncdflash.decoding.sampling import choose, draw, for_drafts, probabilities
 from asyncdflash.decoding.verifier import Verifier
 from asyncdflash.model.drafter.draft import Draft
 from asyncdflash.model.target.features import Tap
@@ -44,7 +44,7 @@ def speculate(
             size = min(draft.spec.drafted, room) + 1
             draft.extend(features)
             proposal, draft_logits = draft.propose(
-                tokens[-1], size, lambda rows: choose(rows, options, [rng] * len(rows))
+                tokens[-1], size, lambda rows: choose(rows, for_drafts(options), [rng] * len(rows))
             )
             logits = verifier.verify([tokens[-1], *proposal])
             new = accept(proposal, draft_logits, logits, options, rng)[:room]
@@ -68,7 +68,7 @@ def accept(
     if options.temperature == 0:
         best = logits.argmax(-1).tolist()
         return best[: agreement(proposal, best) + 1]
-    p, q = probabilities(logits, options), probabilities(draft_logits, options)
+    p, q = probabilities(logits, options), probabilities(draft_logits, for_drafts(options))
     slots = list(range(len(proposal)))
     for slot, ratio in enumerate((p[slots, proposal] / q[slots, proposal]).tolist()):
         if rng.random() >= ratio:

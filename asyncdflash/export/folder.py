@@ -14,7 +14,9 @@ from asyncdflash.run.checkpoint import FEATURE_SCALE
 from asyncdflash.run.divergence import CURE, Divergence, blown_up
 from asyncdflash.run.figures import Figures
 from asyncdflash.run.folder import RunFolder
+from asyncdflash.run.origin import served_settings
 from asyncdflash.run.serving import serving_commands
+from asyncdflash.training.holdout import read_kept
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,9 +65,10 @@ def export(run: RunFolder, out: Path, step: int | None = None, anyway: bool = Fa
     # Weights with no config are ours if this very export was killed after writing them.
     _require_free(out, lambda path: path.read_bytes() == weights_file(spec, weights))
     target, temperature = Served.recorded(about), about["identity"].get("serve.temperature", 0.0)
+    settings, sampling = served_settings(run), read_kept(run.holdout).get("sampling", {})
     try:
-        save_drafter(out, spec, weights, target.model, target.keys, temperature)
-        card = model_card(target, spec, about["identity"], record.step, figures)
+        save_drafter(out, spec, weights, target.model, target.keys, temperature, settings)
+        card = model_card(target, spec, about["identity"], record.step, figures, sampling)
         write_atomically(out / "README.md", card.encode())
     except OSError as error:
         raise RunError(

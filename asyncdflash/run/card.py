@@ -8,21 +8,26 @@ from asyncdflash.base.ownership import with_checksum
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.served import Served
 from asyncdflash.run.bench import gain_in_words
-from asyncdflash.run.figures import NEW_TOKENS, Figures
+from asyncdflash.run.figures import NEW_TOKENS, Figures, sampling_in_words
 from asyncdflash.run.serving import serving_commands
 
 
 def model_card(
-    served: Served, spec: DrafterSpec, identity: Mapping[str, Any], step: int, figures: Figures
+    served: Served,
+    spec: DrafterSpec,
+    identity: Mapping[str, Any],
+    step: int,
+    figures: Figures,
+    sampling: Mapping[str, float],
 ) -> str:
-    """The README of the drafter that a run had after `step`."""
+    """The README of the drafter that a run had after `step`. `sampling` is that of the figures."""
     measured = "Not measured at this step. Use `asyncdflash eval`."
     temperature = identity.get("serve.temperature", 0.0)
     if figures.acceptance_length is not None:
         measured = (
             f"**{figures.acceptance_length:.2f}** tokens per verification, out of at most "
             f"{spec.drafted + 1}, on {identity['data.holdout']} held-out prompts "
-            f"({f'temperature {temperature:g}' if temperature else 'greedy'}, up to "
+            f"({sampling_in_words(temperature, sampling)}, up to "
             f"{NEW_TOKENS} new tokens, pooled)."
         )
         if beside := figures.comparisons():

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -98,6 +98,12 @@ def apart(
             "lookup_acceptance_length": figures.lookup_acceptance_length,
         }
     return sources
+
+
+def sampling_in_words(temperature: float, others: Mapping[str, float]) -> str:
+    """Say how answers were sampled, as in "greedy, repetition_penalty 1.1"."""
+    first = f"temperature {temperature:g}" if temperature else "greedy"
+    return ", ".join([first, *(f"{key} {value:g}" for key, value in others.items())])
 
 
 def band_of(position: int) -> tuple[int, int]:

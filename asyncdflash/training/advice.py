@@ -31,6 +31,11 @@ def doubts(dataset: Dataset, trained: Keys, held_out: HeldOut, config: Config) -
             f"The figure is too high: {leaked:,} of the {len(measured):,} held-out prompts were "
             "trained on, in this run or for its drafter.init. Run `asyncdflash eval` on new ones."
         )
+    if held_out.outdated:
+        found.append(
+            "The figure keeps the sampling that the run began with, which is not how the target "
+            "will now be served. Run `asyncdflash eval` for the figure in serving."
+        )
     if held_out.foreign:
         found.append(
             "The data's answers are not the target's own, so what the drafter gains on them will "

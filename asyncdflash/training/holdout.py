@@ -28,9 +28,9 @@ from asyncdflash.decoding import lookup
 from asyncdflash.decoding.authorship import are_foreign
 from asyncdflash.decoding.batched import PREFILL_TOKENS, complete
 from asyncdflash.decoding.kv_cache import KVCache
-from asyncdflash.decoding.sampling import probabilities
+from asyncdflash.decoding.sampling import for_drafts, penalised, probabilities, tally
 from asyncdflash.decoding.stops import stop_tokens
-from asyncdflash.generate.defaults import PENALTIES_OFF, generation_config, with_defaults
+from asyncdflash.generate.defaults import OFF, PENALTIES_OFF, generation_config, with_defaults
 from asyncdflash.model.transfer import upload
 from asyncdflash.run.figures import NEW_TOKENS, Answer, band_of
 from asyncdflash.training.dataset import Dataset
@@ -38,6 +38,7 @@ from asyncdflash.training.replica import Accepts, if_likeliest
 
 FORMAT = 1
 _TEXT_PROMPT = 32  # plain text has no prompt, so its opening serves as one
+_PLAIN, _PLAIN_TOKENS = 8, 48  # answers that are also written with plain greedy decoding
 
 
 @dataclass(frozen=True)
@@ -48,14 +49,26 @@ class HeldOut:
     foreign: bool = False  # whether the data's own answers are unlike any that the target writes
     entries: list[int] = field(default_factory=list)  # the source of each sample
     accepts: list[Accepts] = field(default_factory=list)  # the test of each sample's drafts
+    outdated: bool = False  # whether the run began with another sampling than it would have now
 
 
 def sampling(config: Config) -> GenerateConfig:
-    """How the held-out prompts are answered: at the serving temperature, with no penalties."""
-    if not config.serve.temperature:
-        return GenerateConfig()
-    options = config.generate.model_copy(update=dict(config.serve) | PENALTIES_OFF)
+    """How the target will sample in serving, and so how it answers the held-out prompts."""
+    options = config.generate.model_copy(update={"temperature": config.serve.temperature})
     return with_defaults(options, generation_config(config.target) or {})
+
+
+def in_effect(options: GenerateConfig) -> dict[str, Any]:
+    """The filters and penalties that change an answer."""
+    keys = OFF if options.temperature else PENALTIES_OFF
+    return {key: value for key in keys if (value := getattr(options, key)) not in (None, OFF[key])}
+
+
+def read_kept(path: Path) -> dict[str, Any]:
+    """What `answered` stored, or nothing if the file is missing or damaged."""
+    with suppress(OSError, InputError):
+        return read_stored(path, FORMAT, "prompts", "answers")
+    return {}
 
 
 def answered(
@@ -69,33 +82,24 @@ def answered(
 ) -> HeldOut:
     """The target's answers to the held-out prompts, from `path` or else written and kept there.
 
-    `ours` says that the target wrote the data's answers too.
+    Kept answers keep their sampling, so that all of a run's figures can be compared. `ours` says
+    that the target wrote the data's answers too.
     """
-    prompts, given = [], []
-    for index in dataset.held_out:
-        tokens, supervised = dataset.store[index]
-        start = int(supervised.argmax())
-        start = start if start > 1 else min(_TEXT_PROMPT, len(tokens) // 2)
-        prompts.append(tokens[:start].tolist())
-        given.append(tokens[start:][np.logical_and.accumulate(supervised[start:])].tolist())
+    prompts, given = _prompts_and_answers(dataset)
     if not prompts:
         return HeldOut()
-    kept = _kept(path, prompts, options.temperature)
+    kept = read_kept(path)
+    if (kept.get("prompts"), kept.get("temperature", 0)) != (prompts, options.temperature):
+        kept = {}
     if "foreign" not in kept:
         with phase(f"answering {len(prompts)} held-out prompts"):
-            if "answers" not in kept:
-                sizes = {"max_new_tokens": min(NEW_TOKENS, max_length), "batch_size": 16}
-                stop = stop_tokens(model.generation_config.eos_token_id, tokenizer)
-                seeds = list(range(len(prompts)))
-                kept["answers"] = complete(
-                    model, prompts, stop, options.model_copy(update=sizes), seeds
-                )
-            if options.temperature:
-                kept["temperature"] = options.temperature
-                kept["bars"] = [*map(partial(bars, model, options), prompts, kept["answers"])]
+            kept = kept or _answer(model, tokenizer, prompts, min(NEW_TOKENS, max_length), options)
             kept["foreign"] = not ours and are_foreign(model, prompts, given)
-        write_stored(path, FORMAT, {"prompts": prompts} | kept)
-    held_out = HeldOut(foreign=kept["foreign"])
+        write_stored(path, FORMAT, kept)
+    # A file that does not state its sampling had no penalties, and its drafts had the filters.
+    used = kept.get("sampling", in_effect(options.model_copy(update=PENALTIES_OFF)))
+    drafts = for_drafts(options) if "sampling" in kept else options
+    held_out = HeldOut(foreign=kept["foreign"], outdated=used != in_effect(options))
     for number, (prompt, answer) in enumerate(zip(prompts, kept["answers"], strict=True)):
         tokens = np.array(prompt + answer, np.int32)[:max_length]
         supervised = np.arange(len(tokens)) >= len(prompt)
@@ -103,11 +107,42 @@ def answered(
             held_out.samples.append(Sample(tokens, supervised, anchors))
             held_out.entries.append(dataset.entry(dataset.held_out[number]))
             held_out.accepts.append(
-                if_above(options, len(prompt), kept["bars"][number])
+                if_above(drafts, len(prompt), kept["bars"][number])
                 if options.temperature
                 else if_likeliest
             )
     return held_out
+
+
+def _prompts_and_answers(dataset: Dataset) -> tuple[list[list[int]], list[list[int]]]:
+    prompts, answers = [], []
+    for index in dataset.held_out:
+        tokens, supervised = dataset.store[index]
+        start = int(supervised.argmax())
+        start = start if start > 1 else min(_TEXT_PROMPT, len(tokens) // 2)
+        prompts.append(tokens[:start].tolist())
+        answers.append(tokens[start:][np.logical_and.accumulate(supervised[start:])].tolist())
+    return prompts, answers
+
+
+def _answer(
+    model: Any, tokenizer: Any, prompts: list[list[int]], longest: int, options: GenerateConfig
+) -> dict[str, Any]:
+    stop = stop_tokens(model.generation_config.eos_token_id, tokenizer)
+
+    def write(prompts: list[list[int]], how: GenerateConfig, most: int) -> list[list[int]]:
+        how = how.model_copy(update={"max_new_tokens": most, "batch_size": 16})
+        return complete(model, prompts, stop, how, list(range(len(prompts))))
+
+    answers = write(prompts, options, longest)
+    kept: dict[str, Any] = {"prompts": prompts, "answers": answers, "sampling": in_effect(options)}
+    if options.temperature:
+        kept["temperature"] = options.temperature
+        kept["bars"] = [*map(partial(bars, model, options), prompts, answers)]
+    if options.temperature or kept["sampling"]:
+        # `bench` knows the target by these, since servers differ in how they penalise.
+        kept["plain"] = write(prompts[:_PLAIN], GenerateConfig(), min(_PLAIN_TOKENS, longest))
+    return kept
 
 
 @torch.inference_mode()
@@ -117,12 +152,13 @@ def bars(model: Any, options: GenerateConfig, prompt: list[int], answer: list[in
     for start in range(0, len(prompt) - 1, PREFILL_TOKENS):
         cache.extend([prompt[:-1][start : start + PREFILL_TOKENS]])
     logits = cache.extend([prompt[-1:] + answer[:-1]], keep=len(answer))[0]
+    logits = penalised(logits, (tally(prompt, answer[:n]) for n in range(len(answer))), options)
     chances = probabilities(logits, options)[range(len(answer)), answer].cpu().numpy()
     return (chances * np.random.RandomState(prompt + answer).rand(len(answer))).tolist()
 
 
 def if_above(options: GenerateConfig, start: int, heights: list[float]) -> Accepts:
-    """The test of sampled drafts, given the `bars` of an answer that begins at `start`."""
+    """The test of drafts sampled by `options`, given the `bars` of an answer from `start` on."""
 
     def accepts(logits: Tensor, tokens: Tensor, positions: NDArray[np.int64]) -> Tensor:
         chances = probabilities(logits, options).gather(1, tokens[:, None])[:, 0]
@@ -205,11 +241,3 @@ def in_rounds(sample: Sample, right: Sequence[int], tokenizer: Any) -> dict[str,
         "first": texts[0],
         "blocks": [{"drafted": drafted, "target": own} for drafted, own in pairs],
     }
-
-
-def _kept(path: Path, prompts: list[list[int]], temperature: float) -> dict[str, Any]:
-    with suppress(OSError, InputError):
-        kept = read_stored(path, FORMAT, "prompts")
-        if (kept["prompts"], kept.get("temperature", 0)) == (prompts, temperature):
-            return kept
-    return {}

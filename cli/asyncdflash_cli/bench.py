@@ -34,7 +34,8 @@ def command(
         int | None, typer.Option(min=1, metavar="N", help="Per answer. Default: 128.")
     ] = None,
     temperature: Annotated[
-        float | None, typer.Option(metavar="T", help="Default: 0, which is greedy.")
+        float | None,
+        typer.Option(metavar="T", help="0 is greedy. Default: --drafter's, or else 0."),
     ] = None,
     settings: Settings = None,
     as_json: Json = False,

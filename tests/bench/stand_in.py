@@ -52,9 +52,11 @@ class StandIn:
     other_traffic: bool = False
     slots: int = 256
     refuses: dict = field(default_factory=dict)  # a status for each text in a request
+    context: int = 10**6  # the most tokens of a prompt with its answer
     cards: list = field(default_factory=list)
     totals: Counter = field(default_factory=Counter)
     asked: list = field(default_factory=list)
+    cached: set | None = None  # the prompts that cost nothing to read again
 
     def round_cost(self, streams):
         return 1 + 0.1 * bool(self.drafted) + self.token_cost * (streams * (self.drafted + 1) - 1)
@@ -99,7 +101,9 @@ class StandIn:
             return_dict=False,
             **self.template | body.get("chat_template_kwargs", {}),
         )
-        count, key = body["max_tokens"], tuple(prompt)
+        count, key = min(body["max_tokens"], self.context - len(prompt)), tuple(prompt)
+        if count < 1 or (count < body["max_tokens"] and self.name != LLAMA_CPP):
+            return 400, {"error": {"message": "too long"}}
         penalty = body.get("repeat_penalty" if self.name == LLAMA_CPP else "repetition_penalty")
         how = self.weights, penalty or self.penalty, self.samples and len(self.asked)
         own = self.known.get(key, []) if how == ("the target's", 1.0, False) else []
@@ -107,11 +111,20 @@ class StandIn:
         accepts = self.accepts_held_out if key in self.known else self.accepts
         rounds = self.decode(count, accepts, random.Random(str(key)))
         seconds = len(rounds) * self.round_cost(self.clock.streams) / 100
-        self.clock.now += (seconds + self.prompt_cost / 100) / self.clock.streams
+        self.clock.now += (seconds + self.read(key, body) / 100) / self.clock.streams
         self.count(count, rounds, seconds)
         if self.other_traffic:
             self.count(65, [self.drafted] * 8, 1)
         return 200, self.reply(body, prompt, ids, rounds, seconds)
+
+    def read(self, prompt, body):
+        """What a prompt costs, in plain steps."""
+        if self.cached is None or (self.name == LLAMA_CPP and body.get("cache_prompt") is False):
+            return self.prompt_cost
+        key = prompt, self.name != LLAMA_CPP and body.get("cache_salt")
+        known = key in self.cached
+        self.cached.add(key)
+        return 0 if known else self.prompt_cost
 
     def decode(self, count, accepts, rng):
         """How many drafted tokens each round accepts."""
@@ -131,7 +144,7 @@ class StandIn:
             self.totals.update(slot for right in rounds for slot in range(right))
 
     def reply(self, body, prompt, ids, rounds, seconds):
-        choice, drafts = {}, self.drafted and rounds
+        choice, drafts = {"finish_reason": "length"}, self.drafted and rounds
         usage = {"prompt_tokens": len(prompt), "completion_tokens": len(ids)}
         reply = {"choices": [choice], "usage": usage}
         histogram = [rounds.count(right) for right in range(self.drafted + 1)]

@@ -51,7 +51,9 @@ class Bench:
 
     def start(self, name, **faults):
         kept = orjson.loads((self.run / "holdout.json").read_bytes())
-        known = dict(zip(map(tuple, kept["prompts"]), kept["answers"], strict=True))
+        known = dict(
+            zip(map(tuple, kept["prompts"]), kept.get("plain", kept["answers"]), strict=True)
+        )
         sound = {"template": {"enable_thinking": False}, "tokenizer": TOKENIZER, "known": known}
         server = StandIn(name, self.clock, **sound | faults)
         listener = self.stack.enter_context(Listener(("127.0.0.1", 0), Handler))
@@ -168,16 +170,6 @@ def test_the_printed_commands_follow_what_was_measured(bench, finished):
         assert f"llama.cpp at {result['speedup']:.2f} times" in shown and "slowed it down" in shown
         assert f"--spec-draft-n-max {result['best_drafted_tokens']}" in shown
         assert "n-max 7" not in shown and "--speculative-num-draft-tokens 8" in shown
-
-
-@pytest.mark.slow
-def test_sampled_held_out_answers_are_not_taken_for_the_targets_greedy_ones(bench, finished):
-    shutil.rmtree(bench.run)
-    finished.but({"serve.temperature": 0.7}, bench.run).train()
-    named(bench(VLLM, "--temperature", 0.7, weights="sampled"))
-    named(
-        bench(VLLM, "--temperature", 0.7, weights="sampled", accepts=0.5), "The traffic is unlike"
-    )
 
 
 def test_more_drafted_tokens_than_were_trained_and_too_few_slots_to_measure(bench):
@@ -336,8 +328,41 @@ def test_an_adapters_drafter_is_measured_with_the_adapter(bench):
 
 def test_a_refused_prompt_is_left_out_and_named(bench):
     done = bench.ask(bench.start(VLLM, refuses={"question 3": 400}).url, "--json")
-    named(done.json)
-    assert done.err.count("prompts.jsonl, line 4") == 1
+    named(done.json, "The figures leave out 1 of 8 prompts")
+    assert done.err.count("prompts.jsonl, line 4") == 1 and done.json["prompts"] == 7
+
+
+@pytest.mark.parametrize("name", [VLLM, LLAMA_CPP])  # One refuses, and the other cuts short.
+@pytest.mark.parametrize("contexts", [(10**6, 200), (200, 10**6)])
+def test_equally_fast_servers_are_equal_though_one_has_less_room(bench, name, contexts):
+    rows = [{"prompt": f"{n} {'long ' * 26 * (n % 2)}"} for n in range(8)]
+    write_rows(bench.data, rows)
+    loads = "--concurrency=1", "--concurrency=2"
+    faults = {"drafted": 0, "prompt_cost": 300, "context": contexts[0]}
+    result = bench(name, *loads, baseline={"context": contexts[1]}, **faults)
+    assert [load["speedup"] for load in result["loads"]] == pytest.approx([1, 1])
+    assert result["prompts"] == 4 and "leave out 4 of 8 prompts" in " ".join(result["findings"])
+
+
+@each_server
+def test_prompts_that_were_sent_before_are_not_timed_from_the_cache(bench, name):
+    words, faults = ("--concurrency=2", "--concurrency=1"), {"prompt_cost": 100}
+    cached = bench(name, *words, cached=set(), baseline={"cached": set()}, **faults)
+    assert cached["loads"][1]["speedup"] == pytest.approx(bench(name, **faults)["speedup"])
+
+
+def test_the_requests_have_the_sampling_that_the_run_measured_with(bench, finished, tmp_path):
+    shutil.rmtree(bench.run)
+    target = shutil.copytree(finished.target, tmp_path / "target")
+    (target / "generation_config.json").write_text('{"repetition_penalty": 1.2, "top_k": 20}')
+    changes = finished.values | {"serve.temperature": 0.7, "generate.top_p": 0.9}
+    Run(target, finished.data, bench.run, changes).train()
+    named(bench(VLLM, penalty=1.2))
+    timed = [body for body in bench.server.asked + bench.baseline.asked if "cache_salt" in body]
+    sampling = {"temperature": 0.7, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.2}
+    assert len(timed) == 16 and all(sampling.items() <= body.items() for body in timed)
+    assert "default penalties" in named(bench(LLAMA_CPP), "The sampling differs")
+    named(bench(VLLM, penalty=1.2, weights="a fine-tune's"), "The server serves another model")
 
 
 @pytest.mark.parametrize(

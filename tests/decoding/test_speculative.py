@@ -11,7 +11,7 @@ from asyncdflash.config import GenerateConfig
 from asyncdflash.decoding import kv_cache, verifier
 from asyncdflash.decoding.batched import complete
 from asyncdflash.decoding.lookup import propose, replay
-from asyncdflash.decoding.sampling import choose, probabilities
+from asyncdflash.decoding.sampling import choose, for_drafts, probabilities
 from asyncdflash.decoding.speculative import accept, speculate
 from asyncdflash.model.target.features import Tap
 from tests.decoding.plain import assert_greedy, logits_of, tiny_model
@@ -89,7 +89,9 @@ def test_each_slot_keeps_the_targets_distribution(cut):
     logits = torch.tensor([[1.0, 0.5, 0, -1], [-1, 0.2, 0, 0.8], [0, 1, -0.5, 0.3]])
     draft_logits = torch.tensor([[0.0, 1, -1, 0.5], [1, 0, 0.6, 0.3]])
     rounds = [
-        accept(choose(draft_logits, options, [rng] * 2), draft_logits, logits, options, rng)
+        accept(
+            choose(draft_logits, for_drafts(options), [rng] * 2), draft_logits, logits, options, rng
+        )
         for _ in range(1500)
     ]
     for slot, chances in enumerate(probabilities(logits, options).tolist()):

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import orjson
 import safetensors.torch
@@ -49,12 +50,14 @@ def save_drafter(
     target: str,
     target_keys: Mapping[str, str] | None = None,
     temperature: float = 0.0,
+    settings: Mapping[str, Any] | None = None,
 ) -> None:
     """Write the weights and then config.json, which marks the folder as ours."""
     folder.mkdir(parents=True, exist_ok=True)
     write_atomically(folder / "model.safetensors", weights_file(spec, weights))
     ours = {"format": FORMAT, "target": target, **(target_keys or {})}
     ours |= {"temperature": temperature} if temperature else {}
+    ours |= {"settings": settings} if settings else {}
     write_json(folder / "config.json", to_json(spec) | {"asyncdflash": ours})
 
 
