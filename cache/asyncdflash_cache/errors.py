@@ -1,34 +1,44 @@
-"""The cache's errors, and how text from elsewhere is made safe to quote in a message."""
+"""The errors that users see, and how text from elsewhere is made safe to quote in one.
+
+The trainer raises these too. They live here because the cache may not import the trainer.
+"""
 
 import re
 
 
-class CacheError(Exception):
-    """A failure whose message is complete. `status` is the command's exit status."""
+class Error(Exception):
+    """A failure whose message is complete: the command prints it, and ends with `status`."""
 
     status = 1
 
 
-class UsageError(CacheError):
-    """Bad input. The message names the file, key or URL, and the cure."""
+class InputError(Error):
+    """Bad input or config. The message names the file, line or key, and the cure."""
 
     status = 2
 
 
-class StoreError(CacheError):
+class RunError(Error):
+    """A failure while running."""
+
+
+class StoreError(RunError):
     """A store could not be read or written, or not in time."""
+
+
+class Refused(RunError):
+    """A bundle must not be used. The message is the reason alone: the catcher names the bundle."""
+
+
+class FutureVersion(Refused):
+    """A bundle in a format that only a newer release reads. It may well be intact."""
 
 
 class NoIndex(StoreError):
     """A store that cannot be listed has no usable index."""
 
 
-class Refused(CacheError):
-    """A bundle must not be used. The message is the reason alone: the catcher names the bundle."""
-
-
-class FutureVersion(Refused):
-    """A bundle in a format that only a newer release reads. It may well be intact."""
+CacheError, UsageError = Error, InputError
 
 
 def printable(text: str) -> str:

@@ -1,0 +1,67 @@
+"""Writes that leave the old content or the new, never a part, and locks on files."""
+
+import fcntl
+import os
+import secrets
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock
+
+PARTIAL = ".asyncdflash-partial"  # ends the name of a file that is being written
+SHARED, PRIVATE = 0o666, 0o600  # modes of files: for whoever the umask allows, and for the owner
+
+
+def sync(path: Path) -> None:
+    """Force a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def create(path: Path, mode: int = SHARED) -> BinaryIO:
+    """Open a new file in place of any at `path`. It has no wider a mode at any moment."""
+    path.unlink(missing_ok=True)
+    return open(path, "x+b", opener=lambda name, flags: os.open(name, flags, mode))
+
+
+def write_atomically(
+    path: Path, content: bytes | Iterable[bytes], mode: int = SHARED, *, alone: bool = True
+) -> None:
+    """Replace `path` at once. The caller has made sure that what is there is ours.
+
+    A writer that is `alone` reuses what a killed one left. Any other takes a name of its own.
+    """
+    writer = "" if alone else f".{secrets.token_hex(8)}"
+    partial = path.with_name(f".{path.name}{writer}{PARTIAL}")
+    try:
+        with create(partial, mode) as file:
+            file.writelines([content] if isinstance(content, bytes) else content)
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+def locked(path: Path, *, wait: bool = False) -> AbstractContextManager[object]:
+    """Make a lock that dies with its holder, and that any thread may release.
+
+    Entering it raises `TimeoutError` if it is taken, or another `OSError` if the disk has no locks.
+    """
+    # The fallback is a marker file, which a killed holder would leave for others to wait on.
+    return FileLock(path, blocking=wait, thread_local=False, fallback_to_soft=False)
+
+
+def is_held(path: Path) -> bool:
+    """Whether a live process holds the lock. Unlike `locked`, this needs no right to write."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
