@@ -71,7 +71,7 @@ class _Estimator:
         plan, basis = self.plan, ["This is an estimate, not a measurement."]
         checkpoints = (plan.recipe.keep_checkpoints + 2) * 12 + 2  # with the best, and the drafter
         disk = {
-            "the target": self.weights * 2 / plan.dtype.itemsize,
+            "the target": float(plan.costs.stored_bytes),
             "checkpoints": checkpoints * self.parameters,
         }
         writing = training = None
@@ -116,11 +116,14 @@ class _Estimator:
         rates = min(self.rates[device] for device in (plan.machine_gpus if gpus else ["cpu"]))
         per_position = 2 * target.kv_heads * target.head_dim * plan.dtype.itemsize
         per_position *= target.layer_types.count("full_attention")
+        weights = self.weights
+        if by_vllm and gpus:  # It keeps quantised weights as they are stored.
+            weights = min(weights, plan.costs.stored_bytes)
         batch, span = float(plan.config.generate.batch_size), 1
         if gpus:
             memory = min(gpu.total for gpu in gpus)
-            span = cards_per_copy(self.weights, memory, target.heads, len(gpus))
-            room = _VLLM_MEMORY * memory * span - self.weights
+            span = cards_per_copy(weights, memory, target.heads, len(gpus))
+            room = _VLLM_MEMORY * memory * span - weights
             held = room / max(1, per_position * (answers.prompt + answers.tokens))
             batch = min(_VLLM_REQUESTS if by_vllm else batch, held)
         copies = max(1, len(gpus) // span) * self.machines
@@ -128,9 +131,7 @@ class _Estimator:
         written, steps = count * answers.tokens, math.ceil(count / max(1, batch)) * answers.tokens
         read = written + count * (answers.prompt - answers.shared)
         flops = read * self.layer_flops * target.layers + written * self.head_flops
-        moved = steps * self.weights + written * per_position * (
-            answers.prompt + answers.tokens / 2
-        )
+        moved = steps * weights + written * per_position * (answers.prompt + answers.tokens / 2)
         seconds = flops / rates.flops + moved / rates.memory
         if by_vllm or not gpus:
             return seconds / span

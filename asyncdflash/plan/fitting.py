@@ -8,8 +8,9 @@ import psutil
 
 from asyncdflash.base.errors import InputError
 from asyncdflash.config import Config
+from asyncdflash.model.target.hub_kernels import as_if_trusted
 from asyncdflash.model.target.pretrained import load_model_config
-from asyncdflash.model.target.source import pinned
+from asyncdflash.model.target.source import locate, pinned
 from asyncdflash.plan.cards import CARDS, PER_MACHINE, Rental
 from asyncdflash.plan.placement import DoesNotFit, gb
 from asyncdflash.plan.planner import Plan, plan_machine, trial_plan
@@ -36,7 +37,8 @@ def plan_or_cure(config: Config, rental: Rental | None) -> Plan:
         return _within_the_host(plan_machine(config, rental.gpus if rental else None), rental)
     except DoesNotFit as error:
         config = config.model_copy(update={"target": pinned(config.target)})
-        if cures := [*_other_settings(config, rental), *_other_cards(config, rental)]:
+        searches = _packed_weights, _other_settings, _other_cards
+        if cures := [cure for search in searches for cure in search(config, rental)]:
             listed = "".join(f"\n  {cure}" for cure in cures)
             raise DoesNotFit(error.shortfall, f"Any one of these would fit:{listed}") from None
         raise
@@ -53,13 +55,15 @@ def _within_the_host(plan: Plan, rental: Rental | None) -> Plan:
     return plan
 
 
-def _fits(config: Config, rental: Rental | None, changes: dict[str, Any]) -> bool:
+def _fits(
+    config: Config, rental: Rental | None, changes: dict[str, Any], model_config: Any = None
+) -> bool:
     for key, value in changes.items():
         section, name = key.split(".")
         changed = getattr(config, section).model_copy(update={name: value})
         config = config.model_copy(update={section: changed})
     try:
-        _within_the_host(trial_plan(config, rental.gpus if rental else None), rental)
+        _within_the_host(trial_plan(config, rental.gpus if rental else None, model_config), rental)
     except InputError:
         return False
     return True
@@ -75,6 +79,13 @@ def _first(options: Sequence[T], fits: Callable[[T], bool]) -> Sequence[T]:
 def _value(config: Config, key: str) -> Any:
     section, name = key.split(".")
     return getattr(getattr(config, section), name)
+
+
+def _packed_weights(config: Config, rental: Rental | None) -> Iterator[str]:
+    """Trust, if it is only for lack of it that the target's weights are expanded."""
+    packed = load_model_config(config.target)
+    if as_if_trusted(packed, locate(config.target).base) and _fits(config, rental, {}, packed):
+        yield "--set target.trust_remote_code=true"
 
 
 def _other_settings(config: Config, rental: Rental | None) -> Iterator[str]:

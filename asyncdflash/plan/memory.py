@@ -11,7 +11,7 @@ import torch
 from asyncdflash.compile.shapes import Shapes
 from asyncdflash.model.target.features import decoder_of, piece_length, why_never_packed
 from asyncdflash.model.target.pretrained import empty_model
-from asyncdflash.model.target.quantised import bytes_per_weight
+from asyncdflash.model.target.quantised import bytes_per_weight, stored_bytes_per_weight
 from asyncdflash.model.target.spanning import devices_of
 from asyncdflash.model.target.spec import TargetSpec
 from asyncdflash.plan.recipe import Recipe
@@ -93,6 +93,13 @@ class Costs:
     def target_flops(self) -> int:
         """Matmul work per token, attention aside."""
         return 2 * self._counts["active"]
+
+    @property
+    def stored_bytes(self) -> int:
+        """What the target's files take, going by the dtype and the quantisation in its config."""
+        dtype = self._config.dtype or torch.bfloat16
+        layers = self._counts["all layers"] * stored_bytes_per_weight(self._config, dtype)
+        return int(layers + self._counts["all rest"] * dtype.itemsize)
 
     def need(
         self,

@@ -111,9 +111,9 @@ def plan_machine(config: Config, gpus: dict[str, Gpu] | None = None) -> Plan:
     return planner.announced(*((asked, "workers.processes is set") if asked else planner.choose()))
 
 
-def trial_plan(config: Config, gpus: dict[str, Gpu] | None) -> Plan:
+def trial_plan(config: Config, gpus: dict[str, Gpu] | None, model_config: Any = None) -> Plan:
     """A plan with the fewest processes that the config allows, made without a word in the log."""
-    return _Planner(config, gpus).plan(config.workers.processes or 1)
+    return _Planner(config, gpus, model_config).plan(config.workers.processes or 1)
 
 
 def under_torchrun(config: Config) -> bool:
@@ -130,12 +130,14 @@ def under_torchrun(config: Config) -> bool:
 class _Planner:
     """Plans a run for any number of processes on this machine."""
 
-    def __init__(self, config: Config, gpus: dict[str, Gpu] | None = None) -> None:
+    def __init__(
+        self, config: Config, gpus: dict[str, Gpu] | None = None, model_config: Any = None
+    ) -> None:
         remote_of(config.cache)
         if config.cache.require and not config.compile.enabled:
             raise InputError("cache.require needs compile.enabled = true; drop one of the two")
         config = config.model_copy(update={"target": pinned(config.target)})
-        self.model_config = load_model_config(config.target)
+        self.model_config = model_config or load_model_config(config.target)
         self.config, self.recipe = resolve(config, self.model_config)
         self.target = TargetSpec.of(self.model_config)
         self.named = [*(config.workers.targets or []), *(config.workers.drafters or [])]

@@ -1,5 +1,6 @@
 """`plan --gpus`: the cards, the hours and the disk, and the least change that would fit."""
 
+import re
 import shlex
 import shutil
 from types import SimpleNamespace
@@ -7,6 +8,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+import transformers
 
 from asyncdflash.config import load_config
 from asyncdflash.plan.cards import CARDS, Rental, card_of
@@ -140,6 +142,46 @@ def test_with_no_cure_at_hand_the_general_advice_stays(cli, tmp_path):
     config.save_pretrained(tmp_path)
     done = cli("plan", "--target", tmp_path, "--gpus", "8xB300")
     assert (done.status, "quantised checkpoint" in done.err) == (2, True), done.err
+
+
+def moe_120b(folder, **changes):
+    """gpt-oss-120b's sizes, which are this class's defaults. Its files take 61 GB."""
+    quantisation = {"quant_method": "mxfp4"}
+    transformers.GptOssConfig(quantization_config=quantisation, **changes).save_pretrained(folder)
+    return folder
+
+
+def targets_disk(done):
+    return float(re.search(r"([\d.]+) GB for the target", done.json["estimate"]["basis"])[1])
+
+
+def test_a_target_takes_its_stored_size_on_disk(cli, tmp_path):
+    def disk(folder):
+        return targets_disk(cli("plan", "--target", folder, "--gpus", "8xH200", "--json"))
+
+    assert disk(moe_120b(tmp_path / "moe")) == pytest.approx(61, rel=0.05)
+    config = qwen3_8b()
+    layers, tables = 6.95e9 / 2**30, 1.245e9 / 2**30  # parameters
+    groups = {"group_0": {"weights": {"num_bits": 4}}}
+    for dtype, quantisation, size in [
+        ("float32", None, 4 * (layers + tables)),
+        ("bfloat16", {"quant_method": "fp8"}, layers + 2 * tables),
+        ("bfloat16", {"quant_method": "compressed-tensors", "config_groups": groups}, 5.7),
+    ]:
+        config.dtype, config.quantization_config = dtype, quantisation or {}
+        config.save_pretrained(tmp_path / "dense")
+        assert disk(tmp_path / "dense") == pytest.approx(size, rel=0.05)
+
+
+def test_trust_is_a_cure_where_it_keeps_weights_packed_and_trying_it_runs_no_code(cli, tmp_path):
+    words = "plan", "--gpus", "1xH200", "--target"
+    cure = "--set target.trust_remote_code=true"
+    assert cures(cli(*words, moe_120b(tmp_path / "plain")))[0] == cure
+    assert cli(*words, tmp_path / "plain", *cure.split()).status == 0
+    assert cure not in cures(cli("plan", "--gpus", "1xL40S", "--target", tmp_path / "plain"))
+    folder = moe_120b(tmp_path / "coded", auto_map={"AutoConfig": "own.Config"})
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    assert cure in cures(cli(*words, folder)) and not (tmp_path / "ran").exists()
 
 
 def test_a_run_too_large_for_the_host_is_refused(plan, monkeypatch):

@@ -13,6 +13,7 @@ from torch import nn
 
 from asyncdflash.base.errors import InputError
 from asyncdflash.model.target.quantised import settings_of
+from asyncdflash.model.target.source import CONFIG, Source
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,17 @@ def keep_local(config: Any, name: str) -> None:
         f"the {method} weights of {name} are expanded as they load, which takes more memory. "
         f"Keeping them as they are needs kernels from the hub: {_CONSENT}"
     )
+
+
+def as_if_trusted(config: Any, source: Source) -> bool:
+    """Undo the expansion that `keep_local` asked for, and tell whether there was one.
+
+    This is for planning: loading the config with trust could run the target's own code.
+    """
+    values = source.json(CONFIG)
+    stored = {**values.get("text_config", {}), **values}.get("quantization_config") or {}
+    expanded = stored.get("quant_method") in _CAN_EXPAND and not stored.get("dequantize")
+    return expanded and settings_of(config).pop("dequantize", False)
 
 
 def note_missing_fla(config: Any) -> None:

@@ -90,11 +90,21 @@ def stays_packed(config: Any) -> bool:
 
 
 def bytes_per_weight(config: Any, dtype: torch.dtype) -> float:
-    """Return what a weight of the loaded layers takes. An unknown form counts in full."""
+    """Return what a weight of the loaded layers takes."""
+    unpacked = settings_of(config).get("quant_method") == "compressed-tensors"
+    packed = stays_packed(config) and not unpacked
+    return stored_bytes_per_weight(config, dtype) if packed else dtype.itemsize
+
+
+def stored_bytes_per_weight(config: Any, dtype: torch.dtype) -> float:
+    """Return what a weight of the layers takes on disk. An unknown form counts as `dtype`."""
     settings = settings_of(config)
     by_flag = 4 if settings.get("load_in_4bit") else 8 if settings.get("load_in_8bit") else None
-    bits = by_flag or settings.get("bits") or _BITS.get(settings.get("quant_method", ""))
-    return bits / 8 + 0.05 if bits and stays_packed(config) else dtype.itemsize  # with the scales
+    groups = (settings.get("config_groups") or {}).values()
+    by_group = max(((one.get("weights") or {}).get("num_bits", 0) for one in groups), default=0)
+    by_method = _BITS.get(settings.get("quant_method", ""))
+    bits = by_flag or by_group or settings.get("bits") or by_method
+    return bits / 8 + 0.05 if bits else dtype.itemsize  # with the scales
 
 
 def unscaled(tensors: Mapping[str, Stored]) -> list[str]:
