@@ -90,13 +90,13 @@ def evaluate(
     check_fits(saved.spec, prompter.target)
     options = prompter.sampling
     log.info("sampling: %s", sampling_in_words(options.temperature, in_effect(options)))
-    prompts = _read_prompts(config, prompter, limit, last_turn)
+    prompts, left_out = _read_prompts(config, prompter, limit, last_turn)
     try:
         with phase("loading the target"):
             model = load_model(config.target, device)
         stop = stop_tokens(model.generation_config.eos_token_id, prompter.tokenizer)
         with torch.cuda.device(-1 if model.device.index is None else model.device):
-            return _measure(config, options, model, saved, prompts, stop)
+            return _measure(config, options, model, saved, prompts, stop, left_out)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
@@ -108,7 +108,8 @@ def evaluate(
 
 def _read_prompts(
     config: Config, prompter: Prompter, limit: int | None, last_turn: bool
-) -> list[_Prompt]:
+) -> tuple[list[_Prompt], list[str]]:
+    """Return the usable prompts, and a finding if the figure will lack some of the others."""
     prompts: list[_Prompt] = []
     skipped: Counter[str] = Counter()
     first: dict[str, str] = {}
@@ -138,7 +139,8 @@ def _read_prompts(
             f"found no usable prompt in {', '.join(config.data.paths)}; "
             "eval needs prompts, or conversations with a user's turn"
         )
-    return prompts
+    left_out = [f"The figure leaves some out: {skipped[unfit]:,} {unfit}."]
+    return prompts, left_out if unfit in skipped else []
 
 
 def _prompt(conversation: Conversation, prompter: Prompter, last_turn: bool) -> _Prompt | None:
@@ -167,6 +169,7 @@ def _measure(
     saved: Saved,
     prompts: list[_Prompt],
     stop: list[int],
+    left_out: list[str],
 ) -> Evaluation:
     """Decode each prompt plainly and speculatively, and compare the two."""
     size = saved.spec.drafted + 1
@@ -193,7 +196,8 @@ def _measure(
             seconds += time.perf_counter() - between
             plain_seconds += between - began
             plain_tokens += len(plain)
-            answers.append(Answer(decoded.tokens, decoded.rounds, replay(prompt, plain, size)))
+            lookup = replay(prompt, decoded.tokens, size)
+            answers.append(Answer(decoded.tokens, decoded.rounds, lookup))
             if options.temperature == 0 and decoded.tokens != plain:
                 differing.append(source)
             length = pooled([answer.rounds for answer in answers])
@@ -221,7 +225,7 @@ def _measure(
         identical=not differing if options.temperature == 0 else None,
         differing=differing,
         trained_prompts=trained,
-        findings=doubts + figures.findings,
+        findings=left_out + doubts + figures.findings,
         by_source=sources,
         by_position=by_position(
             (len(one.tokens), answer.rounds) for one, answer in zip(prompts, answers, strict=True)

@@ -112,6 +112,13 @@ def test_a_wrong_verifier_is_reported(made, cli, monkeypatch):
     assert "differs from plain greedy decoding" in describe(Evaluation(**result))
 
 
+def test_prompts_that_are_too_long_are_a_finding(made, cli):
+    words = *arguments(made[0]), "--max-new-tokens", 2, "--json"
+    assert "leaves some out" not in str(cli(*words).json["findings"])
+    result = cli(*words, "--set", "data.max_length=36").json
+    assert f"leaves some out: {5 - result['prompts']} prompts are over 35" in result["findings"][0]
+
+
 def test_the_text_admits_a_slowdown(made, cli):
     result = Evaluation(**cli(*arguments(made[0]), "--max-new-tokens", 2, "--json").json)
     assert "slower" in describe(dataclasses.replace(result, speedup=0.8))

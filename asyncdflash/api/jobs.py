@@ -33,4 +33,5 @@ def run_evaluation(config: Config, drafter: str, limit: int | None) -> EvalResul
     """Evaluate a drafter, and return the public part of the result."""
     from asyncdflash.evaluate import evaluate
 
-    return with_fields_of(EvalResult, asdict(evaluate(config, drafter, limit)))
+    result = evaluate(config, drafter, limit)
+    return with_fields_of(EvalResult, asdict(result) | {"findings": tuple(result.findings)})

@@ -39,3 +39,5 @@ class EvalResult:
     identical: bool | None  # None when sampling
     by_source: dict[str, dict[str, Any]] = field(default_factory=dict)
     by_position: list[dict[str, Any]] = field(default_factory=list)
+    acceptance_error: float | None = None
+    findings: tuple[str, ...] = ()  # why the acceptance length may mislead or disappoint

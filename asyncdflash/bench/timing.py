@@ -71,9 +71,7 @@ async def time_at(
     while asks:
         # If there are too few to keep a server loaded, all of them are sent equally often.
         copies = ceil(TURNS * (2 * concurrency if concurrency > 1 else 1) / len(asks))
-        # A prompt that a server still holds takes no time to read, which would flatter a drafter.
-        fresh = {"cache_salt": token_hex(16)} | ({"cache_prompt": False} if again else {})
-        sent = [ask.but(**fresh) for ask in asks] * copies
+        sent = [ask for copy in range(copies) for ask in _unseen(asks, again or copy > 0)]
         taken = await _take_turns(concurrency, servers, sent)
         replies = ([reply for turn in turns for reply in turn.replies] for turns in taken)
         unequal, refused = set(), set()
@@ -96,6 +94,15 @@ async def time_at(
         "a server refused every prompt or cut its answer short; give both servers the same "
         "context length, or pass other --data"
     )
+
+
+def _unseen(asks: Sequence[Ask], again: bool) -> list[Ask]:
+    """Keep a server from taking these prompts from its cache, which would flatter a drafter.
+
+    Under one salt they still share their common opening. llama.cpp has no salt, only a switch.
+    """
+    fields = {"cache_salt": token_hex(16)} | ({"cache_prompt": False} if again else {})
+    return [ask.but(**fields) for ask in asks]
 
 
 async def _take_turns(

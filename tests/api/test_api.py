@@ -28,7 +28,7 @@ RESULTS = {
     "TrainResult": "drafter steps acceptance_length serve acceptance_error findings",
     "WarmupResult": "key cache graphs seconds",
     "EvalResult": "acceptance_length lookup_acceptance_length acceptance_by_slot speedup prompts "
-    "identical by_source by_position",
+    "identical by_source by_position acceptance_error findings",
 }
 ERRORS = ["Error", "InputError", "Interrupted", "RunError"]
 ENDLESS = {"train.steps": 100_000}

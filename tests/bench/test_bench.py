@@ -348,7 +348,8 @@ def test_equally_fast_servers_are_equal_though_one_has_less_room(bench, name, co
 def test_prompts_that_were_sent_before_are_not_timed_from_the_cache(bench, name):
     words, faults = ("--concurrency=2", "--concurrency=1"), {"prompt_cost": 100}
     cached = bench(name, *words, cached=set(), baseline={"cached": set()}, **faults)
-    assert cached["loads"][1]["speedup"] == pytest.approx(bench(name, **faults)["speedup"])
+    for load, expected in zip(cached["loads"], bench(name, *words, **faults)["loads"], strict=True):
+        assert load["speedup"] == pytest.approx(expected["speedup"])
 
 
 def test_the_requests_have_the_sampling_that_the_run_measured_with(bench, finished, tmp_path):
