@@ -1,22 +1,26 @@
 """`export`: a servable drafter, with its model card, from any checkpoint."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 from asyncdflash.base import ownership
 from asyncdflash.base.errors import InputError, RunError
-from asyncdflash.base.files import expanded, write_atomically
+from asyncdflash.base.files import as_text, expanded, write_atomically
+from asyncdflash.base.stored import Damaged
 from asyncdflash.model.drafter.description import from_json
 from asyncdflash.model.drafter.folder import save_drafter, weights_file
 from asyncdflash.model.target.served import Served
 from asyncdflash.run.card import model_card
-from asyncdflash.run.checkpoint import FEATURE_SCALE
+from asyncdflash.run.checkpoint import FEATURE_SCALE, Record
 from asyncdflash.run.divergence import CURE, Divergence, blown_up
 from asyncdflash.run.figures import Figures
 from asyncdflash.run.folder import RunFolder
 from asyncdflash.run.origin import served_settings
 from asyncdflash.run.serving import serving_commands
 from asyncdflash.training.holdout import read_kept
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +37,7 @@ class Diverged(InputError):
 
 
 def export(run: RunFolder, out: Path, step: int | None = None, anyway: bool = False) -> Exported:
-    """Write a drafter from the checkpoint of `step`, or else from the newest whole one.
+    """Write a drafter from the checkpoint of `step`, or else from the one that `train` reports.
 
     One that had diverged is refused, unless it is wanted `anyway`. Its card then says so.
     """
@@ -41,9 +45,7 @@ def export(run: RunFolder, out: Path, step: int | None = None, anyway: bool = Fa
     if step is not None and step not in steps:
         raise InputError(f"{run.path} has no checkpoint of step {step}; it has steps {steps}")
     _require_free(out, ownership.has_drafter_tensors)
-    record = run.checkpoints.newest() if step is None else run.checkpoints.verified(step)
-    if record is None:
-        raise InputError(f"{run.path} has no whole checkpoint to export")
+    record = _best(run) if step is None else run.checkpoints.verified(step)
     tensors = run.checkpoints.tensors(record.step)
     spec, figures = from_json(record.drafter), Figures.of(record)
     weights = {name: tensors[f"weights/{name}"] for name in spec.shapes()}
@@ -75,8 +77,25 @@ def export(run: RunFolder, out: Path, step: int | None = None, anyway: bool = Fa
             f"cannot write the drafter to {out}: {error.strerror}. The checkpoint is safe; "
             f"run `asyncdflash export {run.path} --out DIR` once there is room"
         ) from None
-    commands = serving_commands(target, str(out.absolute()), spec, temperature)
+    if as_text(place := str(out.absolute())) != place:
+        log.warning("vLLM and SGLang cannot load %s until it is moved to a path in UTF-8", place)
+    commands = serving_commands(target, place, spec, temperature)
     return Exported(drafter=str(out), step=record.step, serve=commands, **vars(figures))
+
+
+def _best(run: RunFolder) -> Record:
+    """The checkpoint with the best held-out figure, or with none measured the newest whole one."""
+    if best := run.checkpoints.best():
+        newest = run.checkpoints.records()[-1]
+        if newest.acceptance_length is None:
+            log.info("step %d is newer, but was not measured; --step exports it", newest.step)
+        try:
+            return run.checkpoints.verified(best.step)
+        except Damaged as error:
+            log.warning("%s; exporting the last step in place of the best", error)
+    if record := run.checkpoints.newest():
+        return record
+    raise InputError(f"{run.path} has no whole checkpoint to export")
 
 
 def _require_free(out: Path, lone_weights: ownership.Sign) -> None:

@@ -2,8 +2,8 @@
 
 import logging
 import re
-import tempfile
 from collections.abc import Mapping
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -96,16 +96,20 @@ def _add_matrices(writer: Any, matrices: Mapping[str, NDArray[Any]], wanted: Typ
 
 
 def _save(writer: Any, out: Path) -> None:
+    partial = out.with_name(f".{out.name}{PARTIAL}")  # The next export replaces what a kill leaves.
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(PARTIAL, ".", out.parent) as aside:
-            writer.write_header_to_file(whole := Path(aside, out.name))
+        partial.unlink(missing_ok=True)
+        with closing(writer):
+            writer.write_header_to_file(partial)
             writer.write_kv_data_to_file()
             writer.write_tensors_to_file()
-            writer.close()
-            sync(whole)
-            whole.replace(out)
+        sync(partial)
+        partial.replace(out)
     except OSError as error:
         raise RunError(
             f"cannot write {out} ({first_line(error)}); make room, or pass another --out"
         ) from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()

@@ -3,7 +3,6 @@
 import logging
 import tempfile
 from pathlib import Path
-from shlex import quote
 
 import orjson
 from huggingface_hub import CommitOperationAdd, HfApi
@@ -12,6 +11,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from asyncdflash.base import ownership
 from asyncdflash.base.errors import Error, InputError, RunError, first_line
+from asyncdflash.run.serving import quote
 
 _CONFIG, _WEIGHTS, _CARD = "config.json", "model.safetensors", "README.md"
 _STAND_INS = {"target": "TARGET_FOLDER", "base": "BASE_FOLDER"}

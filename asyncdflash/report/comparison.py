@@ -9,6 +9,7 @@ import numpy as np
 import orjson
 
 from asyncdflash.base.errors import InputError
+from asyncdflash.generate.defaults import OFF
 from asyncdflash.report import charts
 from asyncdflash.report.course import Course
 from asyncdflash.report.facts import Facts, read_facts, reading
@@ -22,7 +23,10 @@ _MEASURED_ALIKE = {
         *(_DATA, _WEIGHTS, "drafter.kind", "drafter.block_size"),
         *("train.objective", "train.loss", "train.gamma", "train.vocabulary"),
     ),
-    "acceptance lengths": (_DATA, _WEIGHTS, "data.holdout"),
+    "acceptance lengths": (
+        *(_DATA, _WEIGHTS, "data.holdout", "serve.temperature"),
+        *(f"generate.{key}" for key in OFF),
+    ),
 }
 
 
@@ -35,9 +39,9 @@ class Compared:
     settings: dict[str, list[Any]]
 
 
-def write_comparison(folders: Sequence[Path], out: Path) -> Compared:
+def write_comparison(folders: Sequence[Path], out: Path, sample: bool = False) -> Compared:
     """Write the page that compares these runs, unless somebody else's file is at `out`."""
-    path, runs = free_path(out), _named(folders)
+    path, runs = free_path(out), _named(folders, sample)
     rows, each = [], []
     for facts in runs.values():
         with reading(f"{facts.run.metrics} or {facts.run.config}", "is not as training left it"):
@@ -55,11 +59,11 @@ def write_comparison(folders: Sequence[Path], out: Path) -> Compared:
         "unlike": {what: keys for what, keys in unlike.items() if keys},
         "charts": _charts({name: facts.course for name, facts in runs.items()}),
     }
-    write_page(path, "comparison.html", values)
+    write_page(path, "comparison.html", values, sample)
     return Compared(str(path), rows, differing)
 
 
-def _named(folders: Sequence[Path]) -> dict[str, Facts]:
+def _named(folders: Sequence[Path], sample: bool) -> dict[str, Facts]:
     """Read the runs, and name each by as many of its path's last parts as tell them all apart."""
     runs = [RunFolder(folder) for folder in folders]
     paths = [run.path.resolve() for run in runs]
@@ -69,7 +73,7 @@ def _named(folders: Sequence[Path]) -> dict[str, Facts]:
     while len({path.parts[-depth:] for path in paths}) < len(paths):
         depth += 1
     names = (str(Path(*path.parts[-depth:])) for path in paths)
-    return dict(zip(names, map(read_facts, runs), strict=True))
+    return {name: read_facts(run, sample) for name, run in zip(names, runs, strict=True)}
 
 
 def _settings(facts: Facts) -> dict[str, Any]:

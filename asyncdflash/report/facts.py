@@ -1,5 +1,6 @@
 """Reads what the report needs from a run's folder, whether the run is live, killed or ended."""
 
+import logging
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,7 +17,9 @@ from asyncdflash.report.course import Course
 from asyncdflash.run.bench import Bench, load_bench
 from asyncdflash.run.folder import RunFolder
 from asyncdflash.run.history import read_entries
-from asyncdflash_cache.locks import is_held
+from asyncdflash_cache.files import is_held
+
+log = logging.getLogger(__name__)
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -67,8 +70,8 @@ class Facts:
     identity: dict[str, Any]  # what a resume must agree on, with the checksums of the inputs
 
 
-def read_facts(run: RunFolder) -> Facts:
-    """Read the folder, naming any file that is damaged."""
+def read_facts(run: RunFolder, sample: bool = False) -> Facts:
+    """Read the folder, naming any file that is damaged. Only a `sample` holds the user's text."""
     lock = run.lock
     if not run.config.exists() and is_held(lock):
         raise InputError(f"the run in {run.path} is still preparing its data; try again later")
@@ -79,8 +82,10 @@ def read_facts(run: RunFolder) -> Facts:
     record = run.record()
     served = Served.recorded(record)
     with reading(run.config):
-        text = run.config.read_text()
+        text = run.config.read_text("utf-8")
         config = tomllib.loads(text)
+    if sample and not run.sample.exists():
+        log.warning("%s has measured no held-out answer, so it has no sample to show", run.path)
     ending = _stored(run.summary, Ending)
     course = Course(ending.best_step if ending else None)
     with reading(run.metrics, "is not as training left it"):
@@ -94,7 +99,7 @@ def read_facts(run: RunFolder) -> Facts:
         text,
         ending or Ending(status="running" if is_held(lock) else "killed"),
         course,
-        _stored(run.sample, SampleAnswer),
+        _stored(run.sample, SampleAnswer) if sample else None,
         load_bench(run.path),
         record["identity"],
     )

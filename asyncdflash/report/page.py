@@ -13,7 +13,7 @@ import jinja2
 
 from asyncdflash.base import ownership
 from asyncdflash.base.errors import RunError, printable
-from asyncdflash.base.files import expanded, write_atomically
+from asyncdflash.base.files import PRIVATE, SHARED, as_text, expanded, write_atomically
 from asyncdflash.base.stored import with_fields_of
 from asyncdflash.model.drafter.kinds import KINDS
 from asyncdflash.report import charts
@@ -41,14 +41,17 @@ class Reported:
     cache: str | None
 
 
-def write_report(folder: Path, out: Path | None = None) -> Reported:
-    """Write a run's page to `out` or its `report.html`, unless somebody else's file is there."""
+def write_report(folder: Path, out: Path | None = None, sample: bool = False) -> Reported:
+    """Write a run's page to `out` or its `report.html`, unless somebody else's file is there.
+
+    It holds none of the data's text, unless a held-out prompt and its answer are its `sample`.
+    """
     run = RunFolder(folder)
     path = free_path(out or run.path / "report.html")
-    facts = read_facts(run)
+    facts = read_facts(run, sample)
     with reading(f"{run.metrics} or {run.config}", "is not as training left it"):
         reported, values = headline(facts, path), _values(facts)
-    write_page(path, "page.html", values | {"head": reported})
+    write_page(path, "page.html", values | {"head": reported}, sample)
     return reported
 
 
@@ -59,12 +62,12 @@ def free_path(path: Path) -> Path:
     return path
 
 
-def write_page(path: Path, template: str, values: dict[str, Any]) -> None:
-    """Fill a template in, and write it to `path`."""
+def write_page(path: Path, template: str, values: dict[str, Any], private: bool) -> None:
+    """Fill a template in, and write it to `path`. Only its owner can read a `private` one."""
     page = _template(template).render(values, now=time.time())
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, page.encode())
+        write_atomically(path, page.encode(), PRIVATE if private else SHARED)
     except OSError as error:
         raise RunError(f"cannot write {path}: {error.strerror}") from None
 
@@ -95,7 +98,7 @@ def _values(facts: Facts) -> dict[str, Any]:
     figures = with_fields_of(Figures, course.holdout or {})
     drafting = Drafting(
         str(run.drafter.absolute()),
-        KINDS.get(drafter.get("kind"), KINDS["dflash"]).method,
+        KINDS.get(drafter.get("kind"), KINDS["dflash"]).name,
         drafter["block_size"] - (not drafter.get("sample_from_anchor")),
         bool(facts.config.get("serve", {}).get("temperature")),
     )
@@ -138,7 +141,7 @@ def _template(name: str) -> jinja2.Template:
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
         # Escaping leaves control characters and direction overrides, which could disguise text.
-        finalize=lambda value: printable(value) if type(value) is str else value,
+        finalize=lambda value: printable(as_text(value)) if type(value) is str else value,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

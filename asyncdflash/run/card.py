@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from asyncdflash.base.files import as_text
 from asyncdflash.base.ownership import with_checksum
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.served import Served
@@ -59,4 +60,4 @@ def model_card(
             "",
         ]
     )
-    return with_checksum(card)
+    return with_checksum(as_text(card))

@@ -1,17 +1,20 @@
 """The commands that serve a drafter beside the target that it was trained for."""
 
+import json
+import shlex
 from pathlib import Path
-from shlex import quote
 from typing import Any, NamedTuple
 
-import orjson
-
+from asyncdflash.base.files import as_name, as_text
+from asyncdflash.model.drafter.kinds import KINDS
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.model.target.served import Served
 from asyncdflash.run.bench import Bench
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank takes, from 8
+# vLLM's least defaults on a GPU. With an adapter, a batch must hold every request's whole block.
+_VLLM_BATCH, _VLLM_REQUESTS = 2048, 256
 _ASK = ' # requests must ask for the model "{}"'
 
 
@@ -19,9 +22,14 @@ class Drafting(NamedTuple):
     """What a server is told about a drafter."""
 
     folder: str
-    method: str
+    kind: str
     tokens: int  # to draft in a round
     sampled: bool  # whether drafts are sampled, which pays if the target's tokens are
+
+    @property
+    def method(self) -> str:
+        """The kind's name on a server's command line."""
+        return KINDS[self.kind].method
 
 
 def serving_commands(
@@ -32,7 +40,7 @@ def serving_commands(
     measured: Bench | None = None,
 ) -> dict[str, str]:
     """Each server's command for a drafter of this shape, which will be served at `temperature`."""
-    drafting = Drafting(drafter, spec.kind.method, spec.drafted, temperature > 0)
+    drafting = Drafting(drafter, spec.kind.name, spec.drafted, temperature > 0)
     return commands_for(target, drafting, measured)
 
 
@@ -67,10 +75,13 @@ def _vllm(target: Served, drafting: Drafting) -> str:
     }
     if drafting.sampled:
         speculation["draft_sample_method"] = "probabilistic"
-    options = quote(orjson.dumps(speculation).decode())
+    text = json.dumps(speculation, ensure_ascii=False, separators=(",", ":"))
+    options = shlex.quote(text.encode(errors="backslashreplace").decode())
     command = f"vllm serve {_whole_model(target)} --speculative-config {options}"
     if not target.base:
         return command
+    if (requests := _VLLM_BATCH // (drafting.tokens + 1)) < _VLLM_REQUESTS:
+        command += f" --max-num-seqs {requests}"
     rank = min(rank for rank in _VLLM_RANKS if rank >= target.rank)
     return (
         f"{command} --enable-lora --max-lora-rank {rank} "
@@ -85,6 +96,10 @@ def _sglang(target: Served, drafting: Drafting) -> str:
         f"--speculative-draft-model-path {quote(drafting.folder)} "
         f"--speculative-num-draft-tokens {drafting.tokens + 1}"
     )
+    if drafting.kind == "dspark":  # Otherwise it insists on the config's block_size.
+        command += f" --speculative-dspark-block-size {drafting.tokens}"
+    if drafting.kind == "lilicorr" and drafting.sampled:
+        command = f"SGLANG_ENABLE_LILICORR_SAMPLING=1 {command}"
     if not target.base:
         return command
     return (
@@ -109,6 +124,13 @@ def _llama_cpp(target: Served, drafting: Drafting) -> str:
         f"--model-draft drafter.gguf --spec-type draft-{drafting.method} "
         f"--spec-draft-n-max {drafting.tokens}{sampling}"
     )
+
+
+def quote(text: str) -> str:
+    """A shell word for this text. A name that is not UTF-8 can be typed only as $'caf\\xe9'."""
+    if as_text(name := as_name(text)) == name:
+        return shlex.quote(name)
+    return "$'" + as_text(name.replace("\\", "\\\\").replace("'", "\\'")) + "'"
 
 
 def _converted(folder: str) -> str:

@@ -19,7 +19,7 @@ def command(
         typer.Option("--out", metavar="PATH", help="A folder, or FILE.gguf for llama.cpp."),
     ] = None,
     step: Annotated[
-        int | None, typer.Option("--step", metavar="N", help="Default: the newest checkpoint.")
+        int | None, typer.Option("--step", metavar="N", help="Default: the best one measured.")
     ] = None,
     target_gguf: Annotated[
         Path | None,

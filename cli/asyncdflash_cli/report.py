@@ -15,6 +15,9 @@ def command(
         Path | None,
         typer.Option("--out", metavar="FILE", help="The page. For one run: RUN/report.html."),
     ] = None,
+    sample: Annotated[
+        bool, typer.Option("--sample", help="Include a held-out prompt and its answer.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Write one page about a run, or compare several.
@@ -30,9 +33,9 @@ def command(
     from asyncdflash.report import write_comparison, write_report
 
     if len(runs) > 1 and out:
-        compared = write_comparison(runs, out)
+        compared = write_comparison(runs, out, sample)
         text = f"{compared.report} ({len(runs)} runs; differing settings: {len(compared.settings)})"
         print_result(compared, text, as_json)
     else:
-        done = write_report(runs[0], out)
+        done = write_report(runs[0], out, sample)
         print_result(done, f"{done.report} ({done.status}, {done.steps:,} steps)", as_json)

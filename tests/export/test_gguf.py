@@ -167,6 +167,49 @@ def test_a_draft_vocabulary_has_the_answers_tokens_and_their_rows(export, run, t
     assert np.allclose(values(found["output.weight"]), HEAD[found["d2t"].data], atol=0.02)
 
 
+def test_a_draft_vocabularys_coverage_is_that_of_new_answers(export, run, tmp_path):
+    assert "is not known" in export("--draft-vocab", 64).out
+    measured = run.but({"data.holdout": 2}, tmp_path / "run").train()
+    done = export("--draft-vocab", 64, "--json", source=measured.out)
+    chosen = {*read(tmp_path / "drafter.gguf")[1]["d2t"].data.tolist()}
+    answers = orjson.loads((measured.out / "holdout.json").read_bytes())["answers"]
+    inside = [token in chosen for answer in answers for token in answer]
+    assert done.json["coverage"] == pytest.approx(np.mean(inside)) and np.mean(inside) < 0.9
+    assert f"covers {np.mean(inside):.1%}" in done.json["findings"][-1] and "100" not in done.err
+
+
+def test_a_draft_vocabulary_finds_data_that_a_run_names_by_a_relative_path(
+    export, run, tmp_path, monkeypatch
+):
+    assert export("--draft-vocab", 64).status == 0
+    expected = (tmp_path / "drafter.gguf").read_bytes()
+    folder = shutil.copytree(run.out, tmp_path / "project/runs/mine")
+    config = (folder / "config.toml").read_text().replace(str(run.data), "data/*.jsonl")
+    (folder / "config.toml").write_text(config)  # as the releases wrote it
+    monkeypatch.chdir(tmp_path)
+    done = export("--draft-vocab", 64, source=folder)
+    assert done.status == 2 and f"Correct data.paths in {folder / 'config.toml'}" in done.err
+    (tmp_path / "project/data").mkdir()
+    shutil.copy(run.data, tmp_path / "project/data")
+    assert export("--draft-vocab", 64, source=folder).status == 0
+    assert (tmp_path / "drafter.gguf").read_bytes() == expected
+
+
+def test_every_form_has_the_step_that_train_reported(cli, export, run, tmp_path, monkeypatch):
+    scores = iter([1.0, 1.9, 1.2])
+    monkeypatch.setattr("asyncdflash.training.holdout.acceptance_length", lambda _: next(scores, 1))
+    fallen = run.but({"data.holdout": 2, "train.checkpoint_every": 1}, tmp_path / "run").train()
+    assert (fallen.summary["best_step"], fallen.checkpoints) == (1, [1, 2])
+    assert export("--json", source=fallen.out).json["step"] == 1
+    words = "export", fallen.out, "--out", tmp_path / "drafter", "--json"
+    assert cli(*words).json["acceptance_length"] == 1.9
+    for path in (fallen.out / "drafter").iterdir():
+        assert (tmp_path / "drafter" / path.name).read_bytes() == path.read_bytes()
+    (fallen.out / "checkpoints/step-00000001/state.safetensors").write_bytes(b"damaged")
+    done = cli(*words)
+    assert done.json["step"] == 2 and "in place of the best" in done.err
+
+
 def test_what_llama_cpp_cannot_load_is_refused(export, unbroken):
     done = export(source=unbroken.out)
     assert done.status == 2 and "at least 272 wide" in done.err

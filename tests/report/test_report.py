@@ -24,7 +24,11 @@ def run(unbroken, tmp_path):
 @pytest.fixture
 def page(cli, run):
     """The command's JSON, and the page."""
-    return lambda: (cli("report", run.out, "--json").json, (run.out / "report.html").read_text())
+
+    def write(*flags):
+        return cli("report", run.out, "--json", *flags).json, (run.out / "report.html").read_text()
+
+    return write
 
 
 def change(path, **values):
@@ -104,7 +108,7 @@ def cells(tab, selector):
 
 
 def test_the_page_in_a_browser(eventful, page):
-    assert page()[0]["acceptance_length"] == 2.25, "it is that of the step that is served"
+    assert page("--sample")[0]["acceptance_length"] == 2.25, "it is that of the step that is served"
     with browsing(eventful.out / "report.html") as tab:
 
         def texts(selector):
@@ -292,7 +296,7 @@ def test_a_folder_that_cannot_be_read_is_named(cli, run, name, content, message)
     (run.out / name).unlink(missing_ok=True)
     if content:
         (run.out / name).write_bytes(content)
-    done = cli("report", run.out)
+    done = cli("report", run.out, "--sample")
     assert (done.status, message in done.err) == (2, True), done.err
 
 

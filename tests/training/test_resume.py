@@ -167,7 +167,7 @@ def test_keeps_the_last_few_and_the_best_and_exports_any(tiny_run, cli, tmp_path
 
     best = cli("export", run.out, "--out", tmp_path / "best", "--step", 2, "--json").json
     assert (best["step"], best["acceptance_length"]) == (2, 1.9)
-    assert cli("export", run.out, "--out", tmp_path / "last").status == 0
+    assert cli("export", run.out, "--out", tmp_path / "last", "--step", 8).status == 0
     weights = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("best", "last")]
     assert weights[1] != weights[0] == run.result["model.safetensors"]
     assert (run.summary["best_step"], run.summary["acceptance_length"]) == (2, 1.9)

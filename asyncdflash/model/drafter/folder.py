@@ -69,7 +69,7 @@ def load_drafter(name: str, adapt: bool = False) -> Saved:
     # As in transformers, one whole file wins over any shards beside it.
     for path in shards if shards and not whole.exists() else [whole]:
         try:
-            weights |= safetensors.torch.load_file(path)
+            weights |= safetensors.torch.load(path.read_bytes())  # `load_file` wants a UTF-8 path.
         except (OSError, safetensors.SafetensorError) as error:
             raise InputError(
                 f"cannot read {path} ({first_line(error)}); export it again"
