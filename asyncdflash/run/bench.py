@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 NAME = "bench.json"
 _MARK_BYTES = 2**22  # Every step changes the weights, so their start tells drafters apart.
+_UNFAIR = ("The baseline ", "The figures are too high")  # how such findings begin
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,10 +51,15 @@ class Bench(Load):
     other_traffic: bool | None = None  # whether any disturbed a turn; None if that is not known
     stops_paying_at: int | None = None  # the lowest concurrency with a speed-up of 1 or less
 
+    @property
+    def is_fair(self) -> bool:
+        """Whether the speed-up is the drafter's own, so that it can be quoted with no findings."""
+        return not (self.other_traffic or any(one.startswith(_UNFAIR) for one in self.findings))
+
 
 def gain_in_words(result: Bench | None) -> str:
     """The sentence that goes with the serving commands. It promises only what was measured."""
-    if not (result and result.speedup and result.acceptance_length) or result.other_traffic:
+    if not (result and result.speedup and result.acceptance_length and result.is_fair):
         return (
             "No speed-up has been measured, and a drafter can slow a server down, most of all on a "
             "CPU. `asyncdflash bench` measures yours, and finds the best number of drafted tokens."

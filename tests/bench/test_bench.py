@@ -13,7 +13,7 @@ import pytest
 from asyncdflash.bench import server as client
 from asyncdflash.bench.drafted import choose
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
-from asyncdflash.run.bench import load_bench
+from asyncdflash.run.bench import gain_in_words, load_bench
 from tests.bench.stand_in import Clock, Handler, Listener, StandIn
 from tests.runs import ROOT, Run, write_rows
 from tests.runtime.test_cluster import free_port
@@ -278,10 +278,18 @@ def test_servers_with_no_metrics(bench):
 
 
 def test_a_bad_baseline_and_prompts_that_were_trained_on(bench, finished):
+    def is_quoted():
+        return "times its baseline" in gain_in_words(load_bench(bench.run))
+
+    named(bench(SGLANG))
+    assert is_quoted()
     named(bench(SGLANG, baseline={"drafted": 1}), "The baseline is drafting too")
+    assert not is_quoted()
     named(bench(VLLM, baseline={"weights": "others"}), "The baseline writes other answers")
+    assert not is_quoted()
     bench.data = finished.data
     named(bench(VLLM, "--limit", 8), "The figures are too high for new prompts")
+    assert not is_quoted()
 
 
 def test_the_run_keeps_the_result_for_its_drafter_with_nothing_private(bench, caplog):
