@@ -61,6 +61,7 @@ ACTIONS = {
     "freeze": lambda: _send(signal.SIGSTOP),
     "sigint": lambda: _send(signal.SIGINT),
     "sigterm": lambda: _send(signal.SIGTERM),
+    "sighup": lambda: _send(signal.SIGHUP, signal.SIGHUP),
     "sigint-twice": lambda: (_send(signal.SIGINT, signal.SIGINT), threading.Event().wait()),
 }
 

@@ -84,9 +84,8 @@ class Run:
     def start(self, *faults, **options):
         """The real command in a process of its own, with `tests.faults` injected."""
         command = [sys.executable, "-m", "tests.faults", *faults, "--", *self.arguments]
-        return subprocess.Popen(
-            command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
-        )
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(command, cwd=ROOT, text=True, **pipes | options)
 
     @property
     def lines(self):

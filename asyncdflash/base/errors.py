@@ -3,24 +3,10 @@
 import signal
 import traceback
 
-from asyncdflash_cache.errors import CacheError
+from asyncdflash_cache.errors import Error as Error
+from asyncdflash_cache.errors import InputError as InputError
+from asyncdflash_cache.errors import RunError as RunError
 from asyncdflash_cache.errors import printable as printable
-
-
-class Error(Exception):
-    """A failure whose message is complete: the command prints it with no traceback."""
-
-    status = 1
-
-
-class InputError(Error):
-    """Bad input or config. The message names the file, line or key, and the cure."""
-
-    status = 2
-
-
-class RunError(Error):
-    """A failure while running."""
 
 
 class Interrupted(Error):
@@ -44,9 +30,10 @@ def as_public(error: BaseException, how_to_go_on: str = "run the same command to
     """Turn any error into one of this module's, which another process can always unpickle."""
     if isinstance(error, Interrupted):
         return error
-    if isinstance(error, SystemExit):  # SIGTERM raises this outside training.
-        return Interrupted(signal.SIGTERM, how_to_go_on)
-    if isinstance(error, Error | CacheError):
+    if isinstance(error, SystemExit):  # A stop signal raises this outside training.
+        hung_up = error.code == 128 + signal.SIGHUP
+        return Interrupted(signal.SIGHUP if hung_up else signal.SIGTERM, how_to_go_on)
+    if isinstance(error, Error):
         return (InputError if error.status == InputError.status else RunError)(str(error))
     unexpected = RunError(first_line(error))
     unexpected.add_note("".join(traceback.format_exception(error)))

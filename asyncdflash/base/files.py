@@ -5,17 +5,21 @@ import logging
 import os
 import re
 import stat
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import orjson
 
-log = logging.getLogger(__name__)
+from asyncdflash_cache.files import PARTIAL as PARTIAL
+from asyncdflash_cache.files import PRIVATE as PRIVATE
+from asyncdflash_cache.files import SHARED as SHARED
+from asyncdflash_cache.files import create as create
+from asyncdflash_cache.files import sync as sync
+from asyncdflash_cache.files import write_atomically as write_atomically
 
-PARTIAL = ".asyncdflash-partial"  # ends the name of a file that is being written
-SHARED, PRIVATE = 0o666, 0o600  # modes of files: for whoever the umask allows, and for the owner
+log = logging.getLogger(__name__)
 
 
 def as_text(value: Any) -> Any:
@@ -49,13 +53,11 @@ def expanded(path: Path | str) -> Path:
     return meant
 
 
-def sync(path: Path) -> None:
-    """Force a file, or a folder's list of names, to the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+@contextmanager
+def utf8_name(path: Path) -> Iterator[str]:
+    """Another name for a file, for a library that takes only names in UTF-8."""
+    with path.open("rb") as file:
+        yield f"/dev/fd/{file.fileno()}"
 
 
 def mode_like(data: Iterable[object], folder: Path) -> int:
@@ -81,12 +83,6 @@ def mode_like(data: Iterable[object], folder: Path) -> int:
     return mode
 
 
-def create(path: Path, mode: int = SHARED) -> BinaryIO:
-    """Open a new file in place of any at `path`. It has no wider a mode at any moment."""
-    path.unlink(missing_ok=True)
-    return open(path, "x+b", opener=lambda name, flags: os.open(name, flags, mode))
-
-
 def restrict(path: Path, mode: int) -> None:
     """Take away from a file or folder, if it is there, the access that `mode` does not give."""
     with suppress(FileNotFoundError, PermissionError):  # Only its owner may change it.
@@ -94,19 +90,6 @@ def restrict(path: Path, mode: int) -> None:
         shut = sum(who for who in (stat.S_IRWXG, stat.S_IRWXO) if not mode & who)
         if before & shut:
             path.chmod(before & ~shut)
-
-
-def write_atomically(path: Path, content: bytes | Iterable[bytes], mode: int = SHARED) -> None:
-    """Replace `path` at once. The caller has made sure that what is there is ours."""
-    partial = path.with_name(f".{path.name}{PARTIAL}")
-    try:
-        with create(partial, mode) as file:
-            file.writelines([content] if isinstance(content, bytes) else content)
-        sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    sync(path.parent)
 
 
 def write_json(path: Path, value: Any, mode: int = SHARED) -> None:

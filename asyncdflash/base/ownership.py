@@ -1,17 +1,18 @@
 """Tells the trainer's files from other people's files of the same names.
 
-We replace or delete only what we can tell that we wrote; `asyncdflash_cache.ownership` enforces
-that rule. A *sign* is a function that says whether the file at a path is ours. Those here go by a
-file's own content, so they survive a move or a copy, and they hold for what every release has
-written. A sign may raise on a file that it cannot parse, which counts as no.
+We replace or delete only what we can tell that we wrote. A run's folder is ours if it holds our
+mark, `run.json`, and then so are the names that a run writes in it. A file that stands alone, such
+as an exported drafter, carries a mark of its own.
+
+A *sign* is a function that says whether the file at a path is ours. It may raise on a file that it
+cannot parse, which counts as no.
 """
 
 import os
 import re
 import struct
-import tomllib
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,9 @@ import orjson
 
 from asyncdflash.base.errors import InputError
 from asyncdflash.base.files import PARTIAL
-from asyncdflash_cache import ownership
-from asyncdflash_cache.ownership import Sign, is_foreign, is_lock, named
 
-__all__ = ["Sign", "is_foreign", "is_lock"]
+Sign = Callable[[Path], bool]
 
-LOG_HEADING = b"asyncdflash tracker log\n"
-PROMPTS_HEADING = b"asyncdflash-prompts "
 _HEAD_BYTES = 2**20
 _MOST_JSON_BYTES = 2**28
 # A model card from before cards had a checksum. The pattern covers the whole text, so that a card
@@ -39,9 +36,27 @@ _CARD_WITHOUT_CHECKSUM = re.compile(
 )
 
 
+def is_foreign(path: Path, sign: Sign) -> bool:
+    """Whether something is at `path` that lacks the sign, or that cannot be read for it."""
+    try:
+        return os.path.lexists(path) and not sign(path)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return os.path.lexists(path)
+
+
 def require_ours(signs: Mapping[Path, Sign], cure: str) -> None:
     """Raise `InputError`, naming the paths, unless each is free or holds a file of ours."""
-    ownership.require_ours(signs, cure, InputError)
+    if names := [str(path) for path, sign in signs.items() if is_foreign(path, sign)]:
+        more = f" and {len(names) - 8:,} more" if len(names) > 8 else ""
+        raise InputError(
+            f"asyncdflash cannot tell that it wrote {', '.join(names[:8])}{more}, and never "
+            f"replaces or deletes the files of others; {cure}"
+        )
+
+
+def is_lock(path: Path) -> bool:
+    """Whether this could be one of our lock files, which are always empty."""
+    return path.is_file() and not path.stat().st_size
 
 
 def never(_: Path) -> bool:
@@ -78,15 +93,7 @@ def _holding_only(*names: str) -> Sign:
 
 
 is_record = _with_fields("target", "began", "identity")
-is_summary = _with_fields("status", "compiles_after_warmup", "seconds_to_first_step")
-is_holdout = _with_fields("prompts", "answers")
-is_sample = _with_fields("prompt", "first", "blocks")
-is_wandb_record = _with_fields("project", "id")
 _is_generate_state = _with_fields("settings", "checksum", "tries")
-is_feature_file = named(r"(partial-)?[0-9a-f]{32}\.features")
-holds_only_a_checkpoint = _holding_only(
-    "checkpoint.json", "state.safetensors", ".checkpoint.json.partial"
-)
 
 
 def is_run(folder: Path) -> bool:
@@ -95,58 +102,9 @@ def is_run(folder: Path) -> bool:
     return os.path.lexists(mark) and not is_foreign(mark, is_record)
 
 
-def is_config(path: Path) -> bool:
-    """Whether this is a run's config.toml, which states its format and has every section."""
-    sections = {"format", "seed", "target", "drafter", "data", "train", "workers", "compile"}
-    return sections <= tomllib.loads(_head(path, path.stat().st_size).decode()).keys()
-
-
-def is_metrics(path: Path) -> bool:
-    """Whether a log's first line is an event or a step of ours, even one that a crash tore."""
-    line, whole, _ = _head(path).partition(b"\n")
-    if not whole and _begins(path, b'{"event":"start","after_step":'):
-        return True
-    names = orjson.loads(line).keys()
-    return names >= {"event", "after_step"} or names >= {"step", "conversations", "slots"}
-
-
-def is_traceback(path: Path) -> bool:
-    """Whether a traceback passes through our source. A full disk may have left ours empty."""
-    return not (text := _head(path)) or bool(re.search(rb'File ".*asyncdflash/[\w/]+\.py"', text))
-
-
-def is_reserve(path: Path) -> bool:
-    """Whether this is the file of zeros that keeps room on the disk for a run's summary."""
-    return not _head(path).strip(b"\0")
-
-
-def is_timeline(path: Path) -> bool:
-    """Whether this is our timeline, which begins by naming the first target worker."""
-    return _begins(path, b'[{"ph":"M","name":"thread_name","pid":0,"tid":0,"args":{"name":"target-')
-
-
-def is_tracker_log(path: Path) -> bool:
-    """Whether a log has our heading or, if it is from before the heading, a tracker's words."""
-    text = _head(path)
-    return not text or bool(re.search(rb"asyncdflash[ /]tracker|^wandb: |tensorflow/", text, re.M))
-
-
-def is_prompt_list(path: Path) -> bool:
-    """Whether this is our list of the prompts that a run trained on, going by its heading."""
-    return _head(path, len(PROMPTS_HEADING)) == PROMPTS_HEADING
-
-
 def is_report(path: Path) -> bool:
     """Whether this is our report, which has our name in its title."""
     return " · asyncdflash</title>".encode() in _head(path)
-
-
-def is_checkpoint(path: Path) -> bool:
-    """Whether a folder is a checkpoint. Either file will do, since the other may be damaged."""
-    marks = {"checkpoint.json": b'"record_sha256"', "state.safetensors": b'{"feature_scale":'}
-    return not any(path.iterdir()) or any(
-        (path / name).is_file() and mark in _head(path / name) for name, mark in marks.items()
-    )
 
 
 def is_generate_folder(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+import io
 import os
 import signal
 import subprocess
@@ -28,8 +29,32 @@ def start_module(
     )
 
 
+def stop_signals() -> list[signal.Signals]:
+    """The signals beside Ctrl-C's that ask us to stop. Under nohup, SIGHUP is not among them."""
+    ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGTERM] if ignored else [signal.SIGTERM, signal.SIGHUP]
+
+
+class _Unfailing(io.FileIO):
+    """A descriptor that drops what it cannot write, as when its terminal or its pipe is gone."""
+
+    def write(self, content: Any) -> int:
+        try:
+            return super().write(content)
+        except OSError:
+            return len(content)
+
+
+def _unwind(number: int, _: object) -> NoReturn:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A closed terminal's shell sends a second one.
+    sys.exit(128 + number)
+
+
 def set_up() -> None:
-    """Set up crash dumps, the collector, the allocator and SIGTERM, before torch is imported."""
+    """Set up standard error, the collector, the allocator and signals, before torch is imported."""
+    # No work is lost for want of somewhere to show its progress.
+    raw = io.BufferedWriter(_Unfailing(2, "w", closefd=False))
+    sys.stderr = io.TextIOWrapper(raw, sys.stderr.encoding, "backslashreplace", line_buffering=True)
     faulthandler.enable()
     # torch and transformers make millions of objects that never die. Looking for cycles among
     # them every 700 allocations, and again at exit, costs seconds.
@@ -37,8 +62,9 @@ def set_up() -> None:
     # Changing shapes fragment CUDA's allocator otherwise. torch may read this as it is imported.
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    # Unwind on SIGTERM as on Ctrl-C, so that locks and partial files are cleaned up.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # Unwind as on Ctrl-C, so that locks and partial files are cleaned up.
+    for number in stop_signals():
+        signal.signal(number, _unwind)
 
 
 def quieten_libraries() -> None:

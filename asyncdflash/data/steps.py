@@ -94,13 +94,12 @@ class Steps:
         anchors: int,
         steps: int | None,
         epochs: int | None,
-        count_all: bool = False,
         mix: Mix | None = None,
     ) -> None:
         """Train on the first `count` conversations, for `steps` if given and else for `epochs`.
 
-        With very many epochs, the total of steps is estimated from the first ones, unless
-        `count_all` is set. An epoch has each conversation once, or else what `mix` draws.
+        With very many epochs, the total of steps is estimated from the first ones. An epoch has
+        each conversation once, or else what `mix` draws.
         """
         self._mix = mix
         self._conversations, self._lengths = conversations, conversations.lengths[:count]
@@ -111,8 +110,8 @@ class Steps:
         self._first, self._before = 1, array("q", [0])
         epochs = epochs or 1
         most = max(_FEWEST_COUNTED, min(_MOST_COUNTED, _MOST_SHUFFLED // max(count, 1)))
-        counted = epochs if count_all else min(epochs, most)
-        self._count_while(lambda: len(self._before) <= counted, slow=counted > most)
+        counted = min(epochs, most)
+        self._count_while(lambda: len(self._before) <= counted, slow=False)
         self.total = steps or self._before[-1] * epochs // counted
         self.single_epoch = self.total <= self._before[1] and not (
             mix and mix.epoch(1).max() >= count

@@ -34,7 +34,7 @@ class _Parent(logging.Handler):
         """Send one whole message, from any thread. It is dropped if the parent has gone."""
         assert self.lock
         # A signal's handler may raise, and half a message would garble the rest.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, process.stop_signals())
         try:
             with self.lock, suppress(OSError):
                 self._connection.send(message)
@@ -72,18 +72,11 @@ def _vanish(folder: Path) -> NoReturn:
 
 
 def _work(job: str, config: Config, out: Path) -> Ended:
-    from asyncdflash.runtime.cluster import Cluster, Echo
-    from asyncdflash.runtime.signals import Interrupt, Signals
-    from asyncdflash.train import train
-    from asyncdflash.training.start import starting
+    from asyncdflash.runtime.cluster import Echo
+    from asyncdflash.train import prepare, train
 
     try:
-        if job == "train":
-            return Ended(train(config, out))
-        with Signals().handled(), starting(config, out, Cluster()):
-            return Ended()
-    except Interrupt as stop:
-        raise SystemExit(128 + stop.number) from None
+        return Ended((train if job == "train" else prepare)(config, out))
     except Echo as error:
         return Ended(error=as_public(error), echo=True)
 
@@ -108,7 +101,8 @@ def main(folder: Path, rank: int) -> None:
             with logging_to(parent, logging.DEBUG):
                 ended = _work(*request)
         finally:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # There is nothing left to stop.
+            for number in process.stop_signals():
+                signal.signal(number, signal.SIG_IGN)  # There is nothing left to stop.
     except (Exception, SystemExit) as error:
         ended = Ended(error=as_public(error), traceback="".join(traceback.format_exception(error)))
     parent.send(ended)

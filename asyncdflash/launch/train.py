@@ -1,18 +1,14 @@
 """`train` as users call it: in this process, or in as many as the plan asks for."""
 
 import logging
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import orjson
 import torch
 
 from asyncdflash import train as one_process
 from asyncdflash.base.errors import Interrupted
-from asyncdflash.base.files import write_json
-from asyncdflash.base.ownership import is_foreign, is_summary, is_traceback
 from asyncdflash.base.progress import silence
 from asyncdflash.config import Config
 from asyncdflash.launch.group import run_group
@@ -21,7 +17,7 @@ from asyncdflash.launch.relay import Relay
 from asyncdflash.plan.planner import Plan, plan_machine, under_torchrun
 from asyncdflash.run.folder import RunFolder
 from asyncdflash.runtime.devices import visible_names
-from asyncdflash.runtime.signals import Interrupt, Signals
+from asyncdflash.runtime.signals import Signals
 from asyncdflash.train import Trained
 
 log = logging.getLogger(__name__)
@@ -29,20 +25,17 @@ log = logging.getLogger(__name__)
 
 def train(config: Config, out: Path) -> Trained | None:
     """Train, or resume. Under torchrun, only the process that wrote `out` gets a result."""
-    if under_torchrun(config) or not _may_be_several(config):
+    if under_torchrun(config) or not _may_be_several(config) or RunFolder(out).finished():
         return one_process.train(config, out)
     signals = Signals()
-    try:
-        with signals.handled():
-            with silence():  # The processes that train will say the same.
-                plan = plan_machine(config)
-            plan.check_runnable()
-            if plan.processes > 1 and not RunFolder(out).finished():
-                with signals.deferred():
-                    return _launch(config, out, plan, signals)
-    except Interrupt as stop:
-        raise Interrupted(stop.number, "run the same command to go on") from None
-    return one_process.train(config if plan.processes == 1 else _in_one(config, plan), out)
+    with signals.handled():
+        with silence():  # The processes that train will say the same.
+            plan = plan_machine(config)
+        plan.check_runnable()
+        if plan.processes > 1:
+            with signals.deferred():
+                return _launch(config, out, plan, signals)
+    return one_process.train(config, out)
 
 
 def _may_be_several(config: Config) -> bool:
@@ -108,17 +101,5 @@ def _raise_the_cause(ended: dict[int, Ended], signals: Signals, run: RunFolder) 
     if rank or not ended[rank].traceback:
         error.args = (f"in process {rank}: {error}",)
     if rank and 0 in ended and ended[0].echo:
-        _record_the_cause(run, str(error), ended[rank].traceback)
+        run.correct_failure(str(error), ended[rank].traceback)
     raise error
-
-
-def _record_the_cause(run: RunFolder, error: str, traceback: str) -> None:
-    """Put the real error into the summary, whose author knew only that it had lost a process."""
-    if is_foreign(run.summary, is_summary) or is_foreign(run.traceback, is_traceback):
-        return
-    with suppress(OSError, ValueError):
-        summary = orjson.loads(run.summary.read_bytes())
-        if summary.get("status") == "failed":
-            write_json(run.summary, summary | {"error": error})
-            if traceback:
-                run.traceback.write_text(traceback)

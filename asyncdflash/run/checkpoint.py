@@ -9,7 +9,7 @@ import struct
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,8 @@ import orjson
 import safetensors.torch
 from torch import Tensor
 
-from asyncdflash.base import ownership
 from asyncdflash.base.errors import RunError
-from asyncdflash.base.files import sync
+from asyncdflash.base.files import as_text, sync, utf8_name
 from asyncdflash.base.stored import (
     Damaged,
     read_stored,
@@ -72,12 +71,6 @@ class Checkpoints:
         )
         return sorted(int(name[1]) for name in names if name)
 
-    def signs(self) -> dict[Path, ownership.Sign]:
-        """How each path that saving and pruning may touch is known to be ours."""
-        signs: dict[Path, ownership.Sign] = {self.folder: Path.is_dir}
-        signs[self.folder / ".partial"] = ownership.holds_only_a_checkpoint
-        return signs | dict.fromkeys(map(self.path, self.steps()), ownership.is_checkpoint)
-
     def save(self, record: Record, tensors: Mapping[str, Tensor], keep: int) -> None:
         """Write a checkpoint, and then prune the others."""
         # Gradients that are not finite never get this far, but an absurd rate can overflow.
@@ -90,7 +83,10 @@ class Checkpoints:
         shutil.rmtree(partial, ignore_errors=True)
         try:
             partial.mkdir(parents=True)
-            body = asdict(record) | {"format": FORMAT, "sha256": _write(partial / TENSORS, tensors)}
+            body = as_text(record) | {
+                "format": FORMAT,
+                "sha256": _write(partial / TENSORS, tensors),
+            }
             write_stored(partial / RECORD, FORMAT, body | {"record_sha256": _digest(body)})
             partial.rename(self.path(record.step))
             sync(self.folder)
@@ -105,7 +101,7 @@ class Checkpoints:
         for step in self.steps()[:-keep]:
             if best and step == best.step:
                 continue
-            if ownership.is_foreign(self.path(step), ownership.holds_only_a_checkpoint):
+            if {path.name for path in self.path(step).glob("*")} - {RECORD, TENSORS}:
                 log.info("%s is kept, as it holds files that are not ours", self.path(step))
             else:
                 # Renamed first, so that a kill cannot leave half a checkpoint under its name.
@@ -138,7 +134,8 @@ class Checkpoints:
 
     def tensors(self, step: int) -> dict[str, Tensor]:
         """The tensors of a checkpoint that has been `verified`."""
-        return safetensors.torch.load_file(self.path(step) / TENSORS)
+        with utf8_name(self.path(step) / TENSORS) as name:
+            return safetensors.torch.load_file(name)
 
     def newest(self) -> Record | None:
         """The record of the newest checkpoint that is whole."""

@@ -1,34 +1,62 @@
 """A run's folder: its paths, its lock, its record and its summary."""
 
+import errno
+import glob
 import logging
+import os
+import stat
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
-from datetime import date
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
-
-import filelock
+from typing import Any, TypedDict
 
 from asyncdflash.base import ownership
 from asyncdflash.base.errors import Error, InputError, first_line
-from asyncdflash.base.files import expanded, write_atomically
+from asyncdflash.base.files import PRIVATE, SHARED, as_text, expanded, restrict, write_atomically
 from asyncdflash.base.stored import Damaged, read_stored, with_fields_of, write_stored
-from asyncdflash.config import Config
+from asyncdflash.config import Config, dump_config
 from asyncdflash.data.store.prompts import Keys, load_prompts
-from asyncdflash.model.target.served import Served
+from asyncdflash.run import migration
 from asyncdflash.run.checkpoint import Checkpoints
-from asyncdflash.run.trackers import wanted
-from asyncdflash_cache import CacheError
+from asyncdflash.run.figures import Figures
+from asyncdflash_cache.files import locked
 
 log = logging.getLogger(__name__)
 
 SUMMARY_FORMAT = 1
-# Of run.json. In format 1 a run holds out its last conversations, counts all its epochs, and reads
-# its data under the defaults in `data/read/first_release.py`.
-FORMAT = 2
+FORMAT = 3  # of run.json
+_PATHS = {
+    "target": ["model", "base"],
+    "drafter": ["init"],
+    "data": ["paths", "weights"],
+    "generate": ["python"],
+    "train": ["features_dir"],
+    "cache": ["dir", "remote", "trust"],
+}
 _CURE = "move what is in the way, or pass another --out"
+
+
+class HeldOutRows(TypedDict):
+    """Which conversations a run holds out, by their numbers in its token store."""
+
+    measured: list[int]  # one for each prompt
+    withheld: list[int]  # those, and the other copies of their prompts
+
+
+class RunRecord(TypedDict):
+    """What a resume goes by, as `run.json` holds it. The file also marks the folder as a run's."""
+
+    target: str
+    served: dict[str, Any]  # a `Served`
+    began: str  # the date that a chat template prints
+    identity: dict[str, Any]
+    defaults: dict[str, Any]  # of `data.*` keys, where this run's are not a new run's
+    # The rest are known once the data has been tokenised.
+    files: str | None  # a checksum of the data's files
+    held_out: HeldOutRows | None
+    answers: dict[str, int]  # how many the target wrote, failed on, cut and so on
 
 
 @dataclass
@@ -53,6 +81,10 @@ class Summary:
     error: str | None = None
     format: int = SUMMARY_FORMAT
 
+    def take_figures(self, holder: object) -> None:
+        """Take the held-out figures of a checkpoint, an export or a measurement."""
+        vars(self).update(vars(Figures.of(holder)))
+
 
 class RunFolder:
     """The files of one run."""
@@ -67,59 +99,51 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.prompts, self.lock = path / "trained.prompts", path / ".lock"
         self._record = path / "run.json"
+        self.mode = PRIVATE  # of the files that hold the data's text; `train` sets it from the data
+        self.changed = False  # whether this invocation has written the record
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Make the folder, and keep other runs out of it."""
+        """Make the folder, and keep other runs out of it. A new one that stays empty goes again."""
         ownership.require_ours({self.lock: ownership.is_lock}, _CURE)
-        lock = filelock.FileLock(self.lock, blocking=False)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except filelock.Timeout:
-            raise InputError(f"another run is using {self.path}; pass another --out") from None
-        except OSError as error:
-            raise InputError(
-                f"cannot write to {self.path} ({error.strerror}); pass another --out"
-            ) from None
-        try:
+        made = [one for one in (self.path, *self.path.parents) if not os.path.exists(one)]
+        with ExitStack() as held:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                held.enter_context(locked(self.lock))
+            except TimeoutError:
+                raise InputError(f"another run is using {self.path}; pass another --out") from None
+            except OSError as error:
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                    raise InputError(
+                        f"cannot write to {self.path} ({error.strerror}); pass another --out"
+                    ) from None
+                log.warning("the disk of %s has no locks; start no second run there", self.path)
+            if made:
+                held.callback(self._remove_if_unused, made)
             yield
-        finally:
-            lock.release()
 
-    def require_ours(self, config: Config) -> None:
-        """Refuse the folder if a run with this config would touch a file that is not ours."""
-        signs: dict[Path, ownership.Sign] = {
-            self.config: ownership.is_config,
-            self.metrics: ownership.is_metrics,
-            self.summary: ownership.is_summary,
-            self.traceback: ownership.is_traceback,
-            self.prompts: ownership.is_prompt_list,
-            self._reserve: ownership.is_reserve,
-        }
-        if config.data.holdout != 0:
-            signs |= {self.holdout: ownership.is_holdout, self.sample: ownership.is_sample}
-        if config.train.timeline:
-            signs[self.timeline] = ownership.is_timeline
-        for name in wanted(config.track):
-            signs[self.path / f"{name}.log"] = ownership.is_tracker_log
-        if config.track.wandb:
-            signs[self.path / "wandb.json"] = ownership.is_wandb_record
-        keeps_features = config.train.keep_features_gb and not config.train.features_dir
+    def _remove_if_unused(self, folders: list[Path]) -> None:
+        with suppress(OSError):
+            if [*self.path.iterdir()] == [self.lock]:
+                self.lock.unlink()
+                for folder in folders:
+                    folder.rmdir()
+
+    def require_ours(self, data: Iterable[Path]) -> None:
+        """Refuse the folder if a run on this data would touch a file that is not ours."""
+        names = [self._record, self.config, self.metrics, self.summary, self.traceback]
+        names += [self.holdout, self.sample, self.prompts, self.timeline, self._reserve]
+        names += [self.path / name for name in ("tensorboard.log", "wandb.log", "wandb.json")]
+        signs: dict[Path, ownership.Sign]
         if self.begun:
-            signs |= self.checkpoints.signs()
-            lone = ownership.has_drafter_tensors if self.checkpoints.steps() else ownership.never
-            signs |= ownership.drafter_signs(self.drafter, lone)
+            inputs = {file.resolve() for file in data}
+            signs = {path: ownership.never for path in names if path.resolve() in inputs}
+            signs |= ownership.drafter_signs(self.drafter, lambda _: bool(self.checkpoints.steps()))
         else:
-            # A run writes these after its record, so even files like ours are not this run's.
-            signs = dict.fromkeys([*signs, self.drafter, self.checkpoints.folder], ownership.never)
-            if keeps_features:
-                signs |= dict.fromkeys(sorted(self.features.glob("*")), ownership.is_feature_file)
-        if keeps_features:
-            signs[self.features] = Path.is_dir
-        signs[self._record] = ownership.is_record
-        taken = [path for path, sign in signs.items() if ownership.is_foreign(path, sign)]
-        if taken:
+            signs = dict.fromkeys([*names, self.drafter, self.checkpoints.folder], ownership.never)
+        signs = dict.fromkeys([self.features, self.checkpoints.folder], Path.is_dir) | signs
+        if taken := [path for path, sign in signs.items() if ownership.is_foreign(path, sign)]:
             first = taken[0].relative_to(self.path)
             ownership.require_ours(
                 signs, f"a run in this folder would overwrite its {first}, so {_CURE}"
@@ -128,43 +152,35 @@ class RunFolder:
     @property
     def begun(self) -> bool:
         """Whether a run has written its record here."""
-        return self._record.exists() and not ownership.is_foreign(self._record, ownership.is_record)
+        return ownership.is_run(self.path)
 
     @property
     def holds_work(self) -> bool:
         """Whether there is a checkpoint or a drafter, which another run must not replace."""
         return bool(self.checkpoints.steps()) or (self.drafter / "model.safetensors").exists()
 
-    def record(self) -> dict[str, Any]:
-        """`format`, `identity`, `target`, `served` and `began`, as `write_record` stored them."""
+    def record(self) -> RunRecord:
+        """The run's record in today's format, whichever release wrote it."""
         try:
-            return read_stored(self._record, FORMAT, "identity")
+            return migration.upgraded(read_stored(self._record, FORMAT, "identity"), self.path)
         except FileNotFoundError:
             raise InputError(f"{self.path} is not a run's folder: it has no run.json") from None
         except (OSError, Damaged) as error:
             raise InputError(f"{error}; restore it from a copy") from None
 
-    def served(self) -> Served | None:
-        """The target that work in this folder was done with, if there is any."""
-        has_work = self.begun and (self.holds_work or self.answers.exists())
-        return Served.recorded(self.record()) if has_work else None
-
     def finished(self) -> Summary | None:
         """The summary, if the run has finished and its drafter is still there."""
         try:
-            summary = with_fields_of(Summary, read_stored(self.summary, SUMMARY_FORMAT))
+            summary = self._read_summary()
         except (OSError, Damaged):
             return None
         whole = all((self.drafter / name).exists() for name in ("config.json", "model.safetensors"))
         return summary if summary.status == "finished" and whole else None
 
-    def write_record(
-        self, version: int, identity: dict[str, Any], target: Served, began: date
-    ) -> None:
+    def write_record(self, record: RunRecord) -> None:
         """Store what a resume must agree with, and delete the last invocation's summary."""
-        values = {"target": target.model, "began": str(began), "identity": identity}
-        values["served"] = asdict(target)
-        write_stored(self._record, version, values)
+        write_stored(self._record, FORMAT, record)
+        self.changed = True
         self.summary.unlink(missing_ok=True)
         self.traceback.unlink(missing_ok=True)
 
@@ -172,36 +188,75 @@ class RunFolder:
         """Delete the record, so that a folder in which nothing was done is free again."""
         self._record.unlink(missing_ok=True)
 
-    def begin(self, config: str, resumes: bool) -> None:
+    def begin(self, config: Config, resumes: bool) -> None:
         """Store the resolved config. A run that starts over keeps no earlier held-out answers."""
-        write_atomically(self.config, config.encode())
-        stale = {self.holdout: ownership.is_holdout, self.sample: ownership.is_sample}
-        for path, sign in stale.items():
-            if not (resumes or ownership.is_foreign(path, sign)):
+        write_atomically(self.config, dump_config(_from_anywhere(config)).encode())
+        for path in (self.holdout, self.sample):
+            if not resumes:
                 path.unlink(missing_ok=True)
+        for path in (self.holdout, self.sample, *self.path.glob(f"{self.answers.name}*")):
+            restrict(path, self.mode)
         self._reserve.write_bytes(bytes(65536))
 
     def fail(self, summary: Summary, error: BaseException, stopped: bool) -> None:
         """Write the summary of a run that `error` ended, or that a signal `stopped`."""
-        explained = isinstance(error, Error | CacheError)
+        explained = isinstance(error, Error)
         summary.status = "interrupted" if stopped else "failed"
         summary.error = None if stopped else str(error) if explained else first_line(error)
-        self.end(summary, None if stopped else error)
+        self._end(summary, "" if stopped else "".join(traceback.format_exception(error)))
 
-    def end(self, summary: Summary, cause: BaseException | None = None) -> None:
-        """Write the summary, and the traceback of a failure."""
+    def finish(self, summary: Summary) -> None:
+        """Write the summary of a run that has left its drafter."""
+        summary.status = "finished"
+        self._end(summary, "")
+
+    def _end(self, summary: Summary, trace: str) -> None:
         try:
             self._reserve.unlink(missing_ok=True)
-            write_stored(self.summary, SUMMARY_FORMAT, asdict(summary))
-            if cause:
-                self.traceback.write_text("".join(traceback.format_exception(cause)))
+            mode = self.mode if summary.error else SHARED  # An error may quote the data.
+            write_stored(self.summary, SUMMARY_FORMAT, asdict(summary), mode)
+            if trace:
+                write_atomically(self.traceback, as_text(trace).encode(errors="replace"), mode)
         except OSError as error:
             log.warning("cannot write the summary to %s: %s", self.path, error.strerror)
+
+    def correct_failure(self, error: str, trace: str) -> None:
+        """Put the real error into a summary whose author knew only that it had lost a process."""
+        with suppress(OSError, InputError):
+            summary = self._read_summary()
+            if self.begun and summary.status == "failed":
+                self.mode = stat.S_IMODE(self.summary.stat().st_mode)
+                self._end(replace(summary, error=error), trace)
+
+    def _read_summary(self) -> Summary:
+        return with_fields_of(Summary, read_stored(self.summary, SUMMARY_FORMAT))
 
     @property
     def _reserve(self) -> Path:
         """Room that is given back at the end, so that even a full disk gets a summary."""
         return self.path / ".reserve"
+
+
+def _from_anywhere(config: Config) -> Config:
+    """The config with absolute paths, so that it means the same in any working folder."""
+
+    def anchored(value: Any) -> Any:
+        if isinstance(value, list):
+            return [*map(anchored, value)]
+        if isinstance(value, dict):
+            return {anchored(name): weight for name, weight in value.items()}
+        # Anything else is a name on the hub, a program on the PATH, or in a home folder.
+        if value and os.path.lexists(value):
+            return as_text(str(Path(value).absolute()))
+        if value and next(glob.iglob(value, recursive=True), None):
+            return as_text(os.path.join(glob.escape(os.getcwd()), value))
+        return as_text(value)
+
+    sections = {}
+    for name, keys in _PATHS.items():
+        section = getattr(config, name)
+        sections[name] = section.model_copy(update={k: anchored(getattr(section, k)) for k in keys})
+    return config.model_copy(update=sections)
 
 
 def learned_prompts(drafter: Path) -> Keys | None:

@@ -1,4 +1,4 @@
-"""SIGINT and SIGTERM, turned into a request that the run answers when it safely can."""
+"""Stop signals, turned into a request that the run answers when it safely can."""
 
 import logging
 import os
@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from asyncdflash.base.errors import Interrupted
+from asyncdflash.base.process import stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -24,12 +25,14 @@ class Signals:
 
     @contextmanager
     def handled(self) -> Iterator[None]:
-        """Only the main thread can take signals; on any other this does nothing."""
+        """Inside this, a signal raises `Interrupted`. Only the main thread can take signals."""
         on_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if on_main else ()
+        numbers = (signal.SIGINT, *stop_signals()) if on_main else ()
         before = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield
+        except Interrupt as stop:
+            raise Interrupted(stop.number, "run the same command to go on") from None
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
@@ -51,6 +54,8 @@ class Signals:
     def _receive(self, number: int, _: Any) -> None:
         if self.received and number == signal.SIGINT:
             os._exit(128 + number)
+        if self.received and number == signal.SIGHUP:
+            return  # A closed terminal sends one, and its shell another.
         self.received = self.received or number
         if not self._deferring:
             raise Interrupt(self.received)

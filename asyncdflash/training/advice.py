@@ -17,8 +17,8 @@ _MEMORISED = 1.15
 def doubts(dataset: Dataset, trained: Keys, held_out: HeldOut, config: Config) -> list[str]:
     """The findings that follow from the data, whatever the weights are."""
     if config.data.holdout == 0:
-        return []
-    prompts, found = dataset.store.prompts, []
+        return dataset.findings
+    prompts, found = dataset.store.prompts, [*dataset.findings]
     measured = prompts[dataset.held_out]
     if (count := min(len(np.unique(measured)), len(held_out.samples))) < FEWEST_PROMPTS:
         found.append(

@@ -23,13 +23,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from asyncdflash.base.ownership import is_feature_file
+from asyncdflash.base.files import PRIVATE, create, restrict
 from asyncdflash.data.steps import Sample, possible_anchors
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1  # part of each file's name. A file is the raw tensor, then its CRC-32
 _SUFFIX = ".features"
+_OURS = re.compile(r"(partial-)?[0-9a-f]{32}\.features")
 
 Tokens = NDArray[np.int32]
 Compute = Callable[[Sequence[Tokens]], list[Tensor]]
@@ -85,12 +86,14 @@ class KeptFeatures:
         dtype: torch.dtype,
         maker: Callable[[], str],
         ahead: int = 0,
+        mode: int = PRIVATE,
     ) -> None:
         """At most `budget` bytes, leaving `spare` free. `maker` names the weights and layers.
 
-        `ahead` is how far past an anchor the target reads.
+        `ahead` is how far past an anchor the target reads. `mode` is the files', since the data's
+        text can be recovered from its features.
         """
-        self._ahead = ahead
+        self._ahead, self._mode = ahead, mode
         self._folder, self._budget, self._spare = folder, budget, spare
         self._width, self._dtype, self._maker = width, dtype, maker
         self._chosen: set[str] = set()
@@ -112,6 +115,7 @@ class KeptFeatures:
                 return
             try:
                 self._folder.mkdir(parents=True, exist_ok=True)
+                self._ledger.touch(self._mode)
                 with self._ledger.open("a") as ledger:
                     ledger.write(f"\n{name} {size} {conversation};")
                 keep, unwanted = captured.add(conversation, name, size)
@@ -156,6 +160,8 @@ class KeptFeatures:
                 self._chosen.add(name)
                 count += 1
         self._delete(present - self._chosen)
+        for name in present & self._chosen:
+            restrict(self._folder / name, self._mode)
         return count
 
     def features(self, samples: Sequence[Sample], compute: Compute) -> list[Tensor]:
@@ -181,7 +187,7 @@ class KeptFeatures:
                 self._folder.rmdir()
 
     def _files(self) -> list[Path]:
-        return list(filter(is_feature_file, self._folder.glob(f"*{_SUFFIX}")))
+        return [path for path in self._folder.glob("*") if _OURS.fullmatch(path.name)]
 
     def _size(self, context: Tokens) -> int:
         return len(context) * self._width * self._dtype.itemsize + 4
@@ -208,7 +214,7 @@ class KeptFeatures:
                 self._warn(f"the room left in {self._folder} is needed for checkpoints")
                 return
             content = features.to("cpu", self._dtype).contiguous().view(torch.uint8).numpy()
-            with partial.open("wb") as file:
+            with create(partial, self._mode) as file:
                 file.write(content.data)
                 file.write(_checksum(content))
             partial.rename(self._folder / self._name(context))

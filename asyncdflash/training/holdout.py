@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from asyncdflash.base.errors import InputError
+from asyncdflash.base.files import PRIVATE
 from asyncdflash.base.progress import phase
 from asyncdflash.base.stored import read_stored, write_stored
 from asyncdflash.config import Config, GenerateConfig
@@ -79,6 +80,7 @@ def answered(
     path: Path,
     ours: bool,
     options: GenerateConfig,
+    mode: int = PRIVATE,
 ) -> HeldOut:
     """The target's answers to the held-out prompts, from `path` or else written and kept there.
 
@@ -95,7 +97,7 @@ def answered(
         with phase(f"answering {len(prompts)} held-out prompts"):
             kept = kept or _answer(model, tokenizer, prompts, min(NEW_TOKENS, max_length), options)
             kept["foreign"] = not ours and are_foreign(model, prompts, given)
-        write_stored(path, FORMAT, kept)
+        write_stored(path, FORMAT, kept, mode)
     # A file that does not state its sampling had no penalties, and its drafts had the filters.
     used = kept.get("sampling", in_effect(options.model_copy(update=PENALTIES_OFF)))
     drafts = for_drafts(options) if "sampling" in kept else options

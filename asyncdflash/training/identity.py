@@ -10,20 +10,18 @@ from typing import Any
 import orjson
 
 from asyncdflash.base.errors import InputError
+from asyncdflash.config import Config
+from asyncdflash.data.store.file import TokenStore
 from asyncdflash.plan.planner import Plan
-from asyncdflash.training.dataset import Dataset
 
 _TRAIN = (
     *("steps", "epochs", "step_tokens", "anchors", "loss", "gamma", "vocabulary", "optimizer"),
     *("lr", "lr_warmup", "weight_decay", "clip", "objective", "muon_rows", "first_block_size"),
 )
-# What a run had if it began before these keys existed.
-_IMPLIED = {
-    "train.objective": "ce",
-    "train.muon_rows": None,
-    "train.first_block_size": None,
-    "serve.temperature": 0.0,
-}
+_GENERATE = (
+    *("max_new_tokens", "temperature", "top_p", "top_k", "min_p"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 
 
 def of_settings(plan: Plan) -> dict[str, Any]:
@@ -46,15 +44,18 @@ def of_settings(plan: Plan) -> dict[str, Any]:
     return orjson.loads(orjson.dumps(values))
 
 
-def of_inputs(sampled: str, checksum: str, dataset: Dataset) -> dict[str, Any]:
-    """The rest of the identity: the data, and two checksums of the target's weights."""
-    store = dataset.store
+def of_answers(config: Config) -> dict[str, Any]:
+    """What a run that trains on the target's answers must also agree on."""
     return {
-        "target.model: weights": sampled,
-        "target.model: all weights": checksum,
-        "data.holdout": len(dataset.held_out),
-        "data.paths": {"content": store.digest[:16], "size": len(store)},
+        "data.limit": config.data.limit,
+        "data.columns": str(sorted(config.data.columns.items())),
+        **{f"generate.{key}": getattr(config.generate, key) for key in _GENERATE},
     }
+
+
+def of_tokens(store: TokenStore) -> dict[str, Any]:
+    """The part of the identity that stands for the data."""
+    return {"data.paths": {"content": store.digest[:16], "size": len(store)}}
 
 
 def of_process(plan: Plan, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -95,20 +96,18 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def differences(now: Mapping[str, Any], before: Mapping[str, Any]) -> list[str]:
-    """A line for each key whose value has changed."""
-    now, before = flatten(now), flatten({**_IMPLIED, **before} if before else {})
-    # Other keys that only one side has came with another release, and say nothing about this run.
-    return [
+def check_same(now: Mapping[str, Any], before: Mapping[str, Any], run: Path) -> None:
+    """Refuse to go on with the run in a folder as if it were this one.
+
+    A key that only one side has says nothing about the run.
+    """
+    now, before = flatten(now), flatten(before)
+    changes = [
         f"{key} is {_shown(now[key])} now, and was {_shown(before[key])}"
         for key in now
         if key in before and now[key] != before[key]
     ]
-
-
-def check_same(now: Mapping[str, Any], before: Mapping[str, Any], run: Path) -> None:
-    """Refuse to go on with the run in a folder as if it were this one."""
-    if changes := differences(now, before):
+    if changes:
         raise InputError(
             f"{run} holds a run that differs from this one:\n  " + "\n  ".join(changes) + "\n"
             "Undo the change to resume it, or pass another --out. To train further from its "

@@ -89,12 +89,12 @@ class Loop:
         crew, recipe = assembly.crew, assembly.plan.recipe
         self._crew = crew
         self.orchestrator = assembly.orchestrator(summary.steps - summary.skipped_steps, self.event)
-        self._monitor = Monitor(crew.targets, crew.drafters, assembly.plan.gpus)
+        processes = start.plan.config.workers.processes or 1
+        self._monitor = Monitor(crew.targets, crew.drafters, start.plan.gpus, processes)
         self._timeline = Timeline(run.timeline, crew.workers) if recipe.timeline else None
         self._saver = Saver(crew, run, recipe, self.event)
         replicas = [shard.replica for shard in assembly.shards]
         self._measurer = Measurer(crew, self.orchestrator, replicas, start, held_out)
-        self.doubts = self._measurer.doubts
         self._divergence: Divergence | None = Divergence(replicas[0].spec, start.identity)
         every = start.plan.config.train.holdout_every
         if every is None:
@@ -161,7 +161,7 @@ class Loop:
         if measure:
             figures, by_slot = await self._measurer.held_out(number)
         if figures.acceptance_length is not None:
-            vars(self._summary).update(vars(figures))
+            self._summary.take_figures(figures)
             last = number == self._steps.total
             deep = {"by_position": await self._measurer.by_position(number)} if last else {}
             self.event("holdout", **vars(figures), by_slot=by_slot, **deep)

@@ -36,6 +36,7 @@ class Measurer:
         self._crew, self._orchestrator, self._replicas = crew, orchestrator, replicas
         self._dataset, self._answered = start.dataset, held_out.samples
         self._tokenizer, self._sample = start.tokenizer, start.run.sample
+        self._mode = start.run.mode
         self._entries, self._accepts = held_out.entries, held_out.accepts
         self._warm = bool(start.plan.config.drafter.init)
         self.initial = start.record.initial_acceptance_length if start.record else None
@@ -78,7 +79,7 @@ class Measurer:
             log.info("held-out acceptance length %.2f after step %d", length, step)
             shown = holdout.in_rounds(self._answered[0], guesses[0], self._tokenizer)
             try:
-                write_json(self._sample, shown | {"step": step})
+                write_json(self._sample, shown | {"step": step}, self._mode)
             except OSError as error:
                 log.warning("cannot write %s: %s", self._sample, error.strerror)
 

@@ -40,8 +40,8 @@ async def load_targets(assembly: Assembly, start: Start) -> holdout.HeldOut:
 
     def load(place: str) -> Any:
         nonlocal held_out
-        # Release 0.1.0 passed over unread tensors, and a run that it began must still resume.
-        model = load_model(config.target, place, recipe.depth, extras=start.format == 1)
+        # A run that has begun on these weights goes on, even if some of their tensors are unread.
+        model = load_model(config.target, place, recipe.depth, extras=bool(start.record))
         if assembly.cluster.leads:  # It answers now, while it still has all its layers.
             limit_threads(start.plan.cores)  # No other worker is running.
             held_out = holdout.answered(
@@ -52,6 +52,7 @@ async def load_targets(assembly: Assembly, start: Start) -> holdout.HeldOut:
                 start.run.holdout,
                 ours,
                 options,
+                start.run.mode,
             )
             limit_threads(start.plan.threads)
         return model

@@ -1,41 +1,76 @@
-"""All that is read and checked before a run starts or resumes. It changes no saved work."""
+"""The stages of `train` before its first step: the plan, the answers, the tokens and the folder.
+
+Each checks its part against what the run has saved, and only the last changes saved work.
+"""
 
 import functools
 import itertools
 import logging
 import math
 import os
-import tempfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from datetime import date
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import orjson
 
-from asyncdflash.base.errors import InputError, RunError
-from asyncdflash.base.files import expanded
-from asyncdflash.config import Config
-from asyncdflash.data.store.prompts import Keys
+from asyncdflash.base.errors import InputError, Interrupted
+from asyncdflash.base.files import expanded, mode_like
+from asyncdflash.config import Config, DataConfig
+from asyncdflash.data.chat.template import ChatTemplate
+from asyncdflash.data.read.conversation import ENTRY
+from asyncdflash.data.read.sources import find_sources
+from asyncdflash.data.store.prompts import NO_KEYS, Keys, load_prompts, save_prompts
+from asyncdflash.data.store.shares import by_source, source_lines
+from asyncdflash.data.store.tokenise import TokenStore, content_key, open_data
 from asyncdflash.decoding.batched import Capture
+from asyncdflash.generate.job import generate_together
 from asyncdflash.model.drafter.folder import Saved, load_drafter
-from asyncdflash.model.target.checksum import weights_checksum, weights_digest
+from asyncdflash.model.target.checksum import weights_checksum
 from asyncdflash.model.target.pretrained import load_tokenizer, require_libraries
 from asyncdflash.model.target.served import Served
-from asyncdflash.plan.planner import Plan, make_plan
+from asyncdflash.plan.planner import Plan, make_plan, trial_plan
+from asyncdflash.run import migration
 from asyncdflash.run.checkpoint import Record
-from asyncdflash.run.folder import FORMAT, RunFolder, Summary, learned_prompts
-from asyncdflash.runtime.cluster import Cluster, claim_gpus
+from asyncdflash.run.folder import RunFolder, RunRecord, Summary, learned_prompts
+from asyncdflash.runtime.cluster import claim_gpus
 from asyncdflash.runtime.signals import Interrupt
 from asyncdflash.training import identity
-from asyncdflash.training.dataset import Dataset, prepare_dataset
+from asyncdflash.training.dataset import Dataset, answers_as_data, split, template_for
 from asyncdflash.training.features import KeptFeatures
-from asyncdflash.training.resume import Earlier, at_recorded_commit, last_checkpoint, read_folder
+from asyncdflash.training.resume import Run, has_answers
+from asyncdflash_cache import Cache
 
 log = logging.getLogger(__name__)
+
+_MANY_DUPLICATES = 0.2
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A planned run, with all that is known before its data is read."""
+
+    run: Run
+    plan: Plan
+    served: Served
+    template: ChatTemplate
+    init: Saved | None  # the drafter that a new run starts from, if any
+    kept: KeptFeatures
+    weights: Callable[[], str]  # their checksum. It may download them, so the data comes first
+    record: RunRecord  # with only the settings in its identity
+
+
+@dataclass(frozen=True)
+class Answers:
+    """Where a run's answers are: in the user's data, which is then tokenised, or in its folder."""
+
+    files: str | None  # a checksum of the data's files
+    given: TokenStore | None = None
+    counts: dict[str, int] = field(default_factory=dict)  # of those in its folder
 
 
 @dataclass(frozen=True)
@@ -43,128 +78,249 @@ class Start:
     """All that a run needs in order to take its next step."""
 
     plan: Plan
-    served: Served
     run: RunFolder  # a throwaway one in every process but the leader
     tokenizer: Any
-    init: Saved | None  # the drafter that a new run starts from, if any
+    init: Saved | None
     dataset: Dataset
     kept: KeptFeatures
     identity: dict[str, Any]
-    began: date
-    format: int  # of its run.json, which decides the rules that it follows
     trained_prompts: Keys  # with those of drafter.init, where they are known
-    finished: Summary | None
     record: Record | None  # of the checkpoint to resume from
 
 
-@contextmanager
-def starting(config: Config, out: Path, cluster: Cluster) -> Iterator[Start]:
-    """Plan the run, check its folder and prepare its data. The folder is locked for the body."""
-    given, config = config.target, at_recorded_commit(config, out, cluster)
+def plan_run(given: Config, run: Run) -> Setup:
+    """Plan the run, and refuse a folder that holds another run or files that are not ours."""
+    cluster, config = run.cluster, run.as_it_began(given)
     with cluster.together():
-        claim_gpus()
-        plan = make_plan(config)
-        plan.check_runnable()
-        config, out = plan.config, expanded(out)
-        require_libraries(config.target, plan.model_config)
-        served = Served.of(config.target, given)
-        tokenizer = load_tokenizer(config.target)
+        if run.finished:  # It needs no device, and a server may hold them all by now.
+            plan = trial_plan(config, None)
+        else:
+            claim_gpus()
+            plan = make_plan(config)
+            plan.check_runnable()
+            require_libraries(plan.config.target, plan.model_config)
+        config, settings = plan.config, identity.of_settings(plan)
+        served = Served.of(config.target, given.target)
+        template = template_for(plan, load_tokenizer(config.target), run.began)
         init = load_drafter(config.drafter.init, adapt=True) if config.drafter.init else None
-        settings = identity.of_settings(plan)
     if cluster.size > 1:
         cluster.agree(identity.of_process(plan, settings))
+    weights = functools.cache(functools.partial(weights_checksum, config))
+    with cluster.together():
+        files = _files_of(config.data, run.out)
+        run.folder.mode = mode_like(files, run.out)
+        if not run.finished:
+            run.folder.require_ours(files)
+            if init and init.folder.resolve() == run.folder.drafter.resolve():
+                raise InputError(
+                    f"this run would replace its drafter.init, {init.folder}; pass another --out"
+                )
+        if run.saved:
+            identity.check_same(settings, run.saved["identity"], run.out)
+        kept = _kept_features(
+            plan, run.out if run.out.exists() else run.folder.path, files, weights
+        )
+    record = RunRecord(
+        target=served.model,
+        served=asdict(served),
+        began=str(run.began),
+        identity=settings,
+        defaults=run.saved["defaults"] if run.saved else {},
+        files=None,
+        held_out=None,
+        answers={},
+    )
+    return Setup(run, plan, served, template, init, kept, weights, record)
 
-    with _own_folder(out, cluster) as run:
-        earlier = read_folder(run, config, settings, init, cluster)
-        version, began = earlier.format, earlier.began
-        # These may download the weights, so nothing calls them before the data has been checked.
-        sampled = functools.cache(functools.partial(weights_digest, config.target))
-        checksum = functools.cache(functools.partial(weights_checksum, config))
+
+@contextmanager
+def summarised(setup: Setup) -> Iterator[Summary]:
+    """Mark the folder as this run's, and leave a summary in it if the body is cut short."""
+    run, folder = setup.run, setup.run.folder
+    summary = Summary(steps=max(folder.checkpoints.steps(), default=0))
+    try:
+        if not run.binding:
+            folder.write_record(setup.record)
+        if run.cluster.leads and not run.record:
+            setup.kept.discard()  # They may be of other answers, which would take up the budget.
+        yield summary
+    except BaseException as error:
+        refused = isinstance(error, InputError)
+        if refused and not (run.binding or has_answers(folder) or folder.config.exists()):
+            folder.drop_record()
+        elif folder.begun and (folder.changed or not refused):
+            folder.fail(summary, error, stopped=isinstance(error, Interrupt | Interrupted))
+        raise
+
+
+def write_answers(setup: Setup) -> Answers:
+    """Have the target write the answers that the data lacks.
+
+    Once a run has trained on its answers they stay as they are, so it then needs no server.
+    """
+    run, cluster, config = setup.run, setup.run.cluster, setup.plan.config
+    data, answers, given = config.data, run.folder.answers, None
+    with cluster.together():
+        files = content_key(DataConfig(paths=data.paths)) if data.paths else None
+        if not (data.regenerate or data.invent):
+            given = open_data(data, setup.template, Cache(config.cache.folder).tokens)
+    if given is not None:
+        cluster.agree({"data.paths: prompts with no answer": given.counts.prompts_only})
+        if not given.counts.prompts_only:
+            return Answers(files, given)
+    if saved := run.saved:
+        now = {"answers": identity.of_answers(config), "data.paths: files": files}
+        before = saved["identity"] | {"data.paths: files": saved["files"] or files}
         with cluster.together():
-            # Processes that see the leader's folder share the features that they compute.
-            shared = RunFolder(out) if out.exists() else run
-            kept = _kept_features(plan, shared, lambda: sampled() if version == 1 else checksum())
-            if cluster.leads and not (run.holds_work or run.answers.exists()):
-                kept.discard()  # They may be of other answers, which would take up the budget.
-        capture = Capture(plan.recipe.tapped, kept.capture)
+            identity.check_same(now, before, run.out)
+    if saved and cluster.from_leader(answers.exists()):
+        counts = saved["answers"]
+    else:
+        recipe = setup.plan.recipe
+        capture = Capture(recipe.tapped, setup.kept.capture) if recipe.keep_features_gb else None
+        done = generate_together(cluster, config, answers, capture, for_run=True)
+        written = (
+            done and {"conversations": done.conversations, "answers": done.answers} | done.notes
+        )
+        counts = cluster.from_leader(written)
+    cluster.share_file(answers)
+    return Answers(files, None, counts)
 
-        def prepare(by_prompt: bool, digest: str | None) -> tuple[Dataset, dict[str, Any]]:
-            wanted = capture if plan.recipe.keep_features_gb else None
-            parts = plan, tokenizer, run.answers, began, cluster, wanted
-            dataset = prepare_dataset(*parts, by_prompt, digest, earlier.binding)
-            with cluster.together():
-                return dataset, identity.of_inputs(sampled(), checksum(), dataset)
 
-        with _claimed(run, earlier, settings, served):
-            dataset, inputs = prepare(version > 1, earlier.first_digest)
-            changed = cluster.from_leader(bool(identity.differences(inputs, earlier.identity)))
-            if changed and version == 1 and not earlier.binding:
-                version = FORMAT  # It is a new run after all, and so follows today's rules.
-                dataset, inputs = prepare(True, None)
-            cluster.agree(identity.flatten(inputs))
-            with cluster.together():
-                identity.check_same(inputs, earlier.identity if earlier.binding else {}, out)
-            record = None
-            if not earlier.finished:
-                record = last_checkpoint(run, config, out, cluster)
-                with cluster.together():
-                    _choose_kept(kept, dataset)
+def tokenise(setup: Setup, answers: Answers) -> tuple[Dataset, RunRecord]:
+    """Tokenise and split the data. Returns it with the run's whole record."""
+    run, cluster, config = setup.run, setup.run.cluster, setup.plan.config
+    data, store, saved = config.data, answers.given, run.saved
+    with cluster.together():
+        if store is None:
+            data = answers_as_data(run.folder.answers, data)
+            store = open_data(data, setup.template, Cache(config.cache.folder).tokens, True)
+        if saved and cluster.leads:
+            reading = migration.Reading(data, answers.given is None, setup.template, store)
+            saved = migration.completed(saved, run.out, config, reading)
+    saved = cluster.from_leader(saved)
+    with cluster.together():
+        if saved:  # Its held-out rows are numbers in its own tokens, so these are checked first.
+            identity.check_same(identity.of_tokens(store), saved["identity"], run.out)
+        rows = saved["held_out"] if saved else None
+        dataset = split(config.data, setup.plan.recipe, store, rows, _inherited(setup))
+        inputs = identity.of_tokens(store) | {"target.model: weights": setup.weights()}
+        inputs["data.holdout"] = _holdout(config.data, dataset, saved)
+        if answers.given is None:
+            inputs["answers"] = identity.of_answers(config)
+    cluster.agree(identity.flatten(inputs))
+    with cluster.together():
+        identity.check_same(inputs, saved["identity"] if saved else {}, run.out)
+    sources = by_source(config.data, store) if _has_sources(config.data, answers, run) else {}
+    _describe(store, sources)
+    record = setup.record | {
+        "identity": setup.record["identity"] | inputs,
+        "files": answers.files,
+        "held_out": dataset.rows,
+        "answers": answers.counts,
+    }
+    return replace(dataset, sources=sources, findings=findings_of(answers.counts)), record
 
-        prompts = dataset.trained_prompts
-        if init and (inherited := learned_prompts(init.folder)) is not None:
-            prompts = np.union1d(prompts, inherited)
-        if record:
-            dataset.steps.skip_to(*(record.place or dataset.steps.place(record.step)))
-        about = settings | inputs, began, version, prompts
-        yield Start(
-            plan, served, run, tokenizer, init, dataset, kept, *about, earlier.finished, record
+
+def begin(setup: Setup, dataset: Dataset, record: RunRecord, summary: Summary) -> Start:
+    """Make the folder and the summary ready for the step after the last checkpoint."""
+    run, folder, plan = setup.run, setup.run.folder, setup.plan
+    last = run.last_checkpoint(plan.config)
+    with run.cluster.together():
+        _choose_kept(setup.kept, dataset)
+    prompts = np.union1d(dataset.trained_prompts, _inherited(setup))
+    if last and (earlier := load_prompts(folder.prompts)) is not None:
+        prompts = np.union1d(prompts, earlier)
+    folder.write_record(record)
+    holdout = record["identity"]["data.holdout"]
+    folder.begin(plan.config.with_defaults(data={"holdout": holdout}), resumes=bool(last))
+    save_prompts(folder.prompts, prompts, folder.mode)
+    summary.steps = last.step if last else 0
+    if last:
+        log.info("resuming after step %d of %d", last.step, dataset.steps.total)
+        dataset.steps.skip_to(*(last.place or dataset.steps.place(last.step)))
+        summary.skipped_steps = last.step - last.updates
+        summary.take_figures(last)
+    folder.checkpoints.set_aside_after(summary.steps)
+    folder.checkpoints.prune(plan.recipe.keep_checkpoints)
+    return Start(
+        plan=plan,
+        run=folder,
+        tokenizer=setup.template.tokenizer,
+        init=setup.init,
+        dataset=dataset,
+        kept=setup.kept,
+        identity=record["identity"],
+        trained_prompts=prompts,
+        record=last,
+    )
+
+
+def findings_of(counts: dict[str, int]) -> list[str]:
+    """What was lost as the target wrote its answers."""
+    found = []
+    if lost := counts.get("failed", 0) + counts.get("skipped", 0):
+        found.append(f"{lost:,} of {lost + counts['conversations']:,} rows got no answer.")
+    if cut := counts.get("cut"):
+        found.append(f"{cut:,} of {counts['answers']:,} answers reached generate.max_new_tokens.")
+    return found
+
+
+def _files_of(data: DataConfig, out: Path) -> list[Path]:
+    if not (data.paths or data.invent):
+        raise InputError(
+            "no data: pass --data PATH, or have the target make up its own prompts with "
+            "--set data.invent=1000"
+        )
+    if any(expanded(name).resolve() == out.resolve() for name in data.paths):
+        raise InputError(f"--out {out} is the data's folder; name another, such as {out / 'run'}")
+    sources = find_sources(data.paths).found if data.paths else []
+    return [source for source in sources if isinstance(source, Path)]
+
+
+def _inherited(setup: Setup) -> Keys:
+    """The prompts that drafter.init has learned, where they are known."""
+    learned = learned_prompts(setup.init.folder) if setup.init else None
+    return NO_KEYS if learned is None else learned
+
+
+def _holdout(data: DataConfig, dataset: Dataset, saved: RunRecord | None) -> int:
+    """How many prompts this invocation asks to hold out. A resume that does not say agrees."""
+    if not saved:
+        return len(dataset.held_out)
+    lowered = (data.holdout or 0) >= len(np.unique(dataset.store.prompts))
+    return saved["identity"]["data.holdout"] if data.holdout is None or lowered else data.holdout
+
+
+def _has_sources(data: DataConfig, answers: Answers, run: Run) -> bool:
+    """Whether there are several sources. Answers begun outside a run do not say theirs."""
+    if len(data.entries) < 2 or answers.given is not None:
+        return len(data.entries) > 1
+    with run.folder.answers.open("rb") as file:
+        return ENTRY in orjson.loads(file.readline())
+
+
+def _describe(store: TokenStore, sources: dict[str, dict[str, Any]]) -> None:
+    for line in store.counts.lines() + source_lines(sources):
+        log.info("%s", line)
+    if (duplicates := store.duplicates) >= _MANY_DUPLICATES * store.rows:
+        log.warning(
+            "%s of %s conversations repeat an earlier prompt, and teach less than new ones would; "
+            "only %s prompts are distinct",
+            *(f"{count:,}" for count in (duplicates, store.rows, store.rows - duplicates)),
         )
 
 
-@contextmanager
-def _own_folder(out: Path, cluster: Cluster) -> Iterator[RunFolder]:
-    """Choose the leader, which gets `out`. Each other process gets a temporary folder."""
-    # With no shared disk, the run goes on from whichever machine holds the most of it.
-    cluster.elect(max(RunFolder(out).checkpoints.steps(), default=0))
-    with ExitStack() as held:
-        with cluster.together():
-            path = out if cluster.leads else Path(held.enter_context(tempfile.TemporaryDirectory()))
-            run = RunFolder(path)
-            held.enter_context(run.locked())
-        try:
-            yield run
-        except OSError as error:
-            raise RunError(f"{error}; mend that, and run the same command to go on") from error
-
-
-@contextmanager
-def _claimed(
-    run: RunFolder, earlier: Earlier, settings: dict[str, Any], target: Served
-) -> Iterator[None]:
-    """Claim the folder before any answers are written, and leave a summary if that is cut short."""
-    new = not run.begun
-    try:
-        if not run.holds_work and (new or earlier.format == FORMAT):
-            run.write_record(earlier.format, settings, target, earlier.began)
-        yield
-    except InputError:
-        if new and (earlier.format == 1 or not run.answers.exists()):
-            run.drop_record()
-        raise
-    except BaseException as error:
-        if run.begun and not earlier.finished:
-            saved = max(run.checkpoints.steps(), default=0)
-            run.fail(Summary(steps=saved), error, stopped=isinstance(error, Interrupt))
-        raise
-
-
-def _kept_features(plan: Plan, run: RunFolder, weights: Callable[[], str]) -> KeptFeatures:
-    recipe, spec, folder = plan.recipe, plan.drafter, run.features
+def _kept_features(
+    plan: Plan, out: Path, data: list[Path], weights: Callable[[], str]
+) -> KeptFeatures:
+    """Processes that see the leader's folder share the features that they compute."""
+    recipe, spec, folder = plan.recipe, plan.drafter, RunFolder(out).features
     if plan.config.train.features_dir:
         parent = expanded(plan.config.train.features_dir)
         if not (parent.is_dir() and os.access(parent, os.W_OK)):
             raise InputError(f"train.features_dir: {parent} is not a folder that can be written")
-        folder = parent / f"asyncdflash-{zlib.crc32(bytes(run.path.resolve())):08x}"
+        folder = parent / f"asyncdflash-{zlib.crc32(bytes(out.resolve())):08x}"
     checkpoint = 12 * sum(map(math.prod, spec.shapes().values()))
     return KeptFeatures(
         folder,
@@ -174,6 +330,7 @@ def _kept_features(plan: Plan, run: RunFolder, weights: Callable[[], str]) -> Ke
         dtype=plan.dtype,
         maker=lambda: f"{weights()} {recipe.tapped}",
         ahead=recipe.ahead,
+        mode=mode_like(data, folder),
     )
 
 

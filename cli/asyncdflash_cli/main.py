@@ -7,7 +7,7 @@ import typer
 
 from asyncdflash.base import process
 from asyncdflash.base.errors import Error, printable
-from asyncdflash_cache.errors import CacheError
+from asyncdflash.base.files import as_text
 from asyncdflash_cli import (
     bench,
     cache,
@@ -88,8 +88,8 @@ def run(arguments: list[str]) -> int:
     """Run one command in this process and return its exit status."""
     try:
         app(arguments, prog_name="asyncdflash")
-    except (Error, CacheError) as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+    except Error as error:
+        print(f"error: {printable(as_text(str(error)))}", file=sys.stderr)
         return error.status
     except SystemExit as end:
         return int(end.code or 0)

@@ -1,5 +1,6 @@
 """No command replaces or deletes a file unless it can tell that it wrote it."""
 
+import os
 import random
 import shutil
 
@@ -24,6 +25,11 @@ FOREIGN = [
     b"\x08\0\0\0\0\0\0\0{}      \xff",
 ]
 DRAFTER = ["config.json", "model.safetensors", "README.md"]
+MARKED = {
+    *("config.toml", "metrics.jsonl", "summary.json", "traceback.txt", "holdout.json"),
+    *("sample.json", "timeline.json", "trained.prompts", ".reserve", "checkpoints/.partial/a"),
+    "checkpoints/step-00000001/checkpoint.json",
+}
 # For each command, the names that it writes, and some that are close to them.
 NAMES = {
     "train": [
@@ -108,6 +114,8 @@ def test_foreign_files_of_our_names_are_never_changed(cli, command, stopped, unb
     # Each name alone, in an empty folder and among our own files; then some together.
     trials = [([name], used) for name in NAMES[command] for used in (False, True)]
     trials += [(rng.sample(NAMES[command], 2), rng.random() < 0.5) for _ in range(4)]
+    if command == "train":  # In a folder that has our mark, a run's own names are ours.
+        trials = [(names, used) for names, used in trials if not (used and {*names} & MARKED)]
     statuses = set()
     for number, (names, used) in enumerate(trials):
         folder = tmp_path / str(number)
@@ -125,7 +133,7 @@ def test_foreign_files_of_our_names_are_never_changed(cli, command, stopped, unb
     "name",
     [
         *("run.json", "metrics.jsonl", "config.toml", "summary.json", "traceback.txt"),
-        *("sample.json", "holdout.json", "drafter/a", "features/a.features", "tensorboard.log"),
+        *("sample.json", "holdout.json", "drafter/a", "features", "tensorboard.log"),
     ],
 )
 def test_train_refuses_another_tools_file_by_name(tiny_run, refused, name):
@@ -134,13 +142,12 @@ def test_train_refuses_another_tools_file_by_name(tiny_run, refused, name):
     refused(run.out / name.split("/")[0], run.out, *run.arguments)
 
 
-@pytest.mark.parametrize("name", ["sample.json", "holdout.json"])
-def test_a_runs_own_data_is_safe_in_its_folder(tiny_run, refused, name):
-    data = put(tiny_run.out / name, tiny_run.data.read_bytes())
-    run = Run(tiny_run.target, data, tiny_run.out, {"data.holdout": None})
-    refused(data, run.out, *run.arguments)
-    assert run.but({"data.holdout": 0}).train().summary["status"] == "finished"
-    assert data.read_bytes() == tiny_run.data.read_bytes()
+@pytest.mark.parametrize("begun", [False, True])
+def test_a_runs_own_data_is_safe_in_its_folder(tiny_run, stopped, refused, begun):
+    if begun:
+        shutil.copytree(stopped.out, tiny_run.out)
+    data = put(tiny_run.out / "sample.json", tiny_run.data.read_bytes())
+    refused(data, tiny_run.out, *Run(tiny_run.target, data, tiny_run.out, RESUMED).arguments)
 
 
 def test_a_cleared_run_keeps_its_drafter_from_other_data(tiny_run, unbroken, refused, tmp_path):
@@ -153,7 +160,7 @@ def test_a_cleared_run_keeps_its_drafter_from_other_data(tiny_run, unbroken, ref
 
 def test_bad_input_leaves_no_claim_on_a_folder(tiny_run, cli, tmp_path):
     assert cli(*Run(tiny_run.target, tmp_path / "none.jsonl", tiny_run.out).arguments).status == 2
-    assert [path.name for path in files(tiny_run.out)] in ([], [".lock"])
+    assert not tiny_run.out.exists()
 
 
 def test_export_never_replaces_a_model(unbroken, refused, tmp_path):
@@ -231,6 +238,7 @@ def test_a_dry_run_lists_all_that_prune_removes(cli, tmp_path, monkeypatch):
     ]
     for name in left:
         put(cache.root / name, b"" if "locks" in name else b"half")
+    os.utime(cache.root / left[3], (0, 0))
     before, words = files(cache.root), ("cache", "prune", "--max-gb", 0, "--dir", cache.root)
     said, listed = cli(*words, "--dry-run").out, cli(*words, "--dry-run", "--json").json
     assert files(cache.root) == before

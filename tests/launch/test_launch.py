@@ -19,7 +19,6 @@ import torch
 from asyncdflash import api
 from asyncdflash.launch.messages import Logged
 from asyncdflash.launch.relay import Relay
-from asyncdflash.launch.train import _record_the_cause
 from asyncdflash.run.folder import RunFolder
 from benchmarks.shapes import qwen3_8b
 from tests.release import surface
@@ -102,6 +101,17 @@ def test_ctrl_c_saves_and_the_resumed_run_has_the_losses_of_one_process(tiny_run
 
 
 @pytest.mark.slow
+def test_a_closed_terminal_saves_though_nothing_can_be_shown(tiny_run):
+    run = tiny_run.but(TWO | ENDLESS)
+    with stepping(run) as live:
+        live.command.stderr.close()
+        live.command.stderr = None
+        os.killpg(live.command.pid, signal.SIGHUP)
+        live.command.communicate()
+    assert (live.command.returncode, run.checkpoints) == (129, [run.summary["steps"]])
+
+
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_command(tiny_run, tmp_path_factory):
     temporary = tmp_path_factory.mktemp("t")
     with stepping(tiny_run.but(TWO | ENDLESS), env=os.environ | {"TMPDIR": str(temporary)}) as live:
@@ -157,7 +167,7 @@ def test_one_process_that_fails_gives_one_error(tiny_run, tmp_path, rank, fault,
 def test_another_tools_failed_summary_does_not_get_our_error(tmp_path):
     theirs = b'{"status": "failed"}'
     (tmp_path / "summary.json").write_bytes(theirs)
-    _record_the_cause(RunFolder(tmp_path), "ours", "our traceback")
+    RunFolder(tmp_path).correct_failure("ours", "our traceback")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [theirs]
 
 

@@ -2,7 +2,6 @@
 
 import random
 import shutil
-from pathlib import Path
 
 import numpy as np
 import orjson
@@ -19,7 +18,6 @@ from asyncdflash.data.store.tokenise import prepare
 from asyncdflash.plan.recipe import resolve
 from asyncdflash.run.figures import Answer, judge, loops
 from asyncdflash.training.dataset import split
-from tests.release import surface
 from tests.runs import Run, broken_at, chat, write_rows
 from tests.targets import SMOLLM2, save_letter_target, tiny_config, tiny_tokenizer
 
@@ -88,13 +86,11 @@ def test_data_counts_duplicates_among_answered_and_unanswered_rows(cli, tiny_tar
     assert "2 duplicates" in cli(*words).out
 
 
-def test_a_store_whose_keys_have_another_format_is_made_again(
-    cli, tiny_target, tmp_path, monkeypatch
-):
+def test_a_store_that_other_code_wrote_is_made_again(cli, tiny_target, tmp_path, monkeypatch):
     rows = [chat("a", "Yes."), chat("b", ""), chat("A", "No.")]
     words = "data", write_rows(tmp_path / "data.jsonl", rows), "--target", tiny_target, "--json"
     with monkeypatch.context() as patch:
-        patch.setattr("asyncdflash.data.store.prompts.FORMAT", 0)
+        patch.setattr("asyncdflash.data.store.tokenise._code_key", lambda: "other")
         cli(*words)
     done = cli(*words)
     assert (done.json["duplicates"], "tokenising" in done.err) == (1, True)
@@ -202,38 +198,6 @@ def test_answers_that_loop_are_named_only_if_they_inflate_the_figure():
     assert findings((plain, [2] * 30), (looping, [2] * 30)) == ""
     assert "every one repeats itself" in findings((looping, [6] * 10))
     assert "does not beat prompt lookup" in findings((plain, [1] * 60))
-
-
-@pytest.fixture
-def release(tmp_path, monkeypatch):
-    folder = shutil.copytree(surface.FIXTURES, tmp_path / "release")
-    monkeypatch.chdir(folder)
-    return folder
-
-
-@pytest.mark.parametrize("stopped", ["at a checkpoint", "before any", "while answering"])
-def test_a_run_of_the_first_release_keeps_its_held_out_set_and_its_losses(cli, release, stopped):
-    name, words = "stopped", surface.STOPPED
-    if stopped == "before any":
-        shutil.rmtree("stopped/checkpoints")
-    elif stopped == "while answering":
-        name, words = "finished", surface.FINISHED
-        ignore = shutil.ignore_patterns("*.json", "*.toml", "check*", "drafter", "metrics*")
-        shutil.copytree("finished", "early", ignore=ignore)
-        shutil.copy("finished/.answers.jsonl.generate/state.json", "early/.answers.jsonl.generate")
-    out = Path("early" if stopped == "while answering" else name)
-    before = orjson.loads(Path(name, "holdout.json").read_bytes())["prompts"]
-    assert cli(*words, "--out", out, "--json").json["lookup_acceptance_length"]
-    assert orjson.loads((out / "holdout.json").read_bytes())["prompts"] == before
-    expected = orjson.loads(Path("expected.json").read_bytes())["losses"][name]
-    assert surface.losses(out) == pytest.approx(expected, rel=1e-3)
-
-
-def test_a_new_run_in_an_old_runs_empty_folder_holds_out_by_prompt(cli, release):
-    shutil.rmtree("stopped/checkpoints")
-    for out in ("stopped", "new"):
-        assert cli(*surface.STOPPED, "--set", "data.limit=12", "--out", out).status == 0
-    assert surface.losses("stopped") == surface.losses("new")
 
 
 def test_repeated_prompts_are_too_few_to_tell(cli, letters, tmp_path):

@@ -60,7 +60,7 @@ def test_any_change_of_the_weights_is_noticed_and_they_are_read_once(
     broken_at(run, 2)
     assert not reads
     nudge(target)
-    with pytest.raises(InputError, match=r"target\.model: all weights is"):
+    with pytest.raises(InputError, match=r"target\.model: weights is"):
         run.train()
 
 
@@ -166,9 +166,8 @@ def test_a_stored_place_gives_the_same_steps_with_no_earlier_shuffle(monkeypatch
     skipped.skip_to(*walked.place(900))
     assert [[one.tokens[0] for one in skipped.samples(n)] for n in range(901, 920)] == expected
     assert len(skipped._before) < 20
-    exact = steps(steps=None, epochs=1500, count_all=True)
-    assert (exact.epoch(exact.total), exact.epoch(exact.total + 1)) == (1500, 1501)
-    assert steps(steps=None, epochs=1500).total == pytest.approx(exact.total, rel=0.01)
+    estimate = steps(steps=None, epochs=1500)
+    assert estimate.epoch(estimate.total) == pytest.approx(1500, rel=0.01)
 
 
 @pytest.mark.parametrize("seed", range(8))

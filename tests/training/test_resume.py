@@ -1,7 +1,11 @@
+import fcntl
+import os
 import random
 import shutil
 import signal
+import termios
 from datetime import date, timedelta
+from functools import partial
 
 import pytest
 import safetensors.torch
@@ -156,6 +160,18 @@ def test_a_finished_run_is_left_alone_and_can_be_trained_further(tiny_run, cli, 
         further.but({"drafter.layers": 3}, tmp_path / "other").train()
 
 
+def test_a_finished_run_needs_no_free_memory(tiny_run, unbroken, cli, monkeypatch):
+    def full(*_):
+        raise InputError("a server holds the GPU")
+
+    monkeypatch.setattr("asyncdflash.plan.planner.check_free", full)
+    assert "a server holds" in cli(*tiny_run.arguments).err
+    shutil.copytree(unbroken.out, tiny_run.out, dirs_exist_ok=True)
+    for processes in (None, 2):
+        done = cli(*tiny_run.but({"workers.processes": processes}).arguments)
+        assert "had already finished" in done.out, done.err
+
+
 def test_keeps_the_last_few_and_the_best_and_exports_any(tiny_run, cli, tmp_path, monkeypatch):
     scores = iter([1.0, 1.1, 1.9, 1.2, 1.3, 1.2, 1.1, 1.4, 1.5])
     monkeypatch.setattr(
@@ -186,6 +202,7 @@ def test_checkpoints_by_time(tiny_run):
     [
         ("sum:5:sigterm", 143, [3]),
         ("sum:5:sigint", 130, [3]),
+        ("sum:5:sighup", 129, [3]),
         ("warmup:1:sigterm", 143, []),
     ],
 )
@@ -196,6 +213,34 @@ def test_a_signal_saves_at_the_next_boundary(tiny_run, unbroken, fault, status, 
     assert "Traceback" not in err
     assert (tiny_run.summary["status"], tiny_run.checkpoints) == ("interrupted", saved)
     assert tiny_run.train().result == unbroken.result
+
+
+def test_closing_the_terminal_saves_a_checkpoint(tiny_run):
+    run, (ours, theirs) = tiny_run.but({"train.steps": 100_000}), os.openpty()
+    process = run.start(
+        **dict.fromkeys(["stdin", "stdout", "stderr"], theirs),
+        env=os.environ | {"TERM": "xterm"},
+        start_new_session=True,
+        preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+    )
+    try:
+        os.close(theirs)
+        shown = b""
+        while b"tokens/s" not in shown:
+            shown += os.read(ours, 65536)
+        os.close(ours)
+        assert (process.wait(120), run.summary["status"]) == (129, "interrupted")
+    finally:
+        process.kill()
+    assert run.checkpoints == [run.summary["steps"]]
+
+
+def test_under_nohup_a_run_outlives_its_terminal_and_its_pipe(tiny_run, unbroken):
+    ignore = partial(signal.signal, signal.SIGHUP, signal.SIG_IGN)
+    with tiny_run.start("sum:5:sighup", preexec_fn=ignore) as process:
+        process.stderr.close()
+        process.stdout.read()
+    assert (process.returncode, tiny_run.result) == (0, unbroken.result)
 
 
 def test_a_second_ctrl_c_does_not_wait_for_the_step(tiny_run):

@@ -14,7 +14,6 @@ from asyncdflash.evaluate import evaluate
 from asyncdflash.model.drafter.folder import find_drafter
 from asyncdflash.model.target.pretrained import load_model, load_tokenizer
 from asyncdflash.training.assembly import Assembly
-from asyncdflash.training.dataset import _last_rows
 from tests.faults import inject
 from tests.reference import authors_class, reference_losses
 from tests.runs import Run, chat, write_rows
@@ -142,7 +141,8 @@ def test_an_overfitted_answer_is_accepted_in_whole_blocks_by_the_authors_decoder
     target, tokenizer = load_model(named, torch.device("cpu")), load_tokenizer(named)
     prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Go on."}] * 2)
     # The one prompt is both trained on and held out, so that the replay has whole blocks too.
-    monkeypatch.setattr("asyncdflash.training.dataset._by_prompt", lambda *it: _last_rows(*it[:2]))
+    last = {"measured": [1], "withheld": [1]}
+    monkeypatch.setattr("asyncdflash.training.dataset._choose_rows", lambda *_: last)
     changes = {
         "drafter.kind": kind,
         "train.steps": 250,

@@ -3,9 +3,8 @@
     tokens | lengths | prompts | entries | JSON | the JSON's size | SHA-256 of all before it
 
 Tokens and lengths are 32-bit words whose top bit is a flag (see `pack`). Prompts are 64-bit keys:
-one for each conversation, then one for each prompt with no answer. The JSON's `prompts` is their
-format. Entries are words, one for each key, that say which of `data.paths` its row came from.
-A store of format 1 has no entries, and may have no prompts.
+one for each conversation, then one for each prompt with no answer. Entries are words, one for
+each key, that say which of `data.paths` its row came from.
 """
 
 import copy
@@ -26,6 +25,7 @@ import orjson
 from numpy.typing import NDArray
 
 from asyncdflash.base.errors import RunError
+from asyncdflash.base.files import as_text, create
 from asyncdflash.data.chat.template import Mask, Tokens
 from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.store import prompts
@@ -33,8 +33,6 @@ from asyncdflash.data.store.pack import FLAG, WORD, Packed, keys_and_entries
 
 log = logging.getLogger(__name__)
 
-# Raise it when the file's sections change, or the same data would give other tokens or counts.
-FORMAT = 3
 _SEQUENCES_AT_ONCE = 512
 _SIZE = struct.Struct("<Q")
 _CHECKSUM = hashlib.sha256().digest_size
@@ -45,9 +43,7 @@ class TokenStore:
 
     def __init__(self, file: IO[bytes]) -> None:
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        end = len(content) - _CHECKSUM - _SIZE.size
-        (size,) = _SIZE.unpack_from(content, end)
-        about = orjson.loads(content[end - size : end])
+        about = description(file)
         self.counts = Counts.from_json(about["counts"])
         self.digest: str = about["digest"]  # of the tokens and masks alone
         self.files: list[str] = about["files"]  # as they were called when this was written
@@ -57,13 +53,9 @@ class TokenStore:
         # Each sequence's conversation, so that all of its sequences can be held out together.
         self.conversation = np.cumsum(index < FLAG, dtype=np.int64) - 1
         self._ends = np.cumsum(self.lengths)
-        self.keys: prompts.Keys = np.empty(0, prompts.KEY)
-        self.entries: NDArray[np.uint32] = np.zeros(self.rows, WORD)
-        if about.get("format") == FORMAT:
-            start = self._words.nbytes + index.nbytes
-            self.keys = np.frombuffer(content, prompts.KEY, self.rows, start)
-            self.entries = np.frombuffer(content, WORD, self.rows, start + self.keys.nbytes)
-            self.counts.misread = about["misread"]
+        start = self._words.nbytes + index.nbytes
+        self.keys: prompts.Keys = np.frombuffer(content, prompts.KEY, self.rows, start)
+        self.entries = np.frombuffer(content, WORD, self.rows, start + self.keys.nbytes)
 
     @property
     def rows(self) -> int:
@@ -108,6 +100,14 @@ class TokenStore:
         return (words & ~FLAG).astype(np.int32), words >= FLAG
 
 
+def description(file: IO[bytes]) -> dict[str, Any]:
+    """Read a store's JSON, and nothing else of it."""
+    end = file.seek(-_CHECKSUM - _SIZE.size, os.SEEK_END)
+    (size,) = _SIZE.unpack(file.read(_SIZE.size))
+    file.seek(end - size)
+    return orjson.loads(file.read(size))
+
+
 def load(path: Path) -> TokenStore | None:
     """Open the store at `path`. Return None if there is none, or if it is damaged."""
     try:
@@ -133,7 +133,7 @@ class StoreBuilder:
     store lasts only while it is open.
     """
 
-    def __init__(self, folder: Path, path: Path | None) -> None:
+    def __init__(self, folder: Path, path: Path | None, mode: int) -> None:
         self.folder, self.path = folder, path
         self.partial = path.with_suffix(".partial") if path else None
         self.lengths, self.prompts, self.checksum = bytearray(), bytearray(), hashlib.sha256()
@@ -141,6 +141,8 @@ class StoreBuilder:
         self.file: IO[bytes] = io.BytesIO()  # stands in until a file opens
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            if self.partial:
+                create(self.partial, mode).close()
             self.file = self.partial.open("w+b", 0) if self.partial else _unnamed(folder)
         except OSError as error:
             self._move_after(error)
@@ -155,9 +157,8 @@ class StoreBuilder:
         """Write the remaining sections, put the file in place, and return it as a store."""
         digest = self.checksum.copy()
         digest.update((np.frombuffer(self.lengths, WORD) & ~FLAG).tobytes())
-        about: dict[str, Any] = {"counts": counts.to_json(), "digest": digest.hexdigest()}
-        about |= {"format": FORMAT, "prompts": prompts.FORMAT, "misread": counts.misread}
-        text = orjson.dumps(about | {"files": files})
+        about = {"counts": counts.to_json(), "digest": digest.hexdigest(), "files": files}
+        text = orjson.dumps(as_text(about))
         keys, entries = keys_and_entries(self.prompts)
         self._write(b"".join([self.lengths, keys.tobytes(), entries.tobytes()]))
         self._write(text + _SIZE.pack(len(text)))

@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 
 from asyncdflash.base.errors import InputError
 from asyncdflash.base.files import write_atomically
-from asyncdflash.base.ownership import PROMPTS_HEADING
 from asyncdflash.data.read.conversation import Conversation
 
-FORMAT = 1  # of a list's file, and of how a key is made
+FORMAT = 1  # of a list's file. Runs store keys, so the way that one is made must not change
+_HEADING = b"asyncdflash-prompts "
 KEY = np.dtype("<u8")
 Keys = NDArray[np.uint64]
+NO_KEYS: Keys = np.empty(0, KEY)
 
 
 def prompt_key(conversation: Conversation) -> int:
@@ -38,34 +39,34 @@ def text_key(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(letters.encode(), digest_size=8).digest())
 
 
-def choose_held_out(keys: Keys, count: int) -> Keys:
+def choose_held_out(keys: Keys, count: int, learned: Keys = NO_KEYS) -> Keys:
     """Choose `count` distinct prompts to hold out: a fair draw, the same in any order of rows.
 
-    The draw is by hash. A prompt that makes up much of the data comes last, since all its copies
-    would be lost to training.
+    The draw is by hash. A prompt that makes up much of the data comes late, since all its copies
+    would be lost to training. Those that the drafter has `learned` already come last.
     """
     distinct, copies = np.unique(keys, return_counts=True)
     bulky = (10 * copies > len(keys)) & (copies > 2 * np.median(copies))
-    return distinct[np.argsort(bulky, kind="stable")[:count]]
+    return distinct[np.lexsort((bulky, np.isin(distinct, learned)))[:count]]
 
 
 def choose_from_each(
-    keys: Keys, entries: NDArray[np.uint32], shares: Sequence[float], count: int
+    keys: Keys, entries: NDArray[np.uint32], shares: Sequence[float], count: int, learned: Keys
 ) -> Keys:
     """Hold out prompts from each source by its share, but never over half of a source's."""
     ranked = []
     for entry, share in enumerate(shares):
         own = keys[entries == entry]
-        own = choose_held_out(own, len(own)) if share and len(own) else own[:0]
+        own = choose_held_out(own, len(own), learned) if share and len(own) else own[:0]
         most = min(len(own) // 2, count)
         ranked += [(rank / share, int(key)) for rank, key in enumerate(own[:most])]
     return np.array([*dict.fromkeys(key for _, key in sorted(ranked))][:count], KEY)
 
 
-def save_prompts(path: Path, keys: Keys) -> None:
+def save_prompts(path: Path, keys: Keys, mode: int) -> None:
     """Write the list of the prompts that a drafter has learned from."""
-    heading = b"%b%d\n" % (PROMPTS_HEADING, FORMAT)
-    write_atomically(path, [heading, np.unique(keys).astype(KEY).tobytes()])
+    heading = b"%b%d\n" % (_HEADING, FORMAT)
+    write_atomically(path, [heading, np.unique(keys).astype(KEY).tobytes()], mode)
 
 
 def load_prompts(path: Path) -> Keys | None:
@@ -74,8 +75,8 @@ def load_prompts(path: Path) -> Keys | None:
         heading, _, keys = path.read_bytes().partition(b"\n")
     except OSError:
         return None
-    if not heading.startswith(PROMPTS_HEADING):
+    if not heading.startswith(_HEADING):
         return None
-    if heading != b"%b%d" % (PROMPTS_HEADING, FORMAT) or len(keys) % KEY.itemsize:
+    if heading != b"%b%d" % (_HEADING, FORMAT) or len(keys) % KEY.itemsize:
         raise InputError(f"{path} is damaged, or has a later format; upgrade asyncdflash")
     return np.frombuffer(keys, KEY)

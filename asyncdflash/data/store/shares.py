@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 
 from asyncdflash.base.errors import printable
+from asyncdflash.base.files import as_text
 from asyncdflash.config import DataConfig
 from asyncdflash.data.store.file import TokenStore
 
 
 def by_source(data: DataConfig, store: TokenStore) -> dict[str, dict[str, Any]]:
     """Return each source's counts, its `share` of the supervised tokens, and any `weight`."""
-    names, counts = data.entries, store.counts
+    names, counts = as_text(data.entries), store.counts
     answered, unanswered = np.split(store.entries, [counts.conversations])
     of_sequences = store.entries[store.conversation]
     sums = {

@@ -1,9 +1,8 @@
-"""These fingerprints tell whether a target's weights have changed. Runs store both.
+"""The checksum that tells whether a target's weights have changed. Runs and answers store it.
 
-`weights_checksum` covers every byte. A file is read only once: the cache remembers its checksum
-beside its size, inode and times, which any write changes. `weights_digest` samples each tensor,
-and is all that release 0.1.0 recorded. Both go by tensor, so they survive a move, a copy and, for
-safetensors, a re-shard. Their values must not change, or saved runs would no longer resume.
+It covers every byte. A file is read only once: the cache remembers its checksum beside its size,
+inode and times, which any write changes. It goes by tensor, so it survives a move, a copy and, for
+safetensors, a re-shard. Its value must not change, or saved runs would no longer resume.
 """
 
 import hashlib
@@ -21,7 +20,7 @@ import orjson
 from asyncdflash.base.errors import InputError
 from asyncdflash.base.progress import phase
 from asyncdflash.base.stored import read_stored, write_stored
-from asyncdflash.config import Config, TargetConfig
+from asyncdflash.config import Config
 from asyncdflash.model.target.adapter import Adapter
 from asyncdflash.model.target.pretrained import weight_files
 from asyncdflash.model.target.source import locate
@@ -30,7 +29,6 @@ from asyncdflash_cache import Cache
 FORMAT = 1
 _CHUNK_BYTES = 2**22
 _READERS = 8
-_SAMPLE_BYTES = 4096
 
 _Spans = dict[str, tuple[int, int]]  # where each named part of a file starts and stops
 
@@ -51,17 +49,6 @@ def weights_checksum(config: Config) -> str:
         settings = orjson.dumps(Adapter(adapter).settings, option=orjson.OPT_SORT_KEYS)
         total ^= int.from_bytes(hashlib.sha256(settings).digest()[:8])
     return f"{total:016x}"
-
-
-def weights_digest(target: TargetConfig) -> str:
-    """Return a hash of the start of every tensor, by which a run of format 1 knows its target."""
-    samples = {}
-    for path in weight_files(target):
-        size = path.stat().st_size
-        evenly = {f"{path.name}:{i}": (size * i // 1024, size) for i in range(1024)}
-        for name, file, length in _tensors(path, evenly):
-            samples[name] = hashlib.sha256(file.read(min(_SAMPLE_BYTES, length))).hexdigest()
-    return hashlib.sha256(orjson.dumps(samples, option=orjson.OPT_SORT_KEYS)).hexdigest()[:16]
 
 
 def _remembered(folder: Path, path: Path) -> int:
@@ -86,7 +73,7 @@ def _remembered(folder: Path, path: Path) -> int:
 def _read(path: Path) -> int:
     """Checksum one file. CRC-32 keeps up with a disk, and only accidental changes must show."""
     total = 0
-    for name, file, length in _tensors(path, {path.name: (0, path.stat().st_size)}):
+    for name, file, length in tensors_in(path, {path.name: (0, path.stat().st_size)}):
         digest = hashlib.sha256(name.encode())
         for left in range(length, 0, -_CHUNK_BYTES):
             digest.update(zlib.crc32(file.read(min(_CHUNK_BYTES, left))).to_bytes(4))
@@ -94,7 +81,7 @@ def _read(path: Path) -> int:
     return total
 
 
-def _tensors(path: Path, otherwise: _Spans) -> Iterator[tuple[str, BinaryIO, int]]:
+def tensors_in(path: Path, otherwise: _Spans) -> Iterator[tuple[str, BinaryIO, int]]:
     """Yield each tensor's name, the file at its first byte, and its length, in the disk's order.
 
     Only a safetensors file says where its tensors are. For any other, `otherwise` stands in.

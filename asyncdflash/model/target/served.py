@@ -1,15 +1,18 @@
 """This module records what a server needs in order to run the target that was trained for."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from asyncdflash.base.files import expanded
+from asyncdflash.base.files import as_name, expanded
 from asyncdflash.base.stored import with_fields_of
 from asyncdflash.config import TargetConfig
+from asyncdflash.model.target import quantised
 from asyncdflash.model.target.adapter import Adapter
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.model.target.pretrained import load_model_config, load_tokenizer
 from asyncdflash.model.target.source import Source, locate
+from asyncdflash.model.target.spec import TargetSpec
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Served:
     base_revision: str | None = None
     rank: int = 0
     unmerged_in: list[str] = field(default_factory=list)  # the servers that apply it rightly
+    recurrent: bool = False  # whether some layers keep a state in place of keys and values
 
     @classmethod
     def of(cls, target: TargetConfig, given: TargetConfig | None = None) -> Self:
@@ -36,16 +40,22 @@ class Served:
             target.trust_remote_code,
             _asked(given or target),
         )
+        layers = TargetSpec.of(load_model_config(target)).layer_types
+        recurrent = not {"linear_attention", "mamba", "conv"}.isdisjoint(layers)
         if not found.adapter:
-            return cls(*named)
+            return cls(*named, recurrent=recurrent)
         adapter, base = Adapter(found.adapter), found.base
         servers = _unmerged_in(adapter, target, base)
-        return cls(*named, base.name, base.revision, adapter.settings.get("r") or 0, servers)
+        rank = adapter.settings.get("r") or 0
+        return cls(*named, base.name, base.revision, rank, servers, recurrent)
 
     @classmethod
-    def recorded(cls, record: dict[str, Any]) -> Self:
-        """Read it from a run's record. Earlier releases stored only the target's name."""
-        return with_fields_of(cls, record.get("served", {}) | {"model": record["target"]})
+    def recorded(cls, record: Mapping[str, Any]) -> Self:
+        """Read it from a run's record, where paths are spelled as text."""
+        served = with_fields_of(cls, record["served"])
+        return replace(
+            served, model=as_name(served.model), base=served.base and as_name(served.base)
+        )
 
     def resumed(self, target: TargetConfig) -> TargetConfig:
         """Return the target at the recorded commits, unless it asks for another one."""
@@ -76,7 +86,9 @@ def _unmerged_in(adapter: Adapter, target: TargetConfig, base: Source) -> list[s
         (one.get_vocab(), one.chat_template, one.eos_token)
         for one in map(load_tokenizer, (target, target.model_copy(update=alone)))
     )
-    if renamed or ours != theirs or not adapter.is_plain_lora:
+    # vLLM lacks this method, and the GGUF converter refuses it.
+    packed = quantised.settings_of(config).get("quant_method") == "bitsandbytes"
+    if renamed or packed or ours != theirs or not adapter.is_plain_lora:
         return []
     # The other two scale by alpha / rank whatever the adapter says.
     return [VLLM] if adapter.settings.get("use_rslora") else [VLLM, SGLANG, LLAMA_CPP]

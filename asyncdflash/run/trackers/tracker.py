@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from asyncdflash.base.errors import InputError
-from asyncdflash.base.ownership import LOG_HEADING
 from asyncdflash.base.process import start_module
 from asyncdflash.config.schema import TrackConfig
 
@@ -47,7 +46,6 @@ class Tracker:
         arguments = name, str(metrics), str(resumed_after), str(HUNG_SECONDS)
         try:
             with self._log.open("wb", buffering=0) as output:
-                output.write(LOG_HEADING)
                 self._process = start_module(
                     "asyncdflash.run.trackers.follow", *arguments, stdout=output, stderr=output
                 )
@@ -63,7 +61,7 @@ class Tracker:
             reason = f"it hung for {HUNG_SECONDS} seconds"
         elif status > 0:
             with suppress(OSError, IndexError):
-                reason = self._log.read_text(errors="replace").splitlines()[1:][-1]
+                reason = self._log.read_text(errors="replace").splitlines()[-1]
         self._warn(reason)
 
     def close(self, finished: bool) -> None:

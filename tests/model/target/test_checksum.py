@@ -6,7 +6,8 @@ import torch
 
 from asyncdflash.base.errors import InputError
 from asyncdflash.config import load_config
-from asyncdflash.model.target.checksum import weights_checksum, weights_digest
+from asyncdflash.model.target.checksum import weights_checksum
+from asyncdflash.run.migration import sampled_weights
 
 # One tensor is longer than a chunk of the checksum, and one is shorter than a sample of the digest.
 TENSORS = {"long": torch.arange(2**20 + 5, dtype=torch.int32), "short": torch.ones(3)}
@@ -29,7 +30,7 @@ def config_with(folder, name, content):
 )
 def test_the_fingerprints_keep_their_values(tmp_path, name, content, checksum, digest):
     config = config_with(tmp_path, name, content)
-    assert (weights_checksum(config), weights_digest(config.target)) == (checksum, digest)
+    assert (weights_checksum(config), sampled_weights(config.target)) == (checksum, digest)
 
 
 @pytest.mark.parametrize("length", [0, 5, 30, -1])

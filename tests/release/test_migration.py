@@ -1,0 +1,137 @@
+"""Runs that a release began, on data that is read differently now or that has changed."""
+
+import shutil
+from pathlib import Path
+
+import orjson
+import pytest
+from transformers import AutoTokenizer
+
+from asyncdflash.run.folder import RunFolder
+from tests.faults import fail, inject
+from tests.release import surface
+from tests.release.surface import SECOND_RUNS
+from tests.runs import contents, write_rows
+
+NOTICE = "goes on with the corrected tokens"
+# With these columns, the address is no part of the question, whichever way the file is read.
+COLUMNS = ["--set", "data.columns.prompt=input", "--set", "data.columns.answer=output"]
+MISREAD = [*SECOND_RUNS["misread"], *COLUMNS, "--out", "misread"]
+KEPT, PRUNED = ["--set", "cache.dir=cache"], ["--set", "cache.dir=empty"]
+with_and_without_its_store = pytest.mark.parametrize(
+    "cache", [KEPT, PRUNED], ids=["kept", "pruned"]
+)
+
+
+def held_out(run):
+    prompts = orjson.loads(Path(run, "holdout.json").read_bytes())["prompts"]
+    return AutoTokenizer.from_pretrained("target").batch_decode(prompts)
+
+
+def edit_row(name, edit):
+    rows = [*map(orjson.loads, Path(name).read_bytes().splitlines())]
+    edit(rows[3])
+    write_rows(Path(name), rows)
+
+
+def refused(cli, run, *words):
+    before, done = contents(Path(run)), cli(*words)
+    assert (done.status, contents(Path(run))) == (2, before), done.err
+    return done.err
+
+
+@with_and_without_its_store
+def test_a_misread_run_goes_on_with_corrected_tokens_and_says_so_once(
+    cli, second, second_expected, monkeypatch, cache
+):
+    before = held_out("misread")
+    with monkeypatch.context() as patch:
+        inject("sum", 3, fail, patch.setattr)
+        first = cli(*MISREAD, *cache)
+    again = cli(*MISREAD, *cache, "--json")
+    assert (first.err.count(NOTICE), again.err.count(NOTICE)) == (1, 0), first.err
+    assert again.json["steps"] == 8 and "resuming after step 4" in again.err
+    assert surface.losses("misread")[:4] == second_expected["losses"]["misread"][:4]
+    assert not any("trained on" in finding for finding in again.json["findings"])
+    for old, new in zip(before, held_out("misread"), strict=True):
+        assert "@" in old and "@" not in new
+        assert old.partition("What")[1:] == new.partition("What")[1:]
+
+
+def test_a_run_of_the_first_release_keeps_its_last_rows_when_one_is_corrected(cli, copy):
+    before = held_out("stopped")
+    # That release learned an answer that was marked as not to be learned.
+    edit_row("chats.jsonl", lambda row: row["messages"][-1].update(loss=False))
+    done = cli(*surface.STOPPED, *PRUNED, "--out", "stopped")
+    assert (done.status, done.err.count(NOTICE), held_out("stopped")) == (0, 1, before), done.err
+
+
+def test_a_run_of_the_first_release_keeps_its_defaults_in_every_resume(
+    cli, copy, expected, monkeypatch
+):
+    question = {"role": "user", "content": "?"}  # which a new run would have answered
+    edit_row("chats.jsonl", lambda row: row["messages"].append(question))
+    with monkeypatch.context() as patch:
+        inject("sum", 3, fail, patch.setattr)
+        assert cli(*surface.STOPPED, "--out", "stopped").status == 1
+    assert cli(*surface.STOPPED, "--out", "stopped").status == 0
+    assert surface.losses("stopped") == pytest.approx(expected["losses"]["stopped"], rel=1e-3)
+
+
+@with_and_without_its_store
+@pytest.mark.parametrize("release", ["copy", "second"])
+def test_an_edit_of_plain_chats_is_refused(cli, request, release, cache):
+    request.getfixturevalue(release)
+    edit_row("chats.jsonl", lambda row: row["messages"][-1].update(content="another answer"))
+    words = surface.STOPPED if release == "copy" else SECOND_RUNS["stopped"]
+    assert "data.paths: content" in refused(cli, "stopped", *words, *cache, "--out", "stopped")
+
+
+def test_a_change_of_misread_data_is_refused_where_it_can_be_told(cli, second):
+    assert "data.paths" in refused(cli, "misread", *MISREAD, *PRUNED, "--set", "data.limit=12")
+    table = Path("traffic.csv").read_text()
+    Path("traffic.csv").write_text(table.replace("It is 5.", "It is 6."))
+    assert "data.paths: content" in refused(cli, "misread", *MISREAD, *KEPT)
+    Path("traffic.csv").write_text(table.replace("What comes after ", "Name the double of x"))
+    assert "data.paths: content" in refused(cli, "misread", *MISREAD, *PRUNED)
+
+
+def test_a_run_on_its_own_answers_refuses_other_prompts_and_other_sampling(cli, second):
+    words = *SECOND_RUNS["answered"], "--out", "answered"
+    hotter = "--set", "generate.temperature=1.0"
+    assert "generate.temperature is 1.0" in refused(cli, "answered", *words, *hotter)
+    edit_row("chats.jsonl", lambda row: row["messages"][0].update(content="another question"))
+    assert "data.paths: files" in refused(cli, "answered", *words)
+
+
+def test_a_run_copied_without_its_hidden_files_resumes(cli, second, second_expected):
+    shutil.copytree("answered", "copied", ignore=shutil.ignore_patterns(".*"))
+    assert cli(*SECOND_RUNS["answered"], "--out", "copied").status == 0
+    losses = second_expected["losses"]["answered"]
+    assert surface.losses("copied") == pytest.approx(losses, rel=1e-3)
+
+
+def test_a_run_of_the_first_release_refuses_other_weights(cli, copy):
+    weights = copy / "target/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1] + b"\x3e")
+    words = *surface.STOPPED, "--out", "stopped"
+    assert "target.model: weights" in refused(cli, "stopped", *words)
+
+
+@pytest.mark.parametrize("rename", range(3))
+def test_a_migration_that_is_cut_short_loses_nothing(cli, second, monkeypatch, rename):
+    shutil.copytree("misread", "unbroken")
+    assert cli(*MISREAD, *KEPT, "--out", "unbroken").status == 0
+    replace, left = Path.replace, iter(range(rename))
+
+    def cut_short(path, to):
+        if Path(to).parent.name == "misread" and next(left, None) is None:
+            raise OSError("the power failed")
+        return replace(path, to)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", cut_short)
+        assert "the power failed" in cli(*MISREAD, *KEPT).err
+    assert cli(*MISREAD, *KEPT).status == 0
+    assert surface.checksums(Path("misread/drafter")) == surface.checksums(Path("unbroken/drafter"))
+    assert RunFolder(Path("misread")).record() == RunFolder(Path("unbroken")).record()
