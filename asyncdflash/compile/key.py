@@ -44,7 +44,11 @@ _NOT_CODE = re.compile(
     r"|return_dict|problem_type|rope_theta"
 )
 _SETTING = re.compile(r"(TORCHINDUCTOR|TORCHDYNAMO|TRITON)_.*|ATEN_CPU_CAPABILITY")
-_NOT_SETTING = re.compile(r".*_(DIR|PATH|HOME|COMPILE_THREADS|VERBOSE|REDIS_.*)")
+# NVIDIA's Triton server, and Kubernetes for a service of that name, use the same prefix.
+_NOT_SETTING = re.compile(
+    r".*_(DIR|PATH|HOME|COMPILE_THREADS|VERBOSE|(REDIS|SERVICE|PORT)(_.*)?|URL|HOST|KEY|TOKEN"
+    r"|SECRET|PASSWORD)"
+)
 # Kernels are built for the native CPU, so any extension that a compiler can emit counts.
 _EXTENSION = re.compile(
     r"(avx|amx|sse|ssse|fma|bmi|f16c|popcnt|movbe|abm|adx|gfni|apx|asimd|sve|sme|bf16|i8mm|fphp"
@@ -69,7 +73,9 @@ def machine_fields(devices: Sequence[str], threads: int) -> dict[str, str]:
     }
     for name, value in os.environ.items():
         if _SETTING.fullmatch(name) and not _NOT_SETTING.fullmatch(name):
-            fields[name] = value
+            # A bundle's fields are published with it, so only a switch or a size is spelled out.
+            plain = value.isdigit() and len(value) < 5
+            fields[name] = value if plain else hashlib.sha256(os.fsencode(value)).hexdigest()[:8]
     if "cpu" in devices:
         fields |= {"instruction set": instruction_set(), "threads": str(threads)}
     if set(devices) - {"cpu"}:

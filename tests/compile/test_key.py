@@ -10,6 +10,7 @@ import torch
 
 import asyncdflash
 from asyncdflash.compile import key as key_module
+from asyncdflash.compile.key import machine_fields
 from asyncdflash.plan.planner import make_plan
 from asyncdflash_cache import key_of
 from tests.runs import Run
@@ -139,6 +140,7 @@ def test_what_does_not_change_the_code_is_a_real_hit(run, tmp_path, monkeypatch,
     changes |= {"train.loss": "decay", "train.optimizer": "muon", "train.vocabulary": "full"}
     changes |= {"train.keep_features_gb": 0.0, "drafter.selector_rank": 8}
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TRITON_API_KEY", "sesame")
     monkeypatch.setattr(platform, "node", lambda: "elsewhere")
 
     other = with_target(run, tuned).but(changes)
@@ -146,3 +148,11 @@ def test_what_does_not_change_the_code_is_a_real_hit(run, tmp_path, monkeypatch,
     assert key(other) == warmed["key"]
     assert other.train().summary["cache"] == "hit"
     assert other.summary["compiles_after_warmup"] == 0
+
+
+def test_a_variables_text_changes_the_key_and_is_not_published(monkeypatch):
+    seen = []
+    for value in ("open sesame", "shut sesame"):
+        monkeypatch.setenv("TRITON_LOGIN", value)
+        seen.append(machine_fields(["cpu"], 1))
+    assert seen[0] != seen[1] and "sesame" not in str(seen)
