@@ -29,10 +29,10 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from asyncdflash.compile.internals import as_compiler_failure
 
-# Each place where Inductor's Python code states a GPU's index.
-_INDEX = re.compile(r"(_DeviceGuard\(|set_device\(|get_raw_stream\(|type='cuda', index=)\d+")
-_KERNEL_HEAD = re.compile(r"(?<=async_compile\.triton\()('\w+', ''')(?=\n)")
-_FIND_CARD = "import torch; _card = torch.cuda.current_device()"
+# The places where Inductor's Python code states a GPU's index: in a call, and in a kernel's head.
+_CALL_INDEX = re.compile(r"(_DeviceGuard\(|set_device\(|get_raw_stream\()\d+")
+_KERNEL_INDEX = re.compile(r"(type='cuda', index=)\d+")
+_THIS_CARD = "__import__('torch').cuda.current_device()"
 
 
 def trace(function: Callable[..., Any], arguments: Any, options: Any) -> Graph:
@@ -109,20 +109,28 @@ def _portable(compiled: Any) -> Any:
 
     code = _with_fewer_imports(re.sub(r"^# kernel path: .*", "#", compiled.source_code, flags=re.M))
     if "cuda" in compiled.device_types:
-        # The wrapper and each kernel in it are modules of their own. No line of a kernel may move,
-        # since Triton finds the binary that was just built by a hash that has its line number.
-        code = _KERNEL_HEAD.sub(rf"\1{_FIND_CARD}", _INDEX.sub(r"\1_card", code))
-        code = f"{_FIND_CARD}\n{code}"
+        code = f"_card = {_THIS_CARD}\n" + _CALL_INDEX.sub(r"\1_card", _on_this_card(code))
     changes: dict[str, Any] = {
         "source_code": code,
         "cache_key": code_hash(code),
         "cache_linemap": [],
     }
+    # From torch 2.16 a graph holds each kernel's source a second time, and compiles that copy.
+    sources = getattr(compiled, "kernel_sources", {}).items()
+    changes["kernel_sources"] = {key: (name, _on_this_card(one)) for key, (name, one) in sources}
     # These are for debugging, and hold the builder's environment variables.
     changes |= {"runnable_graph_str": "", "inductor_post_grad_graph_str": ""}
     constants = compiled.constants or {}
     changes["constants"] = {name: (one.cpu(), one.device) for name, one in constants.items()}
     return _restored, (type(compiled), vars(compiled) | changes)
+
+
+def _on_this_card(kernels: str) -> str:
+    """Have Triton kernels load on the current GPU.
+
+    No line may move, since Triton finds the binary that was just built by a hash with its number.
+    """
+    return _KERNEL_INDEX.sub(rf"\1{_THIS_CARD}", kernels)
 
 
 def _with_fewer_imports(code: str) -> str:

@@ -71,5 +71,7 @@ if __name__ == "__main__":
     before = observe()
     torch.compiler.reset()
     flags = [make_compile_flags_thread_local() for _ in range(2)]
-    after = observe() | {"scripted": torch.jit.script(scripted)(torch.ones(1)).tolist()}
+    after = observe()
+    if hasattr(torch.jit, "script"):  # torch 2.16 has dropped it
+        after["scripted"] = torch.jit.script(scripted)(torch.ones(1)).tolist()
     sys.stdout.buffer.write(orjson.dumps({"before": before, "after": after, "flags": flags}))

@@ -26,7 +26,7 @@ def test_a_trace_crashes_another_thread_without_the_patch_and_not_with_it(seen):
 
 
 def test_a_compile_misleads_another_thread_without_the_patch_and_not_with_it(seen):
-    assert seen["before"]["other's is_compiling"] == (VERSION >= (2, 13))
+    assert seen["before"]["other's is_compiling"] == ((2, 13) <= VERSION < (2, 16))
     assert seen["after"]["other's is_compiling"] is False
 
 
@@ -35,9 +35,10 @@ def test_nothing_changes_within_one_thread(seen):
         assert seen["after"][case] == seen["before"][case]
     assert CRASH in seen["after"]["misuse"]
     assert seen["after"]["inside compile"] == [2.0]
-    assert seen["after"]["scripted"] == [1.0]
+    assert seen["after"].get("scripted") == ([1.0] if VERSION < (2, 16) else None)
 
 
 def test_it_leaves_alone_what_torch_has_fixed_and_can_be_called_twice(seen):
-    expected = ["_is_fx_tracing_flag"] * (VERSION < (2, 14)) + ["_is_compiling_flag"]
+    fixed_in = {"_is_fx_tracing_flag": (2, 14), "_is_compiling_flag": (2, 16)}
+    expected = [flag for flag, version in fixed_in.items() if version > VERSION]
     assert seen["flags"] == [expected, expected]
