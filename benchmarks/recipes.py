@@ -16,7 +16,6 @@ import dataclasses
 import itertools
 import re
 import time
-from datetime import date
 from pathlib import Path
 
 import orjson
@@ -86,7 +85,7 @@ class Bench:
 
     def read(self, settings: list[str]):
         plan = make_plan(load_config(None, [*self.options.set, *settings], self.flags))
-        return plan, prepare_dataset(plan, self.tokenizer, Path(), date.today(), Cluster())
+        return plan, prepare_dataset(plan, self.tokenizer)
 
     def output(self, recipe, sample: Sample):
         width = len(recipe.tapped) * recipe.drafter.hidden_size

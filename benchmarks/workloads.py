@@ -3,8 +3,6 @@
 import math
 import tempfile
 import time
-from datetime import date
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +15,6 @@ from asyncdflash.model.target.packing import PackedRow
 from asyncdflash.model.target.pretrained import load_model, load_tokenizer
 from asyncdflash.plan.planner import make_plan
 from asyncdflash.runtime import devices
-from asyncdflash.runtime.cluster import Cluster
 from asyncdflash.training.dataset import prepare_dataset
 from asyncdflash.warmup import stand_in
 from benchmarks.shapes import qwen3_8b
@@ -97,9 +94,7 @@ class Workload:
         config = self.plan.config
         if name == "cpu":
             tokenizer = load_tokenizer(config.target)
-            self.steps = prepare_dataset(
-                self.plan, tokenizer, Path(), date.today(), Cluster()
-            ).steps
+            self.steps = prepare_dataset(self.plan, tokenizer).steps
         else:
             made_up = Synthetic(64, config.data.max_length, self.plan.drafter.vocab_size)
             sizes = {"step_tokens": config.train.step_tokens, "anchors": config.train.anchors}

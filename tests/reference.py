@@ -6,7 +6,6 @@ It shares with the real trainer only what is chosen at random: the steps and the
 
 import math
 import re
-from datetime import date
 from functools import partial
 
 import torch
@@ -20,7 +19,6 @@ from asyncdflash.model.drafter.folder import find_drafter
 from asyncdflash.model.drafter.initial import feature_scale, initial_weights, look_nearby
 from asyncdflash.model.target.pretrained import load_model, load_tokenizer
 from asyncdflash.plan.planner import make_plan
-from asyncdflash.runtime.cluster import Cluster
 from asyncdflash.training.dataset import prepare_dataset
 
 
@@ -106,9 +104,7 @@ def reference_losses(config, run):
     plan = make_plan(config)
     config = plan.config
     train, spec = config.train, find_drafter(str(run))[1]
-    dataset = prepare_dataset(
-        plan, load_tokenizer(config.target), run / "answers.jsonl", date.today(), Cluster()
-    )
+    dataset = prepare_dataset(plan, load_tokenizer(config.target))
     steps, vocabulary = dataset.steps, None
     if train.vocabulary == "seen":
         sequences = (dataset.store[index] for index in range(dataset.trained))
