@@ -12,6 +12,8 @@ from typing import Annotated, Any, Literal, Self
 import platformdirs
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from asyncdflash.base.files import as_name
+
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
@@ -30,7 +32,7 @@ def _span(place: str) -> str:
 def _home(path: str) -> str:
     if path.startswith("~") and os.path.expanduser(path) == path:
         raise ValueError("there is no such home folder; write ~/ for yours, or ./~ for a name")
-    return path
+    return as_name(path)
 
 
 def _same_path(name: str) -> str:

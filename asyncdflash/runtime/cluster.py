@@ -21,6 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from asyncdflash.base.errors import InputError, RunError, first_line
+from asyncdflash.base.files import as_text
 from asyncdflash.runtime.devices import visible_names
 
 # Where the processes meet, as a URL of torch.distributed, if not where torchrun says.
@@ -61,7 +62,7 @@ class Cluster:
         """Every process's value, in the order of their ranks."""
         if self.size == 1:
             return [value]
-        text = orjson.dumps(value)
+        text = orjson.dumps(as_text(value))
         (longest,) = self.highest([len(text)])
         parts = list(torch.empty(self.size, longest, dtype=torch.uint8))
         self._call(dist.all_gather, parts, _tensor(text.ljust(longest)))
