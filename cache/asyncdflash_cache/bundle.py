@@ -1,35 +1,50 @@
-"""The bundle format: three lines of text, then the payload.
+"""The bundle format: three lines of text, then a gzipped tar of plain files.
 
 The lines are the format's version, the manifest, and the proofs: a checksum of the first two lines,
-and the signatures over them.
-
-The signatures travel in the same file as what they sign, so one rename or one PUT publishes both
-and no race can pair one publisher's payload with another's signature. A bundle is held in memory,
-so the bytes that were verified are the bytes that get unpacked.
+and the signatures over them. The signatures travel in the same file as what they sign, so one
+rename or one PUT publishes both. A bundle is held in memory, so the bytes that were verified are
+the bytes that get unpacked.
 """
 
+import gzip
 import hashlib
+import io
 import re
+import tarfile
 import time
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
 from typing import Self
 
 import orjson
 
-from asyncdflash_cache.archive import Archive, pack
 from asyncdflash_cache.errors import FutureVersion, Refused, excerpt
-from asyncdflash_cache.key import Fields, are_fields_of, key_of
-from asyncdflash_cache.signing import Signature, fingerprint
+from asyncdflash_cache.signing import Signatures, fingerprint, is_signature
+
+Fields = Mapping[str, str]  # the named strings that describe some compiled code
 
 FORMAT = 1
+KEY = "[0-9a-f]{32}"  # the pattern of a whole key
 MAX_HEADER_BYTES = 2**18
 MAX_PAYLOAD_BYTES = 2**30  # packed, and unpacked too
-MAX_BYTES = MAX_HEADER_BYTES + MAX_PAYLOAD_BYTES
-
+_MAX_NUMBER = 2**37  # As seconds, this is still a date.
 _MAGIC = b"asyncdflash-bundle "
-_YEAR_10000 = 253402300800
+
+
+def key_of(fields: Fields) -> str:
+    """Return the key of these fields, which is their hash. Their order does not matter."""
+    return _sha256(orjson.dumps(dict(fields), option=orjson.OPT_SORT_KEYS))[:32]
+
+
+def are_fields_of(key: str, fields: object) -> bool:
+    """Whether something read from a store is the set of fields that gives `key`."""
+    return (
+        isinstance(fields, dict)
+        and all(isinstance(value, str) for value in fields.values())
+        and key_of(fields) == key
+    )
 
 
 @dataclass(frozen=True)
@@ -44,117 +59,140 @@ class Manifest:
     payload_sha256: str
     fields: dict[str, str]
 
+    def check(self, key: str) -> None:
+        """Raise `Refused` unless this describes a bundle of the key, within the limits."""
+        if self.key != key or not are_fields_of(key, self.fields):
+            raise Refused(f"renamed: it was built as {key_of(self.fields)}")
+        numbers = (self.created, self.files, self.payload_bytes, self.unpacked_bytes)
+        if not all(type(number) is int and 0 <= number < _MAX_NUMBER for number in numbers):
+            raise Refused("damaged: its manifest holds an impossible number")
+        if (size := max(self.payload_bytes, self.unpacked_bytes)) > MAX_PAYLOAD_BYTES:
+            raise Refused(f"too large: {size} bytes, and the limit is {MAX_PAYLOAD_BYTES}")
+
 
 @dataclass(frozen=True)
-class Header:
-    """A bundle's three lines of text, which can be checked without its payload."""
+class Bundle:
+    """The compiled code of one key, as one file."""
 
     manifest: Manifest
     # The first two lines, as stored. They hold the key and the payload's hash, so a signature
     # over them binds the one to the other.
     signed: bytes
-    signatures: tuple[Signature, ...] = ()
+    signatures: Signatures
+    payload: bytes
 
     @classmethod
-    def parse(cls, key: str, start: bytes) -> Self:
-        """Check and read the header from the start of the file that a store holds under `key`."""
+    def build(cls, fields: Fields, folder: Path, files: Iterable[Path]) -> Self:
+        """Pack these files of the folder into an unsigned bundle."""
+        root, tar = folder.resolve(), io.BytesIO()
+        paths = sorted({(folder / file).parent.resolve() / file.name for file in files})
+        with tarfile.open(fileobj=tar, mode="w") as archive:
+            for path in paths:
+                if path.is_symlink() or not path.is_relative_to(root):
+                    raise Refused(f"{path} is not a plain file inside {folder}")
+                content = path.read_bytes()
+                member = tarfile.TarInfo(str(path.relative_to(root)))  # with no owner and no time
+                member.size, member.mode = len(content), path.stat().st_mode & 0o755
+                archive.addfile(member, io.BytesIO(content))
+        return cls.around(fields, tar.getvalue(), len(paths))
+
+    @classmethod
+    def around(cls, fields: Fields, tar: bytes, files: int) -> Self:
+        """Make an unsigned bundle from a tar of this many files."""
+        # The lowest level, because every miss waits for this.
+        payload = gzip.compress(tar, compresslevel=1, mtime=0)
+        manifest = Manifest(
+            key=key_of(fields),
+            created=int(time.time()),
+            files=files,
+            unpacked_bytes=len(tar),
+            payload_bytes=len(payload),
+            payload_sha256=_sha256(payload),
+            fields=dict(fields),
+        )
+        manifest.check(manifest.key)  # Never store what a reader would refuse.
+        return cls(manifest, b"%b%d\n%b\n" % (_MAGIC, FORMAT, orjson.dumps(manifest)), {}, payload)
+
+    @classmethod
+    def parse_header(cls, key: str, start: bytes) -> Self:
+        """Check and read the three lines of the key's file. The result has no payload."""
         lines = start[:MAX_HEADER_BYTES].split(b"\n", 3)
         if len(lines) > 1:
             _check_version(lines[0])
         if len(lines) < 4:
             raise Refused("truncated: its header is incomplete")
         try:
-            signatures = tuple(
-                Signature(bytes.fromhex(one["public_key"]), bytes.fromhex(one["signature"]))
+            signatures = {
+                bytes.fromhex(one["public_key"]): bytes.fromhex(one["signature"])
                 for one in orjson.loads(lines[2])["signatures"]
-            )
-            header = cls(
-                Manifest(**orjson.loads(lines[1])), b"%b\n%b\n" % (*lines[:2],), signatures
-            )
+            }
+            manifest = Manifest(**orjson.loads(lines[1]))
+            header = cls(manifest, b"%b\n%b\n" % (lines[0], lines[1]), signatures, b"")
+            # Encoding recomputes the checksum, so this leaves no byte of the header unchecked.
+            if not start.startswith(header.encode()):
+                raise Refused("damaged: its manifest does not match its checksum")
+            manifest.check(key)
         except (ValueError, TypeError, KeyError):
             raise Refused("damaged: its header cannot be read") from None
-        # Encoding recomputes the checksum, so this leaves no byte of the header unchecked.
-        if not start.startswith(header.encode()):
-            raise Refused("damaged: its manifest does not match its checksum")
-        _check_manifest(key, header.manifest)
-        for signature in signatures:
-            if not signature.matches(header.signed):
-                raise Refused(f"its signature by key {fingerprint(signature.public)} is invalid")
+        for public, signature in signatures.items():
+            if not is_signature(signature, header.signed, public):
+                raise Refused(f"its signature by key {fingerprint(public)} is invalid")
         return header
-
-    def encode(self) -> bytes:
-        """Return the three lines as they are stored."""
-        proofs = {
-            "sha256": hashlib.sha256(self.signed).hexdigest(),
-            "signatures": [
-                {"public_key": one.public.hex(), "signature": one.value.hex()}
-                for one in self.signatures
-            ],
-        }
-        return self.signed + orjson.dumps(proofs) + b"\n"
-
-    @property
-    def signers(self) -> frozenset[bytes]:
-        """The public keys that signed the bundle."""
-        return frozenset(signature.public for signature in self.signatures)
-
-    @property
-    def fingerprints(self) -> list[str]:
-        """The signers' short names, in order."""
-        return sorted(map(fingerprint, self.signers))
-
-
-@dataclass(frozen=True)
-class Bundle:
-    """The compiled code of one key, as one file: a header and a packed payload."""
-
-    header: Header
-    payload: bytes
-
-    @classmethod
-    def build(cls, fields: Fields, folder: Path, files: Iterable[Path]) -> Self:
-        """Pack these files of the folder into an unsigned bundle."""
-        return cls.around(fields, *pack(folder, files))
-
-    @classmethod
-    def around(cls, fields: Fields, payload: bytes, files: int, unpacked_bytes: int) -> Self:
-        """Make an unsigned bundle from a payload that is already packed."""
-        manifest = Manifest(
-            key=key_of(fields),
-            created=int(time.time()),
-            files=files,
-            unpacked_bytes=unpacked_bytes,
-            payload_bytes=len(payload),
-            payload_sha256=hashlib.sha256(payload).hexdigest(),
-            fields=dict(fields),
-        )
-        signed = b"%b%d\n%b\n" % (_MAGIC, FORMAT, orjson.dumps(asdict(manifest)))
-        return cls(Header(manifest, signed), payload)
 
     @classmethod
     def parse(cls, key: str, content: bytes) -> Self:
-        """Check every byte of the file that a store holds under `key`. Nothing is decompressed."""
-        header = Header.parse(key, content)
+        """Check every byte of the key's file. Nothing is decompressed."""
+        header = cls.parse_header(key, content)
         payload = content[len(header.encode()) :]
-        stated = header.manifest.payload_bytes
-        if len(payload) < stated:
-            raise Refused(f"truncated: {len(payload)} of its payload's {stated} bytes are there")
-        if hashlib.sha256(payload).hexdigest() != header.manifest.payload_sha256:
-            raise Refused("damaged: its payload does not match its checksum")
-        return cls(header, payload)
+        if _sha256(payload) != header.manifest.payload_sha256:
+            raise Refused("truncated or damaged: its payload does not match its checksum")
+        return replace(header, payload=payload)
 
     def encode(self) -> bytes:
         """Return the bundle as it is stored."""
-        return self.header.encode() + self.payload
+        signatures = [
+            {"public_key": public.hex(), "signature": signature.hex()}
+            for public, signature in self.signatures.items()
+        ]
+        proofs = orjson.dumps({"sha256": _sha256(self.signed), "signatures": signatures})
+        return self.signed + proofs + b"\n" + self.payload
 
-    def with_signatures(self, more: Iterable[Signature]) -> Self:
-        """Return the bundle with these signatures added, and one at most from each signer."""
-        by_key = {one.public: one for one in (*self.header.signatures, *more)}
-        return replace(self, header=replace(self.header, signatures=tuple(by_key.values())))
+    def with_signatures(self, more: Signatures) -> Self:
+        """Return the bundle with these signatures added."""
+        return replace(self, signatures=self.signatures | more)
 
-    def archive(self) -> Archive:
-        """Decompress the payload, and raise `Refused` unless every member is safe to write."""
-        return Archive(self.payload, self.header.manifest.unpacked_bytes)
+    def unpack(self, folder: Path) -> None:
+        """Write the files into an empty folder."""
+        tar, members = self.inflate()
+        for member in members:
+            path = folder / member.name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(tar[member.offset_data : member.offset_data + member.size])
+            path.chmod(member.mode & 0o755)
+
+    def inflate(self) -> tuple[bytes, list[tarfile.TarInfo]]:
+        """Return the tar and its members, or raise `Refused` unless all are safe to write."""
+        size = self.manifest.unpacked_bytes
+        try:
+            # One byte more than stated is enough to expose a bomb, and never inflates it.
+            tar = zlib.decompressobj(wbits=31).decompress(self.payload, size + 1)
+            if len(tar) != size:
+                raise Refused(f"it does not unpack to its stated size, {size} bytes")
+            with tarfile.open(fileobj=io.BytesIO(tar), mode="r:") as archive:
+                members = archive.getmembers()
+        except (zlib.error, tarfile.TarError, ValueError):
+            raise Refused("damaged: its payload is not a gzipped tar") from None
+        # tarfile's data filter would let links through, and Python has it only from 3.11.4.
+        folders = {folder for member in members for folder in PurePosixPath(member.name).parents}
+        for member in members:
+            name = PurePosixPath(member.name)
+            if not member.isfile() or name.is_absolute() or ".." in name.parts or name in folders:
+                raise Refused(f"its member '{excerpt(member.name)}' is not a plain file inside it")
+        return tar, members
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def _check_version(line: bytes) -> None:
@@ -166,16 +204,3 @@ def _check_version(line: bytes) -> None:
             f"its format is version {int(found[1])}, and this release reads version {FORMAT}: "
             "upgrade asyncdflash"
         )
-
-
-def _check_manifest(key: str, manifest: Manifest) -> None:
-    if manifest.key != key:
-        raise Refused(f"renamed: it was built as {excerpt(str(manifest.key))}")
-    if not are_fields_of(key, manifest.fields):
-        raise Refused("renamed: its fields do not give its key")
-    numbers = (manifest.created, manifest.files, manifest.payload_bytes, manifest.unpacked_bytes)
-    if not all(type(n) is int and n >= 0 for n in numbers) or manifest.created >= _YEAR_10000:
-        raise Refused("damaged: its manifest holds an impossible number")
-    size = max(manifest.payload_bytes, manifest.unpacked_bytes)
-    if size > MAX_PAYLOAD_BYTES:
-        raise Refused(f"too large: {size} bytes, and the limit is {MAX_PAYLOAD_BYTES}")

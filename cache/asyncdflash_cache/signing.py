@@ -5,10 +5,11 @@ cryptography is imported on use, so that a hit on an unsigned local bundle does 
 
 import hashlib
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
-from asyncdflash_cache.errors import UsageError
+from asyncdflash_cache.errors import InputError
+
+Signatures = dict[bytes, bytes]  # each under the public key that made it
 
 _CURE = "`asyncdflash cache keygen NAME` writes a pair"
 
@@ -18,23 +19,16 @@ def fingerprint(public: bytes) -> str:
     return hashlib.sha256(public).hexdigest()[:16]
 
 
-@dataclass(frozen=True)
-class Signature:
-    """An Ed25519 signature, with the public key that made it."""
+def is_signature(signature: bytes, message: bytes, public: bytes) -> bool:
+    """Whether this is that key's signature of the message."""
+    from cryptography.exceptions import InvalidSignature
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-    public: bytes
-    value: bytes
-
-    def matches(self, message: bytes) -> bool:
-        """Whether this is a valid signature of the message."""
-        from cryptography.exceptions import InvalidSignature
-        from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
-
-        try:
-            Ed25519PublicKey.from_public_bytes(self.public).verify(self.value, message)
-        except (InvalidSignature, ValueError):
-            return False
-        return True
+    try:
+        Ed25519PublicKey.from_public_bytes(public).verify(signature, message)
+    except (InvalidSignature, ValueError):
+        return False
+    return True
 
 
 class Signer:
@@ -51,17 +45,17 @@ class Signer:
         except (ValueError, TypeError, UnsupportedAlgorithm):
             key = None
         if not isinstance(key, Ed25519PrivateKey):
-            raise UsageError(
+            raise InputError(
                 f"{path} is not an unencrypted Ed25519 private key: sign with NAME.key ({_CURE})"
             )
         # A pipe, as in `--sign <(...)`, has no mode worth checking.
         if path.is_file() and path.stat().st_mode & 0o077:
-            raise UsageError(f"others have access to the private key: run `chmod 600 {path}`")
+            raise InputError(f"others have access to the private key: run `chmod 600 {path}`")
         self._key = key
 
-    def sign(self, message: bytes) -> Signature:
+    def sign(self, message: bytes) -> Signatures:
         """Sign the message."""
-        return Signature(self._key.public_key().public_bytes_raw(), self._key.sign(message))
+        return {self._key.public_key().public_bytes_raw(): self._key.sign(message)}
 
 
 def read_public_key(path: Path) -> bytes:
@@ -75,7 +69,7 @@ def read_public_key(path: Path) -> bytes:
     except (ValueError, UnsupportedAlgorithm):
         key = None
     if not isinstance(key, Ed25519PublicKey):
-        raise UsageError(f"{path} is not an Ed25519 public key: trust NAME.pub ({_CURE})")
+        raise InputError(f"{path} is not an Ed25519 public key: trust NAME.pub ({_CURE})")
     return key.public_bytes_raw()
 
 
@@ -85,7 +79,7 @@ def generate_keys(name: str) -> tuple[Path, Path]:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
     if not os.path.basename(name):
-        raise UsageError(f"{name!r} does not end in a name: try `cache keygen team`")
+        raise InputError(f"{name!r} does not end in a name: try `cache keygen team`")
     key = Ed25519PrivateKey.generate()
     pem = formats.Encoding.PEM
     secret = key.private_bytes(pem, formats.PrivateFormat.PKCS8, formats.NoEncryption())
@@ -100,7 +94,7 @@ def generate_keys(name: str) -> tuple[Path, Path]:
         except OSError as error:
             for ours in created:
                 ours.unlink()
-            raise UsageError(
+            raise InputError(
                 f"cannot write {path}: {error.strerror}. Choose another name or folder"
             ) from None
     return private, public
@@ -111,4 +105,4 @@ def _read(path: Path) -> bytes:
         with path.open("rb") as file:
             return file.read(2**16)
     except OSError as error:
-        raise UsageError(f"cannot read the key file {path}: {error.strerror} ({_CURE})") from None
+        raise InputError(f"cannot read the key file {path}: {error.strerror} ({_CURE})") from None

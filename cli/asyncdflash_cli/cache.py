@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from asyncdflash_cache import Cache, CacheError, Remote, sharing, upkeep
-from asyncdflash_cache.errors import UsageError, excerpt
+from asyncdflash_cache import Cache, Remote, commands
+from asyncdflash_cache.commands import Description, Transfer, describe
+from asyncdflash_cache.errors import InputError, RunError, excerpt
 from asyncdflash_cache.signing import Signer, fingerprint, generate_keys, read_public_key
-from asyncdflash_cache.upkeep import Description, describe, select
 from asyncdflash_cli.options import Json, print_result
 
 app = typer.Typer(
@@ -50,7 +50,7 @@ def _example(arguments: str) -> str:
 def list_bundles(folder: Folder = None, as_json: Json = False) -> None:
     """List the local bundles, last used first."""
     cache = _cache(folder)
-    bundles = describe(cache, cache.keys())
+    bundles = describe(cache, [])
     lines = [
         f"{one.key}  {_size(one.bytes):>9}  {_time(one.last_used)}  {_state(one)}"
         for one in bundles
@@ -69,8 +69,7 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show a bundle's manifest, with the fields of its key."""
-    cache = _cache(folder)
-    for one in describe(cache, select(cache, [key]), verify=True):
+    for one in describe(_cache(folder), [key], verify=True):
         rows = {"key": one.key, "path": one.path, "state": _state(one), "size": _size(one.bytes)}
         rows["last used"] = _time(one.last_used)
         if one.created:
@@ -86,7 +85,7 @@ def show(
 def verify(keys: Keys = None, folder: Folder = None, as_json: Json = False) -> None:
     """Check every byte of the local bundles. The status is 1 if one is unusable."""
     cache = _cache(folder)
-    bundles = describe(cache, select(cache, keys or []), verify=True)
+    bundles = describe(cache, keys or [], verify=True)
     value = [{"key": one.key, "ok": not one.problem, "problem": one.problem} for one in bundles]
     text = "\n".join(f"{one.key}  {one.problem or 'ok'}" for one in bundles)
     print_result(value, text or f"no bundles in {cache.root}", as_json)
@@ -113,13 +112,12 @@ def prune(
     """
     for flag, limit in (("--max-age-days", max_age_days), ("--max-gb", max_gb)):
         if limit is not None and not 0 <= limit < math.inf:
-            raise UsageError(f"{flag} must be a number from 0 up, not {limit:g}")
+            raise InputError(f"{flag} must be a number from 0 up, not {limit:g}")
     if max_age_days is None and max_gb is None and not keys:
         max_age_days, max_gb = _MAX_AGE_DAYS, _MAX_GB
-    cache = _cache(folder)
-    pruned = upkeep.prune(
-        cache,
-        keys=select(cache, keys) if keys else [],
+    pruned = commands.prune(
+        _cache(folder),
+        prefixes=keys or [],
         max_age_days=max_age_days,
         max_bytes=None if max_gb is None else max_gb * 1e9,
         dry_run=dry_run,
@@ -161,6 +159,9 @@ def push(
     sign: Annotated[
         Path | None, typer.Option(metavar="KEYFILE", help="The private key to sign with.")
     ] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="With --sign, replace another signer's build.")
+    ] = False,
     keys: Keys = None,
     timeout: Timeout = _TIMEOUT_SECONDS,
     folder: Folder = None,
@@ -168,7 +169,8 @@ def push(
 ) -> None:
     """Copy local bundles to a store. Without --key, all of them."""
     store = Remote(remote, [], False, timeout)
-    transfers = sharing.push(_cache(folder), store, keys or [], Signer(sign) if sign else None)
+    signer = Signer(sign) if sign else None
+    transfers = commands.push(_cache(folder), store, keys or [], signer, replace)
     _report_transfers(transfers, store, as_json)
 
 
@@ -193,7 +195,7 @@ def pull(
 ) -> None:
     """Copy a store's bundles to the local cache. Without --key, all of them."""
     store = Remote(remote, trust or [], allow_unsigned, timeout)
-    _report_transfers(sharing.pull(_cache(folder), store, keys or []), store, as_json)
+    _report_transfers(commands.pull(_cache(folder), store, keys or []), store, as_json)
 
 
 def _cache(folder: Path | None) -> Cache:
@@ -203,21 +205,21 @@ def _cache(folder: Path | None) -> Cache:
         folder = CacheConfig().folder
     cache = Cache(folder)
     if cache.root.is_file():
-        raise UsageError(f"{cache.root} is a file: --dir or ASYNCDFLASH_CACHE_DIR names a folder")
+        raise InputError(f"{cache.root} is a file: --dir or ASYNCDFLASH_CACHE_DIR names a folder")
     return cache
 
 
-def _report_transfers(transfers: list[sharing.Transfer], store: Remote, as_json: bool) -> None:
+def _report_transfers(transfers: list[Transfer], store: Remote, as_json: bool) -> None:
     text = "\n".join(f"{one.key}  {one.result}" for one in transfers)
     print_result(transfers, text or f"no bundles in {store.name}", as_json)
     if refused := [one for one in transfers if one.result == "refused"]:
-        raise CacheError("\n".join(f"refused bundle {one.key}: {one.reason}" for one in refused))
+        raise RunError("\n".join(f"refused bundle {one.key}: {one.reason}" for one in refused))
 
 
 def _fail_if_unusable(bundles: list[Description]) -> None:
     if lines := [f"cannot use {one.path}: {one.problem}" for one in bundles if one.problem]:
         lines.append("The next warmup rebuilds it, and `cache prune --key KEY` removes it.")
-        raise CacheError("\n".join(lines))
+        raise RunError("\n".join(lines))
 
 
 def _state(one: Description) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from asyncdflash_cache import Cache, key_of
 
+ROOT = Path(__file__).parents[2]
 FIELDS = {"torch": "2.13.0", "isa": "avx2", "drafter.hidden_size": "576"}
 OTHER = {**FIELDS, "torch": "2.11.0"}
 KEY = key_of(FIELDS)
@@ -67,5 +68,8 @@ def start(script, *arguments, under=()):
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
-        env={**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])},
+        env={
+            **os.environ,
+            "PYTHONPATH": ":".join(str(ROOT / one) for one in (".", "cache", "cli")),
+        },
     )

@@ -7,7 +7,7 @@ import pytest
 
 from asyncdflash_cache import Cache, Remote, key_of
 from asyncdflash_cache.signing import generate_keys
-from tests.cache.bundles import FIELDS, FILES, KEY, OTHER, build, contents, served
+from tests.cache.bundles import FIELDS, FILES, KEY, OTHER, build, contents, served, write
 
 
 @pytest.fixture
@@ -160,6 +160,36 @@ def test_a_later_build_replaces_a_signed_one_only_if_signed(command, store, team
     assert command("push", store, *later).json[0]["result"] == "present"
     assert command("push", store, "--sign", team.key, *later).json[0]["result"] == "pushed"
     assert command("push", store, "--sign", team.key, "--json").json[0]["result"] == "present"
+
+
+def test_another_signers_build_is_replaced_only_on_request(command, store, team, tmp_path):
+    site_key, site_pub = generate_keys(str(tmp_path / "site"))
+    own = build(tmp_path / "own", FIELDS, {"x": b"own"})
+    push, before = ("push", store, "--sign", site_key, "--dir", own.root), contents(store)
+    refused = command(*push)
+    assert contents(store) == before
+    assert refused.status == 1 and "--replace" in refused.err
+    assert command(*push, "--replace").status == 0
+    remote = Remote(str(store), [site_pub], False, 60)
+    assert served(Cache(tmp_path / "reader"), FIELDS, remote) == {"x": b"own"}
+
+
+@pytest.mark.parametrize("slip", ["s3:/bucket/a", "server:bundles", "me:sesame@127.0.0.1/a"])
+def test_a_mistyped_url_is_not_taken_for_a_folder(command, slip, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pushed = command("push", slip)
+    assert pushed.status == 2 and "sesame" not in pushed.err and not os.path.exists(slip)
+    assert command("push", f"./{slip}").status == 0 and os.path.exists(f"{slip}/{KEY}.bundle")
+
+
+def test_pruning_and_pushing_leave_the_files_of_others(command, builder, store):
+    names = ["bundles/a.bundle", "locks/mine", f"locks/{KEY}.use", "tokens/a.tokens", "scratch/a"]
+    theirs = dict.fromkeys(names, b"mine")
+    for path in write(builder.root, theirs):
+        os.utime(path, (0, 0))
+    (store / "index.json").write_bytes(b'{"mine": 1}')
+    assert command("push", store).status == 2 and contents(store)["index.json"] == b'{"mine": 1}'
+    assert command("prune", "--max-gb", 0).status == 0 and contents(builder.root) == theirs
 
 
 def test_a_filesystem_that_needs_a_rename(command, team, tmp_path):

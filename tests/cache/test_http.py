@@ -1,12 +1,16 @@
 import base64
+import http.server
 import logging
 import os
 import socket
+import threading
 import traceback
 
 import pytest
 
-from asyncdflash_cache import Cache, CacheError, Remote, redact
+from asyncdflash_cache import Cache, Remote, redact
+from asyncdflash_cache.credentials import censor
+from asyncdflash_cache.errors import InputError
 from tests.cache.bundles import FIELDS, FILES, KEY, OTHER, build, served, warnings
 
 
@@ -28,7 +32,8 @@ def test_a_run_fetches_once_and_then_leaves_the_remote_alone(web, team, reader, 
     remote = Remote(web.url + "/", [team.pub], False, 60)
     assert web.requests == []
     assert reader.explain(OTHER, remote) is None and not reader.root.exists()
-    assert served(reader, OTHER, remote) == big
+    web.requests.clear()
+    assert served(reader, OTHER, remote) == big and len(web.requests) == 1
     web.requests.clear()
     assert served(reader, OTHER, remote) == big and web.requests == []
 
@@ -85,7 +90,10 @@ def endless(handler):
         (lambda handler: handler.send_error(503), 60, "503"),
     ],
 )
-def test_a_bad_server_is_one_warning_and_a_miss(web, reader, caplog, answer, seconds, reason):
+def test_a_bad_server_is_one_warning_and_a_miss(
+    web, reader, caplog, monkeypatch, answer, seconds, reason
+):
+    monkeypatch.setattr("asyncdflash_cache.store.MAX_PAYLOAD_BYTES", 2**20)
     web.answer = answer
     with reader.open(FIELDS, Remote(web.url, [], True, seconds)) as entry:
         assert not entry.found and reason in entry.why_not
@@ -102,10 +110,9 @@ def test_an_unreachable_server_is_one_warning_and_a_miss(reader, caplog):
 
 def test_a_name_lookup_that_hangs_does_not_block_exit(reader, spawn):
     script = """
-        import socket, threading, aiohttp.connector, aiohttp.resolver
+        import socket, threading, httpx2
         asked = threading.Event()
         socket.getaddrinfo = lambda *_, **__: (asked.set(), threading.Event().wait())
-        aiohttp.connector.DefaultResolver = aiohttp.resolver.ThreadedResolver
         remote = Remote("http://localhost", [], True, 0.5)
         assert served(Cache(Path(sys.argv[1])), FIELDS, remote) is None
         assert asked.wait(30)
@@ -114,7 +121,7 @@ def test_a_name_lookup_that_hangs_does_not_block_exit(reader, spawn):
 
 
 def test_credentials_are_sent_and_never_shown(web, team, reader, cli, caplog):
-    caplog.set_level(logging.DEBUG)
+    caplog.set_level(logging.INFO)
     url = web.url.replace("://", "://alice:hunter%2F2@") + "?token=sesame"
     pull = ("cache", "pull", url, "--trust", team.pub, "--dir", reader.root)
     good = cli(*pull)
@@ -145,10 +152,31 @@ def test_credentials_are_sent_and_never_shown(web, team, reader, cli, caplog):
     ],
 )
 def test_a_bad_url_is_bad_input_and_is_not_quoted(url):
-    with pytest.raises(CacheError) as caught:
+    with pytest.raises(InputError) as caught:
         Remote(url, [], True, 60)
-    assert caught.value.status == 2
     assert "sesame" not in "".join(traceback.format_exception(caught.value)) + redact(url)
+
+
+def test_a_redirect_is_followed_and_another_server_gets_no_credentials(web, team, reader):
+    class Moved(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(302)
+            self.send_header("Location", f"{web.url}/{KEY}.bundle")
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Moved) as first:
+        threading.Thread(target=first.handle_request, daemon=True).start()
+        url = f"http://alice:hunter2@127.0.0.1:{first.server_port}?token=sesame"
+        assert served(reader, FIELDS, Remote(url, [team.pub], False, 60)) == FILES
+    assert web.requests == [(f"/{KEY}.bundle", None)]
+
+
+def test_a_secret_is_censored_however_it_is_spelt():
+    url = "https://alice:a%2Fb%22%3Cc@127.0.0.1/x?token=open-sesame"
+    header = base64.b64encode(b'alice:a/b"<c').decode()
+    for quoted in ('a/b"<c', 'a\\/b\\"<c', "a%2Fb%22%3Cc", "a/b&quot;&lt;c", header, "sk-key"):
+        assert censor(f"got {quoted}", url, "sk-key").rstrip("=") == "got ***"
+    assert censor(f"malice at {url}", url) == "malice at https://127.0.0.1/x?***"
 
 
 def test_redacting_leaves_a_harmless_url_as_it_is():

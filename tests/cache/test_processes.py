@@ -3,12 +3,13 @@
 import os
 import shutil
 import subprocess
+import time
 
 import orjson
 import pytest
 
-from asyncdflash_cache import Cache, Remote, index, key_of
-from asyncdflash_cache.store import FolderStore
+from asyncdflash_cache import Cache, Remote, key_of
+from asyncdflash_cache.commands import prune
 from tests.cache.bundles import FIELDS, FILES, KEY, OTHER, build, contents, served
 
 WARM = """
@@ -51,7 +52,7 @@ def at_every_point(job):
 """
 
 PUSH = """
-from asyncdflash_cache.sharing import push
+from asyncdflash_cache.commands import push
 from asyncdflash_cache.signing import Signer
 cache, signer = Cache(Path(sys.argv[1])), Signer(Path(sys.argv[2]))
 """
@@ -91,12 +92,12 @@ def test_a_killed_builder_frees_the_key_and_its_folder_is_swept(tmp_path, spawn)
 def test_prune_spares_a_bundle_until_its_last_run_has_gone(builder, spawn, cli):
     runs = [spawn(WARM, builder.root) for _ in range(2)]
     assert [run.stdout.readline() for run in runs] == ["ready True\n"] * 2
-    prune = ("cache", "prune", "--max-gb", 0, "--json", "--dir", builder.root)
+    words = ("cache", "prune", "--max-gb", 0, "--json", "--dir", builder.root)
     runs[0].communicate()
-    assert cli(*prune).json["in_use"] == builder.keys() == [KEY]
+    assert cli(*words).json["in_use"] == builder.keys() == [KEY]
     runs[1].kill()
     runs[1].wait()
-    assert cli(*prune).json["removed"] == [KEY]
+    assert cli(*words).json["removed"] == [KEY]
     assert contents(builder.root) == {}
 
 
@@ -111,7 +112,13 @@ def test_a_builder_killed_at_any_point_leaves_a_usable_cache(tmp_path, spawn, ca
     for count in range(points):
         cache = build(tmp_path / str(count))
         assert served(cache) == FILES
-        assert not [*cache.root.glob("scratch/*"), *cache.root.glob("bundles/.*")]
+        assert not list(cache.root.glob("scratch/*/"))
+    with pytest.MonkeyPatch.context() as patch:
+        next_month = time.time() + 31 * 86400
+        patch.setattr(time, "time", lambda: next_month)
+        for count in range(points):
+            prune(Cache(tmp_path / str(count)))
+            assert list(contents(tmp_path / str(count))) == [f"bundles/{KEY}.bundle"]
 
 
 def test_a_publisher_killed_at_any_point_leaves_a_usable_store(store, team, tmp_path, spawn, cli):
@@ -135,6 +142,8 @@ at_every_point(lambda count: push(cache, remotes[count], [], signer))
         listed = set(orjson.loads((folder / "index.json").read_bytes())["bundles"])
         assert KEY in listed and listed <= pulled
         seen.add((len(pulled), len(listed)))
+        for left in folder.glob(".*"):
+            os.utime(left, (0, 0))
         assert cli("cache", "push", folder, "--sign", team.key, "--dir", other.root).status == 0
         assert len(orjson.loads((folder / "index.json").read_bytes())["bundles"]) == 2
         assert not list(folder.glob(".*"))
@@ -163,15 +172,18 @@ for folder in sys.stdin:
         assert len(orjson.loads((store / "index.json").read_bytes())["bundles"]) == 3
 
 
-def test_with_no_lock_a_stale_index_is_put_right_by_its_writer(store, tmp_path):
+def test_a_stale_index_is_put_right_by_its_writer(store, tmp_path):
     late = build(tmp_path / "late", OTHER).store.bundle(key_of(OTHER))
 
-    class Overtaken(FolderStore):
-        def write(self, name, content):
-            FolderStore(store).put(late)
-            super().write(name, content)
+    remote = Remote(str(store), [], False, 60)
+    write = remote.store.write
 
-    index.refresh(Overtaken(store))
+    def overtaken(name, content):
+        write(f"{key_of(OTHER)}.bundle", late.encode())
+        write(name, content)
+
+    remote.store.write = overtaken
+    remote.refresh_index()
     assert set(orjson.loads((store / "index.json").read_bytes())["bundles"]) == {KEY, key_of(OTHER)}
 
 
@@ -205,7 +217,7 @@ def test_a_full_disk_is_one_warning_and_spoils_nothing(tmp_path, mounting):
 mount("-t", "tmpfs", "-o", "size=64k", "tmpfs", root)
 cache = build(root)
 build(root, OTHER, {"big.so": os.urandom(2**20)})
-assert list(contents(root)) == [f"bundles/{KEY}.bundle"]
+assert list(contents(root / "bundles")) == [f"{KEY}.bundle"]
 assert subprocess.run(["cp", "/dev/zero", root / "filler"], capture_output=True).returncode
 assert served(cache) == FILES
 """
@@ -217,7 +229,7 @@ assert served(cache) == FILES
 def test_a_full_store_fails_the_push_and_keeps_what_it_had(tmp_path, builder, mounting):
     script = """
 from asyncdflash_cache.errors import StoreError
-from asyncdflash_cache.sharing import push
+from asyncdflash_cache.commands import push
 mount("-t", "tmpfs", "-o", "size=64k", "tmpfs", root)
 remote = Remote(str(root), [], True, 60)
 push(Cache(Path(sys.argv[2])), remote, [], None)

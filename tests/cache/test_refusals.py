@@ -1,25 +1,25 @@
 """Every way in which a remote bundle can be bad."""
 
-import gzip
 import io
 import tarfile
 from dataclasses import replace
 
+import orjson
 import pytest
 
 from asyncdflash_cache import Cache, Remote, key_of
-from asyncdflash_cache.bundle import Bundle, Header
+from asyncdflash_cache.bundle import Bundle
 from asyncdflash_cache.errors import Refused
 from asyncdflash_cache.signing import Signer, generate_keys
 from tests.cache.bundles import FIELDS, FILES, KEY, OTHER, build, contents, served, warnings
 
 
 def signed(bundle, key):
-    return bundle.with_signatures([Signer(key).sign(bundle.header.signed)])
+    return bundle.with_signatures(Signer(key).sign(bundle.signed))
 
 
 def unsigned(good, _):
-    return replace(good, header=replace(good.header, signatures=())).encode()
+    return replace(good, signatures={}).encode()
 
 
 def wrongly_signed(good, team):
@@ -28,27 +28,36 @@ def wrongly_signed(good, team):
 
 
 def renamed(good, team):
-    sizes = good.header.manifest
-    other = Bundle.around(OTHER, good.payload, sizes.files, sizes.unpacked_bytes)
+    other = Bundle.around(OTHER, good.inflate()[0], good.manifest.files)
     return signed(other, team.key).encode()
 
 
 def relabelled(good, team):
     """Another key's signed bundle, with a manifest rewritten to match this key."""
     other = Bundle.parse(key_of(OTHER), renamed(good, team))
-    return good.with_signatures(other.header.signatures).encode()
+    return good.with_signatures(other.signatures).encode()
 
 
 def other_payload(good, _):
-    forged = Bundle.around(FIELDS, gzip.compress(bytes(10240)), 0, 10240)
-    return forged.with_signatures(good.header.signatures).encode()
+    forged = Bundle.around(FIELDS, bytes(10240), 0)
+    return forged.with_signatures(good.signatures).encode()
 
 
 def flipped(good, _):
     return good.encode()[:-1] + bytes([good.payload[-1] ^ 1])
 
 
-def members(*names, kind=tarfile.REGTYPE, stated=None):
+def stating(**wrong):
+    """Signed by a trusted key, with these wrong values in its manifest."""
+
+    def make(good, team):
+        lines = b"asyncdflash-bundle 1\n%b\n" % orjson.dumps(replace(good.manifest, **wrong))
+        return signed(replace(good, signed=lines), team.key).encode()
+
+    return make
+
+
+def members(*names, kind=tarfile.REGTYPE):
     """Signed by a trusted key, so that the archive's own checks are all that is left."""
 
     def make(_, team):
@@ -59,7 +68,7 @@ def members(*names, kind=tarfile.REGTYPE, stated=None):
                 if name != "harmless":
                     member.type, member.linkname = kind, "harmless"
                 archive.addfile(member)
-        bundle = Bundle.around(FIELDS, gzip.compress(tar.getvalue()), 2, stated or tar.tell())
+        bundle = Bundle.around(FIELDS, tar.getvalue(), 2)
         return signed(bundle, team.key).encode()
 
     return make
@@ -72,17 +81,19 @@ CASES = {
     "relabelled": (relabelled, "is invalid"),
     "other payload": (other_payload, "is invalid"),
     "bit-flipped": (flipped, "does not match its checksum"),
-    "truncated": (lambda good, _: good.encode()[:-9], "truncated:"),
+    "truncated": (lambda good, _: good.encode()[:-9], "truncated"),
     "future": (lambda *_: b"asyncdflash-bundle 2\nanything", "version 2"),
     "error page": (lambda *_: b"<html>\nSign in\n", "does not start as a bundle"),
-    "parent": (members("../../../escaped"), "would leave the folder"),
-    "absolute": (members("{tmp}/escaped"), "would leave the folder"),
-    "symlink": (members("x", kind=tarfile.SYMTYPE), "is a link"),
-    "hard link": (members("x", kind=tarfile.LNKTYPE), "is a link"),
-    "pipe": (members("x", kind=tarfile.FIFOTYPE), "not a plain file"),
-    "file and folder": (members("x", "x/y"), "appears twice"),
-    "bomb": (members(stated=512), "stated size"),
-    "huge": (members(stated=2**31), "too large"),
+    "parent": (members("../../../escaped"), "not a plain file inside it"),
+    "absolute": (members("{tmp}/escaped"), "not a plain file inside it"),
+    "symlink": (members("x", kind=tarfile.SYMTYPE), "not a plain file inside it"),
+    "hard link": (members("x", kind=tarfile.LNKTYPE), "not a plain file inside it"),
+    "pipe": (members("x", kind=tarfile.FIFOTYPE), "not a plain file inside it"),
+    "file and folder": (members("x", "x/y"), "not a plain file inside it"),
+    "odd date": (stating(created="today"), "impossible number"),
+    "odd fields": (stating(fields=[1]), "header cannot be read"),
+    "bomb": (stating(unpacked_bytes=512), "stated size"),
+    "huge": (stating(unpacked_bytes=2**31), "too large"),
 }
 
 
@@ -106,9 +117,14 @@ def test_a_bad_bundle_is_refused_by_name(case, store, team, tmp_path, cli, caplo
     assert (waived.status == 0) == (case in ("unsigned", "wrongly signed"))
 
 
+def test_nothing_is_decompressed_before_it_is_trusted(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(Bundle, "inflate", lambda _: 1 / 0)
+    assert served(Cache(tmp_path / "reader"), FIELDS, Remote(str(store), [], False, 60)) is None
+
+
 def test_no_flipped_bit_and_no_cut_goes_unnoticed(store):
     content = (store / f"{KEY}.bundle").read_bytes()
-    header_bytes = len(Header.parse(KEY, content).encode())
+    header_bytes = len(Bundle.parse_header(KEY, content).encode())
     for at, byte in enumerate(content):
         bits = range(8) if at < header_bytes else [at % 8]
         flips = [content[:at] + bytes([byte ^ 1 << bit]) + content[at + 1 :] for bit in bits]

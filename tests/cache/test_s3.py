@@ -13,7 +13,7 @@ import orjson
 import pytest
 
 from asyncdflash_cache import Cache, Remote
-from asyncdflash_cache.sharing import push
+from asyncdflash_cache.commands import push
 from asyncdflash_cache.signing import Signer
 from tests.cache.bundles import FIELDS, FILES, KEY, OTHER, build, served, wait_until
 
@@ -130,6 +130,17 @@ def test_keys_in_the_url_are_used_and_never_shown(bucket, builder, cli):
 def test_a_missing_bucket_is_named(bucket, tmp_path, cli):
     pulled = cli("cache", "pull", "s3://absent/x", "--allow-unsigned", "--dir", tmp_path)
     assert pulled.status == 1 and "no bucket absent" in pulled.err
+
+
+def test_a_silent_server_holds_up_neither_the_run_nor_its_exit(tmp_path, spawn, monkeypatch):
+    pytest.importorskip("s3fs")
+    script = """
+        with Cache(Path(sys.argv[1])).open(FIELDS, Remote(sys.argv[2], [], True, 3)) as entry:
+            assert "took more than 3 s" in entry.why_not
+    """
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        assert spawn(script, tmp_path, "s3://tester:sesame@tests/x").wait(50) == 0
 
 
 def test_without_s3fs_the_cure_is_named(spawn):
