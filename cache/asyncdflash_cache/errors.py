@@ -38,9 +38,6 @@ class NoIndex(StoreError):
     """A store that cannot be listed has no usable index."""
 
 
-CacheError, UsageError = Error, InputError
-
-
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would obey, but for line ends and tabs."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
