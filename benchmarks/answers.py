@@ -95,7 +95,7 @@ def main() -> None:
         rows = map(json.loads, itertools.islice(file, arguments.prompts))
         chats = [[{"role": "user", "content": row["question"]}] for row in rows]
     prompts = [prompter.tokens(Request("", "", chat)) for chat in chats]
-    job = [VllmEngine(config, python).options(), prompts, arguments.new_tokens]
+    job = [VllmEngine(prompter, python).options(), prompts, arguments.new_tokens]
 
     figures: dict[str, list[tuple[float, ...]]] = {"ours": [], "vLLM": [], "transformers": []}
     answers = {}

@@ -19,7 +19,6 @@ from typing import Any
 import orjson
 
 from asyncdflash.base.errors import InputError
-from asyncdflash.base.files import PARTIAL
 
 Sign = Callable[[Path], bool]
 
@@ -71,11 +70,6 @@ def _head(path: Path, size: int = _HEAD_BYTES) -> bytes:
         return file.read(size)
 
 
-def _begins(path: Path, *starts: bytes) -> bool:
-    """Whether a file begins in one of these ways. A crash may have cut it short or padded it."""
-    return any(start.startswith(_head(path, len(start)).rstrip(b"\0")) for start in starts)
-
-
 def _json(path: Path) -> Any:
     return orjson.loads(_head(path, min(path.stat().st_size, _MOST_JSON_BYTES)))
 
@@ -85,15 +79,7 @@ def _with_fields(*names: str) -> Sign:
     return lambda path: type((values := _json(path))["format"]) is int and {*names} <= {*values}
 
 
-def _holding_only(*names: str) -> Sign:
-    """Make the sign of a folder with no files but these and our unfinished writes."""
-    return lambda path: all(
-        one.name in names or one.name.endswith(PARTIAL) for one in path.iterdir()
-    )
-
-
 is_record = _with_fields("target", "began", "identity")
-_is_generate_state = _with_fields("settings", "checksum", "tries")
 
 
 def is_run(folder: Path) -> bool:
@@ -105,24 +91,6 @@ def is_run(folder: Path) -> bool:
 def is_report(path: Path) -> bool:
     """Whether this is our report, which has our name in its title."""
     return " · asyncdflash</title>".encode() in _head(path)
-
-
-def is_generate_folder(path: Path) -> bool:
-    """Whether this is `generate`'s working folder, with only its state, journal, lock and draft.
-
-    The state is written before any reply, so a journal with no state beside it must be empty.
-    """
-    journal = _is_journal if (path / "state.json").exists() else is_lock
-    signs = {"state.json": _is_generate_state, "journal": journal, "lock": is_lock}
-    return _holding_only(*signs, "next", ".state.json.partial")(path) and not any(
-        is_foreign(path / name, sign) for name, sign in signs.items()
-    )
-
-
-def _is_journal(path: Path) -> bool:
-    """Whether the first line is keyed by a row's or a made-up prompt's number, or is torn."""
-    line, whole, _ = _head(path).partition(b"\n")
-    return bool(re.match(rb'\{"(prompt )?\d', line)) if whole else _begins(path, b'{"')
 
 
 def with_checksum(card: str) -> str:

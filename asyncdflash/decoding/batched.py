@@ -8,25 +8,36 @@ are exact.
 """
 
 import logging
+import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from random import Random
 from typing import Any
 
+import psutil
 import torch
 
 from asyncdflash.base.errors import RunError
 from asyncdflash.config import GenerateConfig
-from asyncdflash.decoding.kv_cache import KVCache
+from asyncdflash.decoding.kv_cache import SPARE_POSITIONS, KVCache
 from asyncdflash.decoding.lookup import agreement
 from asyncdflash.decoding.sampling import choose, penalised, tally
 from asyncdflash.model.target.features import Tap
+from asyncdflash.model.target.spec import TargetSpec
 from asyncdflash.runtime.devices import is_out_of_memory
 
 log = logging.getLogger(__name__)
 
 PREFILL_TOKENS = 4096  # per forward pass, which bounds the activations
+_CPU_PASS = 10**12  # tokens times parameters. More would hold up progress and Ctrl-C for minutes.
+_BYTES_PER_LOGIT = 48  # Sampling holds several copies of a row's logits, in float64.
 LEAST_SPREAD = 64  # Prompts that differ by no more tokens than this may always share a batch.
+
+# Where a container's limit and its use are, in the two versions of Linux's control groups.
+_PROC, _SYS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_CGROUPS = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
 
 
 @dataclass(frozen=True)
@@ -61,17 +72,18 @@ def complete(
     stop: list[int],
     options: GenerateConfig,
     seeds: list[int],
-    on_step: Callable[[int], None] = lambda tokens: None,
+    on_step: Callable[[int, int], None] = lambda read, written: None,
     tap: Tap | None = None,
     on_features: Callable[[int, list[int], torch.Tensor], None] = lambda *_: None,
 ) -> list[list[int]]:
     """Return each prompt's new tokens, with the stop token if it was reached.
 
-    `on_step` hears how many tokens each forward pass wrote, and may raise to end the work. With
-    a `tap`, `on_features` gets each prompt's index, and then its tokens and their features.
+    `on_step` hears how many tokens each forward pass read and wrote, and may raise to end the work.
+    With a `tap`, `on_features` gets each prompt's index, and then its tokens and their features.
     """
     answers: list[list[int]] = [[] for _ in prompts]
-    waiting = plan_batches([len(prompt) for prompt in prompts], options)
+    fit = rows_that_fit(model) if len(prompts) > 1 else None
+    waiting = plan_batches([len(prompt) for prompt in prompts], options, fit)
     while waiting:
         batch = waiting.pop()
         rows = [_Continuation(prompts[index], Random(seeds[index])) for index in batch]
@@ -99,18 +111,66 @@ def complete(
     return answers
 
 
-def plan_batches(lengths: Sequence[int], options: GenerateConfig) -> list[list[int]]:
-    """Group the prompts' indices by length. Resuming relies on this being a pure function."""
+def plan_batches(
+    lengths: Sequence[int], options: GenerateConfig, fit: Callable[[int], int] | None = None
+) -> list[list[int]]:
+    """Group the prompts' indices by length. `fit` says how many rows of a length there is room for.
+
+    Resuming relies on this being a pure function.
+    """
     # Each token of difference in length costs the batch a step.
     spread = max(options.max_new_tokens, LEAST_SPREAD)
     batches: list[list[int]] = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        last = batches[-1] if batches else []
-        if 0 < len(last) < options.batch_size and lengths[index] - lengths[last[0]] <= spread:
+        last, size = batches[-1] if batches else [], options.batch_size
+        if fit:
+            size = min(size, fit(lengths[index] + options.max_new_tokens))
+        if 0 < len(last) < size and lengths[index] - lengths[last[0]] <= spread:
             last.append(index)
         else:
             batches.append([index])
     return batches
+
+
+def rows_that_fit(model: Any, tapped: int = 0, lanes: int = 1) -> Callable[[int], int]:
+    """Return a function from a row's positions to the number of such rows that a batch may hold.
+
+    A host that runs out of memory kills the process with no error to catch, so this is planned.
+    Rows get half of what is free, and a pass's activations the rest. `lanes` batches share the
+    host, which also keeps the features of `tapped` layers. The number is a power of two or 0, so
+    that it seldom changes with the free memory.
+    """
+    spec, size = TargetSpec.of(model.config), model.dtype.itemsize
+    head = max(spec.head_dim, getattr(model.config.get_text_config(), "qk_head_dim", 0))
+    cached, kept = 2 * spec.layers * spec.kv_heads * head * size, tapped * spec.hidden_size * size
+    host = free_memory(torch.device("cpu")) // lanes // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cards = {one.device for one in model.parameters() if one.device.type == "cuda"}
+    room = sum(map(free_memory, cards)) if cards else host
+
+    def fit(length: int) -> int:
+        row = cached * (length + SPARE_POSITIONS) + _BYTES_PER_LOGIT * spec.vocab_size
+        features = kept * length
+        rows = min(room // row, host // max(features, 1)) if cards else room // (row + features)
+        return 2 ** (rows.bit_length() - 2) if rows > 1 else 0
+
+    return fit
+
+
+def free_memory(device: torch.device) -> int:
+    """Return the bytes that this process can still take on a device, within a container's limit."""
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    free = psutil.virtual_memory().available
+    for line in _PROC.read_text().splitlines() if _PROC.exists() else ():
+        _, kind, own = line.split(":", 2)
+        group = Path(own.lstrip("/"))
+        for folder in (_SYS / kind / one for one in (group, *group.parents)):
+            with suppress(KeyError, OSError, ValueError):  # This group has no limit on memory.
+                limit, used = _CGROUPS[kind]
+                use = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                free = min(free, int((folder / limit).read_text()) - int(use[used]))
+    return max(free, 0)
 
 
 @torch.inference_mode()
@@ -120,7 +180,7 @@ def _decode(
     rows: list[_Continuation],
     stop: set[int],
     options: GenerateConfig,
-    on_step: Callable[[int], None],
+    on_step: Callable[[int, int], None],
 ) -> None:
     def extend(tokens: list[list[int]]) -> torch.Tensor:
         """Append a row of `tokens` to each row, or one to all; return the logits [rows, V]."""
@@ -132,12 +192,15 @@ def _decode(
         return logits
 
     def prefill(readers: list[_Continuation], end: int) -> torch.Tensor:
-        width = max(PREFILL_TOKENS // len(readers), 1)
+        width = max(per_pass // len(readers), 1)
         for start in range(cache.length, end, width):
             logits = extend([row.prompt[start : min(start + width, end)] for row in readers])
-            on_step(0)
+            on_step(len(readers) * (cache.length - start), 0)
         return logits
 
+    per_pass = PREFILL_TOKENS
+    if cache.device.type == "cpu" and len(rows) > 1:
+        per_pass = min(per_pass, max(_CPU_PASS // cache.model.num_parameters(), 128))
     prompts = [row.prompt for row in rows]
     shortest = min(map(len, prompts))
     # What the first and last in sorted order begin with, all begin with. It is read only once.
@@ -157,7 +220,7 @@ def _decode(
             rows[i].seen[token] += 1
             if token in stop or len(rows[i].answer) == options.max_new_tokens:
                 ended.append(i)
-        on_step(len(writing))
+        on_step(len(rows) - len(writing), len(writing))
         if len(ended) == len(rows):
             return
         if ended:

@@ -20,23 +20,13 @@ PENALTIES_OFF = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_
 OFF = FILTERS_OFF | PENALTIES_OFF
 
 
-def generation_config(target: TargetConfig, downloads: bool = True) -> dict[str, Any] | None:
-    """Read the target's `generation_config.json`, or else its `config.json`, as servers do.
-
-    Returns None if neither is to be had.
-    """
-    try:
-        found = locate(target, downloads)
-        # An adapter's own file comes before its base's.
-        values = found.named.json("generation_config.json")
-        values = (
-            values or found.base.json("generation_config.json") or found.base.json("config.json")
-        )
-    except InputError:
-        if downloads:
-            raise
-        return None
-    return {**values.get("text_config", {}), **values} or None
+def generation_config(target: TargetConfig, downloads: bool = True) -> dict[str, Any]:
+    """Read the target's `generation_config.json`, or else its `config.json`, as servers do."""
+    found = locate(target, downloads)
+    # An adapter's own file comes before its base's.
+    values = found.named.json("generation_config.json")
+    values = values or found.base.json("generation_config.json") or found.base.json("config.json")
+    return {**values.get("text_config", {}), **values}
 
 
 def with_defaults(options: GenerateConfig, generation: dict[str, Any]) -> GenerateConfig:

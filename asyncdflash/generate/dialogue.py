@@ -3,7 +3,6 @@
 import hashlib
 from collections import deque
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import orjson
@@ -18,37 +17,55 @@ class Failure:
 
     reason: str
     refused: bool = False  # whether the server blamed the request, and not itself
+    too_long: bool = False  # whether the server's context is too short for the conversation
+    wait: float | None = None  # seconds after which it may pass; 0 if the server gave none
+    unreachable: bool = False
 
 
-# Replies by the key of their request. `None` means that the prompt can never be answered.
+# Replies by the key of their request. `None` means that these settings allow the prompt no answer.
 Replies = dict[str, Message | Failure | None]
+
+
+def is_empty(reply: Message) -> bool:
+    """Tell whether an answer has no text, no reasoning and no tool call."""
+    return not (reply["content"].strip() or reply.get("reasoning_content") or "tool_calls" in reply)
 
 
 @dataclass(frozen=True)
 class Request:
     """A request asks for the next assistant turn or, with no messages, for a made-up user turn."""
 
-    key: str  # its reply's name in the journal; for an answer, `<dialogue's name>.<turn>`
+    key: str  # for an answer, `<dialogue's name>.<turn>`
     source: str  # where the row came from, for messages
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     last: bool = False  # whether the answer ends its conversation
     options: dict[str, Any] = field(default_factory=dict)  # the row's own, for the chat template
+    copy: int = 0  # how many earlier rows open with the same prompt
+    prompt: list[int] | None = None  # its tokens, unless only a server knows them
+    saved: bool = False  # whether the journal has its reply
 
     @property
-    def conversation(self) -> str:
-        """Return the name of the dialogue that made this request."""
-        return self.key.rpartition(".")[0]
-
-    @cached_property
     def digest(self) -> str:
         """Return a hash of what is asked, wherever in the data it stands."""
-        asked = [self.messages or self.key, self.tools, self.options]
-        return hashlib.sha256(orjson.dumps(asked)).hexdigest()[:24]
+        return _hash([self.messages or self.key, self.tools, self.options])
+
+    @property
+    def tokens_digest(self) -> str | None:
+        """Return a hash of the prompt's tokens, if they are known and tell it from other ones."""
+        return _hash(self.prompt) if self.prompt and self.messages else None
 
     def seed(self, base: int) -> int:
-        """Derive this request's seed from the run's. It has 31 bits, which every server accepts."""
-        return int.from_bytes(hashlib.sha256(f"{base}/{self.key}".encode()).digest()[:4]) >> 1
+        """Derive this request's seed from the run's. It has 31 bits, which every server accepts.
+
+        It follows the prompt and not its row, so an edit of the data changes no other answer.
+        """
+        name = f"{self.tokens_digest or self.digest}/{self.copy}" if self.messages else self.key
+        return int.from_bytes(hashlib.sha256(f"{base}/{name}".encode()).digest()[:4]) >> 1
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(orjson.dumps(value)).hexdigest()[:24]
 
 
 class Dialogue:
@@ -63,6 +80,7 @@ class Dialogue:
         self.messages: list[Message] = []
         self.events: list[str] = []  # what to count: "answers", "copied" or a key of `job.NOTES`
         self.failure: Failure | None = None
+        self.copy = 0  # as in a `Request`
         self._pending: deque[Message | None] = deque()  # `None` is a turn for the target to write
         given = conversation.messages
         if conversation.verbatim or not (regenerate or conversation.unanswered):
@@ -88,29 +106,37 @@ class Dialogue:
         key = f"{self.name}.{len(self.messages)}"
         asking, last = self.conversation, len(self._pending) == 1
         messages = [*map(without_ids, self.messages)]
-        return Request(key, asking.source, messages, asking.tools, last, asking.options)
+        return Request(key, asking.source, messages, asking.tools, last, asking.options, self.copy)
+
+    def rehearse(self) -> Request:
+        """Finish with dummy answers, and return the last and longest of the requests."""
+        request, turn = self.request(), 0
+        while not self.finished:
+            turn = len(self.messages)
+            self.accept({"role": "assistant", "content": "An answer."})
+        return replace(request, messages=self.messages[:turn])
 
     def accept(self, reply: Message | Failure | None) -> None:
         """Add the reply to the last request.
 
-        `None` ends the conversation at its last answer, and a failure leaves all of it out.
+        A prompt that is too long ends the conversation at its last answer, and any other failure
+        leaves all of it out.
         """
         self._pending.popleft()
-        if isinstance(reply, Failure):
+        if not isinstance(reply, dict):
             self._pending.clear()
-            self.messages, self.events, self.failure = [], ["failed"], reply
-            return
-        if reply is None:
-            self._pending.clear()
+            self.failure = reply
+            if reply and not reply.too_long:
+                self.messages, self.events = [], []
             while self.messages and self.messages[-1]["role"] != "assistant":
                 self.messages.pop()
-            self.events.append("shortened" if self.messages else "skipped")
+            self.events.append("failed" if reply else "shortened" if self.messages else "skipped")
             return
         self.messages.append(reply)
         self.events.append("answers")
         if reply.get("finish_reason") == "length":
             self.events.append("cut")
-        elif not (reply["content"] or reply.get("tool_calls")):
+        elif is_empty(reply):
             self.events.append("empty")
         if reply.get("tool_calls") and self._pending:
             # Nobody can run the call, and a conversation cannot go on without its result.

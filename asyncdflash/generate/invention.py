@@ -1,7 +1,6 @@
 """The target can make up prompts for a user who has no data (`data.invent`)."""
 
 import re
-from collections.abc import Iterable
 from random import Random
 
 from asyncdflash.config import GenerateConfig
@@ -53,8 +52,12 @@ def invitation(seed: int) -> list[Message]:
 class Seen:
     """This holds the prompts met so far, as hashes that ignore case, spacing and punctuation."""
 
-    def __init__(self, prompts: Iterable[str]) -> None:
-        self._hashes = {_hash(prompt) for prompt in prompts} | {_hash("")}
+    def __init__(self) -> None:
+        self._hashes = {_hash("")}
+
+    def add(self, messages: list[Message]) -> None:
+        """Add the user's turns of a conversation."""
+        self._hashes |= {_hash(one["content"]) for one in messages if one["role"] == "user"}
 
     def admit(self, reply: Message | Failure | None) -> str | None:
         """Add the reply's text, less any reasoning, and return it, unless it is cut or a repeat."""

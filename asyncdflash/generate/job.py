@@ -1,30 +1,42 @@
-"""Have the target write the answers that its drafter will learn from."""
+"""Have the target write the answers that its drafter will learn from.
 
-import functools
+Every run goes through all the input. Each answer comes from the journal, or else from an engine and
+into the journal. The file is put in place at the end, so it is either whole or as it was before.
+"""
+
+import hashlib
 import logging
+import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
-from dataclasses import dataclass, field
-from itertools import islice
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 
+import orjson
+
+from asyncdflash.base import ownership
 from asyncdflash.base.errors import InputError, RunError
-from asyncdflash.base.files import expanded
+from asyncdflash.base.files import expanded, mode_like, write_atomically
 from asyncdflash.base.progress import Phase, phase
-from asyncdflash.config import Config
-from asyncdflash.data.read.conversation import ENTRY, Conversation
+from asyncdflash.config import Config, DataConfig
+from asyncdflash.data.read.conversation import ENTRY, Conversation, Message
 from asyncdflash.data.read.counts import Counts
-from asyncdflash.data.read.first_release import with_first_defaults
 from asyncdflash.data.read.reader import read_conversations
+from asyncdflash.data.read.sources import find_sources
+from asyncdflash.data.read.written import WRITTEN
 from asyncdflash.decoding.batched import Capture
-from asyncdflash.generate.defaults import OFF
+from asyncdflash.generate.author import WEIGHTS, Author, author_of
 from asyncdflash.generate.dialogue import Dialogue, Failure, Replies, Request
 from asyncdflash.generate.engines import Engine, engine_for
-from asyncdflash.generate.engines.shared import SharedEngine, assist, dismiss
-from asyncdflash.generate.invention import TRIES_PER_PROMPT, Seen
-from asyncdflash.generate.output import CURE, Output, open_output
-from asyncdflash.generate.settings import refuse_input_as_output, settings_of
+from asyncdflash.generate.engines.shared import END, SharedEngine, assist
+from asyncdflash.generate.invention import TRIES_PER_PROMPT, Seen, sampling_for
+from asyncdflash.generate.journal import Journal, Key, journal_of, open_journal
+from asyncdflash.generate.migration import migrate
+from asyncdflash.generate.prompts import Prompter, prompter_for
 from asyncdflash.model.target.checksum import weights_checksum
 from asyncdflash.runtime.cluster import Cluster
 
@@ -32,25 +44,24 @@ log = logging.getLogger(__name__)
 
 _MOST_TRIES = 2048  # at made-up prompts, in one round
 _MOST_NAMED = 20  # failed rows in the log
-_NEARLY_ALL = 0.9
+_MAY_FAIL_SHARE, _MAY_FAIL_ROWS = 0.02, 2  # whichever is more, unless generate.max_failed is set
 
-_SOURCES = "the number of data.paths"
 _UNFIT = "too long for data.max_length or the context, or refused by the chat template"
 NOTES = {
+    "failed": "conversations lack answers, as the engine or the server failed on them",
+    "skipped": f"conversations are left out, as their prompt is {_UNFIT}",
+    "shortened": f"conversations end early, at a prompt that is {_UNFIT}",
     "cut": "answers reached generate.max_new_tokens and are marked as cut",
     "empty": "answers are empty",
     "kept_calls": "tool calls are kept as recorded, since their recorded results follow",
     "kept_tokens": "rows of token ids or segments are copied, as they have no turns to rewrite",
     "ended_at_call": "conversations end at a new tool call, which has no result",
-    "shortened": f"conversations end early, at a prompt that is {_UNFIT}",
-    "failed": "conversations are left out, as answering them failed; the same command tries again",
-    "skipped": f"conversations are left out, as their prompt is {_UNFIT}",
 }
 
 
 @dataclass(frozen=True)
 class Generated:
-    """This is the result of `generate`. It counts the whole file, whichever runs wrote it."""
+    """This is the result of `generate`. It counts the whole file, whichever runs answered it."""
 
     out: str
     conversations: int
@@ -60,62 +71,69 @@ class Generated:
     notes: dict[str, int]  # by the keys of NOTES
     tokens: int  # written by this run alone
     seconds: float
-    failed: list[str] = field(default_factory=list)  # the source of each row that failed
+    failed: list[str]  # the source of each row that failed
+    findings: list[str]
+
+
+@dataclass(frozen=True)
+class ForRun:
+    """This is what a run that will learn from the answers shares with the job."""
+
+    weights: Callable[[], str]  # returns the checksum of the target's weights
+    capture: Capture | None  # receives the features that the target computes as it writes
+
+
+def findings_of(counts: Mapping[str, int]) -> list[str]:
+    """Say what a drafter misses that learns from answers with these counts. No row is named."""
+    rows = sum(counts.get(key, 0) for key in ("conversations", "failed", "skipped"))
+    lost = (key for key in ("failed", "skipped", "shortened") if counts.get(key))
+    found = [f"{counts[key]:,} of {rows:,} {NOTES[key]}." for key in lost]
+    if counts.get("cut"):
+        found.append(
+            f"{counts['cut']:,} of the {counts['answers']:,} answers were cut at the token limit, "
+            "so the drafter does not learn how they go on. Raise generate.max_new_tokens."
+        )
+    return found
 
 
 def generate(
-    config: Config,
-    out: Path,
-    capture: Capture | None = None,
-    for_run: bool = False,
-    fixed: bool = False,
-    cluster: Cluster | None = None,
+    config: Config, out: Path, run: ForRun | None = None, cluster: Cluster | None = None
 ) -> Generated:
-    """Write the target's answers to `out`, or those that are still missing from it.
-
-    `capture` receives the features that the target computes as it writes. With `for_run` and
-    several sources of data, each row records its source, so that training can weigh them.
-    A `fixed` file, which a run has trained on, keeps its rows. Under torchrun, the leader calls
-    this through `generate_together`.
-    """
-    began = time.monotonic()
+    """Write the target's answers to `out`, and ask only for those that its journal lacks."""
+    began, data, out = time.monotonic(), config.data, expanded(out)
     if not (config.target.model or (config.generate.endpoint and config.generate.endpoint_model)):
         raise InputError("no target: pass --target MODEL, or set target.model in the config")
-    if not (config.data.paths or config.data.invent):
+    if not (data.paths or data.invent):
         raise InputError(
             "no prompts: pass --data PATH, or have the target make some up with "
             "--set data.invent=1000"
         )
-    out = expanded(out)
-    refuse_input_as_output(config.data, out)
-    tokens, settings = 0, settings_of(config)
-    if for_run and len(config.data.entries) > 1:
-        settings[_SOURCES] = len(config.data.entries)
-    with open_output(out, settings, fixed) as output:
-        retrying = output.state.finished and not output.has_other_data
-        if retrying and (fixed or not output.state.failed):
-            if output.state.weights:
-                output.require_weights(weights_checksum(config))
-            log.info("%s is already complete", out)
-        else:
-            config = _as_it_began(config, output)
-            weights = functools.cache(functools.partial(weights_checksum, config))
-            engine = engine_for(config, capture)
-            if cluster and cluster.size > 1 and not config.generate.endpoint:
-                engine = SharedEngine(engine, cluster, config.generate, weights)
-            try:
-                with closing(engine):
-                    _Job(config, engine, output, weights).run()
-            except RunError as error:
-                if not (retrying and output.state.finished):
-                    raise
-                log.warning("%s stays as it is: %s", out, error)
-            tokens = engine.tokens
-    counts = output.state.counts
+    sources = find_sources(data.paths).found if data.paths else []
+    _refuse_input_as_output(data, [one for one in sources if isinstance(one, Path)], out)
+    mode = mode_like([*sources, *filter(Path.exists, (out, journal_of(out)))], out.parent)
+    with open_journal(out, mode) as journal:
+        migrate(config, journal)
+        journal.require_ours()
+        config = config.with_defaults(generate=journal.defaults)
+        prompter = prompter_for(config, journal.began)
+        engine = engine_for(config, prompter, run.capture if run else None)
+        # A server has its own template and context. Ours count only if a run learns the file.
+        strict = bool(prompter and (run or not config.generate.endpoint))
+        total = _check_input(config, prompter if strict else None)
+        weights = run.weights if run else partial(weights_checksum, config)
+        author = author_of(config, prompter, weights)
+        if cluster and cluster.size > 1 and not config.generate.endpoint:
+            engine = SharedEngine(engine, cluster, config, author.facts[WEIGHTS])
+        job = _Job(config, prompter, strict, author, engine, journal)
+        with closing(engine):
+            # Rows record their source, so that a run can weigh the sources.
+            lines = job.lines(total, with_sources=bool(run) and len(data.entries) > 1)
+            write_atomically(out.resolve(), lines, mode)
+    counts = job.counts
     notes = {key: counts[key] for key in NOTES if key in counts}
     for key, count in notes.items():
-        level = logging.INFO if key in ("cut", "kept_calls") else logging.WARNING
-        log.log(level, "%s %s (first: %s)", f"{count:,}", NOTES[key], output.state.first[key])
+        level = logging.INFO if key == "kept_calls" else logging.WARNING
+        log.log(level, "%s %s (first: %s)", f"{count:,}", NOTES[key], job.first[key])
     return Generated(
         out=str(out),
         conversations=counts["conversations"],
@@ -123,19 +141,15 @@ def generate(
         copied=counts["copied"],
         invented=counts["invented"],
         notes=notes,
-        tokens=tokens,
+        tokens=engine.tokens,
         seconds=time.monotonic() - began,
-        failed=output.state.failed,
+        failed=[source for source, _ in job.failed],
+        findings=findings_of(counts),
     )
 
 
 def generate_together(
-    cluster: Cluster,
-    config: Config,
-    out: Path,
-    capture: Capture | None = None,
-    for_run: bool = False,
-    fixed: bool = False,
+    cluster: Cluster, config: Config, out: Path, run: ForRun | None = None
 ) -> Generated | None:
     """Run `generate` in the leader, which gets its result, with every process writing answers."""
     with cluster.together():
@@ -143,193 +157,240 @@ def generate_together(
             assist(cluster, config)
             return None
         try:
-            result = generate(config, out, capture, for_run, fixed, cluster)
-        except Exception:  # Not after a signal, which may have come in the middle of an exchange.
-            dismiss(cluster)
-            raise
-        dismiss(cluster)
-        return result
+            return generate(config, out, run, cluster)
+        finally:
+            # A signal may have come in the middle of an exchange, and then no other can follow.
+            if isinstance(sys.exception(), Exception | None):
+                with suppress(RunError):  # If a process has died, the next exchange says so.
+                    cluster.gather(END)
 
 
-def _as_it_began(config: Config, output: Output) -> Config:
-    """Return the config with the defaults of the release that began the file."""
-    if output.has_first_rules:
-        config = config.model_copy(update={"data": with_first_defaults(config.data)})
-    if not output.takes_defaults:
-        # A server was sent top_p, and filled in the others itself.
-        off = {"top_p": 1.0} if config.generate.endpoint else OFF
-        unset = {key: value for key, value in off.items() if getattr(config.generate, key) is None}
-        config = config.model_copy(update={"generate": config.generate.model_copy(update=unset)})
-    return config
+def _refuse_input_as_output(data: DataConfig, files: list[Path], out: Path) -> None:
+    """Refuse an `out` that is one of the inputs, or that would become one once it exists."""
+    place, named = out.resolve(), [expanded(name).resolve() for name in data.paths]
+    # In a pattern, `**` stands for any number of folders.
+    patterns = [str(p).replace("/**", "/*" * n) for p in named for n in range(len(place.parts))]
+    inside = any(map(place.is_relative_to, named)) or any(map(place.match, patterns))
+    if (inside and not ownership.is_run(out.parent)) or (
+        out.exists() and any(map(out.samefile, files))
+    ):
+        raise InputError(f"--out {out} is among the files that --data names; write it elsewhere")
 
 
+def _dialogues(data: DataConfig, counts: Counts) -> Iterator[Dialogue]:
+    conversations = read_conversations(data, counts) if data.paths else ()
+    for number, conversation in enumerate(conversations):
+        yield Dialogue(str(number), conversation, data.regenerate)
+
+
+def _check_input(config: Config, prompter: Prompter | None) -> int:
+    """Count the rows to write. A bad one fails now, and not hours into the job."""
+    counts, total = Counts(), 0
+    with phase("checking the prompts", unit="conversations") as progress:
+        for total, dialogue in enumerate(_dialogues(config.data, counts), 1):
+            if prompter and not dialogue.finished:
+                prompter.tokens(dialogue.rehearse())
+            if total % 100 == 0:
+                progress.advance(100)
+    for line in counts.lines()[1:]:  # The first has totals, which only a token store knows.
+        log.warning("%s", line)
+    if not (total or config.data.invent):
+        raise InputError(f"found no prompts in {', '.join(config.data.paths)}")
+    if prompter and config.data.invent:
+        prompter.render(Request("", "data.invent", []))
+    return total + config.data.invent
+
+
+@dataclass
 class _Job:
-    """A job takes one output file to its end, a window of conversations at a time."""
+    """A job makes the lines of one file, a window of conversations at a time."""
 
-    def __init__(
-        self, config: Config, engine: Engine, output: Output, weights: Callable[[], str]
-    ) -> None:
-        self.config, self.engine, self.output, self._weights = config, engine, output, weights
-        self.state, self.journal = output.progress, output.journal
-        self.began, self._entries = 0.0, config.data.entries
-        self._failure: tuple[str, Failure] | None = None  # the first, with its source
+    config: Config
+    prompter: Prompter | None
+    strict: bool  # whether a prompt must pass our template and limits
+    author: Author
+    engine: Engine
+    journal: Journal
 
-    def run(self) -> None:
-        """Check all the input, answer it, add the made-up prompts, and mark the file finished."""
-        self.output.begin()
-        total = self._check_input() + self.config.data.invent
-        self.output.claim(None if self.config.generate.endpoint else self._weights())
-        done = self.state.read + self.state.counts["invented"]
-        if done or self.journal.has_replies:
-            log.info("resuming %s", self.output.path)
-        self.began = time.monotonic()
-        with phase("writing answers", total, "conversations", done) as progress:
-            dialogues = islice(self._dialogues(Counts()), self.state.read, None)
-            while window := list(islice(dialogues, self.engine.window)):
-                self._answer(window, progress)
-                self.state.read += len(window)
-            if self.config.data.invent:
-                self._invent(progress)
-        counts = self.state.counts
-        answered = counts["conversations"] - counts["copied"]
-        if counts["failed"] >= _NEARLY_ALL * (counts["failed"] + answered):
-            self._give_up(f"{counts['failed']:,} of {counts['failed'] + answered:,} rows failed")
-        if "conversations" not in counts:
+    def __post_init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.first: dict[str, str] = {}  # the source of each count's first case
+        self.failed: list[tuple[str, Failure]] = []
+        self._seen, self._began = Seen(), time.monotonic()
+
+    def lines(self, total: int, with_sources: bool) -> Iterator[bytes]:
+        """Yield the file's lines, and raise at the end if the file should not be kept."""
+        changes = [self.author.differences(saved) for saved in self.journal.authors.values()]
+        if changes and all(changes):
+            log.warning(
+                "the answers in %s were written with other %s, so the target answers anew; they "
+                "stay there, and are used again if you undo the change",
+                *(self.journal.path, " and ".join(changes[-1])),
+            )
+        elif changes:
+            log.info("resuming %s", self.journal.out)
+        checksum = hashlib.sha256()
+        with phase("writing answers", total, "conversations") as progress:
+            for dialogue in chain(self._answered(progress), self._invented(progress)):
+                if row := self._counted(dialogue):
+                    row |= {ENTRY: dialogue.conversation.entry} if with_sources else {}
+                    line = orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
+                    checksum.update(line)
+                    yield line
+        self._require_enough(total - self.counts["copied"])
+        self.journal.require_ours()  # Hours may have passed.
+        # Noted before the file is in place, so that it is known as ours after a kill.
+        self.journal.note(file=checksum.hexdigest(), failed=len(self.failed))
+        self.journal.sync()
+
+    def _counted(self, dialogue: Dialogue) -> dict[str, object] | None:
+        """Count what became of a finished dialogue, and return its row if it has one."""
+        source, row = dialogue.conversation.source, dialogue.row()
+        for event in dialogue.events + ["conversations"] * bool(row):
+            self.counts[event] += 1
+            self.first.setdefault(event, source)
+        if dialogue.failure:
+            self.failed.append((source, dialogue.failure))
+            if len(self.failed) <= _MOST_NAMED:
+                log.warning("no answer for %s (%s)", source, dialogue.failure.reason)
+        return row
+
+    def _require_enough(self, asked: int) -> None:
+        if self.failed:
+            share = self.config.generate.max_failed
+            share = max(_MAY_FAIL_SHARE, _MAY_FAIL_ROWS / asked) if share is None else share
+            if len(self.failed) / asked > share or not self.counts["conversations"]:
+                source, failure = self.failed[0]
+                raise (InputError if failure.refused else RunError)(
+                    f"{len(self.failed):,} of {asked:,} rows failed (first: {source}: "
+                    f"{failure.reason}). The other answers are saved: mend that and run the same "
+                    "command to resume, or raise generate.max_failed to go on without these rows"
+                )
+        if not self.counts["conversations"]:
             raise InputError(
-                f"every prompt is {_UNFIT} (first: {self.state.first['skipped']}); "
+                f"every prompt is {_UNFIT} (first: {self.first['skipped']}); "
                 "raise data.max_length, or lower generate.max_new_tokens"
             )
-        self.output.finish()
 
-    def _give_up(self, what: str) -> None:
-        """If any request has failed, stop with its reason."""
-        if self._failure:
-            source, failure = self._failure
-            raise (InputError if failure.refused else RunError)(
-                f"{what} (first: {source}: {failure.reason}); check the server and the generate.* "
-                "settings, then run the same command to resume"
-            )
+    def _answered(self, progress: Phase) -> Iterator[Dialogue]:
+        """Yield the input's dialogues, finished and in order."""
+        dialogues, copies = _dialogues(self.config.data, Counts()), Counter[str]()
+        while window := list(islice(dialogues, self.engine.window)):
+            for dialogue in window:
+                if self.config.data.invent:
+                    self._seen.add(dialogue.conversation.messages)
+                if not dialogue.finished:
+                    opening = dialogue.request().digest
+                    dialogue.copy = copies[opening]
+                    copies[opening] += 1
+            self._finish(window, progress)
+            yield from window
 
-    def _dialogues(self, counts: Counts) -> Iterator[Dialogue]:
-        data = self.config.data
-        conversations = read_conversations(data, counts) if data.paths else ()
-        for number, conversation in enumerate(conversations):
-            yield Dialogue(str(number), conversation, data.regenerate)
-
-    def _check_input(self) -> int:
-        """Run every conversation with dummy answers, and return how many there are.
-
-        A bad line then fails now, and not hours into the job.
-        """
-        counts, total, familiar = Counts(), 0, False
-        with phase("checking the prompts", unit="conversations") as progress:
-            for total, dialogue in enumerate(self._dialogues(counts), 1):
-                longest = None
-                if self.output.has_other_data and not (familiar or dialogue.finished):
-                    familiar = self.journal.knows(dialogue.request())
-                while not dialogue.finished:
-                    longest = dialogue.request()
-                    dialogue.accept({"role": "assistant", "content": "An answer."})
-                if longest and total > self.state.read:
-                    self.engine.check(longest)
-                if total % 100 == 0:
-                    progress.advance(100)
-        if self.output.has_other_data and not familiar and self.journal.has_replies:
-            raise InputError(
-                f"{self.output.path} was written with other content in data.paths, and answers "
-                f"none of its rows; {CURE}"
-            )
-        if counts.misread and self.output.has_first_rules:
-            raise InputError(
-                f"release 0.1.0 began {self.output.path}, and read such rows as {counts.misread} "
-                "in a way that has since been corrected. The file is untouched: finish it with "
-                "that release, or use its rows as they are and choose another --out"
-            )
-        for line in counts.lines()[1:]:  # The first has totals, which only a token store knows.
-            log.warning("%s", line)
-        if self.config.data.invent:
-            self.engine.check(Request("", "data.invent", []))
-        elif not total:
-            raise InputError(f"found no prompts in {', '.join(self.config.data.paths)}")
-        return total
-
-    def _answer(self, window: list[Dialogue], progress: Phase) -> None:
-        """Finish these dialogues and write them in order. Each pass answers one turn of each."""
-        progress.advance(sum(dialogue.finished for dialogue in window))
-        written = 0
-        while waiting := {one.request().key: one for one in window if not one.finished}:
-            for replies in self._ask([dialogue.request() for dialogue in waiting.values()]):
-                for key, reply in replies.items():
-                    waiting[key].accept(reply)
-                while written < len(window) and window[written].finished:
-                    self._write(window[written])
-                    written += 1
-                progress.advance(sum(waiting[key].finished for key in replies), self._speed())
-        for dialogue in window[written:]:
-            self._write(dialogue)
-
-    def _invent(self, progress: Phase) -> None:
-        """Have the target make up prompts and answer them, until there are `data.invent`."""
-        wanted, state = self.config.data.invent, self.state
-        turns = (message for row in self.output.rows() for message in row.get("messages", ()))
-        seen = Seen(message["content"] for message in turns if message["role"] == "user")
-        while missing := wanted - state.counts["invented"]:
-            if state.tries >= TRIES_PER_PROMPT * (wanted - missing + 10):
-                if not state.counts["invented"]:
-                    self._give_up("no prompt was made up")
+    def _invented(self, progress: Phase) -> Iterator[Dialogue]:
+        """Yield a dialogue for each of the first `data.invent` usable prompts that are made up."""
+        wanted = missing = self.config.data.invent
+        tries, entry = 0, len(self.config.data.entries) - 1
+        while missing:
+            if tries >= TRIES_PER_PROMPT * (wanted - missing + 10):
                 raise RunError(
-                    f"data.invent: {state.tries:,} tries gave only {wanted - missing:,} whole, "
-                    f"distinct prompts of {wanted:,}; pass prompts of your own with --data"
+                    f"data.invent: {tries:,} tries gave only {wanted - missing:,} whole, distinct "
+                    f"prompts of {wanted:,}; lower it, or pass prompts of your own with --data"
                 )
-            # Some will be repeats or cut off, and a spare row costs less than a further round.
-            numbers = range(state.tries, state.tries + min(missing + missing // 4 + 4, _MOST_TRIES))
+            # Some will be repeats or cut off, and a spare try costs less than a further round.
+            numbers = range(tries, tries + min(missing + missing // 4 + 4, _MOST_TRIES))
             requests = [Request(f"prompt {n}", f"made-up prompt {n + 1}", []) for n in numbers]
-            made: Replies = {}
-            with phase("making up prompts", len(requests), "tries") as trying:
-                for replies in self._ask(requests):
-                    made |= replies
-                    trying.advance(len(replies), self._speed())
+            made = {one.key: self._saved(one) for one in map(self._with_prompt, requests)}
             window: list[Dialogue] = []
-            for request in requests:
-                if len(window) < missing and (text := seen.admit(made[request.key])):
-                    asked, entry = [{"role": "user", "content": text}], len(self._entries) - 1
+            while requests and len(window) < missing:
+                if not made[requests[0].key]:
+                    with phase("making up prompts", len(numbers), "tries") as trying:
+                        for replies in self._ask([*requests]):
+                            made |= replies
+                            trying.advance(len(replies), self._speed())
+                request, tries = requests.pop(0), tries + 1
+                reply = made[request.key]
+                if (text := self._seen.admit(reply)) or isinstance(reply, Failure):
+                    asked = [{"role": "user", "content": text}]
                     conversation = Conversation(asked, request.source, entry=entry)
                     window.append(Dialogue(request.key, conversation, regenerate=True))
-            self._answer(window, progress)
-            self._count(["invented" for dialogue in window if dialogue.row()], "")
-            state.tries += len(requests)
+                    if isinstance(reply, Failure):  # It keeps its place for a later run.
+                        window[-1].accept(reply)
+            self._finish(window, progress)
+            self.counts["invented"] += sum(bool(dialogue.messages) for dialogue in window)
+            missing -= sum("skipped" not in dialogue.events for dialogue in window)
+            yield from window
+
+    def _finish(self, window: list[Dialogue], progress: Phase) -> None:
+        """Finish these dialogues. Each pass answers one turn of each."""
+        progress.advance(sum(dialogue.finished for dialogue in window))
+        while window := [dialogue for dialogue in window if not dialogue.finished]:
+            requests = [dialogue.request() for dialogue in window]
+            waiting = {request.key: one for request, one in zip(requests, window, strict=True)}
+            for replies in self._ask(requests):
+                for key, reply in replies.items():
+                    waiting[key].accept(reply)
+                progress.advance(sum(waiting[key].finished for key in replies), self._speed())
 
     def _ask(self, requests: list[Request]) -> Iterator[Replies]:
-        """Yield the replies that the journal has, and then new ones, each saved before its use."""
-        known, by_key = self.journal.recall(requests), {one.key: one for one in requests}
-        yield known
-        if len(known) == len(requests):
-            return
-        with closing(self.engine.write(requests, {*known})) as arriving:
-            for replies in arriving:
-                self.journal.record(by_key, replies)
-                for key, reply in replies.items():
-                    if isinstance(reply, Failure):
-                        self._failure = self._failure or (by_key[key].source, reply)
-                yield replies
+        """Yield each request's reply, from the journal, or from the engine once it is saved."""
+        ready: Replies = {}
+        asked: dict[str, Request] = {}
 
-    def _write(self, dialogue: Dialogue) -> None:
-        self._count(dialogue.events, dialogue.conversation.source)
-        if dialogue.failure:
-            self.state.failed.append(source := dialogue.conversation.source)
-            if len(self.state.failed) <= _MOST_NAMED:
-                log.warning("no answer for %s (%s)", source, dialogue.failure.reason)
-        if row := dialogue.row():
-            if _SOURCES in self.output.state.settings:
-                row[ENTRY] = dialogue.conversation.entry
-            self.output.append(row)
-            self._count(["conversations"], dialogue.conversation.source)
+        def prepared() -> Iterator[Request]:
+            """Tokenise only as the engine takes requests, so that its devices do not wait."""
+            for request in map(self._with_prompt, requests):
+                if self.strict and not request.prompt:
+                    ready[request.key] = None
+                elif saved := self._saved(request):
+                    ready[request.key] = saved
+                    yield replace(request, saved=True)
+                else:
+                    asked[request.key] = request
+                    yield request
 
-    def _count(self, events: Iterable[str], source: str) -> None:
-        for event in events:
-            self.state.counts[event] += 1
-            self.state.first.setdefault(event, source)
+        pending = prepared()
+        try:
+            with closing(self.engine.write(pending)) as arriving:
+                for replies in arriving:
+                    for key, reply in replies.items():
+                        self._save(asked.pop(key), reply)
+                    if replies:
+                        self.journal.sync()
+                    yield replies | ready
+                    ready.clear()
+        except RunError as error:
+            # The server is often stopped to free its GPUs. That costs nothing if all that is left
+            # to ask are rows that the file has done without before.
+            list(pending)
+            spared = 0 < len(self.failed) + len(asked) <= self.journal.failed
+            if not (spared and self.config.generate.endpoint):
+                raise
+            ready |= dict.fromkeys(asked, Failure(str(error)))
+        yield ready
+
+    def _with_prompt(self, request: Request) -> Request:
+        if self.prompter and self.strict:
+            return replace(request, prompt=self.prompter.tokens(request))
+        with suppress(InputError):  # The server's template may take what ours refuses.
+            return replace(request, prompt=self.prompter.render(request) if self.prompter else None)
+        return request
+
+    def _key(self, request: Request) -> Key:
+        limit = sampling_for(request, self.config.generate).max_new_tokens
+        thinking = self.config.data.thinking
+        return Key(request.tokens_digest, request.digest, thinking, request.copy, limit)
+
+    def _saved(self, request: Request) -> Message | Failure | None:
+        return self.journal.find(self._key(request), self.author, inventing=not request.messages)
+
+    def _save(self, request: Request, reply: Message | Failure | None) -> None:
+        if isinstance(reply, dict):
+            if WRITTEN in reply and WEIGHTS in self.author.facts:
+                # By this mark, a run for another checkpoint knows that the answer is not its own.
+                reply[WRITTEN][WEIGHTS] = self.author.facts[WEIGHTS]
+            self.journal.add(self._key(request), self.author, reply)
 
     def _speed(self) -> str:
-        tokens = self.engine.tokens
-        return f"({tokens:,} tokens, {tokens / (time.monotonic() - self.began):,.0f} tok/s)"
+        if tokens := self.engine.tokens:
+            return f"({tokens:,} tokens, {tokens / (time.monotonic() - self._began):,.0f} tok/s)"
+        return f"(read {self.engine.read:,} tokens of prompts)" if self.engine.read else ""

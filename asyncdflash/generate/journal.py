@@ -1,103 +1,195 @@
-"""The journal keeps every reply that a file of answers has had, by the content of its request.
+"""The journal lies beside a file of answers, and keeps every answer that was ever written for it.
 
-It only grows. A line is `{"<request's key> <its digest>": reply}`, or `{"<offset> row": CRC-32}`
-for a row that is about to be written. In format 1, a line has many replies, and no digests.
+It only grows, by a line of JSON at a time. After its heading, a line is one of these:
+
+- An `author`, with the short name that later lines know it `by`.
+- A `reply`, with its author and its `key`.
+- The checksum of a `file` that was made from it, and which may therefore be replaced.
+- `defaults` that its answers began under, for sampling settings that the user leaves unset.
+
+A line that a kill or a power cut has spoiled is passed over, and its answer is asked for again.
 """
 
+import fcntl
+import hashlib
 import os
 import zlib
-from collections import defaultdict
-from typing import BinaryIO
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import date
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
 import orjson
 
-from asyncdflash.generate.dialogue import Replies, Request
+from asyncdflash.base.errors import InputError, RunError
+from asyncdflash.base.files import restrict
+from asyncdflash.base.stored import require_format
+from asyncdflash.data.read.conversation import Message
+from asyncdflash.data.read.written import WRITTEN, with_ids
+from asyncdflash.generate.author import Author
 
-_ROW = "row"
+FORMAT = 3
+_HEADING = b'{"journal":"asyncdflash",'
+
+
+class Key(NamedTuple):
+    """A key says which prompt an answer is for."""
+
+    tokens: str | None  # a hash of the prompt's tokens, if the target's tokenizer is here
+    chat: str  # a hash of the messages, which with `thinking` stands in for the tokens otherwise
+    thinking: bool | None
+    copy: int  # how many earlier rows open with the same prompt, since each gets its own sample
+    limit: int  # on the answer's tokens
 
 
 class Journal:
-    """A journal is an open file of replies. Only an index of them is held in memory."""
+    """A journal is an open file, of which only an index is held in memory."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        # For each digest, the key and the offset of each reply that this run has not used.
-        self._unused: dict[str, list[tuple[str, int]]] = defaultdict(list)
-        self._undigested: dict[str, int] = {}
-        self._rows: set[int] = set()
-
-    def load(self, with_undigested: bool) -> None:
-        """Index the file. A reply with no digest fits only the data that it was written for."""
-        whole = self._file.seek(0)
-        for line in self._file:
-            try:
-                entries = orjson.loads(line[: line.index(b"\n")])
-            except ValueError:
-                break  # A kill cut this line short; its reply is asked for again.
-            for name, value in entries.items():
-                key, _, digest = name.rpartition(" ")
-                if digest == _ROW:
-                    self._rows.add(value)
-                elif key not in ("", "prompt"):
-                    self._unused[digest].append((key, whole))
-                elif with_undigested:
-                    self._undigested[name] = whole
-            whole += len(line)
-        self._file.seek(whole)
-        self._file.truncate()
+    def __init__(self, out: Path, file: BinaryIO) -> None:
+        self.out, self.path, self._file = out, journal_of(out), file
+        self.authors: dict[str, Author] = {}
+        self.failed = 0  # rows that the newest file lacks
+        self.defaults: dict[str, Any] = {}
+        self._files: set[str] = set()
+        self._offsets: dict[tuple[str, int], list[int]] = {}  # of replies, by a hash and a copy
+        self.began = self._read_heading()
+        line, offset = b"\n", file.tell()
+        for line in file:
+            with suppress(ValueError, TypeError, KeyError):
+                self._index(orjson.loads(line), offset)
+            offset += len(line)
+        if not line.endswith(b"\n"):
+            file.write(b"\n")
 
     @property
-    def has_replies(self) -> bool:
-        """Tell whether any reply is left to use."""
-        return any(self._unused.values())
+    def is_empty(self) -> bool:
+        """Tell whether it has neither an answer nor a file to its name."""
+        return not (self._offsets or self._files)
 
-    def knows(self, request: Request) -> bool:
-        """Tell whether it has a reply to this request."""
-        return bool(self._unused.get(request.digest))
+    def find(self, key: Key, author: Author, inventing: bool) -> Message | None:
+        """Return the first answer that this author could have given to this request."""
+        for digest in filter(None, (key.chat, key.tokens)):
+            for offset in self._offsets.get((digest, key.copy), ()):
+                self._file.seek(offset)
+                line = orjson.loads(self._file.readline())
+                saved, reply = Key(*line["key"]), line["reply"]
+                both = saved.tokens and key.tokens
+                if (
+                    (saved.tokens == key.tokens if both else saved.thinking == key.thinking)
+                    and _holds_within(key.limit, reply, saved.limit)
+                    and not author.differences(self.authors[line["by"]], inventing)
+                ):
+                    if saved.thinking != key.thinking and (ids := reply.get(WRITTEN)):
+                        ids.pop("thinking", None)  # Either setting gives these tokens.
+                        reply[WRITTEN] = with_ids(reply, ids["ids"], key.thinking)[WRITTEN] | ids
+                    return reply
+        return None
 
-    def recall(self, requests: list[Request]) -> Replies:
-        """Return the replies that it has, each only once, since copies of a prompt may differ."""
-        found: Replies = {}
-        # A row gets its own reply first. One that has moved takes any to the same request.
-        for moved in (False, True):
-            for request in (request for request in requests if request.key not in found):
-                unused = self._unused.get(request.digest, [])
-                if own := next((one for one in unused if moved or one[0] == request.key), None):
-                    unused.remove(own)
-                    found[request.key] = self._read(own[1])[f"{own[0]} {request.digest}"]
-                elif (offset := self._undigested.get(request.key)) is not None:
-                    found[request.key] = self._read(offset)[request.key]
-                    self._add(f"{request.key} {request.digest}", found[request.key])
-        return found
+    def add(self, key: Key, author: Author, reply: Message) -> None:
+        """Add an answer. It is safe after `sync`."""
+        by = f"{zlib.crc32(orjson.dumps(author)):08x}"
+        if by not in self.authors:
+            self.note(author=vars(author), by=by)
+        self.note(by=by, key=[*key], reply=reply)
 
-    def record(self, requests: dict[str, Request], replies: Replies) -> None:
-        """Add the answers among these replies, and force them to the disk."""
-        for key, reply in replies.items():
-            if isinstance(reply, dict):
-                self._add(f"{key} {requests[key].digest}", reply)
-        if replies:
-            self.sync()
+    def note(self, **line: Any) -> None:
+        """Add a line of any kind."""
+        offset = self._file.seek(0, os.SEEK_END)
+        self._file.write(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE))
+        self._index(line, offset)
 
-    def vouch(self, line: bytes, offset: int) -> None:
-        """Note a row before it is written, so that it is known as ours after a kill."""
-        if not self.vouches(line):
-            self._rows.add(zlib.crc32(line))
-            self._add(f"{offset} {_ROW}", zlib.crc32(line))
-            self._file.flush()
-
-    def vouches(self, line: bytes) -> bool:
-        """Tell whether we wrote this row."""
-        return zlib.crc32(line) in self._rows
+    def require_ours(self) -> None:
+        """Refuse to replace a file that we did not write, or that was edited since."""
+        if (
+            self.out.exists()
+            and self.out.stat().st_size
+            and checksum_of(self.out) not in self._files
+        ):
+            if self.is_empty:
+                raise InputError(
+                    f"{self.out} exists, and generate has no record of it; choose another --out, "
+                    "or if it is a copy, copy its whole folder with `cp -a FOLDER/.`"
+                )
+            raise InputError(
+                f"{self.out} has changed since generate wrote it; give it another name, and the "
+                "same command writes it again from the answers that are saved"
+            )
 
     def sync(self) -> None:
-        """Force the file to the disk."""
+        """Force the journal to the disk."""
         self._file.flush()
         os.fsync(self._file.fileno())
 
-    def _add(self, name: str, value: object) -> None:
-        self._file.seek(0, os.SEEK_END)
-        self._file.write(orjson.dumps({name: value}, option=orjson.OPT_APPEND_NEWLINE))
+    def _read_heading(self) -> date:
+        """Return the journal's first day, which stays the date for templates that print one."""
+        self._file.seek(0)
+        line = self._file.readline()
+        if not line.endswith(b"\n") and _HEADING.startswith(line.rstrip(b"\0")[: len(_HEADING)]):
+            line = _HEADING + f'"format":{FORMAT},"began":"{date.today()}"}}\n'.encode()
+            self._file.truncate(0)
+            self._file.write(line)
+        if not line.startswith(_HEADING):
+            raise InputError(f"{self.path} is not a journal of ours; choose another --out")
+        heading = orjson.loads(line)
+        require_format(self.path, heading["format"], FORMAT)
+        self._file.seek(len(line))
+        return date.fromisoformat(heading["began"])
 
-    def _read(self, offset: int) -> Replies:
-        self._file.seek(offset)
-        return orjson.loads(self._file.readline())
+    def _index(self, line: dict[str, Any], offset: int) -> None:
+        if "author" in line:
+            self.authors[line["by"]] = Author(**line["author"])
+        elif "file" in line:
+            self._files.add(line["file"])
+            self.failed = line["failed"]
+        elif "defaults" in line:
+            self.defaults = line["defaults"]
+        elif line["by"] in self.authors:
+            key = Key(*line["key"])
+            for digest in filter(None, (key.chat, key.tokens)):
+                self._offsets.setdefault((digest, key.copy), []).append(offset)
+
+
+def _holds_within(limit: int, reply: Message, first: int) -> bool:
+    """Tell whether an answer that had a `first` limit on its tokens is right under this one."""
+    if reply.get("finish_reason") == "length":
+        return limit == first
+    return limit >= (min(len(reply[WRITTEN]["ids"]), first) if WRITTEN in reply else first)
+
+
+def journal_of(out: Path) -> Path:
+    """Return the path of a file's journal. It is not hidden, so that `cp -r run/*` takes it too."""
+    return out.with_name(f"{out.name}.journal")
+
+
+def checksum_of(path: Path) -> str:
+    """Return the checksum by which a journal knows a file."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def open_journal(out: Path, mode: int) -> Iterator[Journal]:
+    """Open or begin the journal of `out`, and hold its lock. One that stays empty is removed."""
+    path = journal_of(out)
+    try:
+        if out.exists() and not out.is_file():
+            raise InputError(f"--out {out} is not a file; name one, such as answers.jsonl")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, mode)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}; change --out") from None
+    try:
+        with open(descriptor, "a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            journal = Journal(out, file)
+            restrict(path, mode)
+            try:
+                yield journal
+            finally:
+                if journal.is_empty:
+                    path.unlink()
+    except BlockingIOError:
+        raise InputError(f"another process is writing {out}; wait for it to end") from None
+    except OSError as error:
+        raise RunError(f"while writing {out}: {error}; the same command resumes") from error

@@ -1,26 +1,81 @@
-"""The engines that run the target here give it a prompt as tokens, and get tokens back."""
+"""This module turns a request into the tokens of its prompt, and written tokens into an answer."""
 
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date
 from functools import cached_property
+from typing import Self
 
 from asyncdflash.base.errors import InputError
 from asyncdflash.config import Config, GenerateConfig
 from asyncdflash.data.chat.dialect import Dialect
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.read.conversation import Message
+from asyncdflash.data.read.row import Malformed
 from asyncdflash.data.read.written import with_ids
 from asyncdflash.data.store.tokenise import default_max_length
 from asyncdflash.decoding.stops import stop_tokens
 from asyncdflash.generate.defaults import generation_config, with_defaults
 from asyncdflash.generate.dialogue import Request
-from asyncdflash.generate.markers import Markers
 from asyncdflash.model.target.pretrained import load_model_config, load_tokenizer
 from asyncdflash.model.target.spec import TargetSpec
+
+_PROMPT, _REASONING, _CONTENT = "ZQPROMPTQZ", "ZQREASONQZ", "ZQANSWERQZ"
+
+
+@dataclass(frozen=True)
+class Markers:
+    """Markers are what a chat template writes around a turn's text, such as `<think>`."""
+
+    before_prompt: str  # all that precedes the first user's words
+    before_content: str  # what the target writes before an answer with no reasoning
+    before_reasoning: str
+    after_reasoning: str  # empty if the template has no place for reasoning
+
+    @classmethod
+    def of(cls, dialect: Dialect) -> Self:
+        """Find the markers by rendering chats whose texts are placeholders."""
+
+        def render(*turns: Message) -> str:
+            try:
+                messages = [{"role": "user", "content": _PROMPT}, *turns]
+                return dialect.render(messages, prompt=not turns)
+            except Malformed:
+                return ""  # A template that refuses reasoning has no markers for it.
+
+        prompt = render()
+
+        def lead(turn: Message) -> str:
+            text = render(turn)
+            fits = text.startswith(prompt) and _CONTENT in text
+            return text[len(prompt) :].partition(_CONTENT)[0] if fits else ""
+
+        plain = {"role": "assistant", "content": _CONTENT}
+        # Templates differ in what they call the field.
+        thought = dict.fromkeys(("reasoning_content", "thinking"), _REASONING)
+        before, _, after = lead(plain | thought).partition(_REASONING)
+        return cls(prompt.partition(_PROMPT)[0], lead(plain).strip(), before.strip(), after.strip())
+
+    def split(self, text: str, cut: bool) -> Message:
+        """Split what the target wrote into the fields that the template renders back as `text`.
+
+        `cut` says that it stopped at the token limit, perhaps in the middle of its reasoning.
+        """
+        bare = text.lstrip()
+        if self.after_reasoning and bare.startswith(self.before_reasoning):
+            rest = bare.removeprefix(self.before_reasoning)
+            reasoning, closed, content = rest.partition(self.after_reasoning)
+            if closed or cut or self.before_reasoning:
+                return {"content": content.lstrip(), "reasoning_content": reasoning.strip()}
+        if self.before_content and bare.startswith(self.before_content):
+            return {"content": bare.removeprefix(self.before_content).lstrip()}
+        return {"content": text}
 
 
 class Prompter:
     """A prompter turns requests into tokens, and the tokens that follow them into answers."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, today: date | None = None) -> None:
         self.config = config
         model_config = load_model_config(config.target)
         self.target = TargetSpec.of(model_config)
@@ -33,19 +88,20 @@ class Prompter:
         # Training would cut off all of the answer to a prompt that fills data.max_length.
         self.longest = min(room, (config.data.max_length or default_max_length(model_config)) - 1)
         self.tokenizer = load_tokenizer(config.target)
-        self.template = ChatTemplate(self.tokenizer, config.data.thinking)
-        self._dialect = Dialect(self.tokenizer, config.data.thinking)
+        self.template = ChatTemplate(self.tokenizer, config.data.thinking, today)
+        self._dialect = Dialect(self.tokenizer, config.data.thinking, today)
 
     @cached_property
     def sampling(self) -> GenerateConfig:
         """Return the `generate.*` settings, with the unset ones as a server would fill them."""
-        return with_defaults(self.config.generate, generation_config(self.config.target) or {})
+        return with_defaults(self.config.generate, generation_config(self.config.target))
 
     @cached_property
     def stop(self) -> list[int]:
         """Return the tokens that end an answer."""
-        generation = generation_config(self.config.target) or {}
-        return stop_tokens(generation.get("eos_token_id"), self.tokenizer)
+        return stop_tokens(
+            generation_config(self.config.target).get("eos_token_id"), self.tokenizer
+        )
 
     def answer(self, request: Request, ids: list[int]) -> Message:
         """Make the assistant's turn from the tokens that the target wrote."""
@@ -54,7 +110,9 @@ class Prompter:
         text = self.tokenizer.decode(ids if cut else ids[:-1], clean_up_tokenization_spaces=False)
         if cut:
             text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # half a character
-        markers = self.markers_for(request)
+        # A row's own template options, such as its thinking switch, may change the markers.
+        options = request.options
+        markers = Markers.of(self._dialect.given(options)) if options else self.markers
         fields = markers.split(text, cut) if request.messages else {"content": text}
         message = {"role": "assistant", **fields, **({"finish_reason": "length"} if cut else {})}
         return with_ids(message, ids, self.config.data.thinking, self.template.vocabulary.name)
@@ -64,33 +122,41 @@ class Prompter:
         """Return the markers of the chat template under the run's own options."""
         return Markers.of(self._dialect)
 
-    def markers_for(self, request: Request) -> Markers:
-        """Return the markers under a row's own template options, such as its thinking switch."""
-        return Markers.of(self._dialect.given(request.options)) if request.options else self.markers
+    def render(self, request: Request) -> list[int]:
+        """Return the request's prompt, of any length, or raise if the template refuses it."""
+        if request.messages:
+            return self.template.prompt(request.messages, request.tools, request.options)
+        # A space at the end belongs to the first word's token.
+        if not (opening := self.markers.before_prompt.rstrip(" ")):
+            raise InputError(
+                f"data.invent: the chat template of {self.config.target.model} writes nothing "
+                "before a user's turn for the target to continue; pass --data instead"
+            )
+        return self.tokenizer.encode(opening, add_special_tokens=False)
 
     def tokens(self, request: Request) -> list[int] | None:
         """Return the request's prompt, or `None` if it is too long.
 
         One that the template refuses is an `InputError`, or `None` under `data.skip_malformed`.
         """
-        # A template that can render no chat at all fails here, so that no row gets the blame.
-        opening = self.markers.before_prompt
-        if not request.messages:
-            if not opening.strip(" "):
-                raise InputError(
-                    f"data.invent: the chat template of {self.config.target.model} writes nothing "
-                    "before a user's turn for the target to continue; pass --data instead"
-                )
-            # A space at the end belongs to the first word's token.
-            tokens = self.tokenizer.encode(opening.rstrip(" "), add_special_tokens=False)
-        else:
-            try:
-                tokens = self.template.prompt(request.messages, request.tools, request.options)
-            except InputError as error:
-                if self.config.data.skip_malformed:
-                    return None
-                raise InputError(
-                    f"{request.source}: {error}; correct the row, or pass "
-                    "--set data.skip_malformed=true"
-                ) from None
+        _ = self.markers  # A template that can render no chat fails here, so no row is blamed.
+        try:
+            tokens = self.render(request)
+        except InputError as error:
+            if self.config.data.skip_malformed:
+                return None
+            raise InputError(
+                f"{request.source}: {error}; correct the row, or pass "
+                "--set data.skip_malformed=true"
+            ) from None
         return tokens if 0 < len(tokens) <= self.longest else None
+
+
+def prompter_for(config: Config, today: date) -> Prompter | None:
+    """Make the job's prompter. A server can do without, so nothing is downloaded for one."""
+    if not config.generate.endpoint:
+        return Prompter(config, today)
+    with suppress(InputError):
+        generation_config(config.target, downloads=False)
+        return Prompter(config, today)
+    return None

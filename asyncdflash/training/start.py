@@ -28,7 +28,7 @@ from asyncdflash.data.store.prompts import NO_KEYS, Keys, load_prompts, save_pro
 from asyncdflash.data.store.shares import by_source, source_lines
 from asyncdflash.data.store.tokenise import TokenStore, content_key, open_data
 from asyncdflash.decoding.batched import Capture
-from asyncdflash.generate.job import generate_together
+from asyncdflash.generate.job import ForRun, findings_of, generate_together
 from asyncdflash.model.drafter.folder import Saved, load_drafter
 from asyncdflash.model.target.checksum import weights_checksum
 from asyncdflash.model.target.pretrained import load_tokenizer, require_libraries
@@ -178,7 +178,7 @@ def write_answers(setup: Setup) -> Answers:
     else:
         recipe = setup.plan.recipe
         capture = Capture(recipe.tapped, setup.kept.capture) if recipe.keep_features_gb else None
-        done = generate_together(cluster, config, answers, capture, for_run=True)
+        done = generate_together(cluster, config, answers, ForRun(setup.weights, capture))
         written = (
             done and {"conversations": done.conversations, "answers": done.answers} | done.notes
         )
@@ -254,16 +254,6 @@ def begin(setup: Setup, dataset: Dataset, record: RunRecord, summary: Summary) -
         trained_prompts=prompts,
         record=last,
     )
-
-
-def findings_of(counts: dict[str, int]) -> list[str]:
-    """What was lost as the target wrote its answers."""
-    found = []
-    if lost := counts.get("failed", 0) + counts.get("skipped", 0):
-        found.append(f"{lost:,} of {lost + counts['conversations']:,} rows got no answer.")
-    if cut := counts.get("cut"):
-        found.append(f"{cut:,} of {counts['answers']:,} answers reached generate.max_new_tokens.")
-    return found
 
 
 def _files_of(data: DataConfig, out: Path) -> list[Path]:

@@ -35,7 +35,7 @@ NAMES = {
     "train": [
         *("run.json", "config.toml", "metrics.jsonl", "summary.json", "traceback.txt", ".lock"),
         *("holdout.json", "sample.json", "timeline.json", "trained.prompts", ".reserve"),
-        *("answers.jsonl", ".answers.jsonl.generate/journal", ".run.json.partial", "drafter"),
+        *("answers.jsonl", "answers.jsonl.journal", ".run.json.partial", "drafter"),
         *(f"drafter/{name}" for name in DRAFTER),
         *("features", "features/a.features", "checkpoints", "checkpoints/.partial/a"),
         *("checkpoints/step-00000001/checkpoint.json", "checkpoints/step-1/a"),
@@ -43,7 +43,7 @@ NAMES = {
     ],
     "export": [*DRAFTER, "model-00001-of-00002.safetensors", ".config.json.partial"],
     "report": ["report.html", ".report.html.partial"],
-    "generate": ["a.jsonl", *(f".a.jsonl.generate/{n}" for n in ("state.json", "journal", "lock"))],
+    "generate": ["a.jsonl", "a.jsonl.journal", ".a.jsonl.generate/state.json"],
     "prune": [
         *("locks/mine", f"locks/{KEY}.use", "tokens/a.tokens", "tokens/a.partial"),
         *("bundles/a.bundle", "scratch/asyncdflash-scratch-mine/a"),

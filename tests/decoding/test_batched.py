@@ -91,3 +91,26 @@ def test_out_of_memory_halves_the_batch(room, caplog):
             with pytest.raises(RunError, match="out of memory on cpu with one prompt"):
                 complete(*arguments)
     assert "halving the batch" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("line", "limit", "stat"),
+    [
+        ("0::/job/step", "job/memory.max", "anon 300\nfile 500"),
+        ("4:memory:/job/step", "memory/job/memory.limit_in_bytes", "total_rss 300\ncache 500"),
+    ],
+)
+def test_free_memory_is_within_a_containers_limit(tmp_path, monkeypatch, line, limit, stat):
+    limit = tmp_path / "sys/fs/cgroup" / limit
+    for path, text in [
+        (tmp_path / "proc/self/cgroup", f"1:cpu:/\n{line}\n"),
+        (limit, "1000\n"),
+        (limit.with_name("memory.stat"), stat),
+        (limit.parent / "step" / limit.name, "max\n"),
+        (limit.parent / "step/memory.stat", stat),
+    ]:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    monkeypatch.setattr(batched, "_PROC", tmp_path / "proc/self/cgroup")
+    monkeypatch.setattr(batched, "_SYS", tmp_path / "sys/fs/cgroup")
+    assert batched.free_memory(torch.device("cpu")) == 700

@@ -1,81 +1,16 @@
-import re
 import shutil
 import subprocess
 import sys
 import threading
-import zlib
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote
 
 import orjson
 import pytest
-from openai import _base_client
 
-from asyncdflash.generate.engines import openai
+from asyncdflash.generate.engines.server import STREAK
+from tests.generate.mock import KEY, answered, arguments, completion, echo, prompts_asked, questions
 from tests.generate.rows import CALL, TOOLS, chat, read_rows, write_rows
 from tests.targets import tiny_tokenizer
-
-KEY = "sk-made-up-for-tests"
-
-
-def completion(content, finish_reason="stop", **fields):
-    choice = {"message": {"content": content, **fields}, "finish_reason": finish_reason}
-    return 200, {"choices": [choice], "usage": {"completion_tokens": 2}}
-
-
-def echo(body):
-    return completion("Re: " + body["messages"][-1]["content"])
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = orjson.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.asked.append((self.path, self.headers["Authorization"], body))
-        if (reply := self.server.answer(body)) is None:
-            return  # Drops the connection.
-        status, value, *headers = reply
-        self.send_response(status)
-        for header in headers:
-            self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(value if isinstance(value, bytes) else orjson.dumps(value))
-
-    def log_message(self, *arguments):
-        pass
-
-
-class Server(ThreadingHTTPServer):
-    request_queue_size = 64
-
-
-@pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setattr(_base_client, "INITIAL_RETRY_DELAY", 0.001)
-    with Server(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.answer, server.ending = [], echo, threading.Event()
-        server.url = f"http://127.0.0.1:{server.server_port}/v1"
-        thread = threading.Thread(target=server.serve_forever, args=[0.01])
-        thread.start()
-        yield server
-        server.ending.set()
-        server.shutdown()
-        thread.join()
-
-
-def arguments(folder, url, rows, *settings):
-    data = ["--data", write_rows(folder / "data.jsonl", rows)] if rows else []
-    flags = [part for setting in settings for part in ("--set", setting)]
-    out = folder / "out.jsonl"
-    return ["generate", "--target", "org/model", *data, "--out", out, "--endpoint", url, *flags]
-
-
-def questions(count):
-    return [{"prompt": f"Q{n}"} for n in range(count)]
-
-
-def answered(count):
-    return [chat(f"user: Q{n}", f"assistant: Re: Q{n}") for n in range(count)]
 
 
 def test_every_passing_fault_is_retried(server, cli, tmp_path):
@@ -139,7 +74,7 @@ def test_sigkill_loses_and_doubles_nothing(server, cli, tmp_path):
             assert stuck.wait(120)
         finally:
             process.kill()
-    assert read_rows(tmp_path / "out.jsonl") == answered(2)
+    assert not (tmp_path / "out.jsonl").exists()
     server.answer, server.asked = echo, []
     assert cli(*command, "--json").json["answers"] == 9
     assert read_rows(tmp_path / "out.jsonl") == answered(9)
@@ -202,7 +137,7 @@ def test_one_hopeless_prompt_does_not_block_the_rest(server, cli, tmp_path):
     server.answer = lambda body: odd.get(body["messages"][0]["content"]) or echo(body)
     command = arguments(tmp_path, server.url, questions(4), "generate.concurrency=1")
     result = cli(*command, "--json").json
-    assert (result["conversations"], result["notes"]) == (3, {"skipped": 1, "empty": 1})
+    assert (result["conversations"], result["notes"]) == (2, {"failed": 2})
 
 
 def test_credentials_in_the_url_reach_the_server_only(server, cli, tmp_path, monkeypatch):
@@ -242,11 +177,6 @@ def failing(body):
     return odd.get(body["messages"][0]["content"]) or echo(body)
 
 
-def prompts_asked(server):
-    asked, server.asked = server.asked, []
-    return sorted({body["messages"][-1]["content"] for _, _, body in asked})
-
-
 def test_a_bad_row_costs_one_row_and_is_tried_again(server, cli, tmp_path):
     server.answer, out = failing, tmp_path / "out.jsonl"
     command = *arguments(tmp_path, server.url, questions(300)), "--json"
@@ -280,28 +210,6 @@ def test_an_edited_input_keeps_the_answers_to_its_other_rows(server, cli, tmp_pa
         assert prompts_asked(server) == new
 
 
-def test_a_file_of_format_1_resumes_after_its_whole_windows(server, cli, tmp_path):
-    command, out = arguments(tmp_path, server.url, questions(10)), tmp_path / "out.jsonl"
-    cli(*command)
-    folder, lines = tmp_path / ".out.jsonl.generate", out.read_bytes().splitlines(keepends=True)
-    settings = orjson.loads((folder / "state.json").read_bytes())["settings"]
-    settings = {key: value for key, value in settings.items() if not re.search("min_p|pen", key)}
-    window = b"".join(lines[:4])
-    state = {"format": 1, "settings": settings | {"generate.top_p": 1.0, "generate.top_k": 0}}
-    state |= {"size": len(window), "checksum": zlib.crc32(window), "read": 4, "tries": 0}
-    write_rows(folder / "state.json", [state | {"counts": {"answers": 4, "conversations": 4}}])
-    write_rows(folder / "journal", [{f"{n}.1": answered(10)[n]["messages"][1] for n in (4, 8)}])
-    out.write_bytes(window + lines[4])
-    assert "other content" in cli(*arguments(tmp_path, server.url, questions(9))).err
-
-    server.answer, server.asked = failing, []
-    assert cli(*arguments(tmp_path, server.url, questions(10)), "--json").json["answers"] == 9
-    assert prompts_asked(server) == ["Q5", "Q6", "Q7", "Q9"]
-    server.answer = echo
-    assert cli(*command, "--json").json["answers"] == 10
-    assert (read_rows(out), prompts_asked(server)) == (answered(10), ["Q7"])
-
-
 def test_copies_of_a_prompt_keep_answers_of_their_own(server, cli, tmp_path):
     server.answer = lambda body: completion(str(body["seed"]))
     cli(*arguments(tmp_path, server.url, questions(1) * 3))
@@ -311,25 +219,15 @@ def test_copies_of_a_prompt_keep_answers_of_their_own(server, cli, tmp_path):
     assert sorted(after, key=str) == sorted(before, key=str) and len({*map(str, after)}) == 3
 
 
-def test_an_edit_of_an_unfinished_file_is_never_replaced(server, cli, tmp_path):
-    server.answer = lambda body: (401, {}) if len(server.asked) > 3 else echo(body)
-    command = arguments(tmp_path, server.url, questions(5), "generate.concurrency=1")
-    assert cli(*command).status == 2
-    out, server.answer = tmp_path / "out.jsonl", echo
-    out.write_bytes(edited := out.read_bytes().replace(b"Re: Q1", b"Mine"))
-    assert "has changed since" in cli(*command).err
-    assert out.read_bytes() == edited
-
-
 def test_a_streak_stops_the_job_only_if_the_server_is_at_fault(server, cli, tmp_path):
     command = arguments(tmp_path, server.url, questions(100), "generate.concurrency=1")
     command += ["--set", "generate.retries=0", "--json"]
     server.answer = lambda body: (503, b"down") if len(server.asked) > 10 else echo(body)
     done = cli(*command)
-    assert (done.status, len(server.asked)) == (1, 10 + openai.STREAK + 1)
+    assert (done.status, len(server.asked)) == (1, 10 + STREAK + 1)
     bad = {f"Q{n}" for n in range(20, 70)}
     server.answer = lambda body: (400, {}) if body["messages"][0]["content"] in bad else echo(body)
-    assert cli(*command).json["answers"] == 50
+    assert cli(*command, "--set", "generate.max_failed=0.5").json["answers"] == 50
 
 
 def test_a_server_that_has_gone_stops_a_job_but_spoils_no_finished_file(server, cli, tmp_path):
@@ -406,3 +304,109 @@ def test_a_header_that_the_server_echoes_is_hidden(server, cli, tmp_path, monkey
     done = cli(*arguments(tmp_path, url, questions(1)))
     assert server.asked[0][1] == "Basic bWU6aHVudGVyPz8/Mg=="
     assert "bad header Basic" in done.err and "bWU6" not in done.err
+
+
+def too_long(body):
+    return 400, {"error": "This model's maximum context length is 8 tokens"}
+
+
+def cut_by_the_context(body):
+    status, reply = completion("Re", "length")
+    reply["choices"][0]["token_ids"] = [70, 71]
+    return status, reply
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [lambda body: completion(""), lambda body: (429, {}), too_long, cut_by_the_context],
+)
+def test_a_servers_passing_trouble_fails_the_job_and_is_not_final(server, cli, tmp_path, trouble):
+    def answer(body):
+        prompt = body["messages"][0]["content"]
+        return trouble(body) if prompt[0] == "Q" and int(prompt[1:]) >= 20 else echo(body)
+
+    server.answer, out = answer, tmp_path / "out.jsonl"
+    command = arguments(tmp_path, server.url, questions(100), "generate.retries=0")
+    done = cli(*command)
+    assert done.status == 1 and "80 of 100 rows failed" in done.err and not out.exists()
+    server.answer, server.asked = echo, []
+    assert cli(*command).status == 0
+    assert read_rows(out) == answered(100)
+    assert prompts_asked(server) == sorted(f"Q{n}" for n in range(20, 100))
+
+
+@pytest.mark.parametrize(
+    ("rows", "share", "most"), [(10, None, 2), (150, None, 3), (10, 0, 0), (100, 0.29, 29)]
+)
+def test_max_failed_is_the_most_that_may_fail(server, cli, tmp_path, rows, share, most):
+    settings = [] if share is None else [f"generate.max_failed={share}"]
+    command = arguments(tmp_path, server.url, questions(rows), "generate.retries=0", *settings)
+    for failures, status in (most + 1, 1), (most, 0):
+        bad = {f"Q{n}" for n in range(failures)}
+        server.answer = lambda body, bad=bad: (
+            (503, {}) if body["messages"][0]["content"] in bad else echo(body)
+        )
+        done = cli(*command, "--json")
+        assert done.status == status
+    assert len(done.json["failed"]) == most
+    assert [text.split()[0] for text in done.json["findings"]] == [str(most)] * bool(most)
+
+
+def test_cut_answers_are_a_finding_that_names_no_row(server, cli, tmp_path):
+    server.answer = lambda body: completion("A", "length" if len(server.asked) > 1 else "stop")
+    command = arguments(tmp_path, server.url, questions(3), "generate.concurrency=1")
+    for _ in range(2):
+        (finding,) = cli(*command, "--json").json["findings"]
+        assert finding.startswith("2 of the 3 answers were cut") and "data.jsonl" not in finding
+
+
+def test_a_chat_that_outgrows_the_context_keeps_its_first_answers(server, cli, tmp_path):
+    server.answer = lambda body: too_long(body) if len(body["messages"]) > 1 else echo(body)
+    command = arguments(tmp_path, server.url, [chat("user: Q0", "user: Q1")])
+    assert cli(*command, "--json").json["notes"] == {"failed": 1}
+    assert read_rows(tmp_path / "out.jsonl") == answered(1)
+    server.answer, server.asked = echo, []
+    assert (cli(*command, "--json").json["answers"], prompts_asked(server)) == (2, ["Q1"])
+
+
+def test_a_run_asks_for_no_answer_that_it_could_not_learn(server, tiny_run, tmp_path):
+    data = write_rows(tmp_path / "prompts.jsonl", [*questions(12), {"prompt": "x" * 999}])
+    tiny_run.but({"data.paths": [str(data)], "generate.endpoint": server.url}).train()
+    assert len(server.asked) == 12
+
+
+def test_a_server_that_knows_the_model_without_its_slash_is_asked_so(server, cli, tmp_path):
+    server.answer = lambda body: echo(body) if body["model"] == "org/model" else (404, {})
+    command = arguments(tmp_path, server.url, questions(2))
+    assert cli(*command, "--target=org/model/", "--json").json["answers"] == 2
+
+
+def by(model, **fields):
+    def answer(body):
+        status, reply = completion(f"By {model}")
+        return status, reply | {"model": model, **fields}
+
+    return answer
+
+
+def test_a_server_of_another_model_is_stopped_at_its_first_reply(server, cli, tmp_path):
+    command = arguments(tmp_path, server.url, questions(10), "generate.concurrency=1")
+    server.answer = lambda body: by("org/model" if len(server.asked) <= 4 else "other/model")(body)
+    done = cli(*command)
+    assert (done.status, len(server.asked)) == (2, 5)
+    assert "set generate.endpoint_model=other/model" in " ".join(done.err.split())
+
+    def authors():
+        return {row["messages"][1]["content"] for row in read_rows(tmp_path / "out.jsonl")}
+
+    assert cli(*command, "--set", "generate.endpoint_model=other/model").status == 0
+    assert authors() == {"By other/model"}
+    server.answer, server.asked = by("/models/org/Model/"), []
+    assert (cli(*command).status, len(server.asked)) == (0, 6)
+    assert authors() == {"By org/model", "By /models/org/Model/"}
+
+
+@pytest.mark.parametrize(("model", "status"), [("org/model", 0), ("org/other", 2)])
+def test_sglang_repeats_any_name_so_its_list_of_models_counts(server, cli, tmp_path, model, status):
+    server.answer, server.models = by("org/model", metadata={"weight_version": "1"}), [model]
+    assert cli(*arguments(tmp_path, server.url, questions(2))).status == status

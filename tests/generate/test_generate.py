@@ -1,23 +1,31 @@
+import fcntl
 import gc
+import logging
+import os
+import re
 import shutil
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
-from filelock import FileLock
 
 from asyncdflash.base.errors import InputError, RunError
 from asyncdflash.config import TargetConfig, load_config
 from asyncdflash.data.chat.dialect import Dialect
-from asyncdflash.generate import invention, prompts
+from asyncdflash.decoding import batched
+from asyncdflash.generate import dialogue, invention, prompts
 from asyncdflash.generate.engines import transformers
 from asyncdflash.generate.invention import Seen
 from asyncdflash.generate.job import generate
-from asyncdflash.generate.markers import Markers
+from asyncdflash.generate.prompts import Markers
 from asyncdflash.model.target.pretrained import load_model
 from tests.decoding.plain import logits_of
+from tests.generate.mock import arguments, echo, questions
 from tests.generate.rows import CALL, TOOLS, chat, read_rows, write_rows
 from tests.targets import CHAT_TEMPLATE, save_tiny_target, tiny_tokenizer
 
@@ -127,9 +135,8 @@ def test_a_resumed_run_meets_the_same_batches(run, tmp_path, monkeypatch, crash_
     unbroken, batches, crashes = batches, [], [crash_at]
     with pytest.raises(KeyboardInterrupt):
         run(*settings)
-    for torn in "out.jsonl", ".out.jsonl.generate/journal":
-        with (tmp_path / torn).open("ab") as file:
-            file.write(b'{"mess')
+    with (tmp_path / "out.jsonl.journal").open("ab") as file:
+        file.write(b'{"by":"')
     crashes.clear()
     resumed = run(*settings)
     assert (tmp_path / "out.jsonl").read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
@@ -148,23 +155,144 @@ def test_a_finished_file_returns_at_once_wherever_the_inputs_moved(
     assert (again.answers, again.tokens, first.tokens) == (7, 0, 28)
 
 
-def test_changed_settings_and_inputs_are_refused_by_name(run, tmp_path):
+def test_other_weights_or_sampling_get_new_answers_and_cost_none(run, tmp_path, caplog, no_weights):
     run()
     before = (tmp_path / "out.jsonl").read_bytes()
-    other = write_rows(tmp_path / "other.jsonl", [{"prompt": "New"}])
     changes = {
-        "seed=1": r"seed = 0 \(now 1\)",
         "generate.temperature=0.5": "generate.temperature",
-        "data.limit=2": "with data.limit",
-        f"target.model={save_tiny_target(tmp_path / 'tuned', seed=1)}": "content in target.model",
-        f"data.paths={other}": "content in data.paths",
+        "generate.repetition_penalty=1.5": "generate.repetition_penalty",
+        f"target.model={save_tiny_target(tmp_path / 'tuned', seed=1)}": "weights",
     }
-    for setting, cause in changes.items():
-        with pytest.raises(InputError, match=cause):
-            run(setting)
-    assert (tmp_path / "out.jsonl").read_bytes() == before
+    for number, (setting, cause) in enumerate(changes.items()):
+        caplog.clear()
+        assert run(setting).tokens == run(setting, out=f"{number}.jsonl").tokens > 0
+        assert read_rows(tmp_path / "out.jsonl") == read_rows(tmp_path / f"{number}.jsonl")
+        assert cause in caplog.text.partition("were written with other")[2]
+    no_weights()
     (tmp_path / "out.jsonl").unlink()
-    assert run("data.limit=2").conversations == 2
+    run()
+    assert (tmp_path / "out.jsonl").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "new"),
+    [
+        ("data.max_length=80", "data.max_length=200", 1),
+        ("data.limit=3", "data.skip_malformed=true", 5),
+        ("target.dtype=float32", "target.dtype=bfloat16", 0),
+        ("seed=1", "generate.top_k=5", 0),  # Neither changes a greedy answer.
+        ("generate.repetition_penalty=1", "data.thinking=true", 0),  # The template has no switch.
+    ],
+)
+def test_a_change_that_leaves_an_answer_right_keeps_it(run, tmp_path, first, then, new):
+    write_rows(tmp_path / "data.jsonl", [*PROMPTS, {"prompt": "x" * 99}])
+    run(first)
+    assert run(then).tokens == 4 * new
+    if "dtype" not in then:
+        run(then, out="clean.jsonl")
+        assert read_rows(tmp_path / "out.jsonl") == read_rows(tmp_path / "clean.jsonl")
+
+
+def test_another_token_limit_asks_only_for_the_answers_that_it_changes(run, tmp_path, monkeypatch):
+    asked = []
+
+    def complete(model, prompts, stop, options, *_):
+        asked.extend(prompts)  # The answers have 1 to 5 tokens.
+        return [([70] * (len(one) % 5) + [2])[: options.max_new_tokens] for one in prompts]
+
+    monkeypatch.setattr(transformers, "complete", complete)
+    write_rows(tmp_path / "data.jsonl", [{"prompt": "x" * n} for n in range(1, 6)])
+    for limit, count in (3, 5), (9, 2), (4, 1), (3, 0), (2, 3):
+        asked.clear()
+        run(f"generate.max_new_tokens={limit}")
+        assert len(asked) == count
+        run(f"generate.max_new_tokens={limit}", out=f"{limit}.jsonl")
+        assert read_rows(tmp_path / "out.jsonl") == read_rows(tmp_path / f"{limit}.jsonl")
+
+
+def test_a_server_and_our_own_engine_share_their_answers(run, server, tiny_target, tmp_path):
+    run("data.limit=3")
+    run("data.limit=5", f"generate.endpoint={server.url}", f"target.model={tiny_target}/")
+    assert len(server.asked) == 2
+    assert run().tokens == 2 * 4
+
+
+def test_the_prompts_tokens_decide_and_their_date_stays(run, tiny_target, tmp_path, monkeypatch):
+    dated = shutil.copytree(tiny_target, tmp_path / "dated")
+    tiny_tokenizer("{{ strftime_now('%d %b %Y') }}" + CHAT_TEMPLATE).save_pretrained(dated)
+    run()
+    assert run(f"target.model={dated}").tokens > 0
+    later = type("Date", (date,), {"today": staticmethod(lambda: date(2099, 1, 1))})
+    for module in "generate.journal", "data.chat.dialect":
+        monkeypatch.setattr(f"asyncdflash.{module}.date", later)
+    assert run(f"target.model={dated}").tokens == 0
+
+
+def test_a_copy_of_the_visible_files_has_all_the_answers(run, tmp_path):
+    run("data.limit=3", out="first/out.jsonl")
+    shutil.copytree(tmp_path / "first", tmp_path / "copy", ignore=shutil.ignore_patterns(".*"))
+    assert run(out="copy/out.jsonl").tokens == 4 * 4
+
+
+def test_the_file_and_its_journal_are_as_private_as_the_data(run, tmp_path):
+    run("data.limit=1")
+    (tmp_path / "data.jsonl").chmod(0o600)
+    run()
+    assert [path.stat().st_mode & 0o777 for path in tmp_path.glob("out.*")] == [0o600] * 2
+
+
+def test_a_folder_may_have_a_latin_1_name(cli, server, tmp_path):
+    (folder := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
+    server.answer = lambda body: (500, {}) if "Q1" in str(body) else echo(body)
+    command = arguments(folder, server.url, questions(3), "generate.retries=0")
+    done = cli(*command, "--target", folder, "--json")
+    assert (done.json["answers"], len(done.json["failed"])) == (2, 1)
+
+
+def test_the_first_check_is_linear_in_turns(run, tmp_path, monkeypatch):
+    copied = []
+    monkeypatch.setattr(dialogue, "without_ids", lambda message: copied.append(1) or message)
+    write_rows(tmp_path / "data.jsonl", [chat(*["user: a", "assistant: b"] * 500)])
+    assert run("data.max_length=40", "data.regenerate=true").notes["shortened"] == 1
+    assert 0 < len(copied) < 1000
+
+
+def test_progress_shows_the_prompts_being_read(run, monkeypatch, caplog):
+    real, shown = transformers.complete, threading.Event()
+
+    def complete(model, prompts, stop, options, seeds, on_step, *rest):
+        def step(read, written):
+            assert not written or shown.wait(10)
+            on_step(read, written)
+
+        return real(model, prompts, stop, options, seeds, step, *rest)
+
+    def watch(record):
+        if re.search(r"read [1-9]\d* tokens of prompts", record.getMessage()):
+            shown.set()
+
+    monkeypatch.setattr(transformers, "complete", complete)
+    monkeypatch.setattr(logging.getLogger("asyncdflash.base.progress"), "filters", [watch])
+    with caplog.at_level(logging.DEBUG, "asyncdflash"):
+        assert run().tokens == 28
+
+
+def test_a_batch_fits_the_memory_whatever_its_size(run, tmp_path, monkeypatch):
+    write_rows(tmp_path / "data.jsonl", [{"prompt": f"Question {n:02}"} for n in range(64)])
+    run(out="whole.jsonl")
+    real, sizes, free = batched.KVCache.extend, [], 2**21
+
+    def extend(cache, *arguments):
+        logits = real(cache, *arguments)
+        sizes.append(sum(store.nbytes for layer in cache.inner.layers for store in layer._stores))
+        return logits
+
+    monkeypatch.setattr(batched.KVCache, "extend", extend)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=free))
+    monkeypatch.setattr(transformers, "cpu_lanes", lambda _: ["cpu", "cpu"])
+    run("generate.batch_size=1000")
+    assert free / 16 < 2 * max(sizes) <= free / 2
+    assert read_rows(tmp_path / "out.jsonl") == read_rows(tmp_path / "whole.jsonl")
 
 
 def test_other_files_are_never_overwritten(run, tmp_path):
@@ -187,8 +315,9 @@ def test_other_files_are_never_overwritten(run, tmp_path):
 
 def test_an_edited_busy_or_newer_output_is_refused(run, tmp_path):
     run()
-    out, folder = tmp_path / "out.jsonl", tmp_path / ".out.jsonl.generate"
-    with FileLock(folder / "lock"), pytest.raises(InputError, match="another process"):
+    out, journal = tmp_path / "out.jsonl", tmp_path / "out.jsonl.journal"
+    with journal.open() as held, pytest.raises(InputError, match="another process"):
+        fcntl.flock(held, fcntl.LOCK_EX)
         run()
     written = out.read_bytes()
     for edited in written.replace(b"Question", b"Guestion"), written + b"{}\n", written[:-9]:
@@ -196,9 +325,10 @@ def test_an_edited_busy_or_newer_output_is_refused(run, tmp_path):
         with pytest.raises(InputError, match="has changed since"):
             run()
         assert out.read_bytes() == edited
-    state = folder / "state.json"
-    state.write_text(state.read_text().replace('"format": 2', '"format": 3'))
-    with pytest.raises(InputError, match="has format 3; upgrade"):
+    out.rename(tmp_path / "edited.jsonl")
+    assert (run().tokens, out.read_bytes()) == (0, written)
+    journal.write_bytes(journal.read_bytes().replace(b'"format":3', b'"format":4'))
+    with pytest.raises(InputError, match="has format 4; upgrade"):
         run()
 
 
@@ -271,7 +401,8 @@ def test_invention_continues_a_users_turn_and_gives_up_on_repeats(run, monkeypat
 
 
 def test_made_up_prompts_must_be_whole_and_new():
-    seen = Seen(["What is 2 + 2?"])
+    seen = Seen()
+    seen.add(chat("user: What is 2 + 2?")["messages"])
     texts = ["what is  2+2", " ", " Why? ", "why"]
     assert [seen.admit({"content": text}) for text in texts] == [None, None, "Why?", None]
     assert seen.admit({"content": "How", "finish_reason": "length"}) is None

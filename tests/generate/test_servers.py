@@ -99,7 +99,7 @@ def test_train_answers_with_vllm_through_a_kill_and_as_transformers_does(
     tiny_run.data = write_rows(tmp_path / "prompts.jsonl", rows)
     changes = {"generate.engine": "vllm", "generate.python": str(VLLM)}
     run = tiny_run.but(changes | {"generate.max_new_tokens": 48})
-    journal = run.out / ".answers.jsonl.generate/journal"
+    journal = run.out / "answers.jsonl.journal"
     with run.start() as process:
         try:
             until(lambda: journal.exists() and journal.read_bytes().count(b"role") > 3, 400)
@@ -142,7 +142,8 @@ def test_a_plain_vllm_server_answers_rows_with_tools(cli, target, tmp_path):
 def test_llama_cpp_answers_rows_with_tools(cli, gguf, tmp_path):
     rows = [*WITH_TOOLS, {"prompt": "Say hello."}]
     with llama_cpp(gguf) as url:
-        served = written(cli, SMOLLM2, rows, tmp_path / "served.jsonl", "--endpoint", url)
+        words = "--endpoint", url, f"--set=generate.endpoint_model={gguf.name}"
+        served = written(cli, SMOLLM2, rows, tmp_path / "served.jsonl", *words)
     assert served[2:] == written(cli, SMOLLM2, rows[2:], tmp_path / "local.jsonl")
 
 

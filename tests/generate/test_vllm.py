@@ -62,10 +62,10 @@ def run(tiny_run, vllm, tmp_path):
 
 
 def test_a_killed_run_leaves_no_process_and_repeats_no_answer(run, vllm):
-    answers = run.out / "answers.jsonl"
+    journal = run.out / "answers.jsonl.journal"
     with run.start(env=os.environ | {"STAND_IN_HANGS_AFTER": "5"}) as process:
         try:
-            until(lambda: answers.exists() and answers.read_bytes().count(b"\n") == 5)
+            until(lambda: journal.exists() and journal.read_bytes().count(b"reply") == 5)
             started = [one.pid for one in psutil.Process(process.pid).children(recursive=True)]
         finally:
             process.kill()
@@ -94,7 +94,8 @@ def test_each_group_of_cards_gets_a_copy_and_a_share(run, vllm, monkeypatch, tmp
 
     size = (run.target / "model.safetensors").stat().st_size
     card = type("Card", (), {"total_memory": size})
-    monkeypatch.setattr(engine, "cards_of", lambda workers: [0, 1, 2, 3])
+    for module in engine, engines:
+        monkeypatch.setattr(module, "cards_of", lambda workers: [0, 1, 2, 3])
     monkeypatch.setattr(engine, "visible_names", lambda: ["4", "5", "6", "7"])
     monkeypatch.setattr(engine.torch.cuda, "get_device_properties", lambda index: card)
     monkeypatch.setattr(engine, "VllmProcess", start)
@@ -114,12 +115,14 @@ def test_a_target_spans_the_fewest_cards_that_hold_it(weights, heads, cards, eac
 
 def test_with_no_vllm_the_cost_on_a_gpu_is_said_once(cli, run, monkeypatch):
     monkeypatch.setattr(engines, "_python_with_vllm", lambda named: None)
-    monkeypatch.setattr(engine, "cards_of", lambda workers: [0])
+    monkeypatch.setattr(engines, "cards_of", lambda workers: [0])
     assert "lacks; install vLLM" in " ".join(cli(*run.arguments).err.split())
     auto = run.but({"generate.engine": "auto", "generate.max_new_tokens": 4})
     assert " ".join(cli(*auto.arguments).err.split()).count("times as long as vLLM") == 1
     with pytest.raises(engines.InputError, match="drop one"):
-        engines.engine_for(load_config(None, ["generate.engine=vllm", "generate.endpoint=x"]), None)
+        engines.engine_for(
+            load_config(None, ["generate.engine=vllm", "generate.endpoint=x"]), None, None
+        )
 
 
 @pytest.mark.slow

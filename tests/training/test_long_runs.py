@@ -84,14 +84,13 @@ def test_a_run_that_saved_nothing_keeps_nothing_of_another_target(tiny_run, tmp_
     assert again == fresh != stale
 
 
-def test_answers_by_other_weights_are_not_taken_up(tiny_run, tmp_path, monkeypatch):
-    # As in a real model, whose files are far larger than the sample that is taken of them.
-    monkeypatch.setattr("asyncdflash.generate.settings._SAMPLE_BYTES", 1)
+def test_answers_by_other_weights_are_not_taken_up(tiny_run, tmp_path, caplog):
     target = shutil.copytree(tiny_run.target, tmp_path / "target")
     run = broken_at(Run(target, tiny_run.data, tiny_run.out, ANSWERING | {"data.limit": 3}), 1)
     nudge(target)
-    with pytest.raises(InputError, match="written with other weights"):
-        run.train()
+    answers = [one.train().out / "answers.jsonl" for one in (run, run.but(out=tmp_path / "new"))]
+    assert "written with other weights" in caplog.text
+    assert answers[0].read_bytes() == answers[1].read_bytes()
 
 
 def lengthen(run, steps):
@@ -188,12 +187,8 @@ def test_the_captured_features_depend_on_neither_order_nor_restarts(tmp_path, se
 
 
 def stop_at_batch(monkeypatch, number, stop):
-    record, batches = Journal.record, itertools.count(1)
-    monkeypatch.setattr(
-        Journal,
-        "record",
-        lambda s, asked, new: stop() if new and next(batches) == number else record(s, asked, new),
-    )
+    sync, batches = Journal.sync, itertools.count(1)
+    monkeypatch.setattr(Journal, "sync", lambda s: stop() if next(batches) == number else sync(s))
 
 
 def test_a_stop_while_answering_leaves_a_summary_and_resumes_to_the_same_bytes(

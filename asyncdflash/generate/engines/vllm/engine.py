@@ -2,19 +2,17 @@
 
 import logging
 import os
-from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
-import psutil
 import torch
 
 from asyncdflash.base.errors import InputError
 from asyncdflash.base.progress import phase
-from asyncdflash.config import Config
 from asyncdflash.config.schema import WorkersConfig
+from asyncdflash.decoding.batched import free_memory
 from asyncdflash.generate.defaults import OFF
 from asyncdflash.generate.dialogue import Failure, Replies, Request
 from asyncdflash.generate.engines.vllm.process import VllmProcess
@@ -52,35 +50,28 @@ def cards_per_copy(weights: int, memory: int, heads: int, cards: int) -> int:
 class VllmEngine:
     """This `Engine` gives vLLM our own prompts as token ids, and starts it only when it has one."""
 
-    def __init__(self, config: Config, python: str) -> None:
-        self.config, self._python = config, python
-        self.tokens = 0
-        self._cards = cards_of(config.workers)
-        self.window = _WINDOW * max(1, len(self._cards))
-        self._prompter = Prompter(config)
+    def __init__(self, prompter: Prompter, python: str) -> None:
+        self.config, self._prompter, self._python = prompter.config, prompter, python
+        self._cards = cards_of(self.config.workers)
+        self.tokens, self.read, self.window = 0, 0, _WINDOW * max(1, len(self._cards))
         self._copies: list[VllmProcess] = []
         self._inbox: SimpleQueue[tuple[VllmProcess, dict[str, Any]]] = SimpleQueue()
 
-    def check(self, request: Request) -> None:
-        """Raise `InputError` if the chat template refuses the request."""
-        self._prompter.tokens(request)
-
-    def write(self, requests: list[Request], known: set[str]) -> Generator[Replies, None, None]:
-        """Yield replies as they end, and `None` for a prompt that is unfit."""
-        waiting = deque(request for request in requests if request.key not in known)
+    def write(self, requests: Iterable[Request]) -> Generator[Replies, None, None]:
+        """Yield replies as they end."""
+        waiting = (request for request in requests if not request.saved)
         sent: dict[str, Request] = {}
-        while waiting or sent:
+        while True:
+            while not (self._copies and self._emptiest.pending >= AHEAD):
+                if not (request := next(waiting, None)):
+                    break
+                self._start()
+                self._emptiest.send(self._order(request))
+                sent[request.key] = request
+            if not sent:
+                return
             replies: Replies = {}
-            while waiting and not (self._copies and self._emptiest.pending >= AHEAD):
-                request = waiting.popleft()
-                if prompt := self._prompter.tokens(request):
-                    sampling = self._sampling(request)
-                    self._start()
-                    self._emptiest.send({"key": request.key, "prompt": prompt} | sampling)
-                    sent[request.key] = request
-                else:
-                    replies[request.key] = None
-            for copy, result in self._arrived() if sent else ():
+            for copy, result in self._arrived():
                 copy.pending -= 1
                 replies[result["key"]] = self._reply(sent.pop(result["key"]), result)
             yield replies
@@ -118,7 +109,7 @@ class VllmEngine:
         # On a CPU, vLLM would take nine tenths of the memory, and compile for minutes. It pads
         # each request to a whole block of 128 tokens.
         each = 2 * spec.layers * spec.kv_heads * spec.head_dim * dtype.itemsize * (length + 128)
-        memory = min(_CPU_REQUESTS * each, max(2 * each, psutil.virtual_memory().available // 4))
+        memory = min(_CPU_REQUESTS * each, max(2 * each, free_memory(torch.device("cpu")) // 4))
         return options | {"kv_cache_memory_bytes": memory, "enforce_eager": True}
 
     @property
@@ -157,14 +148,14 @@ class VllmEngine:
                 messages.append(self._inbox.get_nowait())
         return messages
 
-    def _sampling(self, request: Request) -> dict[str, Any]:
+    def _order(self, request: Request) -> dict[str, Any]:
         options = sampling_for(request, self._prompter.sampling)
         sampling = options.model_dump(include={"temperature", *OFF}) | {
             "max_tokens": options.max_new_tokens,
             "stop_token_ids": self._prompter.stop,
             "seed": request.seed(self.config.seed),
         }
-        return {"sampling": sampling}
+        return {"key": request.key, "prompt": request.prompt, "sampling": sampling}
 
     def _reply(self, request: Request, result: dict[str, Any]) -> dict[str, Any] | Failure:
         if result["end"] not in ("stop", "length"):

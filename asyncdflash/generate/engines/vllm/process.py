@@ -1,5 +1,6 @@
 """This module starts one copy of vLLM, talks to it, and leaves nothing of it behind."""
 
+import json
 import os
 import re
 import signal
@@ -50,7 +51,7 @@ class VllmProcess:
         self.pending = 0  # requests that it has not answered
         self._python, self._log = python, tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
-            [python, worker.__file__, orjson.dumps(options).decode()],
+            [python, worker.__file__, json.dumps(options)],  # orjson refuses a Latin-1 path.
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -120,7 +121,5 @@ class VllmProcess:
         assert self._process.stdout
         with self._process.stdout as results:
             for line in results:
-                with suppress(
-                    ValueError
-                ):  # Python's start-up files may print, and a kill may tear.
+                with suppress(ValueError):  # Python's start-up may print, and a kill may tear.
                     inbox.put((self, orjson.loads(line)))

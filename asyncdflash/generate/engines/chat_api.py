@@ -3,9 +3,10 @@
 from typing import Any
 
 import orjson
-from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
+from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
-from asyncdflash.config import Config, GenerateConfig
+from asyncdflash.base.files import as_text
+from asyncdflash.config import Config
 from asyncdflash.data.chat.dialect import thinking_switches
 from asyncdflash.data.read.conversation import Message
 from asyncdflash.data.read.written import with_ids
@@ -14,6 +15,7 @@ from asyncdflash.generate.defaults import OFF
 from asyncdflash.generate.dialogue import Request
 from asyncdflash.generate.endpoint import sendable
 from asyncdflash.generate.invention import invitation, sampling_for
+from asyncdflash.generate.prompts import Prompter
 
 # vLLM and SGLang read the first three, and llama.cpp the others. Each ignores the rest.
 _EXACTLY = {
@@ -23,6 +25,7 @@ _EXACTLY = {
     "verbose": True,
     "return_tokens": True,
 }
+_TURN = "choices", 0, "message"
 _IDS = AliasChoices(
     AliasPath("choices", 0, "token_ids"),  # vLLM
     AliasPath("choices", 0, "response_token_ids"),  # SGLang
@@ -39,33 +42,53 @@ class _Call(BaseModel):
         None, validation_alias=AliasPath("function", "arguments")
     )
 
-
-class _Message(BaseModel):
-    """This is the assistant's turn. Servers differ in what they call its reasoning."""
-
-    content: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[_Call] | None = None
+    def received(self) -> dict[str, Any]:
+        """Return the call as a conversation holds it."""
+        arguments = self.arguments or {}
+        text = arguments if isinstance(arguments, str) else orjson.dumps(arguments).decode()
+        call = {"type": "function", "function": {"name": self.name, "arguments": text}}
+        return {"id": self.id, **call} if self.id else call
 
 
-class _Completion(BaseModel):
+class Completion(BaseModel):
     """These are the parts of a server's reply that we read."""
 
-    message: _Message = Field(validation_alias=AliasPath("choices", 0, "message"))
+    content: str | None = Field(None, validation_alias=AliasPath(*_TURN, "content"))
+    reasoning: str | None = Field(None, validation_alias=AliasPath(*_TURN, "reasoning"))
+    thought: str | None = Field(None, validation_alias=AliasPath(*_TURN, "reasoning_content"))
+    calls: list[_Call] | None = Field(None, validation_alias=AliasPath(*_TURN, "tool_calls"))
     finish_reason: str | None = Field(
         None, validation_alias=AliasPath("choices", 0, "finish_reason")
     )
     tokens: int | None = Field(None, validation_alias=AliasPath("usage", "completion_tokens"))
     ids: list[int] | None = Field(None, validation_alias=_IDS)
+    model: str | None = None
+    # Only SGLang has this, and its `model` is whatever the request said.
+    weight_version: Any = Field(None, validation_alias=AliasPath("metadata", "weight_version"))
+
+    def answer(self, thinking: bool | None) -> Message:
+        """Return the assistant's turn."""
+        message: Message = {"role": "assistant", "content": self.content or ""}
+        if reasoning := self.thought or self.reasoning:  # Servers differ in its name.
+            message["reasoning_content"] = reasoning
+        if self.calls:
+            message["tool_calls"] = [call.received() for call in self.calls]
+        if self.finish_reason in ("length", "content_filter"):
+            message["finish_reason"] = "length"  # Either way the target did not close the turn.
+        return with_ids(message, self.ids, thinking) if self.ids else message
 
 
-def request_body(request: Request, config: Config) -> dict[str, Any]:
-    """Make the JSON that asks for a reply, with no extension of the API but those the user set."""
+def request_body(
+    request: Request, config: Config, prompter: Prompter | None, extended: bool
+) -> dict[str, Any]:
+    """Make the JSON that asks for a reply. It extends the API only by what the user set.
+
+    If it is `extended`, it also has all that makes vLLM, SGLang and llama.cpp answer as we do.
+    """
     options = sampling_for(request, config.generate)
     seed = request.seed(config.seed)
     fields: dict[str, Any] = {
-        "model": options.endpoint_model or config.target.model,
+        "model": as_text(options.endpoint_model or config.target.model),
         "messages": sendable(request.messages or invitation(seed)),
         # The older of the limit's two names, which every compatible server reads.
         "max_tokens": options.max_new_tokens,
@@ -81,18 +104,11 @@ def request_body(request: Request, config: Config) -> dict[str, Any]:
     thinking = config.data.thinking and bool(request.messages)
     if switches := thinking_switches(thinking) | request.options:
         fields["chat_template_kwargs"] = switches
-    return fields
-
-
-def extensions(
-    request: Request, config: Config, options: GenerateConfig, stop: list[int]
-) -> dict[str, Any]:
-    """Return the fields that make vLLM, SGLang and llama.cpp answer as our own engines do.
-
-    `options` are the settings with the target's defaults, and `stop` its stop tokens, where known.
-    """
-    sampling = sampling_for(request, options).model_dump(include={*OFF}, exclude_none=True)
-    fields: dict[str, Any] = _EXACTLY | sampling
+    if not extended:
+        return fields
+    filled = sampling_for(request, prompter.sampling) if prompter else options
+    sampling = filled.model_dump(include={*OFF}, exclude_none=True)
+    fields |= _EXACTLY | sampling
     if sampling.get("top_k") == 0:
         fields["top_k"] = -1  # SGLang refuses 0, and the others take either.
     if penalty := sampling.get("repetition_penalty"):
@@ -100,36 +116,8 @@ def extensions(
         if penalty != 1:
             longest = config.data.max_length or DEFAULT_MAX_LENGTH
             fields["repeat_last_n"] = longest + options.max_new_tokens
-    if stop:
-        fields["stop_token_ids"] = stop
+    if prompter:
+        fields["stop_token_ids"] = prompter.stop
     if not request.messages:  # Reasoning would use up a made-up prompt's few tokens.
         fields["chat_template_kwargs"] = thinking_switches(False) | {"reasoning_effort": "low"}
     return fields
-
-
-def parse_reply(content: bytes, thinking: bool | None = None) -> tuple[Message, int]:
-    """Return the answer and its number of tokens. Raise `ValueError` if there is no answer."""
-    try:
-        completion = _Completion.model_validate_json(content)
-    except ValidationError:
-        raise ValueError("the reply is not a chat completion") from None
-    if completion.finish_reason in ("abort", "error"):
-        raise ValueError(f"the answer ended with finish_reason {completion.finish_reason}")
-    message: Message = {"role": "assistant", "content": completion.message.content or ""}
-    if reasoning := completion.message.reasoning_content or completion.message.reasoning:
-        message["reasoning_content"] = reasoning
-    if completion.message.tool_calls:
-        message["tool_calls"] = [_received(call) for call in completion.message.tool_calls]
-    if completion.finish_reason in ("length", "content_filter"):
-        message["finish_reason"] = "length"  # Either way the target did not close the turn.
-    if completion.ids:
-        return with_ids(message, completion.ids, thinking), len(completion.ids)
-    return message, completion.tokens or 0
-
-
-def _received(call: _Call) -> dict[str, Any]:
-    arguments = call.arguments or {}
-    if not isinstance(arguments, str):
-        arguments = orjson.dumps(arguments).decode()
-    function = {"name": call.name, "arguments": arguments}
-    return {**({"id": call.id} if call.id else {}), "type": "function", "function": function}
