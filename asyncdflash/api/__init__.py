@@ -13,7 +13,7 @@ from asyncdflash import make_compile_flags_thread_local
 from asyncdflash.api import jobs
 from asyncdflash.api.results import EvalResult, TrainResult, WarmupResult
 from asyncdflash.api.waiting import awaitable, blocking
-from asyncdflash.base.call import Call
+from asyncdflash.base.child import Call
 from asyncdflash.base.errors import Error, InputError, Interrupted, RunError
 from asyncdflash.config import load_config
 from asyncdflash.config.load import load_eval_config

@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar, get_args
 import anyio
 import anyio.to_thread
 
-from asyncdflash.base.call import Call
+from asyncdflash.base.child import Call
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -55,7 +55,7 @@ def awaitable(start: Callable[P, Call[T]]) -> Callable[P, Coroutine[Any, Any, T]
 @contextmanager
 def _stopping(call: Call[T]) -> Iterator[None]:
     """Ask the call to save and stop. It is killed if it is still running after the block."""
-    call.process.terminate()
+    call.stop()
     try:
         yield
     finally:

@@ -1,32 +1,13 @@
-"""Starts, sets up and ends our own processes. None of this is for a process that a user owns."""
+"""Sets up and ends our own processes. None of this is for a process that a user owns."""
 
 import faulthandler
 import gc
 import io
 import os
 import signal
-import subprocess
 import sys
 import threading
 from typing import Any, NoReturn
-
-
-def import_path() -> dict[str, str]:
-    """Return the environment variable that gives another Python this one's import path."""
-    return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-
-
-def start_module(
-    module: str, *arguments: str, variables: dict[str, str] | None = None, **options: Any
-) -> subprocess.Popen[bytes]:
-    """Run a module with this process's import path. Its input closes when this process dies."""
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", module, *arguments],
-        stdin=subprocess.PIPE,
-        env=os.environ | import_path() | (variables or {}),
-        start_new_session=True,  # Ctrl-C is for the parent, which then ends its child
-        **options,
-    )
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -62,6 +43,8 @@ def set_up() -> None:
     # Changing shapes fragment CUDA's allocator otherwise. torch may read this as it is imported.
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    # From 2.13 torch builds some eager CUDA kernels as it meets their sizes, which is after warmup.
+    os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
     # Unwind as on Ctrl-C, so that locks and partial files are cleaned up.
     for number in stop_signals():
         signal.signal(number, _unwind)
@@ -71,13 +54,6 @@ def quieten_libraries() -> None:
     """Hide the libraries' bars and advice, which would bury ours. A user's own settings win."""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-
-
-def set_up_child() -> None:
-    """Set up a process that reports to its parent. Call it before torch is imported."""
-    set_up()
-    quieten_libraries()
-    os.dup2(2, 1)  # A library's print must not mix with the parent's result, or with a message.
 
 
 def stop_self() -> None:

@@ -19,6 +19,7 @@ class Phase:
 
     def __init__(self, name: str, total: int | None, unit: str, done: int) -> None:
         self.name, self.total, self.unit, self.done = name, total, unit, done
+        self.key = id(self)  # by which its copies are known in another process
         self.note = ""
         self.ended = False
         self._last_line = time.monotonic()

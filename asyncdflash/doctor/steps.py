@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from asyncdflash.base.call import Call
+from asyncdflash.base.child import Call
 from asyncdflash.base.errors import as_public
 from asyncdflash.base.process import how_it_ended, kill_own_group
 from asyncdflash.base.progress import phase
@@ -109,10 +109,10 @@ class _Attempt:
         self._call.kill()
         self._call.wait()
 
-    def _note(self, logger: str, level: int, text: str) -> None:
+    def _note(self, record: logging.LogRecord) -> None:
         # The trial's cache is thrown away, so its warnings say nothing about a real run.
-        if level >= logging.WARNING and not logger.startswith("asyncdflash_cache"):
-            self.warnings.append(text)
+        if record.levelno >= logging.WARNING and not record.name.startswith("asyncdflash_cache"):
+            self.warnings.append(record.getMessage())
 
 
 def _try_steps(config: Config) -> Trial | str:

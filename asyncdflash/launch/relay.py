@@ -2,60 +2,64 @@
 
 import logging
 import sys
+import threading
 import warnings
-from typing import Any
 
 from asyncdflash.base.progress import Phase
-from asyncdflash.launch.messages import Logged, Printed, Warned
 from asyncdflash.plan.planner import moved
 from asyncdflash.run.history import Entry
 from asyncdflash.runtime.signals import NOTICE
 
 
 class Relay:
-    """Passes the messages of a launch's processes on to this process's log and standard error."""
+    """Passes the records of a launch's processes on to this process's log and standard error."""
 
     def __init__(self, gpus_each: int) -> None:
         self._gpus_each = gpus_each
         # The job and rank that first said each line. This process logs NOTICE itself.
         self._said: dict[str, tuple[str, int]] = {NOTICE: ("", 0)}
-        self._phases: dict[int | None, Phase] = {}
+        self._phases: dict[int, Phase] = {}
         self._monitors: dict[int, Entry] = {}
+        self._one_at_a_time = threading.Lock()
 
-    def show(self, job: str, rank: int, message: Logged | Printed | Warned) -> None:
-        """Pass one message on, unless another process has said the same."""
-        # The live view's records are updates, so a repeated text must still get through.
-        drawn = isinstance(message, Logged) and message.extra and message.level < logging.WARNING
-        if not drawn and self._said.setdefault(message.text, (job, rank)) != (job, rank):
-            return
-        if isinstance(message, Printed):
-            print(message.text, file=sys.stderr)
-        elif isinstance(message, Warned):
-            warnings.showwarning(message.text, message.category, message.file, message.line)
-        else:
-            source, extra = f"process {rank}: " if rank else "", self._extra(rank, message)
-            logger = logging.getLogger(message.logger)
-            logger.log(message.level, "%s%s", source, message.text, extra=extra)
+    def show(self, job: str, rank: int, record: logging.LogRecord) -> None:
+        """Pass a record on. The first process speaks for the run; others add only what is new."""
+        text, extra = record.getMessage(), vars(record)
+        with self._one_at_a_time:
+            if "entries" in extra:
+                extra["entries"] = self._entries(rank, extra["entries"])
+            elif record.levelno < logging.WARNING and rank:
+                return
+            elif "phase" in extra:
+                extra["phase"] = self._same_phase(extra["phase"])
+            elif self._said.setdefault(text, (job, rank)) != (job, rank):
+                return
+            if "printed" in extra:
+                print(text, file=sys.stderr)
+            elif "warned" in extra:
+                warnings.showwarning(text, *extra["warned"])
+            elif (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
+                record.msg = f"process {rank}: {text}" if rank else text
+                logger.handle(record)
 
-    def _extra(self, rank: int, message: Logged) -> dict[str, Any]:
-        """Rebuild the attributes that the live view reads, as a lone process would log them."""
-        if arrived := message.extra.get("phase"):
-            # The view needs the same object in every record of a phase, and each arrives as a copy.
-            phase = self._phases.setdefault(message.phase_id, arrived)
-            vars(phase).update(vars(arrived))
-            if phase.ended:
-                del self._phases[message.phase_id]
-            return {"phase": phase}
-        if "entries" not in message.extra:
-            return message.extra
+    def _same_phase(self, arrived: Phase) -> Phase:
+        """The view needs the same object in every record of a phase, and each arrives as a copy."""
+        phase = self._phases.setdefault(arrived.key, arrived)
+        vars(phase).update(vars(arrived))
+        if phase.ended:
+            del self._phases[phase.key]
+        return phase
+
+    def _entries(self, rank: int, arrived: list[Entry]) -> list[Entry]:
+        """The lines of the log that a lone process would have written."""
         entries = []
-        for entry in message.extra["entries"]:
+        for entry in arrived:
             if entry.get("event") == "monitor":
                 self._monitors[rank] = entry
                 entries.append(entry | self._all_devices())
             elif rank == 0:
                 entries.append(entry)
-        return {"entries": entries}
+        return entries
 
     def _all_devices(self) -> Entry:
         """Merge every process's latest readings, with the GPUs numbered as on the whole machine."""

@@ -1,6 +1,16 @@
-"""`train` as users call it: in this process, or in as many as the plan asks for."""
+"""`train` as users call it: in this process, or in as many as the plan asks for.
+
+torch's elastic agent is not used. It allows a stopping process only a fixed time, looks the host's
+name up, and listens on every interface. These processes meet in a file, and talk over loopback.
+"""
 
 import logging
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,19 +18,26 @@ from typing import Any
 import torch
 
 from asyncdflash import train as one_process
-from asyncdflash.base.errors import Interrupted
+from asyncdflash.base.child import Call
+from asyncdflash.base.errors import Interrupted, RunError
+from asyncdflash.base.process import how_it_ended
 from asyncdflash.base.progress import silence
 from asyncdflash.config import Config
-from asyncdflash.launch.group import run_group
-from asyncdflash.launch.messages import Ended
+from asyncdflash.launch.child import vanish, work
 from asyncdflash.launch.relay import Relay
 from asyncdflash.plan.planner import Plan, plan_machine, under_torchrun
 from asyncdflash.run.folder import RunFolder
+from asyncdflash.runtime.cluster import MEETING_PLACE, Echo
 from asyncdflash.runtime.devices import visible_names
 from asyncdflash.runtime.signals import Signals
 from asyncdflash.train import Trained
 
 log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.05
+# After one process has failed, the others nearly always notice and end by themselves.
+_SECONDS_TO_NOTICE, _SECONDS_TO_STOP = 10.0, 60.0
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def train(config: Config, out: Path) -> Trained | None:
@@ -55,9 +72,9 @@ def _launch(config: Config, out: Path, plan: Plan, signals: Signals) -> Trained:
 
     def run(job: str, config: Config, environments: list[dict[str, str]]) -> Any:
         signals.raise_if_received()
-        ended = run_group((job, config, out), environments, signals, partial(relay.show, job))
+        ended = _run_group((job, config, out), environments, signals, partial(relay.show, job))
         _raise_the_cause(ended, signals, folder)
-        return next((one.result for one in ended.values() if one.result), None)
+        return next(filter(None, (call.result() for call in ended.values())), None)
 
     # One process checks the input and writes any answers, with all the GPUs and all the cores. It
     # is not this one, which would keep some memory on each GPU for as long as it lives.
@@ -84,22 +101,81 @@ def _with_workers(config: Config, **keys: object) -> Config:
     return config.model_copy(update={"workers": config.workers.model_copy(update=keys)})
 
 
-def _raise_the_cause(ended: dict[int, Ended], signals: Signals, run: RunFolder) -> None:
+def _run_group(
+    request: tuple[str, Config, Path],
+    environments: list[dict[str, str]],
+    signals: Signals,
+    show: Callable[[int, logging.LogRecord], None],
+) -> dict[int, Call[Any]]:
+    """Run a process in each environment, and return by rank those that ended by themselves.
+
+    Once `signals` has received one, they are asked to stop, and have as long as they need.
+    """
+    size, calls = len(environments), []
+    with ExitStack() as stack:
+        try:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="asyncdflash-"))
+            for rank, own in enumerate(environments):
+                place = f"file://{folder}/store?world_size={size}&rank={rank}"
+                own = own | {"WORLD_SIZE": str(size), "RANK": str(rank), MEETING_PLACE: place}
+                own |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
+                call = Call(
+                    work,
+                    *request,
+                    on_log=partial(show, rank),
+                    level=logging.DEBUG,
+                    when_orphaned=partial(vanish, folder),
+                    variables=own,
+                )
+                stack.callback(call.wait)
+                stack.callback(call.kill)
+                calls.append(call)
+        except OSError as error:
+            raise RunError(
+                f"cannot start the processes ({error}); point TMPDIR at a writable folder, or set "
+                "workers.processes = 1"
+            ) from error
+        failed_at = float("inf")
+        while running := [call for call in calls if not call.wait(0)]:
+            if any(call.error() for call in calls):
+                failed_at = min(failed_at, time.monotonic())
+            if (since_failure := time.monotonic() - failed_at) > _SECONDS_TO_STOP:
+                break
+            if signals.received or since_failure > _SECONDS_TO_NOTICE:
+                for call in running:
+                    call.stop()
+            running[0].wait(_TICK_SECONDS)
+        return {rank: call for rank, call in enumerate(calls) if call not in running}
+
+
+def _raise_the_cause(ended: dict[int, Call[Any]], signals: Signals, run: RunFolder) -> None:
     """Of all the errors, raise the one that explains the others."""
+    echoes = {rank for rank, call in ended.items() if call.raised == Echo.__name__}
     failures = [
-        (one.echo, isinstance(one.error, Interrupted), rank, one.error)
-        for rank, one in ended.items()
-        if one.error
+        (rank in echoes, isinstance(error, Interrupted), rank, error)
+        for rank, call in ended.items()
+        if (error := call.error())
     ]
     if not failures:
         return
     # A process's own error comes before an echo of another's, and a failure before a stop.
     *_, rank, error = min(failures)
+    call = ended[rank]
     if isinstance(error, Interrupted):
         # They are always asked to stop with SIGTERM, whichever signal this process got.
         raise Interrupted(signals.received or error.status - 128, str(error).partition(": ")[2])
-    if rank or not ended[rank].traceback:
+    if not call.raised:
+        error = _death(call.process.returncode)
+    if rank or not call.raised:
         error.args = (f"in process {rank}: {error}",)
-    if rank and 0 in ended and ended[0].echo:
-        run.correct_failure(str(error), ended[rank].traceback)
+    if rank and 0 in echoes:
+        run.correct_failure(str(error), call.traceback)
     raise error
+
+
+def _death(status: int) -> RunError:
+    """Make the error for a process that ended without a last message."""
+    hint = ", as when the host runs out of memory" if status == -signal.SIGKILL else ""
+    if status >= 0:
+        hint = "; its reason may be above"
+    return RunError(f"it {how_it_ended(status)}{hint}. Run the same command to go on")

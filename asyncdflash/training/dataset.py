@@ -48,7 +48,7 @@ class Dataset:
         return int(self.store.entries[self.store.conversation[index]])
 
 
-def prepare_dataset(plan: Plan, tokenizer: Any, *_: object) -> Dataset:
+def prepare_dataset(plan: Plan, tokenizer: Any) -> Dataset:
     """The dataset of a new run whose data has all its answers."""
     data = plan.config.data
     template = template_for(plan, tokenizer, date.today())

@@ -17,7 +17,6 @@ import pytest
 import torch
 
 from asyncdflash import api
-from asyncdflash.launch.messages import Logged
 from asyncdflash.launch.relay import Relay
 from asyncdflash.run.folder import RunFolder
 from benchmarks.shapes import qwen3_8b
@@ -38,7 +37,7 @@ def stepping(run, **options):
         while not (lines and lines[-1].startswith("step=")):
             lines.append(command.stderr.readline())
             assert lines[-1], "".join(lines)
-        ranks = sorted(family[0].children(), key=lambda child: child.cmdline()[-1])
+        ranks = sorted(family[0].children(), key=lambda child: child.environ()["RANK"])
         family += family[0].children(recursive=True)
         yield SimpleNamespace(command=command, ranks=ranks, said="".join(lines))
         command.wait(10)
@@ -105,9 +104,8 @@ def test_a_closed_terminal_saves_though_nothing_can_be_shown(tiny_run):
     run = tiny_run.but(TWO | ENDLESS)
     with stepping(run) as live:
         live.command.stderr.close()
-        live.command.stderr = None
         os.killpg(live.command.pid, signal.SIGHUP)
-        live.command.communicate()
+        live.command.wait(120)
     assert (live.command.returncode, run.checkpoints) == (129, [run.summary["steps"]])
 
 
@@ -224,9 +222,8 @@ def test_the_view_gets_the_devices_of_every_process(caplog):
             monitor = {"event": "monitor", "gpus": {"cuda:1": {"memory_gb": rank}}}
             monitor["workers"] = {"target-0": {"device": "cuda:1"}}
             extra = {"entries": [{"step": 1, "loss": rank}, monitor]}
-            relay.show(
-                "train", rank, Logged("asyncdflash.run.metrics", logging.DEBUG, "", extra, None)
-            )
+            about = {"name": "asyncdflash.run.metrics", "levelno": logging.DEBUG}
+            relay.show("train", rank, logging.makeLogRecord(about | extra))
     (_,), (step, merged) = (record.entries for record in caplog.records)
     assert step["loss"] == 0
     assert merged["gpus"] == {"cuda:1": {"memory_gb": 0}, "cuda:3": {"memory_gb": 1}}

@@ -1,24 +1,18 @@
-"""This module packs batches in child processes, since rendering a chat template holds the GIL.
-
-The children are fresh interpreters, not forks of a process that may hold threads and CUDA, and
-they never import the caller's script. Each reads from a pipe and ends when it closes, so none
-outlives this process however it dies.
-"""
+"""Packs batches in child processes, since rendering a chat template holds the GIL."""
 
 import itertools
 import logging
 import os
 import pickle
-import signal
-import subprocess
 import sys
 from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
+from multiprocessing.connection import Connection
 from typing import Any
 
+from asyncdflash.base.child import Child
 from asyncdflash.base.errors import Error, RunError, first_line
-from asyncdflash.base.process import start_module
 from asyncdflash.data.read.conversation import Conversation
 from asyncdflash.data.store.pack import Packed, Packer
 
@@ -44,16 +38,16 @@ def pack_all(
         if not children:
             yield from map(packer, batches)
             return
-        # A child has one batch at a time. If both sides wrote at once, full pipes could deadlock.
-        busy: deque[_Child] = deque()
+        # A child has one batch at a time. If both sides wrote at once, full sockets could deadlock.
+        busy: deque[Child] = deque()
         for child, batch in zip(itertools.cycle(children), batches):
-            done = busy.popleft().receive() if len(busy) == len(children) else None
+            done = _reply(busy.popleft()) if len(busy) == len(children) else None
             child.send(batch)
             busy.append(child)
             if done:
                 yield done
         for child in busy:
-            yield child.receive()
+            yield _reply(child)
 
 
 def child_count(tokenizer_bytes: int) -> int:
@@ -65,20 +59,14 @@ def child_count(tokenizer_bytes: int) -> int:
     return count if count > 1 else 0
 
 
-def _serve() -> None:
-    """Run as a child: receive the pickled packer, then pack batches until the input closes."""
+def _serve(parent: Connection) -> None:
+    """Run as a child: receive the pickled packer, then pack batches until the parent has gone."""
     # Without torch, transformers starts in a fraction of the time and memory.
     sys.modules["torch"] = None  # type: ignore[assignment]
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # so that a library's print cannot corrupt a reply
     packer = None
     while True:
+        request = parent.recv()
         reply: Packed | Error | None = None
-        try:
-            request = pickle.load(sys.stdin.buffer)
-        except (EOFError, pickle.UnpicklingError):
-            return
         try:
             if packer is None:
                 packer = pickle.loads(request)
@@ -87,61 +75,28 @@ def _serve() -> None:
         except Exception as error:
             failure = RunError(f"tokenising failed ({first_line(error)})")
             reply = error if isinstance(error, Error) else failure
-        pickle.dump(reply, replies)
-        replies.flush()
+        parent.send(reply)
 
 
-class _Child:
-    """This is the parent's end of one process that packs batches."""
-
-    def __init__(self) -> None:
-        variables = {"TRANSFORMERS_VERBOSITY": "error", "OPENBLAS_NUM_THREADS": "1"}
-        self.process = start_module(__name__, variables=variables, stdout=subprocess.PIPE)
-        assert self.process.stdin and self.process.stdout
-        self.requests, self.replies = self.process.stdin, self.process.stdout
-
-    def send(self, value: Any) -> None:
-        """Send the child its next request."""
-        with suppress(BrokenPipeError):  # `receive` reports the death
-            pickle.dump(value, self.requests)
-            self.requests.flush()
-
-    def receive(self) -> Any:
-        """Wait for the child's reply, and raise it if it is an error."""
-        try:
-            reply = pickle.load(self.replies)
-        except (EOFError, pickle.UnpicklingError):
-            status = self.process.wait()
-            raise RunError(f"a tokenising process ended with status {status}") from None
-        if isinstance(reply, Error):
-            raise reply
-        return reply
-
-    def close(self) -> None:
-        """Kill the child and close its pipes."""
-        self.process.kill()
-        self.process.wait()
-        self.replies.close()
-        with suppress(BrokenPipeError):
-            self.requests.close()
+def _reply(child: Child) -> Any:
+    if isinstance(reply := child.receive(), Error):
+        raise reply
+    return reply
 
 
-def _start(packer: Packer, stack: ExitStack) -> list[_Child]:
+def _start(packer: Packer, stack: ExitStack) -> list[Child]:
     """Start the children and give each the packer. Return none if any of them fails."""
     try:
         pickled = pickle.dumps(packer)
         count = child_count(len(pickled))
-        children = [stack.enter_context(closing(_Child())) for _ in range(count)]
+        started = (Child(_serve, variables={"OPENBLAS_NUM_THREADS": "1"}) for _ in range(count))
+        children = [stack.enter_context(closing(child)) for child in started]
         for child in children:
             child.send(pickled)
         for child in children:
-            child.receive()
+            _reply(child)
     except Exception as error:  # a tokenizer with its own code may fail to pickle or to load
         log.warning("tokenising in one process, as others cannot start (%s)", first_line(error))
         stack.close()
         return []
     return children
-
-
-if __name__ == "__main__":
-    _serve()

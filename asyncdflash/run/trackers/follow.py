@@ -2,17 +2,17 @@
 
 import faulthandler
 import os
-import select
 import signal
 import sys
 import traceback
 from collections.abc import Iterator
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from asyncdflash.base.errors import first_line
 from asyncdflash.run.history import Entry, device_use, entries, step_of, tokens_per_second
 from asyncdflash.run.trackers.clients import TensorBoard, WeightsAndBiases
-from asyncdflash.run.trackers.tracker import FINISHED
 
 _POLL_SECONDS = 1.0
 _BATCH_BYTES = 2**18
@@ -36,8 +36,8 @@ def scalars(entry: Entry) -> dict[str, float]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _batches(metrics: Path) -> Iterator[list[bytes]]:
-    """Yield the file's new whole lines, until it is read out and standard input says to end.
+def _batches(metrics: Path, trainer: Connection) -> Iterator[list[bytes]]:
+    """Yield the file's new whole lines, until it is read out and the trainer has ended.
 
     While the file does not grow, an empty batch comes at each poll.
     """
@@ -47,28 +47,29 @@ def _batches(metrics: Path) -> Iterator[list[bytes]]:
             *lines, rest = (rest + chunk).split(b"\n")
             yield lines
             if not chunk:
-                ended = bool(select.select([sys.stdin], [], [], _POLL_SECONDS)[0])
+                ended = trainer.poll(_POLL_SECONDS)
 
 
-def follow(name: str, metrics: Path, resumed_after: int, hung_seconds: int) -> None:
-    """Pass the log on to the tracker of this name, and close it when the trainer has ended."""
+def follow(
+    trainer: Connection, name: str, metrics: Path, resumed_after: int, hung_seconds: int
+) -> None:
+    """Pass the log on to the tracker of this name, until the trainer says whether it finished."""
     # An alarm that is not put off in time dumps the stacks, and ends this process.
     faulthandler.register(signal.SIGALRM, chain=True)
     signal.alarm(hung_seconds)
-    kind = TensorBoard if name == "tensorboard" else WeightsAndBiases
-    client = kind(metrics.parent, resumed_after)
-    for lines in _batches(metrics):
-        signal.alarm(hung_seconds)
-        for entry in entries(lines):
-            if step_of(entry) >= client.first_step and (values := scalars(entry)):
-                client.write(step_of(entry), entry["time"], values)
-        client.flush()
-    client.close(finished=sys.stdin.buffer.read() == FINISHED)
-
-
-if __name__ == "__main__":
     try:
-        follow(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))
+        kind = TensorBoard if name == "tensorboard" else WeightsAndBiases
+        client = kind(metrics.parent, resumed_after)
+        for lines in _batches(metrics, trainer):
+            signal.alarm(hung_seconds)
+            for entry in entries(lines):
+                if step_of(entry) >= client.first_step and (values := scalars(entry)):
+                    client.write(step_of(entry), entry["time"], values)
+            client.flush()
+        finished = False
+        with suppress(EOFError, OSError):
+            finished = trainer.recv()
+        client.close(finished)
     except Exception as error:
         traceback.print_exc()
         print(first_line(error), file=sys.stderr, flush=True)

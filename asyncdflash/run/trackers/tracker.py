@@ -7,15 +7,15 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+from asyncdflash.base.child import Child
 from asyncdflash.base.errors import InputError
-from asyncdflash.base.process import start_module
 from asyncdflash.config.schema import TrackConfig
+from asyncdflash.run.trackers.follow import follow
 
 log = logging.getLogger(__name__)
 
 HUNG_SECONDS = 120  # over W&B's own 90 for connecting, so that its reason comes first
 CLOSING_SECONDS = 20.0  # under the 30 that torchrun allows after a signal
-FINISHED = b"finished"
 
 
 def wanted(track: TrackConfig) -> list[str]:
@@ -41,20 +41,18 @@ class Tracker:
 
     def __init__(self, name: str, metrics: Path, resumed_after: int) -> None:
         self._name, self._log = name, metrics.with_name(f"{name}.log")
-        self._process: subprocess.Popen[bytes] | None = None
+        self._child: Child | None = None
         self._warned = False
-        arguments = name, str(metrics), str(resumed_after), str(HUNG_SECONDS)
+        arguments = name, metrics, resumed_after, HUNG_SECONDS
         try:
             with self._log.open("wb", buffering=0) as output:
-                self._process = start_module(
-                    "asyncdflash.run.trackers.follow", *arguments, stdout=output, stderr=output
-                )
+                self._child = Child(follow, *arguments, stdout=output, stderr=output)
         except OSError as error:
             self._warn(f"it cannot start: {error.strerror}")
 
     def check(self) -> None:
         """Warn, once, if the process has failed. This never waits."""
-        if self._warned or not (self._process and (status := self._process.poll())):
+        if self._warned or not (self._child and (status := self._child.process.poll())):
             return
         reason = f"its process ended with status {status}"
         if status == -signal.SIGALRM:
@@ -66,16 +64,16 @@ class Tracker:
 
     def close(self, finished: bool) -> None:
         """Tell the process whether the run finished, give it a while to catch up, and end it."""
-        if not self._process:
+        if not self._child:
             return
         try:
-            self._process.communicate(FINISHED if finished else b"", CLOSING_SECONDS)
+            self._child.send(finished)
+            self._child.process.wait(CLOSING_SECONDS)
             self.check()
         except subprocess.TimeoutExpired:
             self._warn(f"it had not caught up {CLOSING_SECONDS:g} seconds after the last step")
         finally:
-            self._process.kill()
-            self._process.wait()
+            self._child.close()
 
     def _warn(self, reason: str) -> None:
         self._warned = True
