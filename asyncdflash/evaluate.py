@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -20,7 +20,6 @@ from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.store.prompts import KEY, prompt_key, text_key
 from asyncdflash.decoding.batched import complete
-from asyncdflash.decoding.lookup import replay
 from asyncdflash.decoding.speculative import speculate
 from asyncdflash.decoding.stops import stop_tokens
 from asyncdflash.generate.dialogue import Request
@@ -28,7 +27,7 @@ from asyncdflash.generate.prompts import Prompter
 from asyncdflash.model.drafter.draft import Draft
 from asyncdflash.model.drafter.folder import Saved, check_fits, load_drafter
 from asyncdflash.model.target.pretrained import load_model
-from asyncdflash.run.figures import Answer, apart, by_position, judge, pooled, sampling_in_words
+from asyncdflash.run.figures import Answer, Figures, apart, by_position, judge, pooled, replay
 from asyncdflash.run.folder import learned_prompts
 from asyncdflash.run.origin import as_trained
 from asyncdflash.runtime.devices import check_devices, default_devices, is_out_of_memory
@@ -37,8 +36,8 @@ from asyncdflash.training.holdout import in_effect
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Evaluation:
+@dataclass(kw_only=True)
+class Evaluation(Figures):
     """This is the result of `eval`."""
 
     target: str
@@ -48,10 +47,6 @@ class Evaluation:
     prompts: int
     tokens: int
     verifications: int
-    # The lengths are None if every answer ended at its first token.
-    acceptance_length: float | None
-    acceptance_error: float | None  # its standard error over the prompts; None with only one
-    lookup_acceptance_length: float | None
     acceptance_by_slot: list[float]  # from slot 1: the share of verifications that committed it
     tokens_per_second: float
     plain_tokens_per_second: float
@@ -59,9 +54,7 @@ class Evaluation:
     identical: bool | None  # None when sampling
     differing: list[str]  # the sources of the prompts whose outputs differ
     trained_prompts: int | None  # how many the drafter was trained on; None if that is not known
-    findings: list[str]  # why the figure may mislead or disappoint
-    by_source: dict[str, dict[str, Any]] = field(default_factory=dict)  # each entry of the data
-    by_position: list[dict[str, Any]] = field(default_factory=list)  # in the conversation
+    by_position: list[dict[str, Any]]  # in the conversation
 
 
 class _Prompt(NamedTuple):
@@ -89,7 +82,6 @@ def evaluate(
     prompter = Prompter(config)
     check_fits(saved.spec, prompter.target)
     options = prompter.sampling
-    log.info("sampling: %s", sampling_in_words(options.temperature, in_effect(options)))
     prompts, left_out = _read_prompts(config, prompter, limit, last_turn)
     try:
         with phase("loading the target"):
@@ -227,6 +219,7 @@ def _measure(
         trained_prompts=trained,
         findings=left_out + doubts + figures.findings,
         by_source=sources,
+        sampling=in_effect(options),
         by_position=by_position(
             (len(one.tokens), answer.rounds) for one, answer in zip(prompts, answers, strict=True)
         ),

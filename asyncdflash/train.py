@@ -17,9 +17,9 @@ from asyncdflash.run.metrics import Metrics, open_metrics
 from asyncdflash.run.serving import serving_commands
 from asyncdflash.runtime.cluster import Cluster, joined
 from asyncdflash.runtime.signals import Signals
-from asyncdflash.training.advice import advise
 from asyncdflash.training.assembly import assembled, compiler_for
 from asyncdflash.training.loop import Loop
+from asyncdflash.training.measure import advise
 from asyncdflash.training.models import drafter_spec, load_targets, load_weights
 from asyncdflash.training.resume import open_run
 from asyncdflash.training.start import (

@@ -59,7 +59,7 @@ def test_a_run_with_no_sample_says_so(cli, unbroken, tmp_path):
 def test_folders_whose_names_are_not_utf_8(cli, run, tiny_target, tmp_path):
     home = tmp_path / os.fsdecode(b"l'caf\xe9")
     source = shutil.copytree(run.out, home / "run")
-    *_, folder, file = export_all(cli, run.out, home / "out")
+    *_, folder, file = export_all(cli, source, home / "out")
     assert cli("report", source).status == 0
     data = shutil.copy(run.data, home)
     words = "--data", data, "--limit", 1, "--max-new-tokens", 4, "--json"

@@ -9,8 +9,7 @@ import torch
 import transformers
 
 from asyncdflash.config import load_config
-from asyncdflash.decoding.lookup import replay
-from asyncdflash.run.figures import pooled
+from asyncdflash.run.figures import pooled, replay
 from asyncdflash.run.origin import as_trained
 from asyncdflash.training import holdout
 from tests.runs import Run, broken_at, chat, write_rows
@@ -59,6 +58,19 @@ def test_the_targets_penalty_gives_transformers_answers_in_train_and_in_eval(cli
     for figure in ("acceptance_length", "lookup_acceptance_length"):
         assert run.summary[figure] == pytest.approx(result[figure], abs=1e-3)
     assert "(greedy, repetition_penalty 1.5," in (run.out / "drafter/README.md").read_text()
+
+
+def test_every_figure_says_its_sampling_and_that_a_server_will_sample(cli, tmp_path):
+    run = run_with(tmp_path, {"do_sample": True, "temperature": 0.6})
+    for changes, how in ({}, "greedy"), ({"serve.temperature": 0.6}, "temperature 0.6"):
+        one = run.but(changes, tmp_path / how)
+        done = cli(*one.arguments)
+        assert cli("report", one.out).status == 0
+        card, page = ((one.out / name).read_text() for name in ("drafter/README.md", "report.html"))
+        assert f"({how};" in done.out and f"({how}," in card and f"; {how}<" in page
+        assert one.summary["sampling"] == {"temperature": changes.get("serve.temperature", 0)}
+        for text in (done.err, card, page, " ".join(one.summary["findings"])):
+            assert ("--set serve.temperature=0.6" in text) == (how == "greedy")
 
 
 def test_sampled_tokens_have_the_chances_that_transformers_gives_them(tmp_path):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from asyncdflash import make_compile_flags_thread_local
 from asyncdflash.api import jobs
-from asyncdflash.api.results import EvalResult, TrainResult, WarmupResult
+from asyncdflash.api.jobs import EvalResult, TrainResult, WarmupResult
 from asyncdflash.api.waiting import awaitable, blocking
 from asyncdflash.base.child import Call
 from asyncdflash.base.errors import Error, InputError, Interrupted, RunError

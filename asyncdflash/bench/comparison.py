@@ -1,23 +1,32 @@
 """Holds a server against the drafter's training, and names what differs, with its cure.
 
-A finding may be stored and shown to others, so it quotes no prompt, path or address.
+A finding may be stored and shown to others, so it quotes no prompt, path or address. This is the
+only part of `bench` that imports torch.
 """
 
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import orjson
 
 from asyncdflash.base.errors import InputError
-from asyncdflash.bench.counters import Reply, Tally
-from asyncdflash.bench.findings import SAME_MODEL, agreement, alike
-from asyncdflash.bench.server import Ask, Server
-from asyncdflash.bench.trained import Trained
-from asyncdflash.config import GenerateConfig
+from asyncdflash.bench.findings import SAME_MODEL, share_alike
+from asyncdflash.bench.server import Ask, Reply, Server, Tally
+from asyncdflash.config import Config, GenerateConfig, load_config
 from asyncdflash.data.chat.dialect import Dialect
 from asyncdflash.data.chat.template import ChatTemplate
-from asyncdflash.generate.defaults import PENALTIES_OFF
+from asyncdflash.data.store.prompts import load_prompts
+from asyncdflash.generate.defaults import PENALTIES_OFF, generation_config, with_defaults
+from asyncdflash.model.drafter.folder import find_drafter
 from asyncdflash.model.target.families import LLAMA_CPP
-from asyncdflash.run.figures import NEW_TOKENS
+from asyncdflash.model.target.pretrained import load_tokenizer
+from asyncdflash.run.figures import NEW_TOKENS, agreement
+from asyncdflash.run.history import read_entries, step_of
+from asyncdflash.run.origin import as_trained, run_of
+from asyncdflash.training import holdout
 from asyncdflash.training.holdout import in_effect
 
 log = logging.getLogger(__name__)
@@ -26,6 +35,67 @@ _HELD_OUT = 8  # prompts
 _PROBES, _PROBE_TOKENS = 4, 48
 _MUCH_LESS = 2 / 3  # of the drafted tokens that are accepted in a round
 _PLAIN = GenerateConfig.model_validate(PENALTIES_OFF)
+
+
+@dataclass
+class Trained:
+    """A drafter's target and settings. What has a default is known only from its run."""
+
+    target: str
+    is_adapter: bool
+    vocab_size: int
+    drafted: int  # the most tokens that it drafts
+    templates: list[ChatTemplate]  # those that it may have been trained with
+    sampling: GenerateConfig  # training's, but for what the command sets
+    run: Path | None = None
+    temperatures: list[float] = field(default_factory=list)  # the held-out figure's comes first
+    prompts: set[int] = field(default_factory=set)  # the keys of those that it learned
+    held_out: list[list[int]] = field(default_factory=list)  # prompts that it did not learn
+    answers: list[list[int]] = field(default_factory=list)  # plain greedy ones, to the first few
+    by_slot: list[float] = field(default_factory=list)  # its acceptance on the held-out prompts
+    held_out_sampling: dict[str, float] = field(default_factory=dict)  # of that figure
+
+
+def read_training(drafter: str, asked: Config) -> Trained:
+    """Read a drafter's config, its target's tokenizer and, if it lies in a run, the run's files."""
+    folder, spec, _ = find_drafter(drafter)
+    run, config = run_of(folder), as_trained(folder, asked)
+    ours = orjson.loads((folder / "config.json").read_bytes()).get("asyncdflash", {})
+    own = as_trained(folder, Config(target=asked.target))
+    tokenizer = load_tokenizer(config.target)
+    known = run or own.data.thinking is not None or not Dialect(tokenizer, None).has_thinking_switch
+    modes = [own.data.thinking] if known else [None, True, False]
+    trained = Trained(
+        target=config.target.model,
+        is_adapter=bool(ours.get("base")),
+        vocab_size=spec.vocab_size,
+        drafted=spec.drafted,
+        templates=[ChatTemplate(tokenizer, mode) for mode in modes],
+        sampling=with_defaults(config.generate, generation_config(config.target) or {}),
+        temperatures=[own.generate.temperature] if ours else [],
+    )
+    if run:
+        trained.run = run.path
+        trained.temperatures.append(load_config(run.config).generate.temperature)
+        if (learned := load_prompts(run.prompts)) is not None:
+            trained.prompts = {*learned.tolist()}
+    if run and (kept := holdout.read_kept(run.holdout)):
+        temperature = kept.get("temperature", 0.0)
+        trained.held_out = kept["prompts"]
+        trained.held_out_sampling = kept.get("sampling", {"temperature": temperature})
+        trained.answers = kept.get("plain", [] if temperature else kept["answers"])
+        summary = run.finished()
+        for entry in read_entries(run.metrics):
+            if summary and entry.get("event") == "holdout" and step_of(entry) == summary.best_step:
+                trained.by_slot = entry.get("by_slot") or []
+    if not trained.answers:
+        log.warning(
+            "%s has no greedy answers to held-out prompts beside it, so `bench` cannot tell "
+            "whether the server has the target's weights%s",
+            drafter,
+            "" if trained.held_out else ", nor whether the traffic is like the training data",
+        )
+    return trained
 
 
 async def differences(
@@ -46,13 +116,13 @@ async def differences(
     if not unrepeatable and (other := _other_model(server, trained, control.replies)):
         return other + sampling  # Another model explains any other difference.
     findings = await _template(server, trained, asks) + sampling
-    if options.temperature or in_effect(options) or not trained.answers:
+    if in_effect(options) != in_effect(_PLAIN) or not trained.answers:
         control = await server.take_turn([ask.sampled(options) for ask in held_out], 1)
     if findings or not (tally.length and control.tally and (here := control.tally.length)):
         return findings
     drafted = len(control.tally.by_slot)
     recorded = 1 + sum(trained.by_slot[:drafted])
-    same = trained.held_out_sampling == (options.temperature, in_effect(options))
+    same = trained.held_out_sampling == in_effect(options)
     if same and here - 1 < _MUCH_LESS * (recorded - 1):
         findings.append(
             f"The server accepts less than training measured: {here:.2f} against {recorded:.2f} "
@@ -73,7 +143,7 @@ def _other_model(server: Server, trained: Trained, replies: Sequence[Reply | Non
     served = str(server.card.get("root") or server.model)
     size = (server.card.get("meta") or {}).get("n_vocab", trained.vocab_size)
     if pairs:
-        if (share := agreement(pairs)) >= SAME_MODEL:
+        if (share := share_alike(pairs)) >= SAME_MODEL:
             return []
         sign = f"it agrees with the target's greedy answers on only {share:.0%} of the tokens"
     elif size != trained.vocab_size:
@@ -139,7 +209,7 @@ def _differs(template: ChatTemplate, ask: Ask, reply: Reply) -> str | None:
     # llama.cpp gives text, and tokenizers differ in the spaces that they decode.
     if len(tokens) == reply.prompt_tokens and ours.replace(" ", "") == theirs.replace(" ", ""):
         return None
-    at = max(alike(ours, theirs) - 20, 0)
+    at = max(agreement(ours, theirs) - 20, 0)
     return (
         f"the server's prompt has {theirs[at : at + 80]!r}, and training's {ours[at : at + 80]!r}"
     )

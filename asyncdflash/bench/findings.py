@@ -1,13 +1,11 @@
 """Draws conclusions from the measured figures. Each finding is a fault, and then its cure."""
 
 from collections.abc import Sequence
-from itertools import takewhile
-from operator import eq
 
-from asyncdflash.bench.drafted import Best
-from asyncdflash.bench.timing import Timing
+from asyncdflash.bench.timing import Best, Timing
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.run.bench import Bench
+from asyncdflash.run.figures import agreement
 
 SAME_MODEL = 0.9  # the least share of greedy tokens on which two copies of a model agree
 _PAYS = 1.05  # the least speed-up that is worth a drafter
@@ -15,16 +13,11 @@ _GOOD = 1.5  # the least acceptance length at which the drafter is not the one t
 _OWN_COUNTS = "--per-request-spec-decode-metrics summary"
 
 
-def agreement(answers: Sequence[tuple[list[int], list[int]]]) -> float:
+def share_alike(answers: Sequence[tuple[list[int], list[int]]]) -> float:
     """The share of greedy tokens on which two models agree, up to where each pair parts."""
-    common = [alike(*pair) for pair in answers]
+    common = [agreement(*pair) for pair in answers]
     parted = sum(same < min(map(len, pair)) for same, pair in zip(common, answers, strict=True))
     return 1 - parted / (sum(common) + parted) if parted else 1.0
-
-
-def alike(one: Sequence[object], other: Sequence[object]) -> int:
-    """The length of the common beginning."""
-    return len([*takewhile(bool, map(eq, one, other))])
 
 
 def about_counts(server: str, timings: Sequence[Timing], greedy: bool) -> list[str]:
@@ -67,7 +60,7 @@ def about_counts(server: str, timings: Sequence[Timing], greedy: bool) -> list[s
         for ours, theirs in zip(turn.replies, plain.replies, strict=True)
         if ours and theirs and ours.ids and theirs.ids
     ]
-    if greedy and (share := agreement(pairs)) < SAME_MODEL:
+    if greedy and (share := share_alike(pairs)) < SAME_MODEL:
         findings.append(
             f"The baseline writes other answers: the two agree on only {share:.0%} of the tokens. "
             "Give both servers the same model, template and sampling settings."

@@ -13,9 +13,8 @@ import anyio
 from asyncdflash.base.errors import InputError
 from asyncdflash.base.progress import phase
 from asyncdflash.bench import findings
-from asyncdflash.bench.drafted import best_drafted
 from asyncdflash.bench.server import Ask, connect
-from asyncdflash.bench.timing import Timing, time_at
+from asyncdflash.bench.timing import Timing, best_drafted, time_at
 from asyncdflash.config import Config
 from asyncdflash.data.chat.dialect import thinking_switches
 from asyncdflash.data.read.conversation import Conversation
@@ -27,7 +26,7 @@ from asyncdflash.generate.endpoint import Endpoint, sendable
 from asyncdflash.run.bench import NAME, Bench, require_free, save_bench
 
 if TYPE_CHECKING:
-    from asyncdflash.bench.trained import Trained
+    from asyncdflash.bench.comparison import Trained
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +51,7 @@ def bench(
         log.warning("there are fewer prompts than requests in flight, so copies run side by side")
     trained = None
     if drafter is not None:
-        from asyncdflash.bench.trained import read_training
+        from asyncdflash.bench.comparison import read_training
 
         trained = read_training(drafter, config)
         if trained.run:

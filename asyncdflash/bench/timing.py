@@ -1,15 +1,19 @@
-"""Times a server and its baseline in turns, so that any drift in speed falls on both."""
+"""Times a server and its baseline, and works out the best number of drafted tokens.
+
+They take turns, so that any drift in speed falls on both.
+"""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 from secrets import token_hex
+from statistics import median
+from typing import NamedTuple
 
 from asyncdflash.base.errors import InputError
 from asyncdflash.base.progress import phase
-from asyncdflash.bench.counters import Tally
-from asyncdflash.bench.server import Ask, Server, Turn
+from asyncdflash.bench.server import Ask, Server, Tally, Turn
 from asyncdflash.run.bench import Load
 
 log = logging.getLogger(__name__)
@@ -17,6 +21,9 @@ log = logging.getLogger(__name__)
 TURNS = 4
 # For what must not depend on the user's prompts, nor leave them in a server's cache.
 FILLER = Ask("a simple question", {"messages": [{"role": "user", "content": "Tell me a story."}]})
+_TRIES = 3
+_TOKENS = 48
+_WORTH_A_RESTART = 1.05  # A smaller gain is within the estimate's error.
 
 
 @dataclass(frozen=True)
@@ -127,3 +134,64 @@ def _rate(turns: Sequence[Turn]) -> float:
 
 def _decoding_rate(turns: Sequence[Turn]) -> float:
     return sum(turn.tokens for turn in turns) / sum(turn.decode_seconds for turn in turns)
+
+
+class Best(NamedTuple):
+    """A number of drafted tokens, and the speed to expect with it, relative to the present one."""
+
+    drafted: int
+    gain: float
+
+
+async def best_drafted(server: Server, timing: Timing, most: int | None) -> Best | None:
+    """Measure the price of a token, and choose among the numbers up to `most`, if that is known.
+
+    No server lets a request choose that number. But twice the requests make a round hold twice the
+    tokens, so the time that they add is the price of a round's tokens.
+    """
+    tally, streams = timing.tally, timing.concurrency
+    if not (tally.by_slot and tally.length):
+        return None
+    if server.slots and server.slots < 2 * streams:
+        log.warning(
+            "to find the best number of drafted tokens, start llama.cpp with --parallel %d or more",
+            2 * streams,
+        )
+        return None
+    ask = FILLER.but(max_tokens=_TOKENS, temperature=0, ignore_eos=True)
+    with phase("measuring the cost of verifying"):
+        counts = [streams, 2 * streams] * _TRIES
+        turns = [await server.take_turn([ask] * count, count) for count in counts]
+    if any(turn.disturbed or not all(turn.replies) for turn in turns):
+        log.warning("the cost of verifying is unknown, as the server was busy or refused")
+        return None
+    drafted, highest = len(tally.by_slot), 1.0
+    if speedup := timing.decoding_speedup:  # With no drafted token, a round is still a plain step.
+        highest = max(1 - speedup / tally.length, 0) / drafted
+    growths = (
+        two.seconds / one.seconds - 1 for one, two in zip(turns[::2], turns[1::2], strict=True)
+    )
+    prices = [min(min(max(growth, 0), 1) / (drafted + 1), highest) for growth in growths]
+    shares = [count / tally.rounds for count in tally.by_slot]
+    return choose(shares, prices, most or drafted, timing.decoding_share)
+
+
+def choose(shares: Sequence[float], prices: Sequence[float], most: int, decoding: float) -> Best:
+    """The fastest number. The present one stays unless another is better at each of the `prices`.
+
+    A price is what a token adds to a round, as a share of its present time. `decoding` is the share
+    of a request's time that goes to rounds. `shares` is the acceptance by slot, and later slots are
+    taken to fall off as the last one did.
+    """
+    drafted, reached = len(shares), [1, *shares]
+    while len(reached) <= most:
+        reached.append(reached[-1] and reached[-1] ** 2 / reached[-2])
+
+    def gain(count: int, price: float = median(prices)) -> float:
+        time = (1 + price * (count - drafted)) * (1 + sum(shares)) / sum(reached[: count + 1])
+        return 1 / (1 - decoding + decoding * time)
+
+    best = max(range(1, most + 1), key=gain)
+    if drafted <= most and min(gain(best, price) for price in prices) < _WORTH_A_RESTART:
+        return Best(drafted, 1.0)
+    return Best(best, gain(best))

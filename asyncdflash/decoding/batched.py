@@ -22,10 +22,10 @@ import torch
 from asyncdflash.base.errors import RunError
 from asyncdflash.config import GenerateConfig
 from asyncdflash.decoding.kv_cache import SPARE_POSITIONS, KVCache
-from asyncdflash.decoding.lookup import agreement
 from asyncdflash.decoding.sampling import choose, penalised, tally
 from asyncdflash.model.target.features import Tap
 from asyncdflash.model.target.spec import TargetSpec
+from asyncdflash.run.figures import agreement
 from asyncdflash.runtime.devices import is_out_of_memory
 
 log = logging.getLogger(__name__)

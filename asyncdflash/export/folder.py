@@ -1,35 +1,51 @@
 """`export`: a servable drafter, with its model card, from any checkpoint."""
 
 import logging
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from asyncdflash.base import ownership
 from asyncdflash.base.errors import InputError, RunError
 from asyncdflash.base.files import as_text, expanded, write_atomically
+from asyncdflash.base.ownership import with_checksum
 from asyncdflash.base.stored import Damaged
 from asyncdflash.model.drafter.description import from_json
-from asyncdflash.model.drafter.folder import save_drafter, weights_file
+from asyncdflash.model.drafter.folder import Saved, load_drafter, save_drafter, weights_file
+from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.served import Served
-from asyncdflash.run.card import model_card
+from asyncdflash.run.bench import gain_in_words
 from asyncdflash.run.checkpoint import FEATURE_SCALE, Record
 from asyncdflash.run.divergence import CURE, Divergence, blown_up
-from asyncdflash.run.figures import Figures
+from asyncdflash.run.figures import NEW_TOKENS, Figures
 from asyncdflash.run.folder import RunFolder
 from asyncdflash.run.origin import served_settings
 from asyncdflash.run.serving import serving_commands
-from asyncdflash.training.holdout import read_kept
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Exported(Figures):
     """A drafter that was written, with the figures of its step."""
 
     drafter: str
     step: int
     serve: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Sent:
+    """Where a drafter went. Its `step` is known only if it came from a run."""
+
+    drafter: str
+    step: int | None
+    findings: list[str]
+    serve: dict[str, str]
+    coverage: float | None = None  # of the held-out answers, by a draft vocabulary
 
 
 class Diverged(InputError):
@@ -67,10 +83,11 @@ def export(run: RunFolder, out: Path, step: int | None = None, anyway: bool = Fa
     # Weights with no config are ours if this very export was killed after writing them.
     _require_free(out, lambda path: path.read_bytes() == weights_file(spec, weights))
     target, temperature = Served.recorded(about), about["identity"].get("serve.temperature", 0.0)
-    settings, sampling = served_settings(run), read_kept(run.holdout).get("sampling", {})
+    settings = served_settings(run)
+    figures.sampling = figures.sampling or {"temperature": temperature}
     try:
         save_drafter(out, spec, weights, target.model, target.keys, temperature, settings)
-        card = model_card(target, spec, about["identity"], record.step, figures, sampling)
+        card = model_card(target, spec, about["identity"], record.step, figures)
         write_atomically(out / "README.md", card.encode())
     except OSError as error:
         raise RunError(
@@ -103,3 +120,61 @@ def _require_free(out: Path, lone_weights: ownership.Sign) -> None:
         raise InputError(f"--out {out} is a file; name a folder")
     cure = f"{out} is not a drafter as we left it, so move that or pass another --out"
     ownership.require_ours(ownership.drafter_signs(out, lone_weights), cure)
+
+
+@contextmanager
+def opened(source: Path, step: int | None) -> Iterator[tuple[Saved, int | None, list[str]]]:
+    """The drafter in a folder or in a run's checkpoint, with its step and its findings."""
+    if (source / "config.json").is_file():
+        if step is not None:
+            raise InputError(f"--step needs a run's folder, and {source} is a drafter's")
+        yield load_drafter(str(source)), None, []
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        done = export(RunFolder(source), Path(folder), step, anyway=step is not None)
+        yield load_drafter(folder), done.step, done.findings
+
+
+def model_card(
+    served: Served, spec: DrafterSpec, identity: Mapping[str, Any], step: int, figures: Figures
+) -> str:
+    """The README of the drafter that a run had after `step`."""
+    measured = "Not measured at this step. Use `asyncdflash eval`."
+    temperature = identity.get("serve.temperature", 0.0)
+    if figures.acceptance_length is not None:
+        measured = (
+            f"**{figures.acceptance_length:.2f}** tokens per verification, out of at most "
+            f"{spec.drafted + 1}, on {identity['data.holdout']} held-out prompts "
+            f"({figures.how_sampled}, up to "
+            f"{NEW_TOKENS} new tokens, pooled)."
+        )
+        if beside := figures.comparisons():
+            measured += f" Beside it: {', '.join(beside)}."
+    measured = "\n\n".join([measured, *figures.findings])
+    recipe = [
+        f"| `{key}` | {value} |"
+        for key, value in identity.items()
+        if value is not None and not isinstance(value, dict)
+    ]
+    commands = [
+        f"{server}:\n\n    {command}\n"
+        for server, command in serving_commands(served, "DRAFTER_FOLDER", spec, temperature).items()
+    ]
+    target = served.model
+    base = [] if Path(target).is_absolute() else [f"base_model: {target}"]
+    card = "\n".join(
+        [
+            *("---", *base, "tags: [dflash, speculative-decoding]", "---\n"),
+            f"# A {spec.kind.title} drafter for `{target}`\n",
+            f"Trained with asyncdflash for {step:,} steps. It drafts "
+            f"{spec.drafted} tokens at a time, and works only beside its target.\n",
+            f"## Acceptance length\n\n{measured}\n",
+            f"## Serving\n\n{gain_in_words(None)}\n",
+            *commands,
+            "`target.gguf` is the target, as llama.cpp's `convert_hf_to_gguf.py` writes it.\n",
+            "## Recipe\n\n| Key | Value |\n|---|---|",
+            *recipe,
+            "",
+        ]
+    )
+    return with_checksum(as_text(card))

@@ -11,6 +11,8 @@ from huggingface_hub.utils import validate_repo_id
 
 from asyncdflash.base import ownership
 from asyncdflash.base.errors import Error, InputError, RunError, first_line
+from asyncdflash.base.files import expanded
+from asyncdflash.export.folder import Sent, opened
 from asyncdflash.run.serving import quote
 
 _CONFIG, _WEIGHTS, _CARD = "config.json", "model.safetensors", "README.md"
@@ -19,7 +21,14 @@ _STAND_INS = {"target": "TARGET_FOLDER", "base": "BASE_FOLDER"}
 log = logging.getLogger(__name__)
 
 
-def check_name(name: str) -> None:
+def to_hub(source: Path, name: str, step: int | None = None, public: bool = False) -> Sent:
+    """Publish a drafter and its model card, in a repository that is private unless `public`."""
+    _check_name(name)
+    with opened(expanded(source), step) as (drafter, step, findings):
+        return Sent(_upload(drafter.folder, name, public), step, findings, {})
+
+
+def _check_name(name: str) -> None:
     """Refuse what is not a repository's full name."""
     try:
         validate_repo_id(name)
@@ -29,7 +38,7 @@ def check_name(name: str) -> None:
         raise InputError(f"--hub takes OWNER/NAME, and not {name} ({error})") from None
 
 
-def upload(folder: Path, name: str, public: bool) -> str:
+def _upload(folder: Path, name: str, public: bool) -> str:
     """Commit a drafter's three files, and return the repository's address."""
     files: dict[str, bytes | Path] = {**_without_paths(folder), _WEIGHTS: folder / _WEIGHTS}
     hub = HfApi()

@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 
 from asyncdflash.base.errors import InputError
 from asyncdflash.base.files import as_name
-from asyncdflash.config import CacheConfig, DataConfig, load_config
+from asyncdflash.config import CacheConfig, load_config
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.store.prompts import load_prompts
 from asyncdflash.data.store.tokenise import TokenStore, open_data
 from asyncdflash.model.drafter.folder import Saved
 from asyncdflash.model.target.pretrained import load_tokenizer
 from asyncdflash.run.folder import RunFolder
+from asyncdflash.training.dataset import answers_as_data
 from asyncdflash.training.holdout import read_kept
 from asyncdflash_cache import Cache
 
@@ -70,9 +71,7 @@ def _data_of(run: RunFolder, drafter: Saved) -> TokenStore:
     config, target = load_config(run.config), {"model": drafter.target, **drafter.target_keys}
     data, cache = config.data, config.cache
     if generated := run.answers.exists():
-        data = DataConfig(
-            paths=[str(run.answers)], max_length=data.max_length, thinking=data.thinking
-        )
+        data = answers_as_data(run.answers, data)
     else:
         paths = [_found(name, run) for name in data.paths]
         data = data.model_copy(update={"paths": paths, "weights": {}})

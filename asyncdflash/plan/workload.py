@@ -13,10 +13,10 @@ from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.steps import Steps
 from asyncdflash.data.store.tokenise import TokenStore, prepare
-from asyncdflash.decoding.lookup import agreement
 from asyncdflash.generate.dialogue import Dialogue
 from asyncdflash.generate.prompts import Prompter
 from asyncdflash.plan.planner import Plan
+from asyncdflash.run.figures import agreement
 from asyncdflash_cache import Cache
 
 _SAMPLED = 200  # conversations

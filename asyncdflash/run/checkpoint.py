@@ -9,7 +9,7 @@ import struct
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from asyncdflash.base.stored import (
     with_fields_of,
     write_stored,
 )
+from asyncdflash.run.figures import Figures
 
 log = logging.getLogger(__name__)
 
@@ -34,21 +35,14 @@ RECORD, TENSORS = "checkpoint.json", "state.safetensors"
 FEATURE_SCALE = "feature_scale"
 
 
-@dataclass(frozen=True)
-class Record:
+@dataclass
+class Record(Figures):
     """All that a checkpoint holds beside its tensors."""
 
     step: int
     updates: int  # the steps that were not skipped
     drafter: dict[str, Any]  # its config.json
-    acceptance_length: float | None
     memorised: float | None = None  # in the last one; see `Measurer.memorised`
-    # The figures that go with `acceptance_length`; see `figures.Figures`.
-    acceptance_error: float | None = None
-    lookup_acceptance_length: float | None = None
-    initial_acceptance_length: float | None = None
-    findings: list[str] = field(default_factory=list)
-    by_source: dict[str, dict[str, Any]] = field(default_factory=dict)
     # The step's epoch, and the steps before that epoch, so that a resume need not count them.
     place: list[int] | None = None
 

@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 NEW_TOKENS = 128  # the most that a held-out answer has
 FEWEST_PROMPTS = 8  # under this, even the error is too uncertain to go by
+_LONGEST_MATCH = 3  # tokens that prompt lookup looks for
 _FIRST_BAND = 256  # of positions; each later band ends twice as far in
 # An answer loops if more than this share of its runs of this many tokens repeat an earlier run.
 _LOOP_RUN = 8
@@ -27,7 +28,7 @@ class Answer(NamedTuple):
     lookup_rounds: Sequence[int]
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True)
 class Figures:
     """What a drafter achieves on some prompts. Each is None if it could not be measured."""
 
@@ -37,11 +38,19 @@ class Figures:
     initial_acceptance_length: float | None = None  # before the first step
     findings: list[str] = field(default_factory=list)  # why the figure may mislead or disappoint
     by_source: dict[str, dict[str, Any]] = field(default_factory=dict)  # see `apart`
+    sampling: dict[str, float] = field(default_factory=dict)  # the temperature, and what else acts
 
     @classmethod
-    def of(cls, holder: object) -> Self:
-        """Take the figures from a checkpoint's record or a summary, which have the same fields."""
+    def of(cls, holder: "Figures") -> Self:
+        """Take the figures alone from a checkpoint's record or a summary."""
         return cls(**{name: getattr(holder, name) for name in cls.__dataclass_fields__})
+
+    @property
+    def how_sampled(self) -> str:
+        """How the answers were sampled, as in "greedy, repetition_penalty 1.1"."""
+        pairs = self.sampling.items()
+        words = (f"{k} {v:g}" if (k, v) != ("temperature", 0) else "greedy" for k, v in pairs)
+        return ", ".join(words)
 
     def comparisons(self) -> list[str]:
         """Put the known figures that the acceptance length is compared with into words."""
@@ -80,7 +89,13 @@ def judge(answers: Sequence[Answer], initial: float | None = None, warm: bool = 
             "Answers that loop inflate the figure: every one repeats itself, and a loop is far "
             "easier to draft than other text."
         )
-    return Figures(length, _error(answers, length), lookup, initial, findings)
+    return Figures(
+        acceptance_length=length,
+        acceptance_error=_error(answers, length),
+        lookup_acceptance_length=lookup,
+        initial_acceptance_length=initial,
+        findings=findings,
+    )
 
 
 def apart(
@@ -98,12 +113,6 @@ def apart(
             "lookup_acceptance_length": figures.lookup_acceptance_length,
         }
     return sources
-
-
-def sampling_in_words(temperature: float, others: Mapping[str, float]) -> str:
-    """Say how answers were sampled, as in "greedy, repetition_penalty 1.1"."""
-    first = f"temperature {temperature:g}" if temperature else "greedy"
-    return ", ".join([first, *(f"{key} {value:g}" for key, value in others.items())])
 
 
 def band_of(position: int) -> tuple[int, int]:
@@ -161,3 +170,34 @@ def _error(answers: Sequence[Answer], length: float) -> float | None:
         return None
     squares = sum((sum(one.rounds) - length * len(one.rounds)) ** 2 for one in answers)
     return math.sqrt(squares * count / (count - 1)) / sum(len(one.rounds) for one in answers)
+
+
+def propose(tokens: list[int], count: int) -> list[int]:
+    """Prompt lookup: up to `count` tokens that last followed the longest known suffix."""
+    for size in range(_LONGEST_MATCH, 0, -1):
+        suffix = tokens[-size:]
+        for end in range(len(tokens) - 1, size - 1, -1):
+            if tokens[end - size : end] == suffix:
+                return tokens[end : end + count]
+    return []
+
+
+def replay(prompt: list[int], answer: list[int], block_size: int) -> list[int]:
+    """Return the tokens that each round of prompt lookup would commit on the way to `answer`.
+
+    A proposal that is not random is accepted exactly when the target chooses the same token, so a
+    finished answer, greedy or sampled, decides every round with no forward pass.
+    """
+    rounds = []
+    done = 1  # The first token comes from reading the prompt.
+    while done < len(answer):
+        proposal = propose(prompt + answer[:done], block_size - 1)
+        rounds.append(min(agreement(proposal, answer[done:]) + 1, len(answer) - done))
+        done += rounds[-1]
+    return rounds
+
+
+def agreement(first: Sequence[object], second: Sequence[object]) -> int:
+    """Return the length of the two sequences' common beginning."""
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

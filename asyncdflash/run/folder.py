@@ -8,7 +8,7 @@ import stat
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -60,7 +60,7 @@ class RunRecord(TypedDict):
 
 
 @dataclass
-class Summary:
+class Summary(Figures):
     """How an invocation of `train` ended, as `summary.json` holds it."""
 
     status: str = "failed"
@@ -70,18 +70,12 @@ class Summary:
     seconds_to_first_step: float | None = None
     skipped_steps: int = 0
     out_of_memory_replays: int = 0
-    acceptance_length: float | None = None
-    acceptance_error: float | None = None
-    lookup_acceptance_length: float | None = None
-    initial_acceptance_length: float | None = None
-    findings: list[str] = field(default_factory=list)
-    by_source: dict[str, dict[str, Any]] = field(default_factory=dict)  # if there are several
     best_step: int | None = None
     advice: str | None = None
     error: str | None = None
     format: int = SUMMARY_FORMAT
 
-    def take_figures(self, holder: object) -> None:
+    def take_figures(self, holder: Figures) -> None:
         """Take the held-out figures of a checkpoint, an export or a measurement."""
         vars(self).update(vars(Figures.of(holder)))
 

@@ -15,6 +15,7 @@ from asyncdflash.run.bench import Bench
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank takes, from 8
 # vLLM's least defaults on a GPU. With an adapter, a batch must hold every request's whole block.
 _VLLM_BATCH, _VLLM_REQUESTS = 2048, 256
+_VLLM_STATES = 128  # It must have room for a recurrent state for each request, or it refuses.
 _ASK = ' # requests must ask for the model "{}"'
 
 
@@ -56,7 +57,12 @@ def commands_for(target: Served, whole: Drafting, measured: Bench | None = None)
         if not target.base or (server in target.unmerged_in and target.rank <= _VLLM_RANKS[-1]):
             commands[server] = command(target, drafting)
             continue
-        merged = Served(f"./{Path(target.model).name}-merged", None, target.trust_remote_code)
+        merged = Served(
+            f"./{Path(target.model).name}-merged",
+            None,
+            target.trust_remote_code,
+            recurrent=target.recurrent,
+        )
         keys = target.keys | ({"trust_remote_code": "true"} if target.trust_remote_code else {})
         settings = "".join(f" --set {quote(f'target.{k}={v}')}" for k, v in keys.items())
         commands[server] = (
@@ -78,10 +84,13 @@ def _vllm(target: Served, drafting: Drafting) -> str:
     text = json.dumps(speculation, ensure_ascii=False, separators=(",", ":"))
     options = shlex.quote(text.encode(errors="backslashreplace").decode())
     command = f"vllm serve {_whole_model(target)} --speculative-config {options}"
+    limits = [_VLLM_STATES] if target.recurrent else []
+    if target.base and (requests := _VLLM_BATCH // (drafting.tokens + 1)) < _VLLM_REQUESTS:
+        limits.append(requests)
+    if limits:
+        command += f" --max-num-seqs {min(limits)}"
     if not target.base:
         return command
-    if (requests := _VLLM_BATCH // (drafting.tokens + 1)) < _VLLM_REQUESTS:
-        command += f" --max-num-seqs {requests}"
     rank = min(rank for rank in _VLLM_RANKS if rank >= target.rank)
     return (
         f"{command} --enable-lora --max-lora-rank {rank} "

@@ -6,6 +6,7 @@ replayed. When sampling, a token to which the target gives p and the drafter q w
 with chance min(1, q / p). So it counts if q is above a bar, drawn once between 0 and p.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -25,21 +26,22 @@ from asyncdflash.base.progress import phase
 from asyncdflash.base.stored import read_stored, write_stored
 from asyncdflash.config import Config, GenerateConfig
 from asyncdflash.data.steps import Sample, possible_anchors
-from asyncdflash.decoding import lookup
-from asyncdflash.decoding.authorship import are_foreign
 from asyncdflash.decoding.batched import PREFILL_TOKENS, complete
 from asyncdflash.decoding.kv_cache import KVCache
 from asyncdflash.decoding.sampling import for_drafts, penalised, probabilities, tally
 from asyncdflash.decoding.stops import stop_tokens
 from asyncdflash.generate.defaults import OFF, PENALTIES_OFF, generation_config, with_defaults
 from asyncdflash.model.transfer import upload
-from asyncdflash.run.figures import NEW_TOKENS, Answer, band_of
+from asyncdflash.run.figures import NEW_TOKENS, Answer, band_of, replay
 from asyncdflash.training.dataset import Dataset
 from asyncdflash.training.replica import Accepts, if_likeliest
 
 FORMAT = 1
 _TEXT_PROMPT = 32  # plain text has no prompt, so its opening serves as one
 _PLAIN, _PLAIN_TOKENS = 8, 48  # answers that are also written with plain greedy decoding
+_JUDGED = 16  # of the data's answers, for whether the target wrote them
+_LEAST_EXCESS = 0.1  # of surprise, in nats a token; rounding and tokenising again add less
+_ERRORS = 3  # standard errors by which the mean excess must be above zero
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class HeldOut:
     foreign: bool = False  # whether the data's own answers are unlike any that the target writes
     entries: list[int] = field(default_factory=list)  # the source of each sample
     accepts: list[Accepts] = field(default_factory=list)  # the test of each sample's drafts
-    outdated: bool = False  # whether the run began with another sampling than it would have now
+    sampling: dict[str, float] = field(default_factory=dict)  # with which they were answered
 
 
 def sampling(config: Config) -> GenerateConfig:
@@ -59,10 +61,13 @@ def sampling(config: Config) -> GenerateConfig:
     return with_defaults(options, generation_config(config.target) or {})
 
 
-def in_effect(options: GenerateConfig) -> dict[str, Any]:
-    """The filters and penalties that change an answer."""
+def in_effect(options: GenerateConfig) -> dict[str, float]:
+    """The temperature, and the filters and penalties that change an answer."""
     keys = OFF if options.temperature else PENALTIES_OFF
-    return {key: value for key in keys if (value := getattr(options, key)) not in (None, OFF[key])}
+    acting = {
+        key: value for key in keys if (value := getattr(options, key)) not in (None, OFF[key])
+    }
+    return {"temperature": options.temperature} | acting
 
 
 def read_kept(path: Path) -> dict[str, Any]:
@@ -101,7 +106,7 @@ def answered(
     # A file that does not state its sampling had no penalties, and its drafts had the filters.
     used = kept.get("sampling", in_effect(options.model_copy(update=PENALTIES_OFF)))
     drafts = for_drafts(options) if "sampling" in kept else options
-    held_out = HeldOut(foreign=kept["foreign"], outdated=used != in_effect(options))
+    held_out = HeldOut(foreign=kept["foreign"], sampling=used)
     for number, (prompt, answer) in enumerate(zip(prompts, kept["answers"], strict=True)):
         tokens = np.array(prompt + answer, np.int32)[:max_length]
         supervised = np.arange(len(tokens)) >= len(prompt)
@@ -141,19 +146,44 @@ def _answer(
     if options.temperature:
         kept["temperature"] = options.temperature
         kept["bars"] = [*map(partial(bars, model, options), prompts, answers)]
-    if options.temperature or kept["sampling"]:
+    if kept["sampling"] != {"temperature": 0}:
         # `bench` knows the target by these, since servers differ in how they penalise.
         kept["plain"] = write(prompts[:_PLAIN], GenerateConfig(), min(_PLAIN_TOKENS, longest))
     return kept
 
 
 @torch.inference_mode()
-def bars(model: Any, options: GenerateConfig, prompt: list[int], answer: list[int]) -> list[float]:
-    """For each token of a sampled answer, the chance that a drafter must exceed to draft it."""
+def _logits_along(model: Any, prompt: list[int], answer: list[int]) -> Tensor:
+    """The target's logits before each token of an answer, [len(answer), V]."""
     cache = KVCache(model)
     for start in range(0, len(prompt) - 1, PREFILL_TOKENS):
         cache.extend([prompt[:-1][start : start + PREFILL_TOKENS]])
-    logits = cache.extend([prompt[-1:] + answer[:-1]], keep=len(answer))[0]
+    return cache.extend([prompt[-1:] + answer[:-1]], keep=len(answer))[0]
+
+
+def are_foreign(model: Any, prompts: list[list[int]], answers: list[list[int]]) -> bool:
+    """Whether these answers surprise the target clearly more than its own would.
+
+    A token that a model samples is on average as surprising to it as its own entropy, and one that
+    it chooses greedily is less so. Text by a person or another model is more surprising than that.
+    """
+    excess: list[float] = []
+    for prompt, whole in zip(prompts[:_JUDGED], answers, strict=False):
+        if answer := whole[:NEW_TOKENS]:
+            chances = _logits_along(model, prompt, answer).float().log_softmax(-1)
+            # Not torch.special.entr, which on a GPU compiles its kernel at the first call.
+            entropy = -(chances.exp() * chances).nansum(-1)
+            chosen = chances.gather(1, torch.tensor(answer, device=chances.device)[:, None])[:, 0]
+            excess += (-chosen - entropy).tolist()
+    if len(excess) < 2:
+        return False
+    error = float(np.std(excess, ddof=1)) / math.sqrt(len(excess))
+    return float(np.mean(excess)) > max(_LEAST_EXCESS, _ERRORS * error)
+
+
+def bars(model: Any, options: GenerateConfig, prompt: list[int], answer: list[int]) -> list[float]:
+    """For each token of a sampled answer, the chance that a drafter must exceed to draft it."""
+    logits = _logits_along(model, prompt, answer)
     logits = penalised(logits, (tally(prompt, answer[:n]) for n in range(len(answer))), options)
     chances = probabilities(logits, options)[range(len(answer)), answer].cpu().numpy()
     return (chances * np.random.RandomState(prompt + answer).rand(len(answer))).tolist()
@@ -172,7 +202,7 @@ def if_above(options: GenerateConfig, start: int, heights: list[float]) -> Accep
 def replayed(sample: Sample, right: Sequence[int], block_size: int) -> Answer:
     """An answer's rounds with the drafter and with prompt lookup."""
     prompt, answer = (part.tolist() for part in np.split(sample.tokens, sample.anchors[:1]))
-    return Answer(answer, rounds(right), lookup.replay(prompt, answer, block_size))
+    return Answer(answer, rounds(right), replay(prompt, answer, block_size))
 
 
 def openings(dataset: Dataset, indices: Iterable[int]) -> list[Sample]:

@@ -1,4 +1,4 @@
-"""Measuring the drafter between steps, on the workers that train it."""
+"""Measuring the drafter between steps, with the doubts and the advice that go with its figure."""
 
 import logging
 from collections.abc import Sequence
@@ -6,20 +6,28 @@ from functools import partial
 from typing import Any
 
 import anyio
+import numpy as np
 
 from asyncdflash.base.files import write_json
+from asyncdflash.config import Config
 from asyncdflash.data.steps import Sample
-from asyncdflash.run.figures import Figures, apart, by_position, judge
+from asyncdflash.data.store.prompts import Keys
+from asyncdflash.generate.defaults import generation_config
+from asyncdflash.run.checkpoint import Record
+from asyncdflash.run.figures import FEWEST_PROMPTS, Figures, apart, by_position, judge
 from asyncdflash.runtime.crew import Crew
 from asyncdflash.runtime.orchestrator import Orchestrator
 from asyncdflash.training import holdout
-from asyncdflash.training.advice import doubts
+from asyncdflash.training.dataset import Dataset
 from asyncdflash.training.replica import Accepts, Replica
 from asyncdflash.training.start import Start
 
 log = logging.getLogger(__name__)
 
 _MOST_COMPARED = 32
+# Smaller differences are within the noise of a few dozen conversations.
+_FALL = 0.98
+_MEMORISED = 1.15
 
 
 class Measurer:
@@ -38,6 +46,7 @@ class Measurer:
         self._tokenizer, self._sample = start.tokenizer, start.run.sample
         self._mode = start.run.mode
         self._entries, self._accepts = held_out.entries, held_out.accepts
+        self._sampling = held_out.sampling
         self._warm = bool(start.plan.config.drafter.init)
         self.initial = start.record.initial_acceptance_length if start.record else None
         self.doubts = doubts(start.dataset, start.trained_prompts, held_out, start.plan.config)
@@ -72,8 +81,15 @@ class Measurer:
             for name, one in self._dataset.sources.items():
                 share = one["share"] if one["weight"] is None else one["weight"]
                 sources[name]["share"] = round(share, 4)
-            findings = self.doubts + found.findings
-            return Figures(length, error, lookup, self.initial, findings, sources)
+            return Figures(
+                acceptance_length=length,
+                acceptance_error=error,
+                lookup_acceptance_length=lookup,
+                initial_acceptance_length=self.initial,
+                findings=self.doubts + found.findings,
+                by_source=sources,
+                sampling=self._sampling,
+            )
 
         def tell() -> None:
             log.info("held-out acceptance length %.2f after step %d", length, step)
@@ -128,3 +144,60 @@ class Measurer:
             for first in range(len(drafters)):
                 tasks.start_soon(share, first)
         return guesses
+
+
+def doubts(dataset: Dataset, trained: Keys, held_out: holdout.HeldOut, config: Config) -> list[str]:
+    """The findings that follow from the data, whatever the weights are."""
+    if config.data.holdout == 0:
+        return dataset.findings
+    prompts, found = dataset.store.prompts, [*dataset.findings]
+    measured = prompts[dataset.held_out]
+    if (count := min(len(np.unique(measured)), len(held_out.samples))) < FEWEST_PROMPTS:
+        found.append(
+            "The run has too few distinct prompts to tell how the drafter will do on new ones: it "
+            f"is measured on {count}, of {len(np.unique(prompts)):,} in the data. Add prompts or "
+            "raise data.holdout, or run `asyncdflash eval` on new ones."
+        )
+    if leaked := int(np.isin(measured, trained).sum()):
+        found.append(
+            f"The figure is too high: {leaked:,} of the {len(measured):,} held-out prompts were "
+            "trained on, in this run or for its drafter.init. Run `asyncdflash eval` on new ones."
+        )
+    usual = (generation_config(config.target) or {}).get("temperature")
+    if held_out.samples and usual and not config.serve.temperature:
+        found.append(
+            f"The figure is for greedy decoding, but a server samples this target at temperature "
+            f"{usual} unless a request says otherwise, and then accepts fewer guesses. To train "
+            f"for that, start a run with --set serve.temperature={usual}."
+        )
+    if held_out.samples and held_out.sampling != holdout.in_effect(holdout.sampling(config)):
+        found.append(
+            "The figure keeps the sampling that the run began with, which is not how the target "
+            "will now be served. Run `asyncdflash eval` for the figure in serving."
+        )
+    if held_out.foreign:
+        found.append(
+            "The data's answers are not the target's own, so what the drafter gains on them will "
+            "not hold in serving. The held-out figure is on the target's answers; raise it with "
+            "--set data.regenerate=true."
+        )
+    return found
+
+
+def advise(last: Record, best: Record) -> str | None:
+    """Whether more data or more epochs would help."""
+    if not (last.acceptance_length and best.acceptance_length and last.memorised):
+        return None
+    if last.acceptance_length < _FALL * best.acceptance_length:
+        return (
+            f"More data would help, and more epochs would not: the held-out acceptance length "
+            f"fell from {best.acceptance_length:.2f} at step {best.step} to "
+            f"{last.acceptance_length:.2f}."
+        )
+    gap = (
+        f"the acceptance length on trained conversations is {last.memorised:.2f} times that on "
+        "held-out ones"
+    )
+    if last.memorised > _MEMORISED:
+        return f"More data would help more than more epochs: {gap}."
+    return f"More epochs would still help, and so would more data: {gap}."

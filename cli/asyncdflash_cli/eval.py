@@ -87,6 +87,7 @@ def describe(result: "Evaluation") -> str:
     slots, error = enumerate(result.acceptance_by_slot, 1), result.acceptance_error
     rows = {
         "Prompts": f"{result.prompts:,} ({result.tokens:,} new tokens)",
+        "Sampling": result.how_sampled,
         "Acceptance length": f"{length(result.acceptance_length)} (block of {result.block_size})",
         "Standard error": "unknown" if error is None else f"{error:.2f}",
         "Prompt lookup": length(result.lookup_acceptance_length),

@@ -60,7 +60,8 @@ def command(
     if fault := next((text for text, holds in faults.items() if holds), None):
         raise InputError(fault)
 
-    from asyncdflash.export import elsewhere, export
+    from asyncdflash.export import export, gguf_file
+    from asyncdflash.export.hub import to_hub
     from asyncdflash.run.folder import RunFolder
 
     if out and not is_gguf:
@@ -69,9 +70,9 @@ def command(
         print_result(done, text, as_json)
         return
     if out and target_gguf:
-        sent = elsewhere.to_gguf(run, out, target_gguf, step, quantize == "q8_0", draft_vocab)
+        sent = gguf_file.to_gguf(run, out, target_gguf, step, quantize == "q8_0", draft_vocab)
     else:
-        sent = elsewhere.to_hub(run, hub or "", step, public)
+        sent = to_hub(run, hub or "", step, public)
     lines = [f"step: {sent.step}"] if sent.step else []
     lines += [f"drafter: {sent.drafter}", *sent.findings]
     lines += [f"\n{server}:\n  {words}" for server, words in sent.serve.items()]

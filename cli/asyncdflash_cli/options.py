@@ -56,8 +56,8 @@ def serving(
     """Write the text that ends `train` and `export`: the figures, the findings and how to serve."""
     measured = "not measured"
     if figures.acceptance_length is not None:
-        beside = f" ({'; '.join(figures.comparisons())})" if figures.comparisons() else ""
-        measured = f"{figures.acceptance_length:.2f}{beside}"
+        beside = "; ".join(filter(None, [figures.how_sampled, *figures.comparisons()]))
+        measured = f"{figures.acceptance_length:.2f}" + (f" ({beside})" if beside else "")
     lines = [f"drafter: {drafter}", f"held-out acceptance length: {measured}", *figures.findings]
     lines.append(f"\n{gain_in_words(bench)}")
     return "\n".join(lines + [f"\n{server}:\n  {command}" for server, command in commands.items()])

@@ -11,7 +11,7 @@ import orjson
 import pytest
 
 from asyncdflash.bench import server as client
-from asyncdflash.bench.drafted import choose
+from asyncdflash.bench.timing import choose
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.run.bench import gain_in_words, load_bench
 from tests.bench.stand_in import Clock, Handler, Listener, StandIn

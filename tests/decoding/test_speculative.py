@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from asyncdflash.config import GenerateConfig
-from asyncdflash.decoding import kv_cache, verifier
+from asyncdflash.decoding import kv_cache, speculative
 from asyncdflash.decoding.batched import complete
-from asyncdflash.decoding.lookup import propose, replay
 from asyncdflash.decoding.sampling import choose, for_drafts, probabilities
 from asyncdflash.decoding.speculative import accept, speculate
 from asyncdflash.model.target.features import Tap
+from asyncdflash.run.figures import propose, replay
 from tests.decoding.plain import assert_greedy, logits_of, tiny_model
 from tests.targets import FAMILIES
 
@@ -44,7 +44,7 @@ class Oracle:
 @pytest.mark.parametrize("family", FAMILIES)
 def test_partial_acceptance_leaves_the_output_and_the_features_exact(family, monkeypatch):
     monkeypatch.setattr(kv_cache, "SPARE_POSITIONS", 3)
-    monkeypatch.setattr(verifier, "MOST_PENDING", 5)
+    monkeypatch.setattr(speculative, "MOST_PENDING", 5)
     plan = [1, 3, 0, 2, 2, 1, 0, 3, 3, 1]
     model, options = tiny_model(family), GenerateConfig(max_new_tokens=1 + len(plan) + sum(plan))
     [answer] = complete(model, [PROMPT], [], options, [0])

@@ -33,3 +33,10 @@ def test_sglang_samples_a_lilicorrs_drafts_if_it_was_trained_so(sampled):
     command = commands_for(LORA, Drafting("drafter", "lilicorr", 3, sampled))["SGLang"]
     assert command.startswith("SGLANG_ENABLE_LILICORR_SAMPLING=1 ") == sampled
     assert "--speculative-algorithm DFLASH" in command
+
+
+def test_vllm_is_asked_for_fewer_recurrent_states_than_its_default():
+    drafting = Drafting("drafter", "dflash", 7, False)
+    for target in (Served("/target", recurrent=True), Served("/a", base="/b", recurrent=True)):
+        assert value_of("--max-num-seqs", commands_for(target, drafting)["vLLM"]) == 128
+    assert "--max-num-seqs" not in commands_for(Served("/target"), drafting)["vLLM"]

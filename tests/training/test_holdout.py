@@ -211,10 +211,10 @@ def test_repeated_prompts_are_too_few_to_tell(cli, letters, tmp_path):
 @pytest.mark.hub
 def test_a_real_target_tells_its_own_answers_from_peoples(shared_data):
     from asyncdflash.config import GenerateConfig, TargetConfig
-    from asyncdflash.decoding.authorship import are_foreign
     from asyncdflash.decoding.batched import complete
     from asyncdflash.decoding.stops import stop_tokens
     from asyncdflash.model.target.pretrained import load_model, load_tokenizer
+    from asyncdflash.training.holdout import are_foreign
 
     target = TargetConfig(model=SMOLLM2)
     model, tokenizer = load_model(target, "cpu"), load_tokenizer(target)

@@ -5,8 +5,8 @@ import pytest
 
 from asyncdflash.model.target.pretrained import load_tokenizer
 from asyncdflash.run.checkpoint import Record
-from asyncdflash.training.advice import advise
 from asyncdflash.training.holdout import acceptance_length, by_slot, rounds
+from asyncdflash.training.measure import advise
 from tests.runs import Run, broken_at, chat, write_rows
 from tests.targets import save_letter_target
 
@@ -60,4 +60,6 @@ def test_a_drafter_that_has_memorised_its_data_is_told_to_get_more(tmp_path):
     ],
 )
 def test_advice(last, memorised, words):
-    assert words in advise(Record(9, 9, {}, last, memorised), Record(5, 5, {}, 2.0))
+    assert words in advise(
+        Record(9, 9, {}, memorised, acceptance_length=last), Record(5, 5, {}, acceptance_length=2.0)
+    )

@@ -72,6 +72,11 @@ def from_json(values: dict[str, Any]) -> DrafterSpec:
         if key not in own and values.get(key, only) != only:
             raise ValueError(f"its {key} is {values[key]}, and only {only} is supported")
     types = values.get("layer_types") or ["full_attention"] * values["num_hidden_layers"]
+    if values.get("use_swa") and "sliding_attention" not in types:  # This is ModelOpt's spelling.
+        types = ["sliding_attention"] * len(types)
+    window = values.get("swa_window_size") or values.get("sliding_window")
+    if "sliding_attention" in types and not window:
+        raise KeyError("sliding_window")
     values.setdefault("head_dim", values["hidden_size"] // values["num_attention_heads"])
     values.setdefault("num_target_layers", 0)
     if values["mask_token_id"] is None:
@@ -83,9 +88,7 @@ def from_json(values: dict[str, Any]) -> DrafterSpec:
         rope=drafter_rope(read_rope(values)),
         logit_multiplier=values.get("output_multiplier", 1.0),
         logit_cap=values.get("final_logit_softcapping") or None,
-        windows=tuple(
-            values["sliding_window"] if k == "sliding_attention" else None for k in types
-        ),
+        windows=tuple(window if k == "sliding_attention" else None for k in types),
         mask_token_id=values["mask_token_id"],
         kind=kind(**{name: values[name] for name in own}),
     )
@@ -95,6 +98,7 @@ def departures(values: dict[str, Any]) -> list[str]:
     """The ways in which this drafter computes differently from ours, with the same tensors."""
     values = _flat(values)
     causal, rope = values.get("is_causal"), read_rope(values)
+    causal = values.get("causal") if causal is None else causal
     kept = drafter_rope(rope) | {"partial_rotary_factor": 1}
     unused = [f"{k} = {v}" for k, v in rope.items() if v is not None and v != kept.get(k)]
     found = {

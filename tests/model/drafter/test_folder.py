@@ -67,6 +67,8 @@ def test_partial_and_multimodal_rope_are_never_inherited(tmp_path, family, theta
     [
         ({"intermediate_size": 7}, "mlp.down_proj"),
         ({"is_causal": True}, "causal"),
+        ({"is_causal": None, "dflash_config": {"causal": True}}, "causal"),
+        ({"dflash_config": {"use_swa": True}}, "no 'sliding_window'"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
         ({"architectures": ["LlamaForCausalLM"]}, "LlamaForCausalLM"),
         ({"asyncdflash": {"format": 2}}, "upgrade"),
@@ -74,6 +76,18 @@ def test_partial_and_multimodal_rope_are_never_inherited(tmp_path, family, theta
 )
 def test_a_folder_that_we_would_misread_is_refused(tmp_path, change, message):
     _, config = exported(tmp_path, tiny_config())
-    (tmp_path / "config.json").write_bytes(orjson.dumps(config | change))
+    (tmp_path / "config.json").write_bytes(orjson.dumps(config | config["dflash_config"] | change))
     with pytest.raises(InputError, match=message):
         load_drafter(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("types", "windows"),
+    [(None, (9, 9)), (["full", "full"], (9, 9)), (["full", "sliding"], (None, 9))],
+)
+def test_modelopts_window_is_read_as_vllm_reads_it(tmp_path, types, windows):
+    _, config = exported(tmp_path, tiny_config())
+    config["dflash_config"] |= {"use_swa": True, "swa_window_size": 9, "causal": False}
+    config |= {"is_causal": None, "layer_types": types and [f"{one}_attention" for one in types]}
+    (tmp_path / "config.json").write_bytes(orjson.dumps(config))
+    assert load_drafter(str(tmp_path)).spec.windows == windows
