@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from asyncdflash.base.errors import InputError, first_line
-from asyncdflash.base.files import expanded, write_atomically, write_json
+from asyncdflash.base.files import expanded, utf8_name, write_atomically, write_json
 from asyncdflash.base.stored import require_format
 from asyncdflash.model.drafter.description import departures, from_json, to_json
 from asyncdflash.model.drafter.spec import DrafterSpec
@@ -69,7 +69,8 @@ def load_drafter(name: str, adapt: bool = False) -> Saved:
     # As in transformers, one whole file wins over any shards beside it.
     for path in shards if shards and not whole.exists() else [whole]:
         try:
-            weights |= safetensors.torch.load(path.read_bytes())  # `load_file` wants a UTF-8 path.
+            with utf8_name(path) as readable:
+                weights |= safetensors.torch.load_file(readable)
         except (OSError, safetensors.SafetensorError) as error:
             raise InputError(
                 f"cannot read {path} ({first_line(error)}); export it again"
