@@ -71,7 +71,7 @@ def read_training(drafter: str, asked: Config) -> Trained:
         vocab_size=spec.vocab_size,
         drafted=spec.drafted,
         templates=[ChatTemplate(tokenizer, mode) for mode in modes],
-        sampling=with_defaults(config.generate, generation_config(config.target) or {}),
+        sampling=with_defaults(config.generate, generation_config(config.target)),
         temperatures=[own.generate.temperature] if ours else [],
     )
     if run:

@@ -58,7 +58,7 @@ class HeldOut:
 def sampling(config: Config) -> GenerateConfig:
     """How the target will sample in serving, and so how it answers the held-out prompts."""
     options = config.generate.model_copy(update={"temperature": config.serve.temperature})
-    return with_defaults(options, generation_config(config.target) or {})
+    return with_defaults(options, generation_config(config.target))
 
 
 def in_effect(options: GenerateConfig) -> dict[str, float]:

@@ -163,7 +163,7 @@ def doubts(dataset: Dataset, trained: Keys, held_out: holdout.HeldOut, config: C
             f"The figure is too high: {leaked:,} of the {len(measured):,} held-out prompts were "
             "trained on, in this run or for its drafter.init. Run `asyncdflash eval` on new ones."
         )
-    usual = (generation_config(config.target) or {}).get("temperature")
+    usual = generation_config(config.target).get("temperature")
     if held_out.samples and usual and not config.serve.temperature:
         found.append(
             f"The figure is for greedy decoding, but a server samples this target at temperature "

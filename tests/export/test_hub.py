@@ -141,7 +141,8 @@ def test_no_prompt_or_path_leaves_the_machine(hub, cli, tiny_target, tmp_path, o
 
 def test_a_target_on_the_hub_keeps_its_name(hub, cli, unbroken, tmp_path):
     run = shutil.copytree(unbroken.out, tmp_path / "run")
-    record = orjson.loads((run / "run.json").read_bytes()) | {"target": "some/model"}
+    record = orjson.loads((run / "run.json").read_bytes())
+    record["served"]["model"] = "some/model"
     (run / "run.json").write_bytes(orjson.dumps(record))
     assert cli("export", run, "--hub", NAME, "--public").status == 0
     assert hub.private is False and b"base_model: some/model\n" in hub.files["README.md"]
