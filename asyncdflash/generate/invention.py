@@ -4,8 +4,7 @@ import re
 from random import Random
 
 from asyncdflash.config import GenerateConfig
-from asyncdflash.data.read.conversation import Message
-from asyncdflash.data.read.thoughts import reasoning_end
+from asyncdflash.data.read.conversation import Message, reasoning_end
 from asyncdflash.generate.defaults import OFF
 from asyncdflash.generate.dialogue import Failure, Request
 

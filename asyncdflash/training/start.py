@@ -27,6 +27,7 @@ from asyncdflash.data.read.sources import find_sources
 from asyncdflash.data.store.prompts import NO_KEYS, Keys, load_prompts, save_prompts
 from asyncdflash.data.store.shares import by_source, source_lines
 from asyncdflash.data.store.tokenise import TokenStore, content_key, open_data
+from asyncdflash.data.traffic import differences
 from asyncdflash.decoding.batched import Capture
 from asyncdflash.generate.job import ForRun, findings_of, generate_together
 from asyncdflash.model.drafter.folder import Saved, load_drafter
@@ -162,6 +163,9 @@ def write_answers(setup: Setup) -> Answers:
     data, answers, given = config.data, run.folder.answers, None
     with cluster.together():
         files = content_key(DataConfig(paths=data.paths)) if data.paths else None
+        if cluster.leads and not run.saved:
+            for line in differences(config, setup.template.tokenizer):
+                log.warning("%s", line)
         if not (data.regenerate or data.invent):
             given = open_data(data, setup.template, Cache(config.cache.folder).tokens)
     if given is not None:

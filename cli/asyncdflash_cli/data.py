@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -44,6 +45,7 @@ def command(
     from asyncdflash.data.chat.template import ChatTemplate
     from asyncdflash.data.store.shares import by_source, source_lines
     from asyncdflash.data.store.tokenise import default_max_length, open_data
+    from asyncdflash.data.traffic import traffic_of
     from asyncdflash.model.target.pretrained import load_model_config, load_tokenizer
     from asyncdflash_cache import Cache
 
@@ -57,6 +59,12 @@ def command(
 
     sources = by_source(data, store)
     lines, lengths = store.counts.lines() + source_lines(sources), {}
+    layouts = {n: store.counts.layouts.get(str(i), []) for i, n in enumerate(data.entries)}
+    for name, used in layouts.items():
+        sources[name]["layout"] = "; ".join(used) or None
+        lines += [printable(f"{name} is read in the layout: {one}") for one in used]
+    if traffic := traffic_of(data, tokenizer):
+        lines.append(str(traffic))
     if duplicates := store.duplicates:
         lines.append(
             f"{duplicates:,} duplicates: they repeat an earlier prompt, so "
@@ -80,6 +88,8 @@ def command(
         "lengths": lengths,
         "samples": samples,
         "by_source": sources,
+        "layouts": layouts,
+        "log": traffic and asdict(traffic),
     }
     print_result(store.counts.to_json() | details, "\n".join(lines), as_json, styled=True)
 

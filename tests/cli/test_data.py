@@ -1,8 +1,12 @@
 import json
+from pathlib import Path
 
 import pytest
 
-from tests.data.chats import assistant, save, user
+from asyncdflash.config import load_config
+from asyncdflash.data.traffic import differences
+from tests.data import writers
+from tests.data.chats import assistant, save, template, user
 
 
 def test_counts_lengths_and_samples(cli, tiny_target, tmp_path):
@@ -84,3 +88,49 @@ def test_real_tool_calls_and_images(real, name):
         assert all(call["function"]["name"] in run for call in answer.get("tool_calls", []))
     assert result["supervised_tokens"] == sum(len(r.replace("<|end|>", ".").encode()) for r in runs)
     assert (result["conversations"], result["skipped"]) == (len(rows), 0)
+
+
+def test_the_layout_of_each_source_is_named(cli, tiny_target, tmp_path):
+    cases = Path(__file__).parents[1] / "data/cases"
+    paths = [str(cases / name) for name in ("user_id.csv", "gemini_tuning.jsonl")]
+    layouts = ["input (input, output)", "Gemini (contents, system_instruction)"]
+    text = cli("data", *paths, "--target", tiny_target).out
+    assert all(
+        f"{p} is read in the layout: {one}" in text for p, one in zip(paths, layouts, strict=True)
+    )
+    result = cli("data", *paths, "--target", tiny_target, "--json").json  # from the store
+    assert [result["by_source"][path]["layout"] for path in paths] == layouts
+
+
+def log_rows(count):
+    """Requests at temperature 0.7, but for one. Only the last reply says how long it was."""
+    rows = []
+    for n in range(count):
+        request, reply = writers.openai([user(f"question {n}"), assistant("abc")], [])
+        rows.append({"request": request | {"temperature": 0.7 if n else 0}, "response": reply})
+    rows[-1]["response"]["usage"] = {"completion_tokens": 900}
+    return rows
+
+
+def test_a_logs_temperature_and_answer_lengths_are_reported(cli, tiny_target, tmp_path):
+    path = save(tmp_path / "log.jsonl", log_rows(4))
+    assert cli("data", path, "--target", tiny_target, "--json").json["log"] == {
+        "requests": 4,
+        "temperature": 0.7,
+        "at_temperature": 3,
+        "answer_tokens": {"median": 3, "p90": 900, "max": 900},
+    }
+    assert "4 sampled, 3 at temperature 0.7" in cli("data", path, "--target", tiny_target).out
+
+
+def test_train_says_where_its_settings_differ_from_the_logs(tiny_run, tmp_path, caplog):
+    paths = [str(save(tmp_path / "log.jsonl", log_rows(4)))]
+    tiny_run.but({"data.paths": paths, "train.steps": 1}).train()
+    assert "--set serve.temperature=0.7" in caplog.text
+
+    def said(*settings):
+        return differences(load_config(None, settings, {"data.paths": paths}), template().tokenizer)
+
+    assert said("serve.temperature=0.7") == []
+    (line,) = said("serve.temperature=0.7", "data.regenerate=true")
+    assert line.endswith("--set generate.max_new_tokens=900")

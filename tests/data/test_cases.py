@@ -12,15 +12,16 @@ from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.store.tokenise import prepare
 from asyncdflash.generate.dialogue import Dialogue
 from tests.data.chats import answers, assistant, read, reasons, sequences, template, user
-from tests.targets import SMOLLM2
+from tests.targets import SMOLLM2, tiny_tokenizer
 
+CASES = Path(__file__).parent / "cases"
 SYSTEM = {"role": "system", "content": "Answer as a harbour master."}
 ASKED, NOON = user("Is the lock open?"), assistant("It opens at noon.")
 LEITH = user("When is high tide in Leith?")
 
 
-def case(*names, counts=None):
-    return read(*(Path(__file__).parent / "cases" / f"{n}.jsonl" for n in names), counts=counts)
+def case(*names, **options):
+    return read(*(next(CASES.glob(f"{name}.*")) for name in names), **options)
 
 
 def calling(name, **arguments):
@@ -49,6 +50,14 @@ AS_SENT = {
     "id": "c1",
     "type": "function",
     "function": {"name": "tide", "arguments": '{"port":"Leith"}'},
+}
+PORTS = {
+    "type": "function",
+    "function": {
+        "name": "tide",
+        "description": "Gives the next high tide.",
+        "parameters": {"type": "object", "properties": {"port": {"type": "string"}}},
+    },
 }
 EXPECTED = {
     "gateway_logs": (None, [[SYSTEM, ASKED, NOON]] * 3),
@@ -98,6 +107,45 @@ EXPECTED = {
             [user("Dim it to three."), assistant("", tool_calls=[calling("lamp", level=3)])],
         ],
     ),
+    "user_id": (None, [[user("Why is ice slippery?"), assistant("A film of water.")]]),
+    "ollama": (None, [[user("Why?"), assistant("Because of water.", finish_reason="length")]]),
+    "schemas_as_tool_turns": (
+        [PORTS],
+        [[user("Which ports do you know?"), assistant("Name any port and I will look it up.")]],
+    ),
+    "webui_reasoning": (
+        None,
+        [
+            [
+                {"role": "system", "content": "Answer like a teacher."},
+                user("Is 91 prime?"),
+                assistant(
+                    "No, it is 7 times 13.", reasoning_content="7 times 13 is 91.\nSo it isn't."
+                ),
+            ]
+        ],
+    ),
+    "bedrock_invoke": (
+        [PORTS],
+        [
+            [
+                user("When is high tide at Brill?"),
+                assistant(
+                    "I will look.", tool_calls=[{"id": "u1"} | calling("tide", port="Brill")]
+                ),
+            ]
+        ],
+    ),
+    "gemini_tuning": (
+        None,
+        [
+            [
+                {"role": "system", "content": "You are a gardener."},
+                user("When do I sow peas?"),
+                assistant("In early spring."),
+            ]
+        ],
+    ),
     "input_and_context": (
         None,
         [
@@ -121,6 +169,49 @@ def test_the_conversations(names):
     assert [one.messages for one in found] == expected
     assert all(one.tools == tools for one in found)
     assert (counts.skipped, counts.unread) == (0, {})
+
+
+def test_an_agents_trajectory_is_its_history_once():
+    (conversation,) = case("steps_with_history")
+    assert not conversation.unanswered
+    assert learned(conversation, "tools") == [
+        "First I list the files.CALL sh line=ls<|end|>",
+        "Now I read the clock.CALL sh line=cat clock.py<|end|>",
+    ]
+
+
+def test_an_answer_gives_way_to_no_row_that_puts_more_before_it(tmp_path):
+    store = prepare(case("growing_system"), template(), 400, tmp_path, Counts())
+    runs = [template().tokenizer.decode(run) for _, run in answers(store)]
+    assert runs == ["Page 1 is about tides.<|end|>", "Page 2 is about tides.<|end|>"]
+
+
+def test_the_lines_of_a_text_are_prompts_if_answers_are_to_be_written():
+    lines = (CASES / "prompts.txt").read_text().splitlines()
+    assert [one.messages for one in case("prompts", regenerate=True)] == [[user(q)] for q in lines]
+    assert [one.text for one in case("prompts")] == lines
+
+
+@pytest.mark.parametrize(
+    ("thinking", "block", "counted"),
+    [(None, "<think>\n\n</think>\n\n", {"EMPTY_THOUGHT": 1}), (False, "", {})],
+)
+def test_an_empty_thought_is_counted_or_removed(thinking, block, counted, tmp_path, caplog):
+    text = (CASES / "empty_thought.jinja").read_text().replace("im_start", "start")
+    chosen = ChatTemplate(tiny_tokenizer(text.replace("im_end", "end")), thinking)
+    store = prepare(case("user_id"), chosen, 99, tmp_path, Counts())
+    ((_, run),) = answers(store)
+    assert chosen.tokenizer.decode(run) == f"{block}A film of water.<|end|>"
+    assert reasons(store.counts) == counted
+    assert "has no effect" not in caplog.text
+
+
+def test_a_column_beside_a_lone_question_is_offered_as_its_answer():
+    (asked,) = case("question_and_query", counts=(counts := Counts()))
+    assert asked.messages == [user("How many boats are moored?")]
+    assert counts.lines()[1].endswith("--set data.columns.answer=query")
+    (answered,) = case("question_and_query", columns={"answer": "query"})
+    assert answered.messages[1] == assistant("SELECT count(*) FROM boats WHERE moored")
 
 
 def test_results_alone_ask_for_their_requests():

@@ -73,16 +73,81 @@ def anthropic(messages, tools):
     return request, blocks(messages[-1]) | {"type": "message", "stop_reason": "end_turn"}
 
 
+def converse_blocks(message):
+    if message["role"] == "tool":
+        result = {"toolUseId": "c", "content": [{"text": message["content"]}]}
+        return {"role": "user", "content": [{"toolResult": result}]}
+    content = parts(
+        message,
+        lambda t: {"reasoningContent": {"reasoningText": {"text": t, "signature": "s"}}},
+        lambda t: {"text": t},
+        lambda f: {"toolUse": {"toolUseId": "c", "name": f["name"], "input": f["arguments"]}},
+    )
+    return {"role": message["role"], "content": content}
+
+
+def converse(messages, tools):
+    system, messages = system_apart(messages, "system")
+    functions = [tool["function"] for tool in tools]
+    specs = [{"name": f["name"], "inputSchema": {"json": f["parameters"]}} for f in functions]
+    request = {
+        "messages": [*map(converse_blocks, messages[:-1])],
+        "system": [{"text": text} for text in system.values()],
+        "toolConfig": {"tools": [{"toolSpec": spec} for spec in specs]},
+        "inferenceConfig": {"temperature": 0.5},
+    }
+    return request, {"output": {"message": converse_blocks(messages[-1])}, "stopReason": "end_turn"}
+
+
+def gemini_content(message):
+    if message["role"] == "tool":
+        result = {"name": "weather", "response": message["content"]}
+        return {"role": "user", "parts": [{"functionResponse": result}]}
+    written = parts(
+        message,
+        lambda t: {"text": t, "thought": True},
+        lambda t: {"text": t},
+        lambda f: {
+            "thoughtSignature": "s",
+            "functionCall": {"name": f["name"], "args": f["arguments"]},
+        },
+    )
+    return {"role": message["role"].replace("assistant", "model"), "parts": written}
+
+
+def gemini(messages, tools):
+    system, messages = system_apart(messages, "systemInstruction")
+    request = {key: {"parts": [{"text": text}]} for key, text in system.items()}
+    request["contents"] = [*map(gemini_content, messages[:-1])]
+    request["tools"] = [{"functionDeclarations": [tool["function"]]} for tool in tools]
+    candidate = {"content": gemini_content(messages[-1]), "finishReason": "STOP"}
+    return request, {"candidates": [candidate], "modelVersion": "m"}
+
+
 def halves(text):
     return [text[: len(text) // 2], text[len(text) // 2 :]]
 
 
 def over_the_wire(chunks):
+    if isinstance(chunks, dict):
+        return json.dumps(chunks)
     return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
 
 
 def streamed(reply):
     """The chunks in which an API would have sent a reply."""
+    if "stopReason" in reply:
+        return reply  # Bedrock logs the stream of Converse as a whole reply.
+    if "candidates" in reply:
+        pieces = [
+            one
+            for part in reply["candidates"][0]["content"]["parts"]
+            for one in (
+                [part | {"text": h} for h in halves(part["text"])] if "text" in part else [part]
+            )
+        ]
+        candidates = [{"content": {"role": "model", "parts": [piece]}} for piece in pieces]
+        return [{"candidates": [one]} for one in (*candidates, {"finishReason": "STOP"})]
     if "output" in reply:
         return [{"type": "response.created"}, {"type": "response.completed", "response": reply}]
     if "content" in reply:
@@ -109,7 +174,7 @@ def dotted(name, value):
     return {f"{name}.{key}": item for key, item in value.items()}
 
 
-APIS = [openai, responses, anthropic]
+APIS = [openai, responses, anthropic, converse, gemini]
 WRAPPERS = {
     "side by side": lambda q, a: [{"ts": 1, "user": "alice", "request": q, "response": a}],
     "flat": lambda q, a: [q | a],
@@ -133,6 +198,9 @@ WRAPPERS = {
     "a message batch": lambda q, a: [
         {"custom_id": "1", "result": {"type": "succeeded", "message": a}},
         {"custom_id": "1", "params": q},
+    ],
+    "an invocation log": lambda q, a: [
+        {"requestId": "r1", "input": {"inputBodyJson": q}, "output": {"outputBodyJson": a}}
     ],
     "chunks": lambda q, a: [{"request": q, "response": streamed(a)}],
     "events": lambda q, a: [{"request": q, "response": over_the_wire(streamed(a))}],

@@ -4,9 +4,8 @@ import json
 from typing import Any
 
 from asyncdflash.data.chat.dialect import Dialect, Tools
-from asyncdflash.data.read.conversation import Message
+from asyncdflash.data.read.conversation import CLOSE, OPEN, Message, reasoning_end
 from asyncdflash.data.read.counts import Reason
-from asyncdflash.data.read.thoughts import CLOSE, OPEN, reasoning_end
 
 
 def adapt(
@@ -55,7 +54,12 @@ def _assistant(message: Message, dialect: Dialect, notes: set[Reason]) -> Messag
     message = dict(message)
     content, reasoning = message["content"], message.get("reasoning_content")
     has_field = dialect.has_reasoning or dialect.around_reasoning
-    if reasoning_end(message):
+    end = reasoning_end(message)
+    if CLOSE in content[end:] or (not end and content.lstrip().startswith(OPEN)):
+        notes.add(Reason.TAG_AS_TEXT)
+    if end:
+        if OPEN not in content[:end]:
+            notes.add(Reason.LONE_TAG)
         if has_field:
             thought, _, content = content.partition(CLOSE)
             reasoning = thought.lstrip().removeprefix(OPEN).strip("\n")

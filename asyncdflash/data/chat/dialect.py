@@ -13,9 +13,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from asyncdflash.base.errors import InputError, first_line
-from asyncdflash.data.read.conversation import Message
+from asyncdflash.data.read.conversation import CLOSE, OPEN, Message
 from asyncdflash.data.read.row import Malformed
-from asyncdflash.data.read.thoughts import CLOSE, OPEN
 
 Tools = list[dict[str, Any]] | None
 MARK = "Zq7markZq7"
@@ -44,11 +43,8 @@ def thinking_switches(thinking: bool | None) -> dict[str, Any]:
 class Dialect:
     """A dialect renders messages with one chat template, and says what the template can do."""
 
-    def __init__(
-        self, tokenizer: Any, thinking: bool | None, today: date | None = None, first: bool = False
-    ) -> None:
-        """With `first`, it overlooks what release 0.1.0 did, for the runs that it began."""
-        self.tokenizer, self.today, self.first = tokenizer, today or date.today(), first
+    def __init__(self, tokenizer: Any, thinking: bool | None, today: date | None = None) -> None:
+        self.tokenizer, self.today = tokenizer, today or date.today()
         self.options = thinking_switches(thinking)
         self._variants: dict[str, Dialect] = {}
 
@@ -62,7 +58,7 @@ class Dialect:
         if key not in self._variants:
             if len(self._variants) == _MOST_VARIANTS:
                 self._variants.clear()
-            variant = self._variants[key] = Dialect(self.tokenizer, None, self.today, self.first)
+            variant = self._variants[key] = Dialect(self.tokenizer, None, self.today)
             variant.options = self.options | used
         return self._variants[key]
 
@@ -162,6 +158,11 @@ class Dialect:
         return len(prompts - {None}) == 2
 
     @cached_property
+    def adds_empty_thought(self) -> bool:
+        """Say whether the template puts an empty thinking block between a prompt and its answer."""
+        return self.lead.replace("\n", "") == OPEN + CLOSE
+
+    @cached_property
     def has_system(self) -> bool:
         """Say whether the template shows a system turn."""
         return self._shows([{"role": "system", "content": MARK}, _USER], prompt=True)
@@ -177,7 +178,7 @@ class Dialect:
 
         Gemma 4's does so, yet the model writes the same before any answer.
         """
-        if self.first or self.has_reasoning:
+        if self.has_reasoning:
             return None
         bare, reasoned = (self.try_render([_USER, _calling("f") | one]) for one in ({}, _THOUGHT))
         if not (bare and reasoned and MARK in reasoned):
@@ -197,7 +198,7 @@ class Dialect:
     @cached_property
     def end_of_call(self) -> str:
         """Return the token with which the model hands over to a tool, or "" if it has none."""
-        if self.first or not (self.has_tool_calls and self.ending.generated):
+        if not (self.has_tool_calls and self.ending.generated):
             return ""
         call = self.render([_USER, _calling("f")])
         if not self.ending.missing:

@@ -80,18 +80,17 @@ class ChatTemplate:
         today: date | None = None,
         *,
         vocab_size: int | None = None,
-        first: bool = False,
     ) -> None:
         """`today` is for templates that print the date: a run keeps the one that it began on.
 
-        `vocab_size` is the target's. `first` keeps the rules of release 0.1.0, for its runs.
+        `vocab_size` is the target's.
         """
-        self.tokenizer, self.thinking, self.first = tokenizer, thinking, first
+        self.tokenizer, self.thinking = tokenizer, thinking
         self.vocabulary = Vocabulary(tokenizer, vocab_size)
-        self._modes = {one: Dialect(tokenizer, one, today, first) for one in (None, True, False)}
+        self._modes = {one: Dialect(tokenizer, one, today) for one in (None, True, False)}
         self._dialect = self._modes[thinking]
         switched = thinking is not None and tokenizer.chat_template
-        if switched and not self._dialect.has_thinking_switch:
+        if switched and not (self._dialect.has_thinking_switch or self._dialect.adds_empty_thought):
             log.warning(
                 "data.thinking has no effect: the target's chat template has no such switch"
             )
@@ -148,15 +147,6 @@ class ChatTemplate:
         if "strftime_now" in str(tokenizer.chat_template):
             parts.append(self._dialect.today)
         return hashlib.sha256(orjson.dumps(parts, str, orjson.OPT_SORT_KEYS)).hexdigest()
-
-    @property
-    def renders_as_at_first(self) -> bool:
-        """Say whether release 0.1.0 gave the same tokens for every chat, with this template."""
-        dialect = self._dialect
-        if self.first or not self.tokenizer.chat_template:
-            return True
-        lost_end = dialect.end_of_call and dialect.ending.missing
-        return not (lost_end or dialect.around_reasoning)
 
     def _encode(self, conversation: Conversation, max_length: int, result: Encoded) -> _Encoder:
         if pieces := conversation.pieces:

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from asyncdflash.data.chat.adapt import without_reasoning
 from asyncdflash.data.chat.dialect import MARK, Dialect, Tools, shared_length
-from asyncdflash.data.read.conversation import Message, is_learned
+from asyncdflash.data.read.conversation import CLOSE, OPEN, Message, is_learned, reasoning_end
 from asyncdflash.data.read.counts import Reason
 from asyncdflash.data.read.row import Malformed
-from asyncdflash.data.read.thoughts import CLOSE, OPEN, reasoning_end
 from asyncdflash.data.read.written import WRITTEN
 
 # Stand-ins for tags that an answer only mentions, which a template would take for its reasoning.
@@ -89,8 +88,11 @@ def _turn(
         answer = opener + reasoning.strip() + around[1] + answer
     answer = _with_reasoning(answer, message, thinking, unfinished)
     ending, content = dialect.ending, message["content"]
-    if CLOSE in answer and not (reasoning or CLOSE in content) and dialect.has_thinking_switch:
-        notes.add(Reason.EMPTY_THOUGHT)
+    if CLOSE in answer and not (reasoning or CLOSE in content):
+        if dialect.adds_empty_thought and dialect.options.get("thinking") is False:
+            answer = answer.removeprefix(dialect.lead)
+        elif dialect.adds_empty_thought or dialect.has_thinking_switch:
+            notes.add(Reason.EMPTY_THOUGHT)
     if not (message.get("tool_calls") or CLOSE in content or OPEN in content) and (
         content.strip() not in answer and not message.get("reasoning_content")
     ):

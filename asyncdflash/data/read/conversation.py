@@ -1,5 +1,6 @@
 """This module defines the one form that every layout of a row is read into."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -7,6 +8,8 @@ from asyncdflash.data.read.written import as_columns
 
 Message = dict[str, Any]
 ENTRY = "data_entry"  # the field of `generate`'s rows that keeps `Conversation.entry`
+OPEN, CLOSE = "<think>", "</think>"
+_IN_A_SENTENCE = re.compile(r"""\S[ \t]+\Z|[`'"(\[\u2018\u201c]\Z""")
 
 
 class Pieces(NamedTuple):
@@ -40,6 +43,7 @@ class Conversation:
     entry: int = 0  # which of `data.paths` it came from
     logged: bool = False  # it is one request of a log, so another row may go on with this chat
     answer_last: bool = False  # it has answers, and ends on a turn that the target is to answer
+    served: dict[str, Any] | None = field(default=None, compare=False)  # for `data.traffic`
 
     @property
     def verbatim(self) -> bool:
@@ -80,3 +84,23 @@ class Conversation:
 def is_learned(message: Message) -> bool:
     """Say whether a message is the assistant's, and is not marked as context only."""
     return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def reasoning_end(message: Message) -> int:
+    """Return how many characters at the start of the content are reasoning, with its tags.
+
+    The rest is plain text, whatever tags it holds.
+    """
+    content = message["content"]
+    if message.get("reasoning_content") or "think>" not in content:
+        return 0
+    before, closed, after = content.partition(CLOSE)
+    if content.lstrip().startswith(OPEN):
+        cut = message.get("finish_reason") == "length"
+        mentioned = not (closed or cut) and content.lstrip().startswith(f"{OPEN} ")
+        return 0 if mentioned else len(before + closed)
+    # Where the prompt opens the reasoning, the answer has only the closing tag.
+    in_a_sentence = _IN_A_SENTENCE.search(before[-80:]) and not after.startswith("\n\n")
+    if not closed or OPEN in before or before.count("```") % 2 or in_a_sentence:
+        return 0
+    return len(before + closed)

@@ -6,7 +6,6 @@ from enum import Enum
 from typing import Any, Self
 
 from asyncdflash.base.errors import printable
-from asyncdflash.data.read.names import PART
 
 _TOTALS = (
     "conversations",
@@ -16,7 +15,7 @@ _TOTALS = (
     "supervised_tokens",
     "cut_tokens",
 )
-_MOST_UNREAD = 20  # columns
+_MOST = 20  # unread columns, and layouts of one source
 
 
 class Reason(Enum):
@@ -96,6 +95,7 @@ class Tally:
 
     count: int
     first: str  # "file, line N"
+    part: str = ""  # of a conversation, that an unread column may be
 
 
 @dataclass
@@ -110,12 +110,15 @@ class Counts:
     cut_tokens: int = 0  # about how many tokens of answers lie beyond data.max_length
     reasons: dict[Reason, Tally] = field(default_factory=dict)
     unread: dict[str, Tally] = field(default_factory=dict)  # by column
-    misread: str | None = None  # the first row that release 0.1.0 may have read in another way
+    layouts: dict[str, list[str]] = field(default_factory=dict)  # by the number of their source
 
-    def note_unread(self, column: str, source: str) -> None:
-        """Count a row in which this column has content that is not used."""
-        if column in self.unread or len(self.unread) < _MOST_UNREAD:
-            self.unread.setdefault(column, Tally(0, source)).count += 1
+    def note_columns(self, entry: int, layout: str, unread: dict[str, str], source: str) -> None:
+        """Note a row's layout, and count its columns that have content but are not used."""
+        if layout not in (used := self.layouts.setdefault(str(entry), [])) and len(used) < _MOST:
+            used.append(layout)
+        for column, part in unread.items():
+            if column in self.unread or len(self.unread) < _MOST:
+                self.unread.setdefault(column, Tally(0, source, part)).count += 1
 
     def note(self, reason: Reason, source: str, count: int = 1) -> None:
         """Count rows to which `reason` applies. Only the first `source` is kept."""
@@ -153,8 +156,8 @@ class Counts:
                 f"({self.cut_tokens:,}); raise it to learn them"
             )
         for column, tally in self.unread.items():
-            setting = shlex.quote(f"data.columns.{PART.get(column, 'PART')}={column}")
-            which = "" if column in PART else ", where PART is answer, input, system or the like"
+            setting = shlex.quote(f"data.columns.{tally.part or 'PART'}={column}")
+            which = "" if tally.part else ", where PART is answer, input, system or the like"
             lines.append(
                 f"{tally.count:,} unread: the column {column!r} (first: {tally.first}); "
                 f"to use it, --set {setting}{which}"
@@ -164,23 +167,21 @@ class Counts:
     def to_json(self) -> dict[str, Any]:
         """Return the counts as `--json` prints them and the token store keeps them."""
         reasons = {
-            reason.name.lower(): {"effect": reason.effect, **asdict(self.reasons[reason])}
+            reason.name.lower(): {"effect": reason.effect, "count": one.count, "first": one.first}
             for reason in Reason
-            if reason in self.reasons
+            if (one := self.reasons.get(reason))
         }
-        unread = {column: asdict(tally) for column, tally in self.unread.items()}
-        totals = {name: getattr(self, name) for name in _TOTALS}
-        return totals | {"skipped": self.skipped, "reasons": reasons, "unread": unread}
+        return asdict(self) | {"skipped": self.skipped, "reasons": reasons}
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> Self:
         """Read back what `to_json` returned."""
-        reasons = {
-            Reason[name.upper()]: Tally(tally["count"], tally["first"])
-            for name, tally in value["reasons"].items()
-        }
-        unread = {column: Tally(**tally) for column, tally in value.get("unread", {}).items()}
-        return cls(**{name: value.get(name, 0) for name in _TOTALS}, reasons=reasons, unread=unread)
+        totals = {name: value[name] for name in _TOTALS if name in value}
+        counts = cls(**totals, layouts=value.get("layouts", {}))
+        counts.unread = {column: Tally(**one) for column, one in value.get("unread", {}).items()}
+        for name, one in value["reasons"].items():
+            counts.note(Reason[name.upper()], one["first"], one["count"])
+        return counts
 
 
 def _many(count: int, noun: str) -> str:

@@ -1,33 +1,27 @@
 """This module reads the user's data as a stream of conversations.
 
-Every row takes the same steps. Its request and reply are unwrapped (`requests`, `replies`), and
-joined if they are in separate rows (`halves`). Its columns become messages (`layouts`). Last, an
-answer that another row of a log repeats is marked to be learned only once (`relogged`).
+Each file gives rows (`formats`). A sample of them decides which of the `layouts` they have
+(`table`, `recognise`), and each is then put together from its parts (`assemble`, `messages`).
+Last, the rows of a log that belong together are joined, or learned only once (`logs`).
 """
 
 import itertools
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from asyncdflash.base.errors import InputError, printable
 from asyncdflash.config import DataConfig
-from asyncdflash.data.read.continued import Responses
+from asyncdflash.data.read.assemble import Reading, Skipped
 from asyncdflash.data.read.conversation import ENTRY, Conversation
 from asyncdflash.data.read.counts import Counts, Reason
-from asyncdflash.data.read.fields import plain_name
-from asyncdflash.data.read.first_release import was_misread
-from asyncdflash.data.read.formats import file_rows
-from asyncdflash.data.read.halves import with_halves_joined
-from asyncdflash.data.read.layouts import read_layout, rows_inside, take_row, unread_columns
-from asyncdflash.data.read.names import checked_columns
-from asyncdflash.data.read.reading import Reading
-from asyncdflash.data.read.relogged import learned_once
-from asyncdflash.data.read.replies import unwrap_reply
-from asyncdflash.data.read.requests import unwrap_request
-from asyncdflash.data.read.row import Malformed, Row, check_limits, unusable
-from asyncdflash.data.read.sources import Sources, find_sources
+from asyncdflash.data.read.formats import file_rows, table_rows
+from asyncdflash.data.read.layouts import NAMED, PART, PARTS
+from asyncdflash.data.read.logs import Responses, learned_once, with_halves_joined
+from asyncdflash.data.read.row import Malformed, Row, plain_name, unusable
+from asyncdflash.data.read.sources import Sources, find_sources, name_of
+from asyncdflash.data.read.table import Table
 
 log = logging.getLogger(__name__)
 
@@ -38,123 +32,100 @@ def read_conversations(
     """Return the data's conversations as a stream. A bad path fails at once.
 
     Rows that are skipped or cut are noted in `counts`; the totals are left to the store. Set
-    `generated` for the answers that were written for this run, whose rows say which of `data.paths`
-    they are from.
+    `generated` for the answers that were written for this run, whose rows name their source.
     """
     sources = find_sources(data.paths)
-    if others := sources.left_out:
-        first = printable(str(others[0]))
+    if others := [name_of(path) for path in sources.left_out]:
         log.info(
-            "not read, as they are not named like data: %d files (first: %s)", len(others), first
+            "%d files are not named like data, so not read (first: %s)", len(others), others[0]
         )
     conversations = _Pass(data, sources, counts, generated).conversations()
-    if not data.learn_once:
-        return conversations
     return learned_once(
-        conversations, lambda: _Pass(data, sources, Counts(), quiet=True).conversations(), counts
+        conversations, lambda: _Pass(data, sources, None, False).conversations(), counts
     )
 
 
-@dataclass
 class _Pass:
     """A pass reads the data once, from its first row to its last."""
 
-    data: DataConfig
-    sources: Sources
-    counts: Counts
-    generated: bool = False
-    quiet: bool = False  # the first pass gives the warnings, so a second one does not
-
-    def __post_init__(self) -> None:
-        self._columns = checked_columns(self.data.columns)
-        self._unseen, self._responses = dict(self._columns), Responses()
-        self._readers = [
-            file_rows(source, self._columns) if isinstance(source, Path) else source.open()
-            for source in self.sources.found
+    def __init__(
+        self, data: DataConfig, sources: Sources, counts: Counts | None, generated: bool
+    ) -> None:
+        """A second pass has no `counts`, and gives no warnings."""
+        self.data, self.sources, self.generated = data, sources, generated
+        self.counts, self.again = counts or Counts(), counts is None
+        parts = PART | {part: part for part in PARTS}
+        for key in (key for key in data.columns if plain_name(key) not in parts):
+            raise InputError(f"unknown key data.columns.{key}; the parts are {', '.join(PARTS)}")
+        self.named = {parts[plain_name(key)]: path for key, path in data.columns.items()}
+        self.responses = Responses()
+        line_is = "prompt" if data.regenerate is True and not self.named else "text"
+        self.files = [
+            file_rows(source, self.named.values(), line_is)
+            if isinstance(source, Path)
+            else table_rows(source.name, source.open())
+            for source in sources.found
         ]
 
     def conversations(self) -> Iterator[Conversation]:
         """Yield the conversation of each usable row, and count what happens to the others."""
-        counts = self.counts
-        for reading in with_halves_joined(self._unwrapped(), self._refuse):
+        for reading in with_halves_joined(self._readings(), self._refuse):
             try:
                 conversation = self._conversation(reading)
+            except Skipped as skipped:
+                self.counts.note(skipped.args[0], reading.source)
             except Malformed as problem:
+                if reading.plan.usual and str(problem) == reading.plan.refusal:
+                    raise InputError(printable(f"{reading.source}: {problem}")) from None
                 self._refuse(reading.source, problem)
-                continue
-            for reason in reading.notes:
-                counts.note(reason, reading.source)
-            if not counts.misread and was_misread(reading):
-                counts.misread = reading.source
-            if conversation:
-                yield conversation
-        # A mistyped answer column would otherwise turn every row into a prompt alone.
-        for part, name in self._unseen.items():
-            raise InputError(
-                f"data.columns.{part}: no row has a column {name!r}; check its spelling"
-            )
-
-    def _rows(self) -> Iterator[tuple[int, Row]]:
-        sources = self.sources
-        for source, entry, rows in zip(sources.found, sources.entries, self._readers, strict=True):
-            row = None
-            for row in rows:
-                yield from ((entry, inner) for inner in rows_inside(row, self._columns))
-            if row is None and not self.quiet:
-                log.warning("%s has no rows", printable(str(source)))
-
-    def _unwrapped(self) -> Iterator[Reading]:
-        for entry, row in itertools.islice(self._rows(), self.data.limit):
-            reading = Reading(row.source, entry, self._columns, self.data.unpack_json)
-            self._see(row.value)
-            try:
-                if isinstance(row.value, Malformed):
-                    raise row.value
-                check_limits(row.value)
-                take_row(row.value, reading)
-                unwrap_request(reading)
-                self._see(reading.fields)
-                unwrap_reply(reading)
-            except Malformed as problem:
-                self._refuse(row.source, problem)
             else:
-                yield reading
+                yield conversation
 
-    def _conversation(self, reading: Reading) -> Conversation | None:
-        if reading.failed or not self._responses.recall(reading):
-            reading.notes = {Reason.FAILED if reading.failed else Reason.NO_HISTORY}
-            return None
-        entry = reading.fields.pop(ENTRY, 0)
-        if (conversation := read_layout(reading)) is None:
-            reading.notes = {Reason.EMPTY_ROW}
-            return None
-        self._responses.remember(reading, conversation)
-        for name in unread_columns(reading, conversation.unanswered):
-            self.counts.note_unread(name, reading.source)
-        answer_last = self.data.answer_last and _ends_on_question(conversation)
-        if answer_last:
+    def _readings(self) -> Iterator[Reading]:
+        left, unseen = self.data.limit, {*self.named}
+        for source, entry, rows in zip(
+            self.sources.found, self.sources.entries, self.files, strict=True
+        ):
+            table = Table(self.named, self.data.unpack_json, entry)
+            inner = itertools.chain.from_iterable(map(table.rows_inside, rows))
+            for row in table.readings(itertools.islice(inner, left)):
+                left = left and left - 1
+                unseen = unseen and unseen - table.named({}).keys()
+                if unseen and rows is self.files[-1]:  # Every row needs these, so say so at once.
+                    self._require(unseen & NAMED.keys())
+                if isinstance(row, Row):
+                    self._refuse(*row)
+                else:
+                    yield row
+            if not table.plans and left != 0 and not self.again:
+                log.warning("%s has no rows", name_of(source))
+        self._require(unseen)
+
+    def _require(self, unseen: set[str]) -> None:
+        """Refuse a mistyped column, which would otherwise leave its part out of every row."""
+        for part in sorted(unseen):
+            problem = f"no row has a column {self.named[part]!r}, or a value at that JMESPath"
+            raise InputError(printable(f"data.columns.{part}: {problem}; check its spelling"))
+
+    def _conversation(self, reading: Reading) -> Conversation:
+        reading.earlier = self.responses.get(str(reading.first("previous")), [])
+        found, plan = reading.conversation(), reading.plan
+        self.responses.remember(reading, found)
+        last = found.messages[-1] if found.messages and not found.unanswered else {"role": ""}
+        asks = last["role"] == "tool" or (last["role"] == "user" and last["content"].strip())
+        if asks and self.data.answer_last and not plan.layout.finished:
             reading.notes.add(Reason.LAST_QUESTION)
-        logged = conversation.logged and self.data.learn_once
-        entry = entry if self.generated else reading.entry
-        if entry or answer_last or logged != conversation.logged:  # `replace` is slow
-            return replace(conversation, entry=entry, answer_last=answer_last, logged=logged)
-        return conversation
-
-    def _see(self, value: object) -> None:
-        """Cross off the columns of `data.columns` that this row has."""
-        if self._unseen and isinstance(value, dict):
-            names = set(map(plain_name, value))
-            self._unseen = {part: name for part, name in self._unseen.items() if name not in names}
+            found = replace(found, answer_last=True)
+        for reason in reading.notes:
+            self.counts.note(reason, reading.source)
+        layout = f"{plan.layout.name} ({', '.join(plan.used)})"
+        self.counts.note_columns(reading.entry, layout, plan.unread, reading.source)
+        entry = reading.cells.get(ENTRY, 0) if self.generated else reading.entry
+        if entry or (found.logged and not self.data.learn_once):  # `replace` is slow
+            return replace(found, entry=entry, logged=found.logged and self.data.learn_once)
+        return found
 
     def _refuse(self, source: str, problem: Malformed) -> None:
         if not self.data.skip_malformed:
             raise unusable(source, problem) from None
         self.counts.note(Reason.MALFORMED, source)
-
-
-def _ends_on_question(conversation: Conversation) -> bool:
-    """Say whether a chat has answers, and ends on a user's or a tool's turn that has none."""
-    if conversation.verbatim or conversation.unanswered:
-        return False
-    last = conversation.messages[-1]
-    return last["role"] == "tool" or (last["role"] == "user" and bool(last["content"].strip()))

@@ -2,17 +2,58 @@
 
 import glob
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from asyncdflash.base.errors import InputError
-from asyncdflash.data.read.hub import HubSet
+from asyncdflash.base.errors import InputError, RunError, first_line, printable
+from asyncdflash.base.files import as_text, expanded
+from asyncdflash.base.ownership import is_run
 from asyncdflash_cache import redact
 
 _COMPRESSED = {".gz", ".gzip", ".bz2", ".xz", ".zst"}
-_DATA = {".jsonl", ".ndjson", ".json", ".parquet", ".pq", ".arrow", ".csv", ".tsv"}
+_DATA = {".jsonl", ".ndjson", ".json", ".traj", ".parquet", ".pq", ".arrow", ".csv", ".tsv"}
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_ON_HUB = re.compile(r"(hf://(?:datasets/)?)?((\w[\w.-]*)/[\w.-]+)(?::([\w.-]+))?(?:@([\w.-]+))?")
+
+
+@dataclass(frozen=True)
+class HubSet:
+    """This names one split of a data set on the Hugging Face hub."""
+
+    name: str
+    subset: str | None
+    split: str | None
+
+    def __str__(self) -> str:
+        return self.name
+
+    def open(self) -> Iterator[Any]:
+        """Stream the rows. If there is no such data set, fail now and not at the first row."""
+        try:
+            import datasets
+
+            splits = datasets.load_dataset(self.name, self.subset, streaming=True)
+        except Exception as error:
+            raise InputError(
+                f"the data {self.name!r} does not exist here, and the hub did not give it "
+                f"({first_line(error)}). A data set there is named owner/name[:subset][@split], "
+                "and needs: pip install 'asyncdflash[hub]'"
+            ) from error
+        split = self.split or (next(iter(splits)) if len(splits) == 1 else "train")
+        if split not in splits:
+            others = ", ".join(f"@{name}" for name in splits)
+            raise InputError(f"{self.name} has no split {split!r}; add one of {others} to its name")
+        # Decoding an image or audio column would fetch the URLs in it.
+        return self._rows(splits[split].decode(False) if splits[split].features else splits[split])
+
+    def _rows(self, rows: Any) -> Iterator[Any]:
+        try:
+            yield from rows
+        except Exception as error:
+            raise RunError(f"reading {self.name} failed ({first_line(error)})") from error
 
 
 @dataclass
@@ -29,26 +70,27 @@ def find_sources(paths: Sequence[str]) -> Sources:
     if not paths:
         raise InputError("no data: pass --data PATH, or set data.paths in the config")
     sources = Sources()
-    distinct = {name: entry for entry, name in enumerate(dict.fromkeys(paths))}
     for name in paths:
-        expanded = os.path.expanduser(name)
-        if os.path.exists(expanded):
-            _add(Path(expanded), sources)
-        elif matches := sorted(glob.glob(expanded, recursive=True)):
-            # `**` matches a folder and, again, all that is in it.
-            files = [match for match in matches if "**" not in name or not os.path.isdir(match)]
-            for match in files or matches:
-                _add(Path(match), sources)
-        elif kind_of(Path(name)) not in {*_DATA, ".txt"} and (hub := HubSet.named(name)):
-            sources.found.append(hub)
+        hub = _ON_HUB.fullmatch(name) if kind_of(Path(name)) not in {*_DATA, ".txt"} else None
+        if matches := _matches(name):
+            for match in matches:
+                _add(match, sources)
+        elif hub and (hub[1] or not os.path.exists(hub[3])):  # Else it is a mistyped path.
+            sources.found.append(HubSet(hub[2], hub[4], hub[5]))
         elif "://" in name:
             shown = redact(name, marked=False)
             raise InputError(f"{shown}: data is not read from URLs; download the file first")
         else:
             problem = "matches no file" if glob.has_magic(name) else "does not exist"
             raise InputError(f"the data {name!r} {problem} (looked from {Path.cwd()})")
-        sources.entries += [distinct[name]] * (len(sources.found) - len(sources.entries))
+        entry = [*dict.fromkeys(paths)].index(name)
+        sources.entries += [entry] * (len(sources.found) - len(sources.entries))
     return sources
+
+
+def name_of(source: Path | HubSet) -> str:
+    """Return a source's name as messages show it, which is always valid UTF-8."""
+    return printable(as_text(str(source)))
 
 
 def kind_of(path: Path) -> str:
@@ -57,24 +99,37 @@ def kind_of(path: Path) -> str:
     return Path(path.stem).suffix.lower() if suffix in _COMPRESSED else suffix
 
 
+def _matches(name: str) -> list[Path]:
+    """Expand a glob. It reaches into a run's folder only for a file whose name it spells out."""
+    if os.path.exists(path := expanded(name)):
+        return [path]
+    matches = [*map(Path, sorted(glob.glob(str(path), recursive=True)))]
+    if glob.has_magic(path.name):
+        matches = [m for m in matches if not any(map(is_run, (m, *m.parents[: _depth(path, m)])))]
+    # `**` matches a folder and, again, all that is in it.
+    return [match for match in matches if "**" not in name or not match.is_dir()] or matches
+
+
+def _depth(pattern: Path, match: Path) -> int:
+    return len(match.parts) - next(n for n, p in enumerate(pattern.parts, 1) if glob.has_magic(p))
+
+
 def _add(path: Path, sources: Sources) -> None:
     if path.is_file():
         sources.found.append(path)
         return
+    shown, files = name_of(path), []
     if not path.is_dir():
-        raise InputError(f"{path} is not a regular file; data is read twice, so save it to one")
-    files = sorted(
-        file
-        for file in path.rglob("*")
-        if not file.is_dir() and not any(p.startswith(".") for p in file.relative_to(path).parts)
-    )
+        raise InputError(f"{shown} is not a regular file; data is read twice, so save it to one")
+    for folder, inner, names in os.walk(path):
+        inner[:] = [name for name in inner if name[0] != "." and not is_run(Path(folder, name))]
+        files += [Path(folder, name) for name in names if name[0] != "."]
     data = [file for file in files if kind_of(file) in _DATA and file.name not in _METADATA]
     # Beside other data, a .txt file is a licence or a note.
-    data = data or [file for file in files if kind_of(file) == ".txt"]
-    if not data:
+    if not (data := data or [file for file in files if kind_of(file) == ".txt"]):
         raise InputError(
-            f"the folder {path} has no JSONL, JSON, Parquet, Arrow, CSV or text file; "
+            f"the folder {shown} has no JSONL, JSON, Parquet, Arrow, CSV or text file; "
             "name the files themselves if their extension is another"
         )
-    sources.found += data
+    sources.found += sorted(data)
     sources.left_out += sorted({*files} - {*data})

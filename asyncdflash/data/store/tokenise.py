@@ -10,7 +10,7 @@ from typing import Any
 
 import orjson
 
-from asyncdflash.base.errors import InputError, printable
+from asyncdflash.base.errors import InputError
 from asyncdflash.base.files import PRIVATE, mode_like, restrict
 from asyncdflash.base.progress import phase
 from asyncdflash.config import DataConfig
@@ -18,7 +18,7 @@ from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.read.conversation import Conversation
 from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.read.reader import read_conversations
-from asyncdflash.data.read.sources import find_sources, kind_of
+from asyncdflash.data.read.sources import find_sources, kind_of, name_of
 from asyncdflash.data.store.file import StoreBuilder, TokenStore, load
 from asyncdflash.data.store.pack import Packer, batches
 from asyncdflash.data.store.parallel import pack_all
@@ -59,7 +59,7 @@ def open_data(
         counts,
         key,
         skip_malformed=data.skip_malformed,
-        files=[printable(str(source)) for source in sources.found],
+        files=[name_of(source) for source in sources.found],
         mode=mode_like(sources.found, folder),
     )
 

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from asyncdflash.base.errors import InputError, first_line
+from asyncdflash.base.files import as_text
 from asyncdflash.base.progress import phase
 from asyncdflash.config import TargetConfig
 from asyncdflash.model.target import hub_kernels, quantised
@@ -57,11 +58,22 @@ def load_tokenizer(target: TargetConfig) -> Any:
     source = adapter if adapter and adapter.first_of(*_TOKENIZER_FILES) else found.base
     if source is adapter:  # The base's family decides the tokenizer's class.
         extra["config"] = _base_config(target, found.base)
-    with _loading(target, source, "tokenizer") as options:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(**options, **extra)
-        # With no tokenizer files, transformers returns an empty tokenizer and no error.
-        if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise FileNotFoundError("it has no tokenizer.json")
+    try:
+        with _loading(target, source, "tokenizer") as options:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(**options, **extra)
+    except InputError:
+        if source.first_of(*_TOKENIZER_FILES, "tokenizer_config.json"):
+            raise
+        source.fetch("tokenizer_config.json")  # This says so if the model is gated or offline.
+        tokenizer = None
+    # With no tokenizer files, transformers may also return an empty tokenizer and no error.
+    if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(
+            f"target.model: {source.name} has no tokenizer, as a trainer's checkpoint often has "
+            "not. Copy tokenizer.json, tokenizer_config.json and any chat_template.jinja into it, "
+            "from the model that was fine-tuned"
+        )
+    tokenizer.name_or_path = source.name
     for holder in filter(None, (adapter, found.base)):
         if template := (holder is source and tokenizer.chat_template) or _template_in(holder):
             tokenizer.chat_template = template
@@ -224,14 +236,26 @@ def auto_class(config: Any) -> Any:
 
 
 @contextmanager
+def _in_utf8(name: str) -> Iterator[str]:
+    """Yield a link to a folder whose name tokenizers and safetensors could not open."""
+    if as_text(name) == name:
+        yield name
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        (link := Path(scratch, "target")).symlink_to(name)
+        yield str(link)
+
+
+@contextmanager
 def _loading(target: TargetConfig, source: Source, part: str) -> Iterator[dict[str, Any]]:
     """Yield the arguments of `from_pretrained`, and turn its failure into an `InputError`."""
     try:
-        yield {
-            "pretrained_model_name_or_path": source.name,
-            "revision": source.revision,
-            "trust_remote_code": target.trust_remote_code,
-        }
+        with _in_utf8(source.name) as name:
+            yield {
+                "pretrained_model_name_or_path": name,
+                "revision": source.revision,
+                "trust_remote_code": target.trust_remote_code,
+            }
     except (torch.OutOfMemoryError, MemoryError, InputError):
         raise
     except Exception as error:
@@ -240,8 +264,6 @@ def _loading(target: TargetConfig, source: Source, part: str) -> Iterator[dict[s
                 f"{source.name} needs to run its own code; if you trust it, "
                 "pass --set target.trust_remote_code=true"
             ) from error
-        if part == "tokenizer":
-            source.fetch("tokenizer_config.json")  # This says so if the model is gated or offline.
         raise InputError(
             f"target.model: cannot load the {part} of {source.name} ({first_line(error)}); "
             "check the name or the folder"

@@ -1,6 +1,8 @@
 """This module finds where a target's files are: in a folder, or at one commit on the hub."""
 
 import functools
+import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,11 @@ from asyncdflash.base.files import expanded
 from asyncdflash.config import TargetConfig
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_CONFIGS = CONFIG, ADAPTER_CONFIG
+CONSOLIDATED = (
+    "is in Mistral's or Meta's consolidated format. Name the same model in transformers' format, "
+    "or convert it with transformers' convert_mistral_weights_to_hf.py or its like for Llama"
+)
 
 
 class Offline(InputError):
@@ -107,7 +114,13 @@ def locate(target: TargetConfig, downloads: bool = True) -> Sources:
     if not target.model:
         raise InputError("no target: pass --target MODEL, or set target.model in the config")
     named = _source("target.model", target.model, target.revision, downloads)
-    if not (settings := named.json(ADAPTER_CONFIG)):
+    if "lora_parameters" in (settings := named.json(ADAPTER_CONFIG)) or "lora_layers" in settings:
+        fuse = ["mlx_lm.fuse", "--model", str(settings.get("model", "BASE")), "--adapter-path"]
+        raise InputError(
+            f"target.model: {target.model} is an MLX adapter, which peft cannot read. Run "
+            f"`{shlex.join([*fuse, target.model, '--dequantize'])}`, and name the folder it writes"
+        )
+    if not settings:
         if target.base or target.base_revision:
             raise InputError(
                 f"target.base and target.base_revision are for an adapter, and {target.model} has "
@@ -154,19 +167,39 @@ def _source(key: str, name: str, revision: str | None, downloads: bool) -> Sourc
         return _on_hub(name, revision, downloads)
     source = Source(str(folder.absolute()))
     if not source.first_of(CONFIG, ADAPTER_CONFIG):
-        raise InputError(
-            f"{key}: {folder / CONFIG} does not exist; name a hub model, or the folder that "
-            "save_pretrained wrote"
-        )
+        raise InputError(f"{key}: {_what_it_is(folder)}")
     if revision:
         raise InputError(f"{key}: {name} is a folder, which has no revision {revision}; unset that")
     return source
+
+
+def _what_it_is(path: Path) -> str:
+    """Say what a path with no config holds, and how to get a target from that."""
+    if path.suffix.lower() == ".gguf" or any(path.glob("*.gguf")):
+        return (
+            f"{path} is a model in GGUF, which cannot be trained on. Name the model that it was "
+            "converted from; `export --target-gguf` then fits the drafter to this file"
+        )
+    if (path / "params.json").is_file():
+        return f"{path} {CONSOLIDATED}"
+    if path.is_file():
+        return f"{path} is a file; name the folder that holds the whole model, with its {CONFIG}"
+    patterns = (f"{inner}/{name}" for inner in ("*", "snapshots/*") for name in _CONFIGS)
+    if inside := {file.parent for pattern in patterns for file in path.glob(pattern)}:
+        last = max(inside, key=lambda one: ([*map(int, re.findall(r"\d+$", one.name))], one))
+        return f"{path} is the folder above a model's; name the one that you serve, such as {last}"
+    return (
+        f"{path / CONFIG} does not exist; name a hub model, or the folder that save_pretrained "
+        "wrote"
+    )
 
 
 @functools.cache
 def _on_hub(name: str, revision: str | None, downloads: bool) -> Source:
     asked = Source(name, revision, downloads)
     if not (path := asked.first_of(CONFIG, ADAPTER_CONFIG) or asked.fetch(CONFIG)):
+        if asked.first_of("params.json"):
+            raise InputError(f"target.model: {name} {CONSOLIDATED}")
         raise InputError(
             f"target.model: {name} has neither {CONFIG} nor {ADAPTER_CONFIG}; name a model in "
             "transformers' format, and not a GGUF copy of it"

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import safetensors
 
 from asyncdflash.base.errors import InputError
-from asyncdflash.model.target.source import Source
+from asyncdflash.base.files import utf8_name
+from asyncdflash.model.target.source import CONSOLIDATED, Source
 
 # These change no weight: the scales with which a server rounds activations and its KV cache, a
 # model's own drafting layers, and RoPE's frequencies, which follow from the config.
@@ -36,6 +37,8 @@ def files_of(source: Source, on_shard: Callable[..., None] = lambda note: None) 
                 paths.append(_required(source, shard))
                 on_shard(note=f"of {len(shards)}")
             return paths
+    if source.first_of("params.json"):
+        raise InputError(f"target.model: {source.name} {CONSOLIDATED}")
     return [_required(source, "model.safetensors")]
 
 
@@ -53,10 +56,10 @@ def stored_tensors(paths: Iterable[Path]) -> dict[str, Stored]:
     tensors = {}
     for path in (path for path in paths if path.suffix == ".safetensors"):
         try:
-            with safetensors.safe_open(path, "pt") as file:
-                for name in file.offset_keys():
-                    part = file.get_slice(name)
-                    tensors[name] = Stored(part.get_dtype(), part.get_shape())
+            with utf8_name(path) as name, safetensors.safe_open(name, "pt") as file:
+                for key in file.offset_keys():
+                    part = file.get_slice(key)
+                    tensors[key] = Stored(part.get_dtype(), part.get_shape())
         except (OSError, safetensors.SafetensorError) as error:
             raise InputError(f"target.model: {path} is damaged; fetch it again") from error
     return tensors

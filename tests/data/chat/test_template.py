@@ -122,9 +122,6 @@ def test_reasoning_that_a_template_shows_only_before_a_call_keeps_its_marks(thin
     )
     chosen = ChatTemplate(tiny_tokenizer(text), thinking)
     assert learned(chosen, user("q"), assistant("a", reasoning_content="why"))[0] == [written]
-    old = ChatTemplate(chosen.tokenizer, thinking, first=True)
-    assert "<think>" in learned(old, user("q"), assistant("a", reasoning_content="why"))[0][0]
-    assert template().renders_as_at_first and not chosen.renders_as_at_first
 
 
 def test_what_a_template_strips_from_an_answer_is_still_learned():

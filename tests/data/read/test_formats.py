@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from asyncdflash.base.errors import InputError
 from asyncdflash.config import DataConfig
-from asyncdflash.data.read import json_rows
+from asyncdflash.data.read import formats
 from asyncdflash.data.read.counts import Counts, Reason
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.read.row import MAX_ROW_SIZE
@@ -106,7 +106,7 @@ WORDS = st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), min_siz
 def test_any_text_survives_any_format(tmp_path_factory, pairs, form, saved, chunk):
     rows = [{"prompt": prompt, "completion": answer} for prompt, answer in pairs]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "_CHUNK", chunk)  # so that values straddle the reader's window
+        patch.setattr(formats, "_CHUNK", chunk)  # so that values straddle the reader's window
         found = messages_in(tmp_path_factory.getbasetemp() / "any", BYTES[saved](TEXTS[form](rows)))
     assert found == [[user(prompt), assistant(answer)] for prompt, answer in pairs]
 
@@ -204,10 +204,11 @@ def test_each_line_of_a_text_file_is_a_text_or_a_prompt(tmp_path):
         (b'{"a": 1, "b": 2}', "data.columns.prompt"),
         (b'{"messages": [{"role": "narrator", "content": "x"}]}', "unknown role 'narrator'"),
         (b'{"prompt": "a", "Prompt": "b"}', "two fields"),
-        (b'{"prompt": "a", "text": "b"}', "could be the answer or the whole text"),
+        (b'{"prompt": "a", "text": "b"}', "data.columns.answer=text"),
         (b'{"prompt": "a", "x": ' + b"[" * 70 + b"]" * 70 + b"}", "limit of 64"),
         (b'{"x": ' + b"[" * 100_000, "limit of 64"),
-        (b'{"text": "' + b"a" * MAX_ROW_SIZE + b'"}', "over the limit"),
+        (b'{"text": "' + b"a" * (MAX_ROW_SIZE + 1) + b'"}', "over the limit"),
+        (b'{"text": "' + b"a" * (3 * MAX_ROW_SIZE) + b'"}', "over the limit"),
     ],
     ids=lambda value: str(value[:30]),
 )
@@ -215,7 +216,9 @@ def test_each_line_of_a_text_file_is_a_text_or_a_prompt(tmp_path):
 def test_a_malformed_line_is_an_error_unless_skipped(tmp_path, line, cause, number):
     path, counts = tmp_path / "data.jsonl", Counts()
     path.write_bytes(GOOD.encode() * (number - 1) + line + b"\n" + GOOD.encode() * (3 - number))
-    with pytest.raises(InputError, match=f"data.jsonl, line {number}: .*{cause}.*skip_malformed"):
+    with pytest.raises(
+        InputError, match=f"(?s)data.jsonl, line {number}: .*{cause}.*skip_malformed"
+    ):
         read(path)
     assert len(read(path, counts=counts, skip_malformed=True)) == 2
     assert (counts.skipped, counts.reasons[Reason.MALFORMED].first) == (1, f"{path}, line {number}")
@@ -259,6 +262,28 @@ def test_folders_globs_and_the_limit(tmp_path):
     assert texts(tmp_path / "**/*.json", tmp_path / "a[1].jsonl") == ["sub/c.json", "a[1].jsonl"]
     assert texts(tmp_path / "[bs]*") == ["b.jsonl", "sub/c.json"]
     assert texts(tmp_path, limit=2) == ["a[1].jsonl", "b.jsonl"]
+
+
+def test_a_runs_folder_is_no_data_unless_its_file_is_named(tmp_path):
+    (run := tmp_path / "data/run").mkdir(parents=True)
+    save(run / "run.json", [{"format": 1, "target": "m", "began": "", "identity": {}}])
+    for path in (run / "answers.jsonl", tmp_path / "data/mine.jsonl"):
+        save(path, [{"text": path.stem}])
+    for name, text in [
+        *((name, "mine") for name in ("data", "data/*", "data/**", "data/**/*.json*")),
+        *((name, "answers") for name in ("data/*/answers.jsonl", "data/run/*.jsonl")),
+    ]:
+        assert [row.text for row in read(tmp_path / name)] == [text], name
+
+
+def test_a_name_that_is_not_utf8_is_read_and_spelled_out(tmp_path):
+    (folder := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
+    save(folder / "a.jsonl", ROWS[:1])
+    (folder / "b.parquet").write_bytes(arrow(ROWS[1:], pyarrow.parquet.ParquetWriter))
+    for given_as in (folder, tmp_path / r"caf\xe9"):  # A run's config spells it out.
+        found = read(given_as)
+        assert [one.messages for one in found] == CHATS
+        assert found[0].source == rf"{tmp_path}/caf\xe9/a.jsonl, line 1"
 
 
 @pytest.mark.parametrize(

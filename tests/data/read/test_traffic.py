@@ -352,9 +352,9 @@ def test_a_finished_sequence_keeps_its_tokens_and_its_prompt(rows, row, tmp_path
         ({"request": json.dumps(REQUEST)[:30], "response": REPLY}, "request is not valid JSON"),
         ({"request": REQUEST, "response": '{"id": "chatcmpl-1", "cho'}, "reply is not valid JSON"),
         ({"response": "a"}, "data.columns.text=response"),
-        ({"request": REQUEST, "response": {"candidates": []}}, "none is known to hold an answer"),
+        ({"request": REQUEST, "response": {"words": "a"}}, "data.columns.answer=PATH"),
     ],
 )
 def test_refusals_name_the_cause(rows, row, cause, tmp_path):
-    with pytest.raises(InputError, match=f"line 1: .*{cause}"):
+    with pytest.raises(InputError, match=f"(?s)line 1: .*{cause}"):
         prepare(rows(row)[0], template(), 99, tmp_path, Counts())

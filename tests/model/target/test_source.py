@@ -1,6 +1,8 @@
 """Hub names and their commits, against a hub on loopback."""
 
 import hashlib
+import os
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -11,7 +13,7 @@ from huggingface_hub import constants
 from asyncdflash.base.errors import InputError
 from asyncdflash.config import TargetConfig
 from asyncdflash.model.target import source
-from asyncdflash.model.target.pretrained import load_model_config, weight_files
+from asyncdflash.model.target.pretrained import load_model_config, load_tokenizer, weight_files
 from asyncdflash.model.target.served import Served
 from asyncdflash.run.serving import Drafting, commands_for
 from tests.runs import Run, broken_at, write_rows
@@ -90,7 +92,7 @@ def test_a_run_resumes_on_the_commit_that_it_began_with(revision, hub, unbroken,
     changes = {"target.revision": revision, "train.checkpoint_every": 2}
     run = broken_at(Run("our/model", unbroken.data, tmp_path / "run", changes), 3)
     moves_on(hub)
-    with pytest.raises(InputError, match="all weights"):
+    with pytest.raises(InputError, match="model: weights is"):
         run.but({"target.revision": "v2"}).train()
     assert run.train().losses == unbroken.losses
     assert f'revision = "{OLD}"' in (run.out / "config.toml").read_text()
@@ -154,3 +156,47 @@ def test_servers_are_told_to_trust_code_where_we_were(trusted, tiny_target):
     served = Served.of(TargetConfig(model=str(tiny_target), trust_remote_code=trusted))
     commands = commands_for(served, Drafting("drafter", "dflash", 7, False))
     assert ["--trust-remote-code" in one for one in commands.values()] == [trusted, trusted, False]
+
+
+MLX = orjson.dumps({"model": "our/model", "fine_tune_type": "lora", "lora_parameters": {"rank": 8}})
+
+
+@pytest.mark.parametrize(
+    ("files", "name", "message"),
+    [
+        ({"m.Q4.gguf": b"GGUF"}, "m.Q4.gguf", "is a model in GGUF.*converted from"),
+        ({"m.Q4.gguf": b"GGUF"}, "", "is a model in GGUF"),
+        ({"params.json": b"{}", "consolidated.safetensors": b""}, "", "consolidated format"),
+        ({"adapter_config.json": MLX}, "", "MLX adapter.*mlx_lm.fuse --model our/model"),
+        (
+            {f"checkpoint-{step}/config.json": b"{}" for step in (90, 500, 1000)},
+            "",
+            "the folder above a model's.*such as .*/checkpoint-1000$",
+        ),
+        ({"checkpoint-5/adapter_config.json": b"{}"}, "", "such as .*/checkpoint-5$"),
+        ({"model.safetensors": b""}, "model.safetensors", "is a file; name the folder"),
+    ],
+)
+def test_what_is_no_target_is_named_for_what_it_is(files, name, message, tmp_path):
+    for file, content in files.items():
+        (tmp_path / file).parent.mkdir(exist_ok=True)
+        (tmp_path / file).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        load_model_config(TargetConfig(model=str(tmp_path / name)))
+
+
+def test_a_checkpoint_that_lacks_a_part_says_which(tiny_target, tmp_path):
+    shutil.copy(tiny_target / "config.json", tmp_path)
+    (tmp_path / "params.json").write_text("{}")
+    with pytest.raises(InputError, match=r"has no tokenizer.*Copy tokenizer\.json"):
+        load_tokenizer(TargetConfig(model=str(tmp_path)))
+    with pytest.raises(InputError, match="consolidated format"):
+        weight_files(TargetConfig(model=str(tmp_path)))
+
+
+def test_a_target_trains_from_a_folder_whose_name_is_not_utf8(tiny_run, tiny_target, tmp_path):
+    folder = shutil.copytree(tiny_target, tmp_path / os.fsdecode(b"mod\xe8le"))
+    assert (
+        tiny_run.but({"target.model": str(folder), "train.steps": 1}).train().summary["status"]
+        == "finished"
+    )

@@ -1,0 +1,224 @@
+"""This module puts the parts that a plan has found in a row together into a conversation."""
+
+import re
+from contextlib import suppress
+from itertools import compress
+from typing import Any
+
+from asyncdflash.data.read.conversation import Conversation, Message, Pieces
+from asyncdflash.data.read.counts import Reason
+from asyncdflash.data.read.layouts import MASKS, REQUEST
+from asyncdflash.data.read.messages import MessageReader, is_chat, role_of
+from asyncdflash.data.read.recognise import Plan
+from asyncdflash.data.read.replies import opened
+from asyncdflash.data.read.row import EMPTY, Fields, Malformed, as_json, listed, nested, text_of
+from asyncdflash.data.read.written import WRITTEN, attach
+
+_IGNORED = -100  # in `labels`
+_FAILED = re.compile(r"fail(ed|ure)?|error(ed)?|cancell?ed|expired|timeout|timed_out")
+_CUT = re.compile(r"length|max_(output_)?tokens|window_exceeded|content_filter|abort|safety|recit")
+_ON, _OFF = ("on", "true", "enabled", "adaptive"), ("off", "false", "disabled")
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh")
+
+
+class Skipped(Exception):
+    """A row is sound, and has nothing to learn. Its one argument is the `Reason`."""
+
+
+class Reading(MessageReader):
+    """A reading is one row on its way to a conversation, with the values of its parts and facts."""
+
+    def __init__(self, source: str, entry: int, cells: Fields, plan: Plan, unpack: bool | None):
+        super().__init__(unpack, {*plan.notes}, plan.layout.html)
+        self.source, self.entry, self.cells, self.plan = source, entry, cells, plan
+        paths = (plan.parts | plan.facts).items()
+        self.values = {part: [cells[path] for path in found] for part, found in paths}
+        self.replied = plan.replied
+        self.earlier: list[Message] = []  # the turns of the response that it goes on from
+
+    def first(self, part: str) -> Any:
+        """Return the value of a part or a fact, or None if the row has none."""
+        return self.values[part][0] if part in self.values else None
+
+    def stated(self, fact: str) -> list[str]:
+        """Return every value of a fact, as a text in lower case."""
+        return [str(value).lower() for value in self.values.get(fact, ())]
+
+    @property
+    def failed(self) -> bool:
+        """Say whether the row is of a request that got no reply."""
+        statuses = self.stated("status") + (self.stated("level") if self.plan.wrapped else [])
+        errors = {*self.stated("error")} - {"none", "null", "false", "0", "{}"}
+        if not (
+            errors or "false" in self.stated("success") or any(map(_FAILED.fullmatch, statuses))
+        ):
+            return any(re.fullmatch(r"[45]\d\d(\.0)?", code) for code in self.stated("status"))
+        # Beside an answer that is no log's, `error` and `status` may be about anything.
+        turns, answered = listed(self.first("messages")), bool(self.first("answer"))
+        complete = len(turns) > 1 and role_of(turns[-1]) not in ("user", "tool")
+        return self.plan.wrapped or (answered or not complete if turns else not answered)
+
+    def conversation(self) -> Conversation:
+        """Return the conversation in the row, or raise `Malformed` or `Skipped`."""
+        values, plan = self.values, self.plan
+        if not (plan.readings or values.keys().isdisjoint(("text", "tokens", "segments"))):
+            text = text_of(self.first("text"), "the text") if "text" in values else None
+            return Conversation([], self.source, text=text, pieces=self._pieces())
+        if self.failed:
+            raise Skipped(Reason.FAILED)
+        if plan.readings:
+            raise Malformed(plan.refusal)
+        if "previous" in values and not self.earlier:
+            raise Skipped(Reason.NO_HISTORY)
+        self.offer(self.first("tools"))
+        asked, structured = self._asked()
+        answer = self._answer(asked, structured)
+        if plan.refusal and not (answer and answer[0]["role"] != "assistant"):
+            raise Malformed(plan.refusal)
+        messages = self.joined(self.earlier + asked + answer)
+        if all(
+            m["role"] == "system" or (m["role"] == "user" and not m["content"]) for m in messages
+        ):
+            raise Skipped(Reason.EMPTY_ROW)
+        if len(messages) == 1 and len(messages[0]) == 2 and messages[0]["role"] == "assistant":
+            self.notes.add(Reason.LONE_ANSWER)
+            return Conversation([], self.source, text=messages[0]["content"])
+        for path, system in zip(
+            plan.parts.get("system", ()), values.get("system", ()), strict=True
+        ):
+            if messages[0]["role"] != "system" or "instructions" in path:
+                turns = self.chat(system) if role_of(system) or is_chat(system) else []
+                messages[:0] = [
+                    m | {"role": "system"} for m in turns or self.said("system", system)
+                ]
+        if messages[-1]["role"] == "assistant":
+            if any(map(_CUT.search, self.stated("ending"))):
+                messages[-1]["finish_reason"] = "length"
+            if "false" in self.stated("verdict"):
+                messages[-1]["weight"] = 0
+        if (ids := nested(self.cells.get(WRITTEN))) and not attach(ids, messages):
+            self.notes.add(Reason.IDS_EDITED)
+        logged = bool(plan.wrapped or "log" in values or self.earlier or (structured and answer))
+        served = {fact: self.first(fact) for fact in ("temperature", "length")}
+        return Conversation(
+            messages,
+            self.source,
+            self.tools or None,
+            options=self._options(),
+            logged=logged,
+            served=served if logged or "temperature" in values else None,
+        )
+
+    def _asked(self) -> tuple[list[Message], bool]:
+        """Return the messages before the answer, and whether they came as messages."""
+        if "prompt" not in self.values:
+            return self.chat(self.first("messages") or []), True
+        prompt, history = self.first("prompt"), self.chat(self.first("history") or [])
+        if isinstance(prompt, str) and is_chat(nested(prompt, "[")):
+            prompt = self.unpacked(prompt, self.plan.packed)
+        elif self.plan.main == "turns":
+            prompt = nested(prompt)
+        elif self.plan.main in REQUEST and re.match(r'\s*\[?\{\s*"', str(prompt)):
+            raise Malformed(
+                f"the {self.plan.main} is not valid JSON; the log may have cut it short"
+            )
+        if role_of(prompt) or is_chat(prompt):
+            return history + self.chat(prompt), True
+        several = isinstance(prompt, list) and all(isinstance(turn, str) for turn in prompt)
+        turns = [m for one in (prompt if several else [prompt]) for m in self.said("user", one)]
+        for path in self.plan.parts.get("input", ()):
+            value, what = self.cells[path], f"{path!r}, unless you --set data.columns.input=,"
+            texts = [text_of(one, what) for one in (value if isinstance(value, list) else [value])]
+            turns[-1]["content"] += "".join(f"\n\n{text}" for text in texts if text.strip())
+        return history + turns, False
+
+    def _answer(self, asked: list[Message], structured: bool) -> list[Message]:
+        """Return the turns that follow `asked`, and remove from `asked` whatever they repeat."""
+        value, complete = self.first("answer"), bool(asked) and asked[-1]["role"] == "assistant"
+        spare = "prompt" not in self.values and (complete or value in EMPTY)  # such as a reference
+        if value is None or (spare and not self.replied):
+            return []
+        if self.replied or structured:
+            value, ending = opened(value, self.replied, self.notes)
+            if ending is None:
+                raise Skipped(Reason.FAILED)
+            self.values.setdefault("ending", []).append(ending)
+        if isinstance(value, str) and is_chat(inner := nested(value, "[")):
+            value = self.unpacked(value, _goes_on(asked, inner, structured))
+        if role_of(value) or is_chat(value):
+            turns = self.chat(value)
+        elif isinstance(value, dict) and value and "content" not in value:
+            cure = "name the one that holds its text with --set data.columns.answer=PATH"
+            raise Malformed(f"the answer has the fields {[*value]!r:.120}; {cure}")
+        else:
+            turns = self.said("assistant", value)
+            if (thought := self.first("reasoning")) and switch_of(thought) is None:
+                turns[-1]["reasoning_content"] = text_of(thought, "the reasoning")
+        if turns and turns[0]["role"] in ("system", "user"):
+            asked.clear()  # Preference data repeats the prompt at the start of the chosen answer.
+        elif complete and turns and self.replied:
+            # The log has added the reply to the request, or the request began the answer.
+            begun, whole = asked.pop()["content"], self.joined(turns)[0]["content"]
+            turns[0]["content"] = ("" if whole.startswith(begun) else begun) + turns[0]["content"]
+        return turns
+
+    def _options(self) -> Fields:
+        """Return the variables that a server would give the chat template for this request."""
+        options: Fields = {}
+        for value in self.values.get("thinking", ()):
+            options |= switch_of(value) or {}
+        for given in map(nested, self.values.get("options", ())[:1]):
+            if not (as_json(given) and isinstance(given, dict)):
+                raise Malformed(f"chat_template_kwargs should be an object, not {given!r:.60}")
+            options |= {name: value for name, value in given.items() if value is not None}
+        return options
+
+    def _pieces(self) -> Pieces | None:
+        """Read axolotl's segments, or token ids. A token is supervised if no mask excludes it."""
+        if segments := listed(self.first("segments")):
+            if not all(isinstance(s, dict) and s.get("label") in (0, 1) for s in segments):
+                raise Malformed('each of the segments should be like {"label": true, "text": ...}')
+            texts = [text_of(one.get("text"), "a segment") for one in segments]
+            return Pieces(texts, [bool(one["label"]) for one in segments])
+        if not (ids := _numbers(self.first("tokens"), "the token ids", 0)):
+            return None
+        flags = {"attention_mask": [True] * len(ids)}
+        for mask in (name for name in MASKS if self.cells.get(name, "") not in EMPTY):
+            if len(values := _numbers(self.cells[mask], mask, _IGNORED)) != len(ids):
+                raise Malformed(f"the row has {len(ids):,} tokens, and {mask} has {len(values):,}")
+            flags[mask] = [value != (_IGNORED if mask == "labels" else 0) for value in values]
+            if mask == "labels" and [*compress(values, flags[mask])] != [
+                *compress(ids, flags[mask])
+            ]:
+                raise Malformed(f"each of the labels should be {_IGNORED}, or its token's id")
+        present, supervised = flags["attention_mask"], map(all, zip(*flags.values(), strict=True))
+        if not any(present):
+            raise Skipped(Reason.EMPTY_ROW)
+        return Pieces([*compress(ids, present)], [*compress(supervised, present)])
+
+
+def switch_of(value: Any) -> Fields | None:
+    """Return the options that a thinking switch stands for, or None if the value is no switch."""
+    if isinstance(inner := nested(value), dict):
+        return next(
+            filter(None, map(switch_of, map(inner.get, ("effort", "type", "enabled")))), None
+        )
+    if (word := str(value).strip().lower()) in _ON + _OFF:
+        return dict.fromkeys(("enable_thinking", "thinking"), word in _ON)  # Templates differ.
+    return {"reasoning_effort": word} if word in _EFFORTS else None
+
+
+def _goes_on(asked: list[Message], turns: list[Any], structured: bool) -> bool:
+    """Say whether messages in an answer's JSON continue this chat, and are not merely its text."""
+    with suppress(Malformed):
+        chats = asked, MessageReader(None, set()).chat(turns)
+        before, after = ([m["content"] for m in chat if m["role"] == "user"] for chat in chats)
+        return after[: len(before)] == before if after else structured
+    return False
+
+
+def _numbers(value: Any, what: str, least: int) -> list[int]:
+    values = listed(value)
+    if all(isinstance(v, int | float) and v % 1 == 0 and v >= least for v in values):
+        return list(map(int, values))
+    raise Malformed(f"{what} should be whole numbers from {least} up, not {value!r:.60}")

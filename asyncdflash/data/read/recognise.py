@@ -1,0 +1,288 @@
+"""This module decides which layout reads a file's rows, and whether another reading is possible.
+
+It asks of each column that the layout uses how the row would be read without it. If that other
+reading is as good, or the column looks like a name or an id, the user has to choose.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from asyncdflash.data.read import layouts
+from asyncdflash.data.read.columns import Column, Holds, Wording, holds
+from asyncdflash.data.read.counts import Reason
+from asyncdflash.data.read.layouts import ANSWER, ASKING, INSIDE, REPLY, Layout, Names
+from asyncdflash.data.read.row import EMPTY, Fields, nested
+
+Setting = dict[str, str]  # as `data.columns`, in which an empty path leaves a part out
+
+_STRING = Holds.TEXT | Holds.JSON
+_MESSAGES = Holds.CHAT | Holds.ANSWER | Holds.OBJECTS | Holds.TEXTS
+_FITS = {
+    **dict.fromkeys(["messages", "history"], _MESSAGES),
+    **dict.fromkeys(["prompt", "system", "answer"], _STRING | _MESSAGES),
+    **dict.fromkeys(["reasoning", "text"], _STRING),
+    "input": _STRING | Holds.TEXTS | Holds.NUMBER,
+    "tools": Holds.OBJECTS | Holds.OBJECT | Holds.TEXTS,
+    "tokens": Holds.NUMBERS,
+    "segments": Holds.OBJECTS,
+}
+_ALPACA = {"instruction", "input"}  # Together, either may be a single word.
+_REPLIES = {"choices": Holds.CHOICES, "candidates": Holds.CHOICES, "output": Holds.CHAT}
+
+
+@dataclass
+class Plan:
+    """A plan says how to read all of a file's rows that have the same columns."""
+
+    layout: Layout
+    root: str = ""  # the object that the layout's paths start from, with a dot
+    main: str = ""  # the path of the layout's first part
+    parts: dict[str, list[str]] = field(default_factory=dict)  # only inputs have several paths
+    facts: dict[str, list[str]] = field(default_factory=dict)
+    replied: bool = False  # the answer is an API's reply, and no mere column
+    packed: bool = False  # no prompt is plain text, so those in JSON may be messages
+    notes: set[Reason] = field(default_factory=set)
+    unread: dict[str, str] = field(default_factory=dict)  # with the part that each may be
+    readings: list[Setting] = field(default_factory=list)  # for the user to choose from
+    refusal: str = ""
+    usual: bool = False  # most of the file has it, so to skip its rows is no cure
+
+    @property
+    def answer(self) -> str:
+        """Return the path of the answer, or "" if there is none."""
+        return self.parts.get("answer", [""])[0]
+
+    @property
+    def wrapped(self) -> bool:
+        """Say whether the request or the reply stands inside an object, as in a log."""
+        return self.replied or self.main in layouts.REQUEST or "." in self.main + self.answer
+
+    @property
+    def used(self) -> dict[str, str]:
+        """Map each path that is read to its part."""
+        return {path: part for part, paths in self.parts.items() for path in paths}
+
+    @property
+    def scope(self) -> list[str]:
+        """Return the places of what stands beside the request, from the root out to the row."""
+        return [f"{outer}." for outer in _outers(self.root)[::-1]] + [""]
+
+
+def plan_for(cells: Fields, known: dict[str, Column], named: Setting, unpack: bool | None) -> Plan:
+    """Plan the reading of a row's cells, from what the file's columns are `known` to hold."""
+    notes: set[Reason] = set()
+    row, whole = _Columns({}, named), _Columns(known, named)
+    for path in filter(known.__contains__, cells):
+        if path not in named.values() and any(row.has(p, Holds.TEXT) for p in _outers(path)):
+            continue  # It is inside JSON that somebody wrote as a text.
+        types, wording = Column() if cells[path] in EMPTY else known[path]
+        if types and isinstance(inner := nested(cells[path], "{"), dict):
+            text = inner is not cells[path] and whole.is_text(path, cells, unpack, notes)
+            types = Holds.TEXT if text else holds(inner)
+        if path in layouts.TOKENS and Holds.NUMBERS in types:
+            wording = Wording.SENTENCE
+        elif wording == Wording.NAME and path in _ALPACA and _ALPACA <= cells.keys():
+            wording = Wording.WORDS
+        row[path] = Column(types, wording)
+    plan = row.bound()
+    plan.notes, plan.packed = notes, not row.has(plan.main, Holds.TEXT)
+    mains = [path for path in row if _last(path) in layouts.MAIN]
+    labels = [path for path in mains if any(row[other].outranks(row[path]) for other in mains)]
+    for path, part in plan.used.items():
+        gone = [path, *labels] if path == plan.main else [path]
+        rest = {p: row[p] for p in row if not any(_within(p, one) for one in gone)}
+        other = _Columns(rest, named).bound()
+        if part not in named and row.is_doubtful(path, plan, other, cells):
+            plan.refusal = f"the column {path!r} may or may not be the {part}"
+            plan.readings = _readings(plan, other)
+            break
+    row.add_facts(plan)
+    return plan
+
+
+class _Columns(dict[str, Column]):
+    """These are columns by their paths, and the user's own choices among them."""
+
+    def __init__(self, columns: Mapping[str, Column], named: Setting) -> None:
+        super().__init__(columns)
+        self.named = named
+
+    def has(self, path: str, types: Holds = ~Holds.NOTHING) -> bool:
+        return path in self and bool(self[path].holds & types)
+
+    def find(self, names: Names, places: list[str]) -> list[str]:
+        paths = dict.fromkeys(place + name for place in places for name in names)
+        return [path for path in paths if self.has(path) and path not in self.named.values()]
+
+    def fits(self, part: str, path: str) -> bool:
+        """Say whether a column has the type of a part. A list of ids, or a user's id, has none."""
+        types, wording = self[path]
+        if wording == Wording.ID and (types == Holds.TEXTS or path == "user"):
+            return False
+        if part in ("messages", "history") and not self[path].is_worded:
+            return Holds.CHAT in types
+        numeric = part == "answer" and _last(path) in layouts.MAY_BE_A_NUMBER
+        return bool(types & _FITS[part]) or (numeric and Holds.NUMBER in types)
+
+    def is_reply(self, path: str) -> bool:
+        """Say whether a column has the shape of an API's reply, which other values seldom have."""
+        if path == "content":  # Anthropic's reply, merged into its request
+            said = self.has(path, Holds.OBJECTS) or self[path].is_worded
+            return said and ("stop_reason" in self or "role" in self)
+        if path in ANSWER and f"{path}.stop_reason" not in self:  # It may hold mere messages.
+            return self.has(path, Holds.STREAM)
+        return self.has(path, Holds.STREAM | Holds.ANSWER | _REPLIES.get(_last(path), Holds.ANSWER))
+
+    def is_text(self, path: str, cells: Fields, unpack: bool | None, notes: set[Reason]) -> bool:
+        """Say whether the object in a string is text, and no request or reply of a log."""
+        api = Holds.CHAT | Holds.ANSWER | Holds.CHOICES
+        wraps = f"{path}.model" in self or any(self.has(p, api) for p in self if _within(p, path))
+        if _last(path) not in (*ASKING, *ANSWER, *layouts.SYSTEM, "user"):
+            return _last(path) in REPLY and not wraps
+        if wraps and unpack is None:
+            plain = any(self.has(p, Holds.TEXT) and self[p].is_worded for p in cells if p in ASKING)
+            unpack = not plain or any(
+                self.has(p, Holds.CHAT) for p in cells if not _within(p, path)
+            )
+            notes.add(Reason.JSON_UNPACKED if unpack else Reason.JSON_AS_TEXT)
+        return not (wraps and unpack)
+
+    def bound(self) -> Plan:
+        """Return the likeliest layout for these columns, with the path of each of its parts."""
+        plan = self._likeliest()
+        for part, names in [*plan.layout.parts.items()][1:]:
+            if part == "answer":
+                paths = self._answers(plan)
+                plan.replied = any(map(self.is_reply, paths[:1]))
+            elif part in self.named:
+                paths = [*filter(self.has, [self.named[part]])]
+            else:
+                near = self.find(names, [plan.root] if part in ("input", "text") else plan.scope)
+                # Sentences of the wrong type make the row malformed; to drop them would misread it.
+                paths = [p for p in near if self.fits(part, p) or self[p].wording > Wording.WORDS]
+            if paths := [path for path in paths if path != plan.main]:
+                plan.parts[part] = paths if part == "input" else paths[:1]
+        return plan
+
+    def _likeliest(self) -> Plan:
+        """Prefer the row's messages, then a logged request, other columns, and other objects."""
+        within = ""
+        found: list[tuple[int, int, Plan]] = []
+        for part in filter(self.named.get, layouts.NAMED):
+            if self.has(path := self.named[part]) and not self.has(path, Holds.OBJECT):
+                return Plan(layouts.NAMED[part], _root(path), path, {part: [path]})
+            within = f"{path}."
+        roots = [r for r in map(_root, self) if r.startswith(within)]
+        for root in (r for r in dict.fromkeys(roots) if not layouts.NO_REQUEST.search(r)):
+            for layout in (one for one in layouts.LAYOUTS if one.wrappable or not root):
+                needs = [root + name for name in layout.needs if root + name in self]
+                if layout.needs is ANSWER:
+                    needs = [
+                        p
+                        for p in (*needs, self.named.get("answer", ""))
+                        if p in self and self.fits("answer", p)
+                    ]
+                if layout.needs and not needs:
+                    continue
+                part, names = next(iter(layout.parts.items()))
+                for path in (p for p in self.find(names, [root]) if self.fits(part, p)):
+                    chat = self.has(path, Holds.CHAT)
+                    whole = (chat or f"{root}model" in self) and layouts.A_REQUEST.search(root)
+                    if chat or part != "messages" or not (root or layout.needs):
+                        rank = 1 if whole else 3 if root else 0 if part == "messages" else 2
+                        found.append((rank, len(found), Plan(layout, root, path, {part: [path]})))
+        return min(found)[2] if found else Plan(layouts.ANSWER_ALONE)
+
+    def _answers(self, plan: Plan) -> list[str]:
+        """Return the columns that may be the answer: replies first, and those with no text last."""
+        if (given := self.named.get("answer")) is not None:
+            replies = [path for path in self if _within(path, given) and self.is_reply(path)]
+            return replies or [given] * (given in self)
+        logged, ranks = plan.wrapped or not plan.main, {}
+        names = plan.layout.parts["answer"] + (REPLY if logged else ())
+        for path in (p for p in self if "rejected" not in p and p not in self.named.values()):
+            words = path.removeprefix(next(filter(path.startswith, plan.scope))).split(".")
+            usual, fits = {*words} <= {*INSIDE}, self.fits("answer", path)
+            if self.is_reply(path) and (usual or logged) and not _within(path, plan.main):
+                ranks[path] = 0 if usual else 2, len(words)
+            elif usual and words[0] in names and (fits or self[path].holds in Holds.OBJECT):
+                ranks[path] = 1 if fits else 3, names.index(words[0])
+        return sorted(ranks, key=ranks.__getitem__)
+
+    def is_doubtful(self, path: str, plan: Plan, other: Plan, cells: Fields) -> bool:
+        """Say whether the `other` plan, which does without a column, may be the one meant."""
+        part, column = plan.used[path], self[path]
+        rival = other.main if path == plan.main else other.parts.get(part, [""])[0]
+        rival = rival if rival not in plan.used and self.has(rival) else ""
+        if path == plan.main and self.has(path, Holds.CHAT):
+            requests = {bool(layouts.A_REQUEST.search(one.root)) for one in (plan, other)}
+            twins = plan.root and other.root and len(requests) == 1 and self.has(rival, Holds.CHAT)
+            return bool(twins) and cells[path] != cells[rival]
+        if part == "tokens":
+            return bool(other.answer and (other.main or other.replied)) or self.has(
+                rival, Holds.CHAT
+            )
+        exact = part == "tools" or (part == "answer" and self.is_reply(path))
+        if exact or not column.holds or (path != plan.main and _within(path, plan.root[:-1])):
+            return False
+        if path == "user" and column.wording < Wording.SENTENCE and "assistant" not in self:
+            return True
+        beside = [rival, plan.main] if part != "answer" or plan.main in layouts.TEXT else [rival]
+        beside += plan.parts.get("input", []) if path == plan.main else []
+        beside += [other.answer] if other.replied or self.has(other.answer, Holds.CHAT) else []
+        if any(self[p].outranks(column) for p in beside if p):
+            return True
+        if not rival or part not in ("prompt", "answer"):
+            return False
+        if rival in layouts.TEXT and "answer" not in plan.parts:
+            return True  # The text could be the answer, or the whole.
+        shorter, longer = sorted((repr(cells[p]).strip("'\" ") for p in (path, rival)), key=len)
+        minor = column.is_worded and not self[rival].is_worded
+        return not (shorter in longer or minor or _last(rival) in layouts.SECONDARY)
+
+    def add_facts(self, plan: Plan) -> None:
+        """Find what a log says about its request and its reply, and the columns left unread."""
+        # A reply's facts stand in any object on the way to it, or in one that holds only an error.
+        around = [
+            p for p in self if _within(plan.answer, p) or _last(p) in (*ANSWER, *REPLY, "body")
+        ]
+        places = [f"{path}." for path in around[::-1]] + plan.scope
+        for facts, where in ((layouts.OF_THE_REQUEST, plan.scope), (layouts.OF_THE_REPLY, places)):
+            found = {fact: self.find(names, where) for fact, names in facts.items()}
+            plan.facts |= {fact: paths for fact, paths in found.items() if paths}
+        # Beside a prompt with no answer, any text may be the answer.
+        lone = "prompt" in plan.parts and not (plan.answer or plan.wrapped)
+        read = {path.partition(".")[0] for path in (*plan.used, *plan.layout.needs)}
+        for path in (p for p in self if "." not in p and not layouts.BOOKKEEPING.fullmatch(p)):
+            text = self.has(path, Holds.TEXT) and (lone or path in layouts.PART)
+            if path in layouts.MEDIA and self.has(path):
+                plan.notes.add(Reason.MEDIA)
+            elif path not in read and (text or self[path].is_worded):
+                plan.unread[path] = "answer" if lone else layouts.PART.get(path, "")
+
+
+def _readings(plan: Plan, other: Plan) -> list[Setting]:
+    """Return the setting for each of two plans, and for one that uses the columns of both."""
+    first, second = ({part: paths[0] for part, paths in one.parts.items()} for one in (plan, other))
+    if plan.layout is other.layout and plan.main == other.main:
+        part = next(part for part in first if plan.parts[part] != other.parts.get(part))
+        return [{part: first[part]}, {part: second.get(part, "")}]
+    both = {**first, "input" if "answer" in first else "answer": other.main}
+    mixed = "prompt" in first and "messages" not in second and other.main not in plan.used
+    return [first, second, both][: 1 if not other.main else 3 if mixed else 2]
+
+
+def _last(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+def _root(path: str) -> str:
+    return path[: path.rfind(".") + 1]
+
+
+def _within(path: str, outer: str) -> bool:
+    return f"{path}.".startswith(f"{outer}.")
+
+
+def _outers(path: str) -> list[str]:
+    return [path[:at] for at, character in enumerate(path) if character == "."]

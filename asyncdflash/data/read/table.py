@@ -1,0 +1,175 @@
+"""This module plans the reading of one file from samples of its rows, and words any refusal."""
+
+import shlex
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import jmespath
+
+from asyncdflash.data.read import layouts
+from asyncdflash.data.read.assemble import Reading, Skipped, switch_of
+from asyncdflash.data.read.columns import Column, texts_in, wording_of
+from asyncdflash.data.read.messages import is_chat
+from asyncdflash.data.read.recognise import Plan, Setting, plan_for
+from asyncdflash.data.read.row import (
+    EMPTY,
+    Fields,
+    Malformed,
+    Row,
+    cells_of,
+    nested,
+    plain_name,
+    size_of,
+)
+
+_SAMPLE_ROWS, _SAMPLE_CHARACTERS, _MOST_PLANS = 1000, 2**22, 1024
+
+
+class Table:
+    """A table is one file. All its rows that have the same columns are read in the same way."""
+
+    def __init__(self, setting: Setting, unpack_json: bool | None, entry: int) -> None:
+        self.setting, self.unpack_json, self.entry = setting, unpack_json, entry
+        self.known: dict[str, Column] = {}
+        self.plans: dict[tuple[tuple[str, bool], ...], Plan] = {}
+
+    def named(self, more: Setting) -> Setting:
+        """Return the path of each part that the user named, if this file has it."""
+        named: Setting = {}
+        for part, given in {**self.setting, **more}.items():
+            for path in (f"<{part}>", plain_name(given)):  # The first is an expression's value.
+                named |= {part: path} if path in self.known or not path else {}
+        return named
+
+    def rows_inside(self, row: Row) -> list[Row]:
+        """Return the rows in `{"data": [...]}` or in a table by column or by id; else the row."""
+        value, inner = row.value if isinstance(row.value, dict) else {}, None
+        lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+        objects = value and all(isinstance(v, dict) and v for v in value.values())
+        if objects and all(all(map(str.isdigit, cells)) for cells in value.values()):
+            indices = next(iter(value.values()))
+            inner = [{name: cells.get(i) for name, cells in value.items()} for i in indices]
+        elif names := layouts.ROWS_INSIDE.keys() & value.keys():
+            inner = jmespath.search(layouts.ROWS_INSIDE[min(names)], value)
+        elif objects and len(value) > 1 and not any(plain_name(n) in layouts.NAMES for n in value):
+            alike = layouts.OF_A_ROW.intersection(*(map(plain_name, v) for v in value.values()))
+            inner = [*value.values()] if alike else None
+        elif len(lists) == 1 and not (self._is_row(value) or is_chat(lists[0])):
+            inner = lists[0]
+        return [Row(f"{row.source}, item {n}", v) for n, v in enumerate(inner or (), 1)] or [row]
+
+    def _is_row(self, value: Any) -> bool:
+        """Say whether an object, or one inside it, has the columns of a row."""
+        return isinstance(value, dict) and (
+            not {*layouts.OF_A_ROW, *map(plain_name, self.setting.values())}.isdisjoint(
+                map(plain_name, value)
+            )
+            or any(_value(value, expression) for expression in self.setting.values())
+            or any(self._is_row(nested(item, "{")) for item in value.values())
+        )
+
+    def readings(self, rows: Iterable[Row]) -> Iterator[Reading | Row]:
+        """Yield the reading of each row, or else the row with its `Malformed`."""
+        sample: list[tuple[Row, Fields]] = []
+        size = 0
+        for row in rows:
+            try:
+                size += size_of(row.value)
+                sample.append((row, self._cells(nested(row.value))))
+            except Malformed as problem:
+                sample.append((Row(row.source, problem), {}))
+            if len(sample) == _SAMPLE_ROWS or size > _SAMPLE_CHARACTERS:
+                yield from self._read(sample)
+                sample, size = [], 0
+        yield from self._read(sample)
+
+    def _cells(self, row: Any) -> Fields:
+        if not isinstance(row, dict | list):
+            problem = f'a row should be an object such as {{"prompt": ...}}, not {row!r:.60}'
+            raise row if isinstance(row, Malformed) else Malformed(problem)
+        cells = cells_of({"messages": row} if isinstance(row, list) else row)
+        for part, expression in self.setting.items():
+            if expression and plain_name(expression) not in cells:
+                cells |= cells_of({f"<{part}>": _value(row, expression)})
+        return cells
+
+    def _read(self, sample: list[tuple[Row, Fields]]) -> Iterator[Reading | Row]:
+        """Read some rows. If any has a new set of columns, first see what all their cells hold."""
+        names = layouts.NAMES | {plain_name(p).rpartition(".")[2] for p in self.setting.values()}
+        shapes = [
+            tuple(
+                (p, v in EMPTY)
+                for p, v in cells.items()
+                if "." not in p or p[p.rfind(".") + 1 :] in names
+            )
+            for _, cells in sample
+        ]
+        first, self.plans = not self.plans, {} if len(self.plans) > _MOST_PLANS else self.plans
+        if not self.plans.keys() >= {*shapes}:
+            for (_, cells), shape in zip(sample, shapes, strict=True):
+                for path, empty in shape:
+                    column = self.known.setdefault(path, Column())
+                    with suppress(Malformed):  # That is said when the row is read.
+                        switch = path in layouts.REASONING and bool(switch_of(cells[path]))
+                        self.known[path] = column if empty else column.having(switch or cells[path])
+        for (row, cells), shape in zip(sample, shapes, strict=True):
+            if (plan := self.plans.get(shape)) is None:
+                plan = self.plans[shape] = plan_for(
+                    cells, self.known, self.named({}), self.unpack_json
+                )
+                plan.refusal = self._refusal(plan, row.value, cells)
+                plan.usual = first and 2 * shapes.count(shape) > len(shapes)
+            broken = isinstance(row.value, Malformed)
+            yield row if broken else Reading(row.source, self.entry, cells, plan, self.unpack_json)
+
+    def _refusal(self, plan: Plan, row: Any, cells: Fields) -> str:
+        """Show what each reading would give. For a row with none, show where it has text."""
+        if not plan.readings and not plan.main:
+            if plan.replied:
+                return "the row is a reply with no request; add the file that has the requests"
+            if not cells or any(cells[name] in EMPTY for name in layouts.MAIN & cells.keys()):
+                return "the row has an answer but its prompt is empty" if plan.parts else ""
+            return _unknown(nested(row))
+        lines = [f"{plan.refusal}. Choose a reading:"] if plan.readings else []
+        for setting in plan.readings:
+            lines.append(f"  {_options(setting)}")
+            with suppress(Malformed, Skipped):  # If that leaves another choice, it is put then.
+                chosen = plan_for(cells, self.known, self.named(setting), self.unpack_json)
+                found = Reading("", 0, cells, chosen, self.unpack_json).conversation()
+                turns = found.messages[:4] or [{"role": "text", "content": found.text}]
+                lines += [f"      {turn['role']}: {turn['content']!r:.150}" for turn in turns]
+        return "\n".join(lines)
+
+
+def _unknown(row: Any) -> str:
+    """List the paths of a row that hold text, with a line of settings to begin from."""
+    texts = {path.removeprefix("."): text for path, text in texts_in(row)} or {"PATH": ""}
+    best = sorted(texts, key=lambda path: (wording_of(texts[path]), len(texts[path])))[::-1][:12]
+    setting = dict(zip(("prompt", "answer"), (p for p in texts if p in best[:2]), strict=False))
+    if is_chat(_value(row, turns := best[0].rpartition("[")[0])):
+        setting = {"messages": turns}
+    listing = "".join(f"\n  {path}: {texts[path]!r:.70}" for path in texts if path in best)
+    return (
+        f"the row has no known layout. These paths hold text:{listing}\n"
+        f"Name the part that each is, as in:\n  {_options(setting)}\n"
+        f"or learn one as plain text with {_options({'text': best[0]})}"
+    )
+
+
+def _options(setting: Setting) -> str:
+    return " ".join(f"--set {shlex.quote(f'data.columns.{k}={v}')}" for k, v in setting.items())
+
+
+def _opened(row: Any) -> Any:
+    if isinstance(row := nested(row), dict):
+        return {key: _opened(cell) for key, cell in row.items()}
+    return [*map(_opened, row)] if isinstance(row, list) else row
+
+
+def _value(row: Any, expression: str) -> Any:
+    """Evaluate a JMESPath expression, if need be in the JSON that the row's cells hold."""
+    with suppress(jmespath.exceptions.JMESPathError, Malformed):
+        found = jmespath.search(expression, row)
+        return jmespath.search(expression, _opened(row)) if found is None else found
+    return None
