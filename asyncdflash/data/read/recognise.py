@@ -81,7 +81,7 @@ def plan_for(cells: Fields, known: dict[str, Column], named: Setting, unpack: bo
             types = Holds.TEXT if text else holds(inner)
         if path in layouts.TOKENS and Holds.NUMBERS in types:
             wording = Wording.SENTENCE
-        elif wording == Wording.NAME and path in _ALPACA and _ALPACA <= cells.keys():
+        elif wording == Wording.NAME and path in _ALPACA and cells.keys() >= _ALPACA:
             wording = Wording.WORDS
         row[path] = Column(types, wording)
     plan = row.bound()

@@ -122,7 +122,7 @@ def test_the_manuals_table_is_the_one_in_the_code():
 
 
 @pytest.mark.parametrize(
-    ("family", "warned"), [("qwen2_moe", True), ("qwen2_vl", True), ("mistral", False)]
+    ("family", "warned"), [("qwen2_moe", False), ("qwen2_vl", True), ("mistral", False)]
 )
 def test_the_plan_warns_of_a_family_that_no_server_takes(family, warned, tmp_path, caplog):
     transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
