@@ -26,6 +26,7 @@ from asyncdflash.training.start import (
     Setup,
     Start,
     begin,
+    check_inputs,
     plan_run,
     summarised,
     tokenise,
@@ -51,7 +52,7 @@ def train(config: Config, out: Path) -> Trained | None:
     with signals.handled(), joined() as cluster, open_run(out, cluster) as run:
         setup = plan_run(config, run)
         if run.finished:
-            tokenise(setup, write_answers(setup))  # This writes nothing, and refuses other data.
+            check_inputs(setup)
             return _result(setup, run.finished)
         with summarised(setup) as summary:
             answers = write_answers(setup)

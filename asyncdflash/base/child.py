@@ -22,7 +22,7 @@ from typing import Any, Generic, TypeVar
 
 from asyncdflash.base import process
 from asyncdflash.base.errors import Error, RunError, as_public
-from asyncdflash.base.logs import logging_to
+from asyncdflash.base.process import logging_to
 
 T = TypeVar("T")
 

@@ -1,13 +1,16 @@
-"""Sets up and ends our own processes. None of this is for a process that a user owns."""
+"""Sets up and ends our own processes, and redirects what they say."""
 
 import faulthandler
 import gc
 import io
+import logging
 import os
 import signal
 import sys
 import threading
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn, TextIO
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -82,3 +85,40 @@ def end(status: int) -> NoReturn:
         os._exit(status)
     gc.freeze()  # Collecting torch's objects at exit would take seconds.
     sys.exit(status)
+
+
+@contextmanager
+def logging_to(handler: logging.Handler, level: int) -> Iterator[None]:
+    """Send the trainer's and the cache's records of this level and above to the handler."""
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, ("asyncdflash", "asyncdflash_cache")):
+            logger.setLevel(level)
+            logger.addHandler(handler)
+            stack.callback(logger.removeHandler, handler)
+        yield
+
+
+class LineStream:
+    """A stand-in for `sys.stderr` that hands each finished line to `take`.
+
+    The descriptor stays the real stream's, so that a dump of the stacks needs no live thread.
+    """
+
+    def __init__(self, stream: TextIO, take: Callable[[str], None]) -> None:
+        self._stream, self._take, self._unfinished = stream, take, ""
+
+    def write(self, text: str) -> int:
+        """Hand on the lines that `text` completes, and keep the rest for the next write."""
+        *lines, rest = (self._unfinished + text).replace("\r\n", "\n").split("\n")
+        # A progress bar redraws itself after a carriage return. Only its last state is kept.
+        self._unfinished = rest[max(0, rest.rfind("\r")) :]
+        for line in lines:
+            self._take(line)
+        return len(text)
+
+    def isatty(self) -> bool:
+        """Say that this is no terminal, so that libraries write plain lines."""
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

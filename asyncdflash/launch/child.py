@@ -8,8 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any, TextIO, cast
 
-from asyncdflash.base.logs import LineStream
-from asyncdflash.base.process import kill_own_group
+from asyncdflash.base.process import LineStream, kill_own_group
 from asyncdflash.config import Config
 
 log = logging.getLogger(__name__)

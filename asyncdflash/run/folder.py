@@ -133,7 +133,8 @@ class RunFolder:
         if self.begun:
             inputs = {file.resolve() for file in data}
             signs = {path: ownership.never for path in names if path.resolve() in inputs}
-            signs |= ownership.drafter_signs(self.drafter, lambda _: bool(self.checkpoints.steps()))
+            lone = ownership.has_drafter_tensors if self.checkpoints.steps() else ownership.never
+            signs |= ownership.drafter_signs(self.drafter, lone)
         else:
             signs = dict.fromkeys([*names, self.drafter, self.checkpoints.folder], ownership.never)
         signs = dict.fromkeys([self.features, self.checkpoints.folder], Path.is_dir) | signs
@@ -152,6 +153,12 @@ class RunFolder:
     def holds_work(self) -> bool:
         """Whether there is a checkpoint or a drafter, which another run must not replace."""
         return bool(self.checkpoints.steps()) or (self.drafter / "model.safetensors").exists()
+
+    @property
+    def answer_files(self) -> list[Path]:
+        """The answers that the target has begun to write here, with what `generate` keeps."""
+        names = self.answers.name, f"{self.answers.name}.*", f".{self.answers.name}.*"
+        return [path for name in names for path in self.path.glob(name)]
 
     def record(self) -> RunRecord:
         """The run's record in today's format, whichever release wrote it."""
@@ -188,7 +195,7 @@ class RunFolder:
         for path in (self.holdout, self.sample):
             if not resumes:
                 path.unlink(missing_ok=True)
-        for path in (self.holdout, self.sample, *self.path.glob(f"{self.answers.name}*")):
+        for path in (self.holdout, self.sample, *self.answer_files):
             restrict(path, self.mode)
         self._reserve.write_bytes(bytes(65536))
 

@@ -11,8 +11,7 @@ import numpy as np
 from asyncdflash.base.errors import InputError
 from asyncdflash.config import DataConfig
 from asyncdflash.data.chat.template import ChatTemplate
-from asyncdflash.data.mix import Mix
-from asyncdflash.data.steps import Steps
+from asyncdflash.data.steps import Mix, Steps
 from asyncdflash.data.store.prompts import NO_KEYS, Keys, choose_from_each, choose_held_out
 from asyncdflash.data.store.tokenise import TokenStore, open_data
 from asyncdflash.plan.planner import Plan

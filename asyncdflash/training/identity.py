@@ -13,6 +13,7 @@ from asyncdflash.base.errors import InputError
 from asyncdflash.config import Config
 from asyncdflash.data.store.file import TokenStore
 from asyncdflash.plan.planner import Plan
+from asyncdflash.run.folder import RunFolder
 
 _TRAIN = (
     *("steps", "epochs", "step_tokens", "anchors", "loss", "gamma", "vocabulary", "optimizer"),
@@ -108,10 +109,12 @@ def check_same(now: Mapping[str, Any], before: Mapping[str, Any], run: Path) -> 
         if key in before and now[key] != before[key]
     ]
     if changes:
+        answers = " and ".join(map(str, RunFolder(run).answer_files))
+        keep = f". To keep its answers, first copy {answers} into the new folder" if answers else ""
         raise InputError(
             f"{run} holds a run that differs from this one:\n  " + "\n  ".join(changes) + "\n"
             "Undo the change to resume it, or pass another --out. To train further from its "
-            f"drafter, add --set drafter.init={run / 'drafter'} (see `asyncdflash export`)"
+            f"drafter, add --set drafter.init={run / 'drafter'} (see `asyncdflash export`){keep}"
         )
 
 

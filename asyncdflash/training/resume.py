@@ -71,15 +71,10 @@ def open_run(out: Path, cluster: Cluster) -> Iterator[Run]:
             folder = RunFolder(path)
             held.enter_context(folder.locked())
             binding = folder.begun and folder.holds_work
-            record = folder.record() if binding or (folder.begun and has_answers(folder)) else None
+            record = folder.record() if binding or (folder.begun and folder.answer_files) else None
             finished = folder.finished() if binding else None
         record, binding, ended = cluster.from_leader(as_text([record, binding, finished]))
         try:
             yield Run(out, folder, cluster, record, binding, ended and Summary(**ended))
         except OSError as error:
             raise RunError(f"{error}; mend that, and run the same command to go on") from error
-
-
-def has_answers(folder: RunFolder) -> bool:
-    """Whether the target has begun to write answers in the folder."""
-    return any(folder.path.glob(f"*{folder.answers.name}*"))

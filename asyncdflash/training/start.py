@@ -43,7 +43,7 @@ from asyncdflash.runtime.signals import Interrupt
 from asyncdflash.training import identity
 from asyncdflash.training.dataset import Dataset, answers_as_data, split, template_for
 from asyncdflash.training.features import KeptFeatures
-from asyncdflash.training.resume import Run, has_answers
+from asyncdflash.training.resume import Run
 from asyncdflash_cache import Cache
 
 log = logging.getLogger(__name__)
@@ -147,7 +147,7 @@ def summarised(setup: Setup) -> Iterator[Summary]:
         yield summary
     except BaseException as error:
         refused = isinstance(error, InputError)
-        if refused and not (run.binding or has_answers(folder) or folder.config.exists()):
+        if refused and not (run.binding or folder.answer_files or folder.config.exists()):
             folder.drop_record()
         elif folder.begun and (folder.changed or not refused):
             folder.fail(summary, error, stopped=isinstance(error, Interrupt | Interrupted))
@@ -177,24 +177,21 @@ def write_answers(setup: Setup) -> Answers:
         before = saved["identity"] | {"data.paths: files": saved["files"] or files}
         with cluster.together():
             identity.check_same(now, before, run.out)
-    if saved and cluster.from_leader(answers.exists()):
-        counts = saved["answers"]
-    else:
-        recipe = setup.plan.recipe
-        capture = Capture(recipe.tapped, setup.kept.capture) if recipe.keep_features_gb else None
-        done = generate_together(cluster, config, answers, ForRun(setup.weights, capture))
-        written = (
-            done and {"conversations": done.conversations, "answers": done.answers} | done.notes
-        )
-        counts = cluster.from_leader(written)
-    cluster.share_file(answers)
-    return Answers(files, None, counts)
+        if run.finished or cluster.from_leader(answers.exists()):
+            return Answers(files, None, saved["answers"])
+    recipe = setup.plan.recipe
+    capture = Capture(recipe.tapped, setup.kept.capture) if recipe.keep_features_gb else None
+    done = generate_together(cluster, config, answers, ForRun(setup.weights, capture))
+    counts = done and {"conversations": done.conversations, "answers": done.answers} | done.notes
+    return Answers(files, None, cluster.from_leader(counts))
 
 
 def tokenise(setup: Setup, answers: Answers) -> tuple[Dataset, RunRecord]:
     """Tokenise and split the data. Returns it with the run's whole record."""
     run, cluster, config = setup.run, setup.run.cluster, setup.plan.config
     data, store, saved = config.data, answers.given, run.saved
+    if store is None:
+        cluster.share_file(run.folder.answers)
     with cluster.together():
         if store is None:
             data = answers_as_data(run.folder.answers, data)
@@ -224,6 +221,13 @@ def tokenise(setup: Setup, answers: Answers) -> tuple[Dataset, RunRecord]:
         "answers": answers.counts,
     }
     return replace(dataset, sources=sources, findings=findings_of(answers.counts)), record
+
+
+def check_inputs(setup: Setup) -> None:
+    """Refuse other data or weights for a finished run, whose answers may have been cleared away."""
+    run, answers = setup.run, write_answers(setup)
+    if answers.given is not None or run.cluster.from_leader(run.folder.answers.exists()):
+        tokenise(setup, answers)
 
 
 def begin(setup: Setup, dataset: Dataset, record: RunRecord, summary: Summary) -> Start:

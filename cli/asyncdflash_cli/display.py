@@ -11,8 +11,7 @@ from functools import partial
 from typing import Any, TextIO, cast
 
 from asyncdflash.base.errors import printable
-from asyncdflash.base.logs import LineStream, logging_to
-from asyncdflash.base.process import quieten_libraries
+from asyncdflash.base.process import LineStream, logging_to, quieten_libraries
 
 log = logging.getLogger("asyncdflash.libraries")
 

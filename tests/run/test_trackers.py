@@ -140,16 +140,14 @@ def test_a_broken_one_is_named_once_while_training_goes_on(
         assert metrics.flush()
 
     broken_wandb(source)
-    monkeypatch.setattr(
-        "asyncdflash.run.trackers.tracker.HUNG_SECONDS", 1 if "hung" in reason else 60
-    )
+    monkeypatch.setattr("asyncdflash.run.trackers.HUNG_SECONDS", 1 if "hung" in reason else 60)
     steps(1, 3, {"wandb": "drafters"}, then=until_warned)
     assert caplog.text.count("track.wandb") == caplog.text.count(f"stopped ({reason})") == 1
 
 
 def test_a_slow_one_holds_up_no_step_and_is_left_behind(steps, broken_wandb, monkeypatch, caplog):
     broken_wandb("import time; time.sleep(600)")
-    monkeypatch.setattr("asyncdflash.run.trackers.tracker.CLOSING_SECONDS", 0.1)
+    monkeypatch.setattr("asyncdflash.run.trackers.CLOSING_SECONDS", 0.1)
     steps(1, 3000, {"wandb": "drafters"})  # more than a pipe would hold
     assert caplog.text.count("track.wandb") == caplog.text.count("had not caught up") == 1
 

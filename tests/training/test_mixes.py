@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from asyncdflash.base.errors import InputError
 from asyncdflash.config import dump_config, load_config
-from asyncdflash.data.mix import Mix
+from asyncdflash.data.steps import Mix
 from asyncdflash.data.store.tokenise import open_data
 from asyncdflash.plan.recipe import resolve
 from asyncdflash.training.dataset import split
