@@ -4,10 +4,11 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 # These packages are the judges in tests; their own pins would replace our torch.
 JUDGE := --no-deps --no-compile dflash==0.1.0 speculators==0.9.0 nvidia-modelopt==0.49.0
-TORCH_VERSIONS := 2.11.0 2.13.0 2.14.1
+OLDEST_TORCH := 2.11.0
+NEWEST_TORCH := 2.16.0
 # The oldest torch is tested with the oldest transformers.
 TRANSFORMERS = $(if $(filter 2.11.%,$*),'transformers==5.17.*')
-TORCH_TESTS := tests/compile/test_flags.py tests/compile/test_seal.py tests/compile/test_warmup.py tests/model
+TORCH_TESTS ?= tests/compile/test_flags.py tests/compile/test_seal.py tests/compile/test_warmup.py tests/model
 
 .PHONY: setup quickstart test test-slow test-gpu test-pretend test-torch card lint picture answers peers servers
 
@@ -44,29 +45,24 @@ OUT ?= runs/card
 card:
 	PYTHONPATH=.:cache:cli:$$PYTHONPATH $(PYTHON) -m benchmarks.card $(OUT)
 
-# The CUDA path on pretend H100s. MARKS=slow runs the rest, and CUDA_TORCH=2.11.0 the oldest torch.
-CUDA_TORCH ?= 2.14.1
+# The CUDA path on pretend H100s. MARKS=slow runs the rest, and TORCH=2.11.0 the oldest torch.
+TORCH ?= $(NEWEST_TORCH)
 MARKS ?= not slow
-test-pretend: .tools/cuda-$(CUDA_TORCH)/.installed
+test-pretend: .tools/torch-$(TORCH)/.installed
 	$(<D)/bin/python -c 'import tests.pretend.machine as m; assert m.can_pretend(), "no CUDA 13 build"'
 	$(<D)/bin/python -m pytest -m '$(MARKS)' tests/pretend
 
-.PRECIOUS: .tools/cuda-%/.installed
-.tools/cuda-%/.installed: pyproject.toml
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --no-compile torch==$* $(TRANSFORMERS) pytest pytest-timeout hypothesis --editable .
-	touch $@
-
-# The patch, the seal and the targets at both ends of the supported ranges.
-test-torch: $(TORCH_VERSIONS:%=test-torch-%)
+# The patch, the seal, a bundle and the models at both ends of the supported ranges.
+test-torch: test-torch-$(OLDEST_TORCH) test-torch-$(NEWEST_TORCH)
 
 test-torch-%: .tools/torch-%/.installed
-	.tools/torch-$*/bin/python -m pytest $(TORCH_TESTS)
+	$(<D)/bin/python -m pytest $(TORCH_TESTS)
 
+# PyPI's builds of torch are for CUDA, and take about 6 GB each.
 .PRECIOUS: .tools/torch-%/.installed
 .tools/torch-%/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet torch==$* $(TRANSFORMERS) --editable '.[dev]'
+	$(@D)/bin/pip install --quiet --no-compile torch==$* $(TRANSFORMERS) --editable '.[dev]'
 	$(@D)/bin/pip install --quiet $(JUDGE)
 	touch $@
 
