@@ -15,7 +15,8 @@ from asyncdflash.data.read.written import without_ids
 class Failure:
     """A failure stands for the reply that an engine could not get. A later run asks again."""
 
-    reason: str
+    reason: str  # in our words, which quote no prompt and so may reach a run's report
+    said: str = ""  # in the server's words, which are only logged
     refused: bool = False  # whether the server blamed the request, and not itself
     too_long: bool = False  # whether the server's context is too short for the conversation
     wait: float | None = None  # seconds after which it may pass; 0 if the server gave none

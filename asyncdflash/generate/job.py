@@ -6,6 +6,7 @@ into the journal. The file is put in place at the end, so it is either whole or 
 
 import hashlib
 import logging
+import os
 import sys
 import time
 from collections import Counter
@@ -110,7 +111,7 @@ def generate(
         )
     sources = find_sources(data.paths).found if data.paths else []
     _refuse_input_as_output(data, [one for one in sources if isinstance(one, Path)], out)
-    mode = mode_like([*sources, *filter(Path.exists, (out, journal_of(out)))], out.parent)
+    mode = mode_like([*sources, *filter(os.path.exists, (out, journal_of(out)))], out.parent)
     with open_journal(out, mode) as journal:
         migrate(config, journal)
         journal.require_ours()
@@ -172,7 +173,7 @@ def _refuse_input_as_output(data: DataConfig, files: list[Path], out: Path) -> N
     patterns = [str(p).replace("/**", "/*" * n) for p in named for n in range(len(place.parts))]
     inside = any(map(place.is_relative_to, named)) or any(map(place.match, patterns))
     if (inside and not ownership.is_run(out.parent)) or (
-        out.exists() and any(map(out.samefile, files))
+        os.path.exists(out) and any(map(out.samefile, files))
     ):
         raise InputError(f"--out {out} is among the files that --data names; write it elsewhere")
 
@@ -249,10 +250,10 @@ class _Job:
         for event in dialogue.events + ["conversations"] * bool(row):
             self.counts[event] += 1
             self.first.setdefault(event, source)
-        if dialogue.failure:
-            self.failed.append((source, dialogue.failure))
+        if failure := dialogue.failure:
+            self.failed.append((source, failure))
             if len(self.failed) <= _MOST_NAMED:
-                log.warning("no answer for %s (%s)", source, dialogue.failure.reason)
+                log.warning("no answer for %s (%s%s)", source, failure.reason, failure.said)
         return row
 
     def _require_enough(self, asked: int) -> None:

@@ -159,7 +159,7 @@ def _holds_within(limit: int, reply: Message, first: int) -> bool:
 
 def journal_of(out: Path) -> Path:
     """Return the path of a file's journal. It is not hidden, so that `cp -r run/*` takes it too."""
-    return out.with_name(f"{out.name}.journal")
+    return out.parent / f"{out.name}.journal"
 
 
 def checksum_of(path: Path) -> str:

@@ -132,7 +132,7 @@ def _of_format_1(
     if key and f"sha256:{key}" != (state.get("undigested_data") or settings["data.paths"]):
         raise InputError(f"release 0.1.0 began {out} with other data.paths; {_CURE}")
     if zlib.crc32(content[: base["size"]]) != base["checksum"]:
-        return  # It was edited, so it is refused, and stays as it is.
+        raise InputError(f"{out} has changed since release 0.1.0 wrote it; choose another --out")
     given = {name: settings[f"data.{name}"] for name in ("limit", "columns", "skip_malformed")}
     data = DataConfig(paths=paths, answer_last=False, learn_once=False, **given)
     counts = Counts()
@@ -144,7 +144,8 @@ def _of_format_1(
         for turn, message in enumerate(messages := row.get("messages", [])):
             settled[Request("", "", messages[:turn], row.get("tools")).digest].append(message)
     numbered = dict(_entries(folder / "journal"))
-    if numbered and (data.skip_malformed or counts.skipped):  # That release skipped other rows.
+    # That release skipped other rows than we do, and a data set on the hub may have changed.
+    if numbered and (data.skip_malformed or counts.skipped or key is None):
         log.warning("%s: its last answers are asked for again, as its rows may have moved", out)
         numbered = {}
     for number, row in enumerate(rows[len(rows) - base["counts"].get("invented", 0) :]):

@@ -375,6 +375,18 @@ def test_a_run_asks_for_no_answer_that_it_could_not_learn(server, tiny_run, tmp_
     assert len(server.asked) == 12
 
 
+@pytest.mark.parametrize("rows", [8, 30])
+def test_a_prompt_that_a_server_quotes_stays_out_of_the_run(server, cli, tiny_run, tmp_path, rows):
+    server.answer = lambda body: (422, {"input": body["messages"]})
+    data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"Secret {n}"} for n in range(rows)])
+    run = tiny_run.but({"generate.endpoint": server.url})
+    run.data = data
+    assert "Secret" in cli(*run.arguments).err
+    server.answer = lambda body: (500, {"input": body["messages"]})
+    assert cli(*run.but({"generate.retries": 0}).arguments).status == 1
+    assert "HTTP 500" in run.summary["error"] and "Secret" not in run.summary["error"]
+
+
 def test_a_server_that_knows_the_model_without_its_slash_is_asked_so(server, cli, tmp_path):
     server.answer = lambda body: echo(body) if body["model"] == "org/model" else (404, {})
     command = arguments(tmp_path, server.url, questions(2))

@@ -313,6 +313,14 @@ def test_other_files_are_never_overwritten(run, tmp_path):
     assert read_rows(tmp_path / "data.jsonl") == PROMPTS
 
 
+@pytest.mark.parametrize("out", [".", "x" * 254, "data.jsonl/out.jsonl"])
+def test_an_out_that_cannot_be_written_is_refused(cli, tiny_target, tmp_path, monkeypatch, out):
+    monkeypatch.chdir(tmp_path)
+    data = write_rows(tmp_path / "data.jsonl", PROMPTS)
+    done = cli("generate", "--target", tiny_target, "--data", data, "--out", out)
+    assert done.status == 2 and "--out" in done.err and os.listdir() == ["data.jsonl"]
+
+
 def test_an_edited_busy_or_newer_output_is_refused(run, tmp_path):
     run()
     out, journal = tmp_path / "out.jsonl", tmp_path / "out.jsonl.journal"

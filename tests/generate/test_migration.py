@@ -110,6 +110,15 @@ def test_format_1_has_its_settled_answers_in_the_file_alone(server, cli, tmp_pat
     ]
 
 
+def test_format_1_is_left_as_it_is_while_its_file_is_edited(server, cli, tmp_path):
+    command = arguments(tmp_path, server.url, questions(2))
+    out = as_released(command, 1, answered(2), [], finished=True)
+    out.write_bytes((written := out.read_bytes()).replace(b"Re: Q1", b"Mine"))
+    assert "has changed since" in cli(*command).err
+    out.write_bytes(written)
+    assert (cli(*command).status, server.asked) == (0, [])
+
+
 def test_format_1_gives_no_answer_to_a_row_that_may_have_moved(server, cli, tmp_path):
     command = arguments(tmp_path, server.url, [*questions(1), {}, *questions(3)[1:]])
     out = as_released(command, 1, answered(1), [{"2.1": answered(2)[1]["messages"][1]}])

@@ -143,9 +143,7 @@ def test_two_processes_write_what_one_does_and_share_a_failure(run, tmp_path, mo
     alone = local.but(out=tmp_path / "alone").train()
     assert read_rows(local.out / "answers.jsonl") == read_rows(alone.out / "answers.jsonl")
 
-    # The second process has the second prompt, and the first has nothing that it can answer.
-    run.data = write_rows(tmp_path / "two.jsonl", [{"prompt": "x" * 5000}, PROMPTS[0]])
-    monkeypatch.setenv("STAND_IN_FAILS", "1")
+    monkeypatch.setenv("STAND_IN_FAILS_AT", "1.1")  # The second process has the second prompt.
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     failing = run.but(out=tmp_path / "failing")
     statuses, (err,) = finish([torchrun(failing, free_port(), "--nproc-per-node", "2")])

@@ -9,6 +9,7 @@ import time
 from collections.abc import Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, suppress
+from functools import cache, partial
 from itertools import islice
 
 import anyio
@@ -59,7 +60,7 @@ class ServerEngine:
         self._parses_tools = True
         self._listed: list[str] | None = None  # SGLang's models
         self._streak, self._last_warning = 0, -math.inf
-        self._said: set[str] = set()
+        self._say = cache(partial(log.warning, "%s %s", self._shown))  # It says each fact once.
 
     def write(self, requests: Iterable[Request]) -> Generator[Replies, None, None]:
         """Yield replies as the server gives them."""
@@ -90,6 +91,7 @@ class ServerEngine:
         self._streak = self._streak + 1 if isinstance(reply, Failure) else 0
         if isinstance(reply, Failure) and self._streak == STREAK:
             if isinstance(await self._persist(client, _SIMPLE), Failure):
+                log.warning("no answer for %s (%s%s)", request.source, reply.reason, reply.said)
                 raise (InputError if reply.refused else RunError)(
                     f"{self._shown} gave no answer for {STREAK} rows on end, nor to a simple "
                     f"question (last: {request.source}: {reply.reason}); check the server and the "
@@ -201,18 +203,13 @@ class ServerEngine:
     def _refusal(self, response: httpx2.Response, request: Request) -> Failure:
         """Return what a bad status means for its row, or raise if it would be the same for all."""
         status, text = response.status_code, response.text
-        reason = f"HTTP {status}: {' '.join(self._censor(text).split())[:300]}"
+        reason, said = f"HTTP {status}", f": {' '.join(self._censor(text).split())[:300]}"
         if status in REFUSALS and _TOO_LONG.search(text):
-            return Failure(f"{_SHORT}: {reason}", too_long=True)
+            return Failure(_SHORT, said, too_long=True)
         if status in REFUSALS:
-            return Failure(reason, refused=True)
+            return Failure(reason, said, refused=True)
         if status >= 500 or (status in (408, 409, 429) and "insufficient_quota" not in text):
             seconds = re.fullmatch(r"\d+(\.\d+)?", response.headers.get("Retry-After", ""))
-            return Failure(reason, wait=float(seconds[0]) if seconds else 0)
+            return Failure(reason, said, wait=float(seconds[0]) if seconds else 0)
         cure = _CURES.get(status, "check the URL and the generate.* settings")
-        raise InputError(f"{self._shown} refused {request.source} ({reason}); {cure}")
-
-    def _say(self, fact: str) -> None:
-        if fact not in self._said:
-            self._said.add(fact)
-            log.warning("%s %s", self._shown, fact)
+        raise InputError(f"{self._shown} refused {request.source} ({reason}{said}); {cure}")

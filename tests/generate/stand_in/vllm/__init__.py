@@ -29,6 +29,7 @@ class LLM:
         self.llm_engine, self.waiting, self.done = self, [], 0
 
     def add_request(self, key, prompt, sampling):
+        assert key != os.environ.get("STAND_IN_FAILS_AT")
         self.waiting.append(key)
 
     def has_unfinished_requests(self):
