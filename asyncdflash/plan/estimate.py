@@ -5,13 +5,12 @@ docs/scale.md gives the method, and benchmarks/estimate.py sets it beside a real
 
 import importlib.util
 import math
-from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
 
-from asyncdflash.data.steps import Sample, seen_tokens, share_out
+from asyncdflash.data.steps import Sample
 from asyncdflash.generate.engines.vllm.engine import cards_per_copy
 from asyncdflash.model.target.source import locate
 from asyncdflash.model.target.spanning import devices_of
@@ -22,8 +21,7 @@ from asyncdflash.plan.rates import cpu_rates, gpu_rates
 from asyncdflash.plan.workload import Answers, Workload
 
 _SAMPLED_STEPS = 32
-_UPDATE_BYTES = 48  # that an update reads and writes for each parameter
-_NETWORK = 400e9  # bytes a second between machines, with 400 Gb/s for each of eight GPUs
+_SEEN_TOKENS = 8000  # about as many as a small run's answers use
 _EAGER_LAYER_SECONDS = 0.001  # of the interpreter, for the 57 launches of a layer that decodes
 _VLLM_REQUESTS, _VLLM_MEMORY = 1024, 0.9
 _ANSWER_BYTES = 24  # for a token's text and id, in the file and in its journal
@@ -87,7 +85,7 @@ class _Estimator:
             training, disk["kept features"] = self._training_hours(work, basis)
             tokens = int(work.store.lengths.sum())
             disk["data"] = tokens * (4 + _ANSWER_BYTES * bool(work.answers))
-            basis.append("Starting, compiling and saving checkpoints come on top.")
+            basis.append("Starting, compiling, the optimiser and checkpoints come on top.")
         parts = (f"{size / 2**30:,.1f} GB for {use}" for use, size in disk.items() if size > 2**26)
         basis.append(f"The disk holds {', '.join(parts) or 'little'}.")
         writing, training = (hours and float(f"{hours:.3g}") for hours in (writing, training))
@@ -145,87 +143,35 @@ class _Estimator:
         tokens = int(work.store.lengths[: work.trained].sum())
         in_all = steps.total * fmean(sum(len(one.tokens) for one in step) for step in sampled)
         features = tokens * len(plan.recipe.tapped) * spec.hidden_size * plan.dtype.itemsize
-        kept = min(1, plan.recipe.keep_features_gb * 2**30 / features)
-        if work.answers and not (self.by_vllm or plan.config.generate.endpoint):
-            computed = 1 - kept  # The others were kept as the answers were written.
-        else:
-            kept *= not steps.single_epoch
-            computed = 1 - kept + kept * min(1, tokens / in_all)
-        seen = float(spec.vocab_size)
-        if plan.recipe.vocabulary == "seen" and work.answers:
-            seen = min(seen, 10 * math.sqrt(tokens))  # Heaps' law, since filler has few words
-        elif plan.recipe.vocabulary == "seen":
-            seen = len(seen_tokens(work.store, work.trained, spec.vocab_size))
-        times = np.array([self._step_seconds(step, computed, seen) for step in sampled])
-        seconds = float(times.max(1).mean()) + self._update_seconds()
+        kept = min(1, plan.recipe.keep_features_gb * 2**30 / features) * (not steps.single_epoch)
+        computed = 1 - kept + kept * min(1, tokens / in_all)
+        times = np.array([self._step_seconds(step, computed) for step in sampled])
+        seconds = float(times.max(1).mean())
         limit = "the interpreter" if times.sum(0).argmax() else "arithmetic"
-        basis.append(
-            f"Training is {steps.total:,} steps of {seconds:.2f} s, limited by {limit}"
-            + f", on {self.machines} machines with 400 Gb/s for each GPU" * (self.machines > 1)
-            + "."
-        )
+        basis.append(f"Training is {steps.total:,} steps of {seconds:.2f} s, limited by {limit}.")
         return steps.total * seconds / 3600, kept * features
 
-    def _step_seconds(
-        self, step: list[Sample], computed: float, seen: float
-    ) -> tuple[float, float]:
-        """The time of the busiest device, and that of the busiest interpreter."""
-        plan, placement = self.plan, self.plan.placement
-        targets = [place for one in plan.machine_placements for place in one.targets]
-        drafters = [place for one in plan.machine_placements for place in one.drafters]
-        replicas = len(drafters) * self.machines
-        shares = share_out(step, replicas, placement.budget, plan.costs.anchor_cost)[
-            :: self.machines
-        ]
-        flops: dict[str, float] = defaultdict(float)
-        for place in targets:
-            flops[place] += (
-                computed * sum(map(self._target_flops, step)) / len(targets) / self.machines
-            )
-        for place, share in zip(drafters, shares, strict=True):
-            flops[place] += sum(self._drafter_flops(one, seen) for micro in share for one in micro)
-        busiest = max(
-            work / self.rates[devices_of(place)[0]].flops for place, work in flops.items()
+    def _step_seconds(self, step: list[Sample], computed: float) -> tuple[float, float]:
+        """A step's matmuls over the devices' rate, and its launches over the interpreters'."""
+        plan, placement, recipe = self.plan, self.plan.placement, self.plan.recipe
+        tokens = sum(len(one.tokens) for one in step)
+        slots = sum(len(one.anchors) for one in step) * plan.drafter.block_size
+        seen = min(_SEEN_TOKENS, plan.drafter.vocab_size) if recipe.vocabulary == "seen" else None
+        per_token, per_slot = plan.costs.drafter_flops(seen)
+        target = computed * tokens * plan.costs.target_flops()
+        drafter = (tokens * per_token + slots * per_slot) * (
+            4 / 3 if placement.checkpointing else 1
         )
-        passes = max(
-            sum(map(len, shares[rank :: plan.processes])) for rank in range(plan.processes)
-        )
-        each = host_ms(plan.recipe, placement, bool(plan.config.compile.target)) / 1000
-        return busiest, passes * each / MOST_GIL_SHARE if plan.gpus else 0.0
+        processes = plan.processes * self.machines
 
-    def _target_flops(self, sample: Sample) -> float:
-        target, depth = self.plan.costs.target, self.plan.recipe.depth
-        length = len(sample.read(self.plan.recipe.ahead))
-        attending = target.layer_types[:depth].count("full_attention")
-        attention = 2 * attending * target.heads * target.head_dim * length
-        return length * (depth * self.layer_flops + attention)
+        def shared(flops: float, places: list[str]) -> float:
+            """Workers on one device share it, and a conversation is never split."""
+            count = self.machines if "cpu" in places else processes * len({*places})
+            rate = min(self.rates[devices_of(place)[0]].flops for place in places)
+            return flops / rate * math.ceil(len(step) / count) / len(step)
 
-    def _drafter_flops(self, sample: Sample, seen: float) -> float:
-        """The work of a conversation's forward and backward pass, with a softmax over `seen`."""
-        spec, (per_token, per_slot) = self.plan.drafter, self.plan.costs.drafter_flops(seen)
-        keys = sum(min(sample.anchors.mean(), window or math.inf) for window in spec.windows)
-        per_slot += int(12 * spec.heads * spec.head_dim * keys)
-        missing = np.mean([self.plan.recipe.missing_slots(step, 100) for step in range(1, 101)])
-        slots = len(sample.anchors) * (spec.block_size - float(missing))
-        layers = len(sample.context) * per_token + slots * per_slot
-        return layers * (4 / 3 if self.plan.placement.checkpointing else 1)
-
-    def _update_seconds(self) -> float:
-        """The time to sum a step's gradients and apply them. A process's devices share the work."""
-        plan, spec = self.plan, self.plan.drafter
-        devices = {*plan.placement.drafters}
-        rates, flops = min(self.rates[device] for device in devices), 0
-        for name, shape in spec.shapes().items() if plan.recipe.optimizer == "muon" else ():
-            if len(shape) == 2 and name not in spec.kind.tables:
-                rows = min(plan.recipe.muon_rows or shape[0], shape[0])
-                short, long = sorted((rows, shape[1]))
-                flops += 5 * short**2 * (4 * long + 2 * short) * shape[0] // rows
-        seconds = flops / rates.flops + _UPDATE_BYTES * self.parameters / rates.memory
-        seconds *= (plan.processes if "cpu" in devices else 1) / len(devices)
-        # A ring of n moves 2 (n - 1) / n times the float32 gradients.
-        for members, rate in (
-            (len(devices) * plan.processes, rates.link),
-            (self.machines, _NETWORK),
-        ):
-            seconds += 2 * (members - 1) / members * 4 * self.parameters / rate
-        return seconds
+        roles = shared(target, placement.targets), shared(drafter, placement.drafters)
+        arithmetic = sum(roles) if {*placement.targets} & {*placement.drafters} else max(roles)
+        batches = max(tokens / placement.budget.tokens, slots / placement.shapes.slots) / processes
+        each = host_ms(recipe, placement, bool(plan.config.compile.target)) / 1000 / MOST_GIL_SHARE
+        return arithmetic, max(batches, len(placement.drafters)) * each if plan.gpus else 0.0

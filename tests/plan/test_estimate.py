@@ -60,8 +60,8 @@ def priced(target, prompts):
 
 def test_cards_are_priced_in_the_ratios_of_their_rates(priced):
     many, eight, one, older = map(priced, ("32xH100", "8xH100", "1xH100", "1xA100"))
-    assert 6 < one.train_hours / eight.train_hours < 8
-    assert 2 < eight.train_hours / many.train_hours < 4
+    assert 6 < one.train_hours / eight.train_hours <= 8.1
+    assert 2 < eight.train_hours / many.train_hours <= 4.1
     assert 2.5 < older.train_hours / one.train_hours < 3.3
     assert 6 < one.generate_hours / eight.generate_hours <= 8.1
     assert 1.6 < older.generate_hours / one.generate_hours < 3.2
