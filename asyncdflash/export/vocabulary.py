@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from asyncdflash.base.errors import InputError
 from asyncdflash.base.files import as_name
-from asyncdflash.config import CacheConfig, load_config
+from asyncdflash.config import CacheConfig, Config, load_config
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.store.prompts import load_prompts
 from asyncdflash.data.store.tokenise import TokenStore, open_data
@@ -36,8 +36,11 @@ def commonest_tokens(run: RunFolder, drafter: Saved, count: int) -> NDArray[np.i
             "--draft-vocab counts the tokens of a run's answers, so name the run's folder or the "
             "drafter's folder inside it"
         )
+    config, target = load_config(run.config), {"model": drafter.target, **drafter.target_keys}
+    tokenizer = load_tokenizer(config.target.model_copy(update=target))
+    template = ChatTemplate(tokenizer, config.data.thinking, vocab_size=size)
     try:
-        store = _data_of(run, drafter)
+        store = _data_of(run, config, template)
         trained = load_prompts(run.prompts)
         if trained is None:  # The first release kept no list, and held out its last conversations.
             end = store.counts.conversations - run.record()["identity"]["data.holdout"]
@@ -67,8 +70,7 @@ def coverage(run: RunFolder, tokens: NDArray[np.int64]) -> float | None:
     return float(np.isin(np.concatenate(answers), tokens).mean()) if answers else None
 
 
-def _data_of(run: RunFolder, drafter: Saved) -> TokenStore:
-    config, target = load_config(run.config), {"model": drafter.target, **drafter.target_keys}
+def _data_of(run: RunFolder, config: Config, template: ChatTemplate) -> TokenStore:
     data, cache = config.data, config.cache
     if generated := run.answers.exists():
         data = answers_as_data(run.answers, data)
@@ -77,8 +79,6 @@ def _data_of(run: RunFolder, drafter: Saved) -> TokenStore:
         data = data.model_copy(update={"paths": paths, "weights": {}})
     if not (cache.dir and cache.folder.is_dir()):
         cache = CacheConfig()
-    tokenizer = load_tokenizer(config.target.model_copy(update=target))
-    template = ChatTemplate(tokenizer, data.thinking, vocab_size=drafter.spec.vocab_size)
     return open_data(data, template, Cache(cache.folder).tokens, generated)
 
 

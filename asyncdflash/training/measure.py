@@ -2,29 +2,33 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import anyio
 import numpy as np
 
+from asyncdflash.base.errors import InputError
 from asyncdflash.base.files import write_json
-from asyncdflash.config import Config
+from asyncdflash.config import DataConfig
+from asyncdflash.data.read.counts import Counts
+from asyncdflash.data.read.reader import read_conversations
+from asyncdflash.data.read.written import WRITTEN
 from asyncdflash.data.steps import Sample
-from asyncdflash.data.store.prompts import Keys
 from asyncdflash.generate.defaults import generation_config
 from asyncdflash.run.checkpoint import Record
 from asyncdflash.run.figures import FEWEST_PROMPTS, Figures, apart, by_position, judge
 from asyncdflash.runtime.crew import Crew
 from asyncdflash.runtime.orchestrator import Orchestrator
 from asyncdflash.training import holdout
-from asyncdflash.training.dataset import Dataset
 from asyncdflash.training.replica import Accepts, Replica
 from asyncdflash.training.start import Start
 
 log = logging.getLogger(__name__)
 
 _MOST_COMPARED = 32
+_MARKED_ROWS = 256  # of each of data.paths, in which to look for marks
 # Smaller differences are within the noise of a few dozen conversations.
 _FALL = 0.98
 _MEMORISED = 1.15
@@ -49,7 +53,7 @@ class Measurer:
         self._sampling = held_out.sampling
         self._warm = bool(start.plan.config.drafter.init)
         self.initial = start.record.initial_acceptance_length if start.record else None
-        self.doubts = doubts(start.dataset, start.trained_prompts, held_out, start.plan.config)
+        self.doubts = doubts(start, held_out)
 
     async def before_training(self) -> float | None:
         """Measure the first weights, so that later figures can be set against them."""
@@ -146,8 +150,9 @@ class Measurer:
         return guesses
 
 
-def doubts(dataset: Dataset, trained: Keys, held_out: holdout.HeldOut, config: Config) -> list[str]:
-    """The findings that follow from the data, whatever the weights are."""
+def doubts(start: Start, held_out: holdout.HeldOut) -> list[str]:
+    """The findings that follow from the data and the target, whatever the drafter's weights are."""
+    dataset, config = start.dataset, start.plan.config
     if config.data.holdout == 0:
         return dataset.findings
     prompts, found = dataset.store.prompts, [*dataset.findings]
@@ -158,7 +163,7 @@ def doubts(dataset: Dataset, trained: Keys, held_out: holdout.HeldOut, config: C
             f"is measured on {count}, of {len(np.unique(prompts)):,} in the data. Add prompts or "
             "raise data.holdout, or run `asyncdflash eval` on new ones."
         )
-    if leaked := int(np.isin(measured, trained).sum()):
+    if leaked := int(np.isin(measured, start.trained_prompts).sum()):
         found.append(
             f"The figure is too high: {leaked:,} of the {len(measured):,} held-out prompts were "
             "trained on, in this run or for its drafter.init. Run `asyncdflash eval` on new ones."
@@ -175,13 +180,28 @@ def doubts(dataset: Dataset, trained: Keys, held_out: holdout.HeldOut, config: C
             "The figure keeps the sampling that the run began with, which is not how the target "
             "will now be served. Run `asyncdflash eval` for the figure in serving."
         )
-    if held_out.foreign:
+    marks = _marked_weights(config.data) if held_out.samples else set()
+    if held_out.foreign or marks - {start.identity["target.model: weights"]}:
         found.append(
             "The data's answers are not the target's own, so what the drafter gains on them will "
             "not hold in serving. The held-out figure is on the target's answers; raise it with "
             "--set data.regenerate=true."
         )
     return found
+
+
+def _marked_weights(data: DataConfig) -> set[str]:
+    """The checksums of the weights for which `generate` wrote the data's first answers.
+
+    A neighbouring checkpoint's answers hardly surprise the target, so only this mark shows them.
+    """
+    marks, limit = set(), min(data.limit or _MARKED_ROWS, _MARKED_ROWS)
+    for path in [] if data.regenerate else data.paths:
+        first = DataConfig(paths=[path], limit=limit, skip_malformed=True)
+        with suppress(InputError):  # It needs data.columns, so `generate` did not write it.
+            for row in read_conversations(first, Counts()):
+                marks |= {one.get(WRITTEN, {}).get("weights") for one in row.messages}
+    return marks - {None}
 
 
 def advise(last: Record, best: Record) -> str | None:

@@ -177,6 +177,21 @@ def test_answers_that_the_target_did_not_write_are_noticed(tiny_run, measured, t
     assert not noticed(measured.but({"generate.temperature": 1.0}, tmp_path / "sampled"))
 
 
+def test_answers_that_a_neighbouring_checkpoint_wrote_are_noticed(cli, tiny_run, tmp_path):
+    tuned = shutil.copytree(tiny_run.target, tmp_path / "tuned")
+    weights = tuned / "model.safetensors"
+    content = bytearray(weights.read_bytes())
+    content[-4] ^= 1
+    weights.write_bytes(content)
+    out, few = tmp_path / "answers.jsonl", "--set=generate.max_new_tokens=8"
+    cli("generate", "--target", tiny_run.target, "--data", tiny_run.data, "--out", out, few)
+    for target, foreign in (tiny_run.target, False), (tuned, True):
+        changes = {"data.holdout": 2}
+        run = tiny_run.but(QUICK | changes, tmp_path / f"run-{foreign}")
+        run.target, run.data = target, out
+        assert ("not the target's own" in str(run.train().summary["findings"])) == foreign
+
+
 def test_a_resumed_run_keeps_the_figure_that_it_began_with(measured, tmp_path):
     run = broken_at(measured.but({"train.checkpoint_every": 1}, tmp_path / "run"), 2).train()
     assert run.events("resume") and len(run.events("initial")) == 1
