@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from asyncdflash.base.errors import InputError, RunError, first_line
-from asyncdflash.base.files import PARTIAL, as_text, expanded, sync
+from asyncdflash.base.files import PARTIAL, as_text, expanded, sync, utf8_name
 from asyncdflash.base.progress import phase
 from asyncdflash.base.stored import Damaged, read_stored, write_stored
 from asyncdflash.config import Config, TargetConfig
@@ -96,7 +96,7 @@ def _own_drafter(target: TargetConfig) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for path in files_of(locate(target).base):
         if names := [*filter(_MTP.match, stored_tensors([path]))]:
-            with safetensors.safe_open(path, "pt") as file:
+            with utf8_name(path) as readable, safetensors.safe_open(readable, "pt") as file:
                 tensors |= {name: file.get_tensor(name) for name in names}
     return tensors
 

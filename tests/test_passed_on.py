@@ -1,5 +1,6 @@
 """What is made to be passed on holds none of the data's text, and survives any folder's name."""
 
+import html
 import json
 import os
 import shutil
@@ -66,7 +67,12 @@ def test_folders_whose_names_are_not_utf_8(cli, run, tiny_target, tmp_path):
     assert cli("eval", home / "out/drafter", *words).json["identical"]
     assert cli("plan", "--data", data, *run.settings, "--json").json["steps"]
     save_tiny_adapter(tmp_path / "adapter", tiny_target)
-    done = cli("merge", tmp_path / "adapter", "--out", home / "merged")
+    adapter, base = (
+        shutil.copytree(one, home / one.name) for one in (tmp_path / "adapter", tiny_target)
+    )
+    done = cli("merge", adapter, "--out", tmp_path / "merged", "--set", f"target.base={base}")
+    assert done.status == 0, done.err
+    done = cli("merge", adapter, "--out", home / "merged")
     assert done.status == 2 and "not UTF-8" in done.err
 
     def after(flag, command):
@@ -78,3 +84,15 @@ def test_folders_whose_names_are_not_utf_8(cli, run, tiny_target, tmp_path):
     drafter = after("--speculative-draft-model-path", folder["serve"]["SGLang"])
     config = json.loads(after("--speculative-config", folder["serve"]["vLLM"]))
     assert drafter == config["model"] == str(home / "out/drafter")
+
+
+def test_lost_rows_and_cut_answers_stand_beside_the_figure(cli, run, tmp_path):
+    rows = [chat(f"ask {n}") for n in range(8)] + [chat("too long " * 20)]
+    other = run.but({"generate.max_new_tokens": 6}, tmp_path / "run")
+    other.data = write_rows(tmp_path / "prompts.jsonl", rows)
+    findings = other.train().summary["findings"]
+    assert all(words in " ".join(findings) for words in ("1 of 9 ", "cut at the token limit"))
+    assert cli("report", other.out).status == 0
+    for name in ("drafter/README.md", "report.html"):
+        text = html.unescape((other.out / name).read_text())
+        assert all(finding in text for finding in findings)

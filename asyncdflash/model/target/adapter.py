@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import re
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -89,13 +90,15 @@ class Adapter:
         import peft
 
         self._resize(model)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
+            # safetensors could not open a folder whose name is not UTF-8.
+            (folder := Path(scratch, "adapter")).symlink_to(self.file.parent)
             # It warns of keys from its other releases, and of tied tables, which we untie below.
             warnings.simplefilter("ignore")
-            settings = peft.PeftConfig.from_pretrained(str(self.file.parent))
+            settings = peft.PeftConfig.from_pretrained(str(folder))
             settings.inference_mode = True
             adapted: Any = peft.PeftModel(model, settings)
-            found = adapted.load_adapter(str(self.file.parent), "default", torch_device="cpu")
+            found = adapted.load_adapter(str(folder), "default", torch_device="cpu")
             unread = [name for name in found.unexpected_keys if not _COPY.fullmatch(name)]
             require_whole(self.source.name, found.missing_keys, unread, model.config)
             self._untie(model)

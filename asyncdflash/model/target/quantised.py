@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from asyncdflash.base.errors import InputError
+from asyncdflash.base.files import utf8_name
 from asyncdflash.model.target.source import Source
 from asyncdflash.model.target.weights import Stored
 
@@ -125,7 +126,8 @@ def fp8_tensors(paths: Iterable[Path], config: Any) -> dict[str, Tensor]:
     """
     tensors: dict[str, Tensor] = {}
     for path in paths:
-        tensors |= safetensors.torch.load_file(path)
+        with utf8_name(path) as readable:
+            tensors |= safetensors.torch.load_file(readable)
     block = settings_of(config).get("weight_block_size") or _BLOCK
     for name in [name for name in tensors if name.endswith((".weight_scale", ".weight_scale_inv"))]:
         owner = name.rpartition(".")[0]
