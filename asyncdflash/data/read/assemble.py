@@ -64,13 +64,14 @@ class Reading(MessageReader):
         if not (plan.readings or values.keys().isdisjoint(("text", "tokens", "segments"))):
             text = text_of(self.first("text"), "the text") if "text" in values else None
             return Conversation([], self.source, text=text, pieces=self._pieces())
-        if self.failed:
+        if plan.facts and self.failed:
             raise Skipped(Reason.FAILED)
         if plan.readings:
             raise Malformed(plan.refusal)
         if "previous" in values and not self.earlier:
             raise Skipped(Reason.NO_HISTORY)
-        self.offer(self.first("tools"))
+        for tools in values.get("tools", ()):
+            self.offer(tools)
         asked, structured = self._asked()
         answer = self._answer(asked, structured)
         if plan.refusal and not (answer and answer[0]["role"] != "assistant"):
@@ -91,7 +92,7 @@ class Reading(MessageReader):
                 messages[:0] = [
                     m | {"role": "system"} for m in turns or self.said("system", system)
                 ]
-        if messages[-1]["role"] == "assistant":
+        if messages[-1]["role"] == "assistant" and ("ending" in values or "verdict" in values):
             if any(map(_CUT.search, self.stated("ending"))):
                 messages[-1]["finish_reason"] = "length"
             if "false" in self.stated("verdict"):

@@ -169,6 +169,15 @@ class MessageReader:
     def _turn(self, value: Any) -> list[Message]:
         if not isinstance(value, dict):
             raise Malformed(f"a message should have a role and content, not be {value!r:.60}")
+        # Most messages need none of what follows, and a million rows should not wait for it.
+        text, usual = value.get("content"), value.get("role") in ("user", "assistant")
+        if (
+            usual
+            and len(value) == 2
+            and isinstance(text, str)
+            and not (self.html or text[:1] == "[")
+        ):
+            return [{"role": value["role"], "content": text_of(text, "the content")}]
         fields = fields_of(value)
         if (given := first_of(fields, _ROLE_KEYS)) is None:
             return self._roleless(fields)

@@ -118,8 +118,7 @@ class _Pass:
             found = replace(found, answer_last=True)
         for reason in reading.notes:
             self.counts.note(reason, reading.source)
-        layout = f"{plan.layout.name} ({', '.join(plan.used)})"
-        self.counts.note_columns(reading.entry, layout, plan.unread, reading.source)
+        self.counts.note_columns(reading.entry, plan.name, plan.unread, reading.source)
         entry = reading.cells.get(ENTRY, 0) if self.generated else reading.entry
         if entry or (found.logged and not self.data.learn_once):  # `replace` is slow
             return replace(found, entry=entry, logged=found.logged and self.data.learn_once)

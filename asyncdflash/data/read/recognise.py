@@ -6,6 +6,7 @@ reading is as good, or the column looks like a name or an id, the user has to ch
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from asyncdflash.data.read import layouts
 from asyncdflash.data.read.columns import Column, Holds, Wording, holds
@@ -46,6 +47,11 @@ class Plan:
     readings: list[Setting] = field(default_factory=list)  # for the user to choose from
     refusal: str = ""
     usual: bool = False  # most of the file has it, so to skip its rows is no cure
+
+    @cached_property
+    def name(self) -> str:
+        """Return the layout's name, with the paths that are read."""
+        return f"{self.layout.name} ({', '.join(self.used)})"
 
     @property
     def answer(self) -> str:

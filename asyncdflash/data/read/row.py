@@ -86,7 +86,10 @@ def cells_of(value: Fields, prefix: str = "") -> Fields:
 
 def first_of(fields: Fields, keys: tuple[str, ...]) -> Any:
     """Return the value of the first of `keys` that `fields` has, or None."""
-    return next((fields[key] for key in keys if key in fields), None)
+    for key in keys:
+        if key in fields:
+            return fields[key]
+    return None
 
 
 def nested(value: Any, opening: str | tuple[str, ...] = ("[", "{")) -> Any:
