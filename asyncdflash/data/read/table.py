@@ -9,7 +9,7 @@ import jmespath
 
 from asyncdflash.data.read import layouts
 from asyncdflash.data.read.assemble import Reading, Skipped, switch_of
-from asyncdflash.data.read.columns import Column, texts_in, wording_of
+from asyncdflash.data.read.columns import Column, Wording, texts_in, wording_of
 from asyncdflash.data.read.messages import is_chat
 from asyncdflash.data.read.recognise import Plan, Setting, plan_for
 from asyncdflash.data.read.row import (
@@ -146,7 +146,8 @@ def _unknown(row: Any) -> str:
     """List the paths of a row that hold text, with a line of settings to begin from."""
     texts = {path.removeprefix("."): text for path, text in texts_in(row)} or {"PATH": ""}
     best = sorted(texts, key=lambda path: (wording_of(texts[path]), len(texts[path])))[::-1][:12]
-    setting = dict(zip(("prompt", "answer"), (p for p in texts if p in best[:2]), strict=False))
+    worded = [p for p in texts if p in best[:2] and wording_of(texts[p]) > Wording.NAME]
+    setting = dict(zip(("prompt", "answer"), worded or best[:1], strict=False))
     if is_chat(_value(row, turns := best[0].rpartition("[")[0])):
         setting = {"messages": turns}
     listing = "".join(f"\n  {path}: {texts[path]!r:.70}" for path in texts if path in best)
