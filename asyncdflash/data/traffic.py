@@ -11,7 +11,6 @@ import numpy as np
 from asyncdflash.base.errors import InputError
 from asyncdflash.config import Config, DataConfig
 from asyncdflash.data.read.conversation import Conversation
-from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.read.reader import read_conversations
 
 _SAMPLE = 1000  # rows from the start of each source
@@ -43,7 +42,7 @@ def traffic_of(data: DataConfig, tokenizer: Any) -> Traffic | None:
         limit = min(data.limit or _SAMPLE, _SAMPLE)
         start = {"paths": [path], "limit": limit, "learn_once": False, "skip_malformed": True}
         with suppress(InputError):  # Whatever reads all the data says what is wrong with it.
-            for one in read_conversations(data.model_copy(update=start), Counts()):
+            for one in read_conversations(data.model_copy(update=start), None):
                 if one.served is not None:
                     temperatures.append(_number(one.served["temperature"]))
                     lengths.append(_number(one.served["length"]) or _length(one, tokenizer))

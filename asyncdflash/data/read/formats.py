@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import json
+import logging
 import lzma
 import re
 import zlib
@@ -12,8 +13,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TextIO
-
-import pyarrow
 
 from asyncdflash.base.errors import InputError, first_line
 from asyncdflash.data.read.layouts import ANSWER, MAIN
@@ -27,14 +26,16 @@ from asyncdflash.data.read.row import (
     plain_name,
     without_nulls,
 )
-from asyncdflash.data.read.sources import kind_of, name_of
+from asyncdflash.data.read.sources import HubSet, kind_of, name_of
+
+log = logging.getLogger(__name__)
 
 _HEAD = _CHUNK = 2**16
 _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh\d1AY&SY": bz2.open,
     rb"\xfd7zXZ\0": lzma.open,
-    rb"\x28\xb5\x2f\xfd": lambda file: pyarrow.CompressedInputStream(file, "zstd"),
+    rb"\x28\xb5\x2f\xfd": lambda file: _pyarrow().CompressedInputStream(file, "zstd"),
 }
 _BLANK = " \t\n\ufeff\x1a\x1e,"  # with the marks that joining or exporting files leaves behind
 # Between JSON rows there may also be comment lines, and the fence of a pasted code block.
@@ -43,14 +44,20 @@ _JSON_START = re.compile(r'(\[\s*)*(\{\s*["\'}]|\]\s*$)')
 _DECODER = json.JSONDecoder(strict=False)  # It takes NaN, and tabs inside strings.
 
 
-def file_rows(path: Path, named: Iterable[str], line_is: str) -> Iterator[Row]:
-    """Yield a file's rows. `named` columns help to find a header; a text's lines are `line_is`."""
+def rows_of(source: Path | HubSet, named: Iterable[str], line_is: str) -> Iterator[Row]:
+    """Return a source's rows. `named` columns help to find a header; a line is a `line_is`."""
+    if isinstance(source, HubSet):
+        return _table_rows(source.name, source.open())
+    return _file_rows(source, named, line_is)
+
+
+def _file_rows(path: Path, named: Iterable[str], line_is: str) -> Iterator[Row]:
     name, kind = name_of(path), kind_of(path)
     try:
         with ExitStack() as stack:
             start, file = _open(path, stack).read(_HEAD), _open(path, stack)
             if start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
-                yield from table_rows(name, _arrow_values(file, start))
+                yield from _table_rows(name, _arrow_values(file, start))
                 return
             encoding = json.detect_encoding(start)
             head = re.sub(r"\r\n?", "\n", start.decode(encoding, "replace"))
@@ -81,7 +88,7 @@ def file_rows(path: Path, named: Iterable[str], line_is: str) -> Iterator[Row]:
         raise InputError(f"cannot read {name}: {cause}") from None
 
 
-def table_rows(name: str, values: Iterator[Any]) -> Iterator[Row]:
+def _table_rows(name: str, values: Iterator[Any]) -> Iterator[Row]:
     """Yield the rows of an Arrow table, numbered from 1 and without the nulls that pad them."""
     return (Row(f"{name}, row {n}", without_nulls(value)) for n, value in enumerate(values, 1))
 
@@ -92,12 +99,18 @@ def _open(path: Path, stack: ExitStack) -> Any:
     return stack.enter_context(openers[0](file)) if openers else file
 
 
-def _arrow_values(file: Any, start: bytes) -> Iterator[Any]:
-    from pyarrow import parquet
+def _pyarrow() -> Any:
+    """Import pyarrow only for the files that need it, since it takes much memory."""
+    import pyarrow.parquet
 
+    return pyarrow
+
+
+def _arrow_values(file: Any, start: bytes) -> Iterator[Any]:
+    pyarrow = _pyarrow()
     if start.startswith(b"PAR1"):
         # Buffered and in small batches, so that a huge row group is never in memory whole.
-        table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         batches = table.iter_batches(256, use_threads=False)
     elif start.startswith(b"ARROW1"):
         reader = pyarrow.ipc.open_file(file)
@@ -176,6 +189,8 @@ def _header(head: str, named: Iterable[str], kind: str) -> tuple[int, str, bool]
 def _csv_rows(text: TextIO, name: str, header: int, separator: str, padded: bool) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     lines = iter(lambda: text.readline(MAX_ROW_SIZE + 1), "")
+    if header > 1:
+        log.info("%s: the header is on line %d; lines above it are not read", name, header)
     for _ in range(header - 1):
         next(lines)
     names = [n.strip() for n in next(csv.reader(lines, delimiter=separator, skipinitialspace=True))]

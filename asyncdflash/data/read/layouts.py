@@ -20,68 +20,52 @@ class Layout(NamedTuple):
     html: bool = False  # the answers show their reasoning and tool calls as HTML
 
 
-MESSAGES: Names = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
-MESSAGES += ("chosen_messages", "prompt_messages", "input_messages", "request_messages")
-PROMPT = ("instruction", "prompt", "question", "problem", "query", "turns", "human", "message_1")
-INPUT = ("input", "context", "inputs", "article")
-ANSWER: Names = ("output", "completion", "response", "answer", "solution", "chosen", "assistant")
-ANSWER += ("outputs", "target", "targets", "reply", "generation", "completion_message")
-ANSWER += ("output_messages", "message_2")
-SYSTEM = ("system", "system_prompt", "system_message", "instructions", "system_instructions")
-REASONING = ("reasoning_content", "reasoning", "thinking")
-TEXT, TOKENS = ("text", "content"), ("input_ids", "token_ids")
-REQUEST: Names = (
-    "request",
-    "request_body",
-    "request_json",
-    "request_data",
-    "request_payload",
-    "req",
+def _names(*lines: str) -> Names:
+    return tuple(" ".join(lines).split())
+
+
+def _settings(names: str) -> Names:
+    """Return the paths of a request's settings, which may also stand in one of these objects."""
+    places = _names(
+        "config extra_body model_parameters optional_params optional_params.extra_body kwargs",
+        "kwargs.extra_body options params invocation_params generation_config inference_config",
+    )
+    return (*names.split(), *(f"{place}.{name}" for place in places for name in names.split()))
+
+
+MESSAGES = _names(
+    "messages conversations conversation chat dialog dialogue",
+    "chosen_messages prompt_messages input_messages request_messages",
 )
-REQUEST += ("req_body", "req_payload", "raw_request", "proxy_server_request")
-
-ASKING = (*PROMPT, *INPUT, *TEXT)
-MASKS: Names = ("loss_mask", "completion_mask", "assistant_masks", "assistant_mask", "labels")
-MASKS += ("attention_mask",)
-
-_SETTINGS: Names = (
-    "",
-    "config.",
-    "extra_body.",
-    "model_parameters.",
-    "optional_params.",
-    "options.",
+PROMPT = _names("instruction prompt question problem query turns human message_1")
+INPUT = _names("input context inputs article")
+ANSWER = _names(
+    "output completion response answer solution chosen assistant outputs target targets",
+    "reply generation completion_message output_messages message_2",
 )
-_SETTINGS += ("kwargs.", "kwargs.extra_body.", "optional_params.extra_body.", "invocation_params.")
-_SETTINGS += ("generation_config.", "inference_config.", "params.")
+SYSTEM = _names("system system_prompt system_message instructions system_instructions")
+REASONING = _names("reasoning_content reasoning thinking")
+TEXT, TOKENS = _names("text content"), _names("input_ids token_ids")
+MASKS = _names("loss_mask completion_mask assistant_masks assistant_mask labels attention_mask")
+REQUEST = _names(
+    "request request_body request_json request_data request_payload",
+    "req req_body req_payload raw_request proxy_server_request",
+)
 
-
-def _setting(*names: str) -> Names:
-    """Return the paths of a request's setting, which may stand in an object of settings."""
-    return tuple(place + name for place in _SETTINGS for name in names)
-
-
-_CHAT: dict[str, Names] = {"answer": ANSWER, "reasoning": REASONING, "system": SYSTEM}
-_CHAT |= {"tools": (*_setting("tools"), "functions")}
-_GEMINI = _CHAT | {"system": _setting("system_instruction")}
+_TOOLS = (*_settings("tools"), "functions")
+_CHAT = {"answer": ANSWER, "reasoning": REASONING, "system": SYSTEM, "tools": _TOOLS}
+_GEMINI = _CHAT | {"system": _settings("system_instruction")}
+_CONVERSE = {"messages": ("messages",), **_CHAT, "tools": ("tool_config.tools",)}
+_WEBUI: dict[str, Names] = {"messages": ("messages",), "system": ("params.system", "system")}
 _PROMPTED = _CHAT | {"input": INPUT, "history": ("history",)}
 
 # The first that fits is the row's.
 LAYOUTS = (
     Layout("SWE-agent", {"messages": ("history",)}, needs=("trajectory",), finished=True),
-    Layout(
-        "Open WebUI",
-        {"messages": ("messages",), "system": ("params.system", "system")},
-        needs=("history.current_id",),
-        html=True,
-    ),
+    Layout("Open WebUI", _WEBUI, needs=("history.current_id",), html=True),
     Layout("Gemini", {"messages": ("contents",), **_GEMINI}, needs=("contents",)),
     Layout("Gemini", {"prompt": ("contents",), **_GEMINI}, needs=("model",)),
-    Layout(
-        "Bedrock's Converse",
-        {"messages": ("messages",), **_CHAT, "tools": ("tool_config.tools",)},
-        needs=("inference_config", "tool_config.tools"),
-    ),
+    Layout("Bedrock's Converse", _CONVERSE, needs=("inference_config", "tool_config.tools")),
     Layout("messages", {"messages": MESSAGES, **_CHAT}),
     Layout("prompt", {"prompt": PROMPT, **_PROMPTED}),
     Layout("model and input", {"prompt": ("input",), **_PROMPTED}, needs=("model",)),
@@ -111,63 +95,59 @@ PART |= dict.fromkeys(INPUT, "input") | dict.fromkeys(TEXT, "text") | {"history"
 MAIN = {name for one in LAYOUTS for name in next(iter(one.parts.values()))} - {"history"}
 PARTS = (*dict.fromkeys(part for one in LAYOUTS for part in one.parts),)
 # These give way to an earlier name of their part. Any two others are two readings of the row.
-SECONDARY = {"query", "turns", "human", "solution", "target", "targets", "chosen", "result"}
-SECONDARY |= {"user", *TEXT, *REQUEST}
-MAY_BE_A_NUMBER = ("answer", "solution", "target", "targets")  # Elsewhere one may be a count.
+SECONDARY = {
+    *_names("query turns human user solution target targets chosen result"),
+    *TEXT,
+    *REQUEST,
+}
+MAY_BE_A_NUMBER = _names("answer solution target targets")  # Elsewhere one may be a count.
 
 # A log keeps its request in an object with such a name.
 A_REQUEST = re.compile(r"(\b|_)(req|request|inputs?|body|params|payload|prompt|query)(\b|_)")
 # It keeps its reply under one of these, or of the answer's names, and then under any of `INSIDE`.
-REPLY: Names = (
-    "response_body",
-    "response_json",
-    "response_data",
-    "response_payload",
-    "response_obj",
+REPLY = _names(
+    "response_body response_json response_data response_payload response_obj raw_response",
+    "resp resp_body resp_payload res res_body result",
 )
-REPLY += ("raw_response", "resp", "resp_body", "resp_payload", "res", "res_body", "result")
-INSIDE: Names = (*ANSWER, *REPLY, "body", "data", "json", "output_body_json", "message", "messages")
-INSIDE += (*TEXT, "output_text", "value", "choices", "candidates")
+INSIDE = {*ANSWER, *REPLY, *TEXT, *_names("body data json output_body_json message messages")}
+INSIDE |= {"output_text", "value", "choices", "candidates"}
 NO_REQUEST = re.compile(rf"(^|\.)({'|'.join(ANSWER + REPLY)}|rejected\w*|usage\w*|token_\w+)\.")
 
 # These facts about a row stand beside its request, or on the way to its reply.
 OF_THE_REQUEST = {
-    "thinking": (
-        "reasoning",
-        "thinking",
-        "think",
-        *_setting("enable_thinking", "reasoning_effort"),
-    ),
-    "options": _setting("chat_template_kwargs"),
-    "temperature": _setting("temperature"),
-    "previous": ("previous_response_id",),
-    "verdict": ("label", "kto_tag"),  # of unpaired preference data
-    "batch": ("custom_id", "request_id", "key"),
-    "log": ("request_id", "trace_id", "session_id", "timestamp", "ts", "created_at", "usage"),
+    "thinking": _names("reasoning thinking think") + _settings("enable_thinking reasoning_effort"),
+    "options": _settings("chat_template_kwargs"),
+    "temperature": _settings("temperature"),
+    "previous": _names("previous_response_id"),
+    "verdict": _names("label kto_tag"),  # of unpaired preference data
+    "batch": _names("custom_id request_id key"),
+    "log": _names("request_id trace_id session_id timestamp ts created_at usage"),
 }
 OF_THE_REPLY = {
-    "error": ("error", "error_str", "error_message", "error_code", "exception"),
-    "status": ("status", "status_code", "http_status", "response_status"),
-    "level": ("level", "type"),
-    "success": ("success",),
-    "ending": ("finish_reason", "stop_reason", "done_reason", "incomplete_details"),
-    "id": ("id",),
-    "length": ("usage.completion_tokens", "usage.output_tokens", "eval_count"),
+    "error": _names(
+        "error error_str error_message error_code exception", "prompt_feedback.block_reason"
+    ),
+    "status": _names("status status_code http_status response_status"),
+    "level": _names("level type"),
+    "success": _names("success"),
+    "ending": _names("finish_reason stop_reason done_reason incomplete_details"),
+    "id": _names("id"),
+    "length": _names(
+        "usage.completion_tokens usage.output_tokens usage_metadata.candidates_token_count",
+        "eval_count output_token_count",
+    ),
 }
-OF_THE_REPLY["error"] += ("prompt_feedback.block_reason",)
-OF_THE_REPLY["length"] += ("usage_metadata.candidates_token_count", "output_token_count")
 
 # An object with one of these is a row, and no wrapper of rows.
 OF_A_ROW = (MAIN | {"custom_id", "trajectory", "choices", "candidates"}) - {"user"}
 # Inside an object, only these names can change how a row is read.
-_PATHS = (*PART, *INSIDE, *(p for paths in (OF_THE_REQUEST | OF_THE_REPLY).values() for p in paths))
-_PATHS += (*(path for one in LAYOUTS for path in one.needs), "role", "tool_calls")
-NAMES = {path.rpartition(".")[2] for path in _PATHS}
+_LISTS = (PART, INSIDE, *OF_THE_REQUEST.values(), *OF_THE_REPLY.values(), ("role", "tool_calls"))
+NAMES = {p.split(".")[-1] for paths in (*_LISTS, *(one.needs for one in LAYOUTS)) for p in paths}
 
-MEDIA = {"image", "images", "video", "videos", "audio", "audios"}
+MEDIA = _names("image images video videos audio audios")
 # Nobody expects these to be learned, so they are not reported as unread.
 BOOKKEEPING = re.compile(
-    r"(.*_)?(u?u?ids?|idx|index|time|timestamp|at|date|url|headers|usage|metadata|model|version|tags)"
-    r"|ts|created|meta|object|method|status|user|user_agent|stop|source|category|license"
-    r"|rejected.*|(finish|stop)_reason|response_format|tool_choice|answer_tokens|model_parameters"
+    r"(.*_)?(u?u?ids?|idx|index|time|timestamp|at|date|url|headers|usage|metadata|model|tags)"
+    r"|ts|created|meta|object|method|status|user|user_agent|stop|source|category|license|name"
+    r"|rejected.*|.*_(reason|version|parameters)|response_format|tool_choice|answer_tokens"
 )

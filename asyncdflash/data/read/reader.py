@@ -9,62 +9,54 @@ import itertools
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from asyncdflash.base.errors import InputError, printable
 from asyncdflash.config import DataConfig
 from asyncdflash.data.read.assemble import Reading, Skipped
 from asyncdflash.data.read.conversation import ENTRY, Conversation
 from asyncdflash.data.read.counts import Counts, Reason
-from asyncdflash.data.read.formats import file_rows, table_rows
+from asyncdflash.data.read.formats import rows_of
 from asyncdflash.data.read.layouts import NAMED, PART, PARTS
 from asyncdflash.data.read.logs import Responses, learned_once, with_halves_joined
 from asyncdflash.data.read.row import Malformed, Row, plain_name, unusable
-from asyncdflash.data.read.sources import Sources, find_sources, name_of
+from asyncdflash.data.read.sources import find_sources, name_of
 from asyncdflash.data.read.table import Table
 
 log = logging.getLogger(__name__)
 
 
 def read_conversations(
-    data: DataConfig, counts: Counts, generated: bool = False
+    data: DataConfig, counts: Counts | None, generated: bool = False
 ) -> Iterator[Conversation]:
     """Return the data's conversations as a stream. A bad path fails at once.
 
-    Rows that are skipped or cut are noted in `counts`; the totals are left to the store. Set
+    Rows that are skipped or cut are noted in `counts`; with none, nothing is logged either. Set
     `generated` for the answers that were written for this run, whose rows name their source.
     """
-    sources = find_sources(data.paths)
-    if others := [name_of(path) for path in sources.left_out]:
-        log.info(
-            "%d files are not named like data, so not read (first: %s)", len(others), others[0]
-        )
-    conversations = _Pass(data, sources, counts, generated).conversations()
-    return learned_once(
-        conversations, lambda: _Pass(data, sources, None, False).conversations(), counts
-    )
+    first, again = _Pass(data, counts, generated), lambda: _Pass(data, None).conversations()
+    return learned_once(first.conversations(), again, first.counts)
 
 
 class _Pass:
     """A pass reads the data once, from its first row to its last."""
 
-    def __init__(
-        self, data: DataConfig, sources: Sources, counts: Counts | None, generated: bool
-    ) -> None:
-        """A second pass has no `counts`, and gives no warnings."""
-        self.data, self.sources, self.generated = data, sources, generated
-        self.counts, self.again = counts or Counts(), counts is None
+    def __init__(self, data: DataConfig, counts: Counts | None, generated: bool = False) -> None:
+        self.data, self.generated, sources = data, generated, find_sources(data.paths)
+        self.counts, self.quiet = counts or Counts(), counts is None
+        if (others := sources.left_out) and not self.quiet:
+            first = name_of(others[0])
+            log.info("not read, as not named like data: %d files (first: %s)", len(others), first)
         parts = PART | {part: part for part in PARTS}
         for key in (key for key in data.columns if plain_name(key) not in parts):
             raise InputError(f"unknown key data.columns.{key}; the parts are {', '.join(PARTS)}")
         self.named = {parts[plain_name(key)]: path for key, path in data.columns.items()}
         self.responses = Responses()
-        line_is = "prompt" if data.regenerate is True and not self.named else "text"
+        line_is = (
+            "prompt" if data.regenerate is True and "text" not in self.named.values() else "text"
+        )
         self.files = [
-            file_rows(source, self.named.values(), line_is)
-            if isinstance(source, Path)
-            else table_rows(source.name, source.open())
-            for source in sources.found
+            (entry, source, rows_of(source, self.named.values(), line_is))
+            for entry, source in zip(sources.entries, sources.found, strict=True)
         ]
 
     def conversations(self) -> Iterator[Conversation]:
@@ -83,21 +75,19 @@ class _Pass:
 
     def _readings(self) -> Iterator[Reading]:
         left, unseen = self.data.limit, {*self.named}
-        for source, entry, rows in zip(
-            self.sources.found, self.sources.entries, self.files, strict=True
-        ):
+        for entry, source, rows in self.files:
             table = Table(self.named, self.data.unpack_json, entry)
             inner = itertools.chain.from_iterable(map(table.rows_inside, rows))
             for row in table.readings(itertools.islice(inner, left)):
                 left = left and left - 1
                 unseen = unseen and unseen - table.named({}).keys()
-                if unseen and rows is self.files[-1]:  # Every row needs these, so say so at once.
+                if unseen and rows is self.files[-1][2]:  # Every row needs these: say so at once.
                     self._require(unseen & NAMED.keys())
                 if isinstance(row, Row):
                     self._refuse(*row)
                 else:
                     yield row
-            if not table.plans and left != 0 and not self.again:
+            if not table.plans and left != 0 and not self.quiet:
                 log.warning("%s has no rows", name_of(source))
         self._require(unseen)
 

@@ -11,7 +11,7 @@ from functools import cached_property
 from asyncdflash.data.read import layouts
 from asyncdflash.data.read.columns import Column, Holds, Wording, holds
 from asyncdflash.data.read.counts import Reason
-from asyncdflash.data.read.layouts import ANSWER, ASKING, INSIDE, REPLY, Layout, Names
+from asyncdflash.data.read.layouts import ANSWER, INSIDE, REPLY, Layout, Names
 from asyncdflash.data.read.row import EMPTY, Fields, nested
 
 Setting = dict[str, str]  # as `data.columns`, in which an empty path leaves a part out
@@ -27,6 +27,7 @@ _FITS = {
     "tokens": Holds.NUMBERS,
     "segments": Holds.OBJECTS,
 }
+_ASKING = (*layouts.PROMPT, *layouts.INPUT, *layouts.TEXT)
 _ALPACA = {"instruction", "input"}  # Together, either may be a single word.
 _REPLIES = {"choices": Holds.CHOICES, "candidates": Holds.CHOICES, "output": Holds.CHAT}
 
@@ -142,14 +143,16 @@ class _Columns(dict[str, Column]):
     def is_text(self, path: str, cells: Fields, unpack: bool | None, notes: set[Reason]) -> bool:
         """Say whether the object in a string is text, and no request or reply of a log."""
         api = Holds.CHAT | Holds.ANSWER | Holds.CHOICES
-        wraps = f"{path}.model" in self or any(self.has(p, api) for p in self if _within(p, path))
-        if _last(path) not in (*ASKING, *ANSWER, *layouts.SYSTEM, "user"):
+        inside = [p for p in self if _within(p, path)]
+        wraps = any(self.has(p, api) or p == f"{path}.model" for p in inside)
+        wraps |= path in layouts.INPUT and f"{path}.messages" in self  # of an unknown kind
+        if _last(path) not in (*_ASKING, *ANSWER, *layouts.SYSTEM, "user"):
             return _last(path) in REPLY and not wraps
         if wraps and unpack is None:
-            plain = any(self.has(p, Holds.TEXT) and self[p].is_worded for p in cells if p in ASKING)
-            unpack = not plain or any(
-                self.has(p, Holds.CHAT) for p in cells if not _within(p, path)
+            plain = any(
+                self.has(p, Holds.TEXT) and self[p].is_worded for p in cells if p in _ASKING
             )
+            unpack = not plain or any(self.has(p, Holds.CHAT) for p in cells if p not in inside)
             notes.add(Reason.JSON_UNPACKED if unpack else Reason.JSON_AS_TEXT)
         return not (wraps and unpack)
 
@@ -208,7 +211,7 @@ class _Columns(dict[str, Column]):
         names = plan.layout.parts["answer"] + (REPLY if logged else ())
         for path in (p for p in self if "rejected" not in p and p not in self.named.values()):
             words = path.removeprefix(next(filter(path.startswith, plan.scope))).split(".")
-            usual, fits = {*words} <= {*INSIDE}, self.fits("answer", path)
+            usual, fits = {*words} <= INSIDE, self.fits("answer", path)
             if self.is_reply(path) and (usual or logged) and not _within(path, plan.main):
                 ranks[path] = 0 if usual else 2, len(words)
             elif usual and words[0] in names and (fits or self[path].holds in Holds.OBJECT):

@@ -1,6 +1,7 @@
 """This module plans the reading of one file from samples of its rows, and words any refusal."""
 
 import shlex
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -23,6 +24,7 @@ from asyncdflash.data.read.row import (
     size_of,
 )
 
+_Shape = tuple[tuple[str, bool], ...]
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS, _MOST_PLANS = 1000, 2**22, 1024
 
 
@@ -31,8 +33,10 @@ class Table:
 
     def __init__(self, setting: Setting, unpack_json: bool | None, entry: int) -> None:
         self.setting, self.unpack_json, self.entry = setting, unpack_json, entry
+        self.spare: set[str] = set()  # columns that have given way to another as the prompt
         self.known: dict[str, Column] = {}
-        self.plans: dict[tuple[tuple[str, bool], ...], Plan] = {}
+        self.plans: dict[_Shape, Plan] = {}
+        self.names = layouts.NAMES | {plain_name(p).split(".")[-1] for p in setting.values()}
 
     def named(self, more: Setting) -> Setting:
         """Return the path of each part that the user named, if this file has it."""
@@ -55,19 +59,19 @@ class Table:
         elif objects and len(value) > 1 and not any(plain_name(n) in layouts.NAMES for n in value):
             alike = layouts.OF_A_ROW.intersection(*(map(plain_name, v) for v in value.values()))
             inner = [*value.values()] if alike else None
-        elif len(lists) == 1 and not (self._is_row(value) or is_chat(lists[0])):
-            inner = lists[0]
+        elif len(lists) == 1 and layouts.OF_A_ROW.isdisjoint(map(plain_name, value)):
+            with suppress(Malformed):  # That is said when the row is read.
+                inner = lists[0] if self._wraps(value, lists[0]) else None
         return [Row(f"{row.source}, item {n}", v) for n, v in enumerate(inner or (), 1)] or [row]
 
-    def _is_row(self, value: Any) -> bool:
-        """Say whether an object, or one inside it, has the columns of a row."""
-        return isinstance(value, dict) and (
-            not {*layouts.OF_A_ROW, *map(plain_name, self.setting.values())}.isdisjoint(
-                map(plain_name, value)
-            )
-            or any(_value(value, expression) for expression in self.setting.values())
-            or any(self._is_row(nested(item, "{")) for item in value.values())
-        )
+    def _wraps(self, value: Fields, items: list[Any]) -> bool:
+        """Say whether an object only wraps a list of rows, and has no request deeper inside."""
+        cells = self._cells(value)
+        rows = not layouts.OF_A_ROW.isdisjoint(map(plain_name, items[0]))
+        asked = [cells[path] for path in cells if path.split(".")[-1] in layouts.OF_A_ROW]
+        asks = any(map(is_chat, map(nested, asked))) if rows else bool(asked)
+        named = any(f"<{k}>" in cells or plain_name(v) in cells for k, v in self.setting.items())
+        return not (asks or named or is_chat(items))
 
     def readings(self, rows: Iterable[Row]) -> Iterator[Reading | Row]:
         """Yield the reading of each row, or else the row with its `Malformed`."""
@@ -96,32 +100,39 @@ class Table:
 
     def _read(self, sample: list[tuple[Row, Fields]]) -> Iterator[Reading | Row]:
         """Read some rows. If any has a new set of columns, first see what all their cells hold."""
-        names = layouts.NAMES | {plain_name(p).rpartition(".")[2] for p in self.setting.values()}
-        shapes = [
-            tuple(
-                (p, v in EMPTY)
-                for p, v in cells.items()
-                if "." not in p or p[p.rfind(".") + 1 :] in names
-            )
-            for _, cells in sample
-        ]
-        first, self.plans = not self.plans, {} if len(self.plans) > _MOST_PLANS else self.plans
+        first, shapes = not self.plans, [self._shape(cells) for _, cells in sample]
+        if len(self.plans) > _MOST_PLANS:
+            self.plans.clear()
         if not self.plans.keys() >= {*shapes}:
             for (_, cells), shape in zip(sample, shapes, strict=True):
-                for path, empty in shape:
-                    column = self.known.setdefault(path, Column())
-                    with suppress(Malformed):  # That is said when the row is read.
-                        switch = path in layouts.REASONING and bool(switch_of(cells[path]))
-                        self.known[path] = column if empty else column.having(switch or cells[path])
+                self._survey(cells, shape)
+            for shape, count in Counter(shapes).most_common():
+                if shape not in self.plans:
+                    self.plans[shape] = self._plan(*sample[shapes.index(shape)])
+                    self.plans[shape].usual = first and 2 * count > len(shapes)
         for (row, cells), shape in zip(sample, shapes, strict=True):
-            if (plan := self.plans.get(shape)) is None:
-                plan = self.plans[shape] = plan_for(
-                    cells, self.known, self.named({}), self.unpack_json
-                )
-                plan.refusal = self._refusal(plan, row.value, cells)
-                plan.usual = first and 2 * shapes.count(shape) > len(shapes)
-            broken = isinstance(row.value, Malformed)
-            yield row if broken else Reading(row.source, self.entry, cells, plan, self.unpack_json)
+            reading = Reading(row.source, self.entry, cells, self.plans[shape], self.unpack_json)
+            yield row if isinstance(row.value, Malformed) else reading
+
+    def _shape(self, cells: Fields) -> _Shape:
+        """Return the paths that can change a row's plan, and whether each is empty."""
+        paths = (p for p in cells if "." not in p or p.rpartition(".")[2] in self.names)
+        return tuple((path, cells[path] in EMPTY) for path in paths)
+
+    def _survey(self, cells: Fields, shape: _Shape) -> None:
+        for path, empty in shape:
+            column = self.known.setdefault(path, Column())
+            with suppress(Malformed):  # That is said when the row is read.
+                switch = path in layouts.REASONING and bool(switch_of(cells[path]))
+                self.known[path] = column if empty else column.having(switch or cells[path])
+
+    def _plan(self, row: Row, cells: Fields) -> Plan:
+        plan = plan_for(cells, self.known, self.named({}), self.unpack_json)
+        if plan.main in self.spare:  # It does not stand in where the prompt is missing.
+            return self._plan(row, cells | {plan.main: ""})
+        self.spare |= {*plan.unread} & {*layouts.PROMPT} if plan.main in layouts.PROMPT else set()
+        plan.refusal = self._refusal(plan, row.value, cells)
+        return plan
 
     def _refusal(self, plan: Plan, row: Any, cells: Fields) -> str:
         """Show what each reading would give. For a row with none, show where it has text."""

@@ -166,6 +166,17 @@ def test_a_column_is_judged_by_the_file_and_not_by_the_row(tmp_path):
     assert [one.messages for one in found] == [[user(text)] for text in (*pasted, Q)]
 
 
+def test_a_column_that_gave_way_does_not_stand_in_for_a_missing_prompt(tmp_path):
+    rows = [{"query": A}, {"question": "", "query": A}, *[{"question": Q, "query": A}] * 2]
+    found = read(save(tmp_path / "data.jsonl", rows), counts=(counts := Counts()))
+    assert ([one.messages for one in found], counts.skipped) == ([PAIR[:1]] * 2, 2)
+
+
+def test_a_wrappers_own_fields_are_no_row(tmp_path):
+    wrapper = {"config": {"prompt": S}, "user": "al", "data": [{"question": Q, "answer": A}]}
+    assert [one.messages for one in read(save(tmp_path / "data.json", [wrapper]))] == [PAIR]
+
+
 def test_a_file_is_planned_once_and_refused_before_its_later_rows_are_read(tmp_path, monkeypatch):
     plans, plan_for = [], table.plan_for
     monkeypatch.setattr(table, "plan_for", lambda *given: plans.append(1) or plan_for(*given))
