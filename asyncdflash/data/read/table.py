@@ -137,7 +137,7 @@ class Table:
     def _refusal(self, plan: Plan, row: Any, cells: Fields) -> str:
         """Show what each reading would give. For a row with none, show where it has text."""
         if not plan.readings and not plan.main:
-            if plan.replied:
+            if plan.replied and "batch" in plan.facts:
                 return "the row is a reply with no request; add the file that has the requests"
             if not cells or any(cells[name] in EMPTY for name in layouts.MAIN & cells.keys()):
                 return "the row has an answer but its prompt is empty" if plan.parts else ""

@@ -196,6 +196,7 @@ def test_a_file_is_planned_once_and_refused_before_its_later_rows_are_read(tmp_p
         },
         {"Meine Frage": Q, "it's; $(said)": {"größe": A}, "n": 1},
         {"thread": PAIR, "title": "A talk"},
+        {"sent": [Q], "output": {"choices": [{"message": PAIR[1]}]}},
         {"event": json.dumps({"said": [Q, A]})},
     ],
 )
