@@ -52,7 +52,7 @@ class RunRecord(TypedDict):
     served: dict[str, Any]  # a `Served`
     began: str  # the date that a chat template prints
     identity: dict[str, Any]
-    defaults: dict[str, Any]  # of `data.*` keys, where this run's are not a new run's
+    defaults: dict[str, Any]  # `data.*` keys that the run keeps, whatever a config says
     # The rest are known once the data has been tokenised.
     files: str | None  # a checksum of the data's files
     held_out: HeldOutRows | None
@@ -157,8 +157,8 @@ class RunFolder:
     @property
     def answer_files(self) -> list[Path]:
         """The answers that the target has begun to write here, with what `generate` keeps."""
-        names = self.answers.name, f"{self.answers.name}.*", f".{self.answers.name}.*"
-        return [path for name in names for path in self.path.glob(name)]
+        names = self.answers.name, f"{self.answers.name}.journal", migration.ANSWERS_FOLDER
+        return [self.path / name for name in names if (self.path / name).exists()]
 
     def record(self) -> RunRecord:
         """The run's record in today's format, whichever release wrote it."""
@@ -193,10 +193,10 @@ class RunFolder:
         """Store the resolved config. A run that starts over keeps no earlier held-out answers."""
         write_atomically(self.config, dump_config(_from_anywhere(config)).encode())
         for path in (self.holdout, self.sample):
-            if not resumes:
+            if resumes:
+                restrict(path, self.mode)
+            else:
                 path.unlink(missing_ok=True)
-        for path in (self.holdout, self.sample, *self.answer_files):
-            restrict(path, self.mode)
         self._reserve.write_bytes(bytes(65536))
 
     def fail(self, summary: Summary, error: BaseException, stopped: bool) -> None:

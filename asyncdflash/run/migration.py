@@ -30,9 +30,10 @@ from asyncdflash_cache import Cache
 
 log = logging.getLogger(__name__)
 
+ANSWERS_FOLDER = ".answers.jsonl.generate"  # where the releases kept a run's journal
 _OLD = "migrating"  # the key of what `upgraded` leaves for `completed`
 _WEIGHTS = "target.model: weights"
-# Release 0.1.0 had none of these keys, and did what these values say.
+# Release 0.1.0 had none of the keys in these two tables, and did what their values say.
 _FIRST_IDENTITY = {
     "train.objective": "ce",
     "train.muon_rows": None,
@@ -59,7 +60,7 @@ def upgraded(stored: dict[str, Any], run: Path) -> Any:
         identity[_WEIGHTS], sampled = checksum, None
     config = _read(run / "config.toml")
     data, generate = config.get("data", {}), config.get("generate", {})
-    state = _read(run / ".answers.jsonl.generate/state.json")
+    state = _read(run / ANSWERS_FOLDER / "state.json")
     if (run / "answers.jsonl").exists() and config:
         kept = {f"generate.{key}": generate.get(key) for key in ("max_new_tokens", "temperature")}
         identity["answers"] = kept | {"data.limit": data.get("limit")}
@@ -71,7 +72,7 @@ def upgraded(stored: dict[str, Any], run: Path) -> Any:
         "files": files and files.removeprefix("sha256:"),
         "held_out": None,
         "answers": state.get("counts", {}),
-        _OLD: {"format": version, "sampled": sampled, "data": defaults | data},
+        _OLD: {"format": version, "sampled": sampled, "data": data | defaults},
     }
 
 
@@ -103,7 +104,7 @@ def completed(record: Mapping[str, Any], run: Path, config: Config, now: Reading
             record["held_out"] = {"measured": rows, "withheld": rows}
         return record
 
-    given = DataConfig(**old["data"])
+    given = DataConfig.model_construct(**old["data"])
     if any(getattr(given, key) != getattr(config.data, key) for key in _CHOICES):
         return record
     if stores := _stores_of(before, Cache(config.cache.folder).tokens):

@@ -43,10 +43,9 @@ class Run:
         if not self.record:
             return config
         defaults = self.record["defaults"] if self.binding else {}
-        unset = {k: v for k, v in defaults.items() if k not in config.data.model_fields_set}
         target = Served.recorded(self.record).resumed(config.target)
         return config.model_copy(
-            update={"target": target, "data": config.data.model_copy(update=unset)}
+            update={"target": target, "data": config.data.model_copy(update=defaults)}
         )
 
     def last_checkpoint(self, config: Config) -> Record | None:

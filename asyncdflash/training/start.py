@@ -19,7 +19,7 @@ import numpy as np
 import orjson
 
 from asyncdflash.base.errors import InputError, Interrupted
-from asyncdflash.base.files import expanded, mode_like
+from asyncdflash.base.files import expanded, mode_like, restrict
 from asyncdflash.config import Config, DataConfig
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.read.conversation import ENTRY
@@ -240,6 +240,8 @@ def begin(setup: Setup, dataset: Dataset, record: RunRecord, summary: Summary) -
     if last and (earlier := load_prompts(folder.prompts)) is not None:
         prompts = np.union1d(prompts, earlier)
     folder.write_record(record)
+    for path in folder.answer_files if "answers" in record["identity"] else ():
+        restrict(path, folder.mode)  # The data may have been made private since they were written.
     holdout = record["identity"]["data.holdout"]
     folder.begin(plan.config.with_defaults(data={"holdout": holdout}), resumes=bool(last))
     save_prompts(folder.prompts, prompts, folder.mode)

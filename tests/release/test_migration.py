@@ -1,5 +1,6 @@
 """Runs that a release began, on data that is read differently now or that has changed."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -58,6 +59,15 @@ def test_a_misread_run_goes_on_with_corrected_tokens_and_says_so_once(
         assert old.partition("What")[1:] == new.partition("What")[1:]
 
 
+def test_a_misread_run_goes_on_with_its_own_command_or_the_setting_that_is_advised(cli, second):
+    words = [*SECOND_RUNS["misread"], "--out", "misread"]
+    if (done := cli(*words)).status == 2:
+        advised = re.findall(r"data\.columns\.\w+=\w+", done.err)[0]
+        done = cli(*words, "--set", advised)
+    assert (done.status, done.err.count(NOTICE)) == (0, 1), done.err
+    assert not any("@" in prompt for prompt in held_out("misread"))
+
+
 def test_a_run_of_the_first_release_keeps_its_last_rows_when_one_is_corrected(cli, copy):
     before = held_out("stopped")
     # That release learned an answer that was marked as not to be learned.
@@ -74,7 +84,8 @@ def test_a_run_of_the_first_release_keeps_its_defaults_in_every_resume(
     with monkeypatch.context() as patch:
         inject("sum", 3, fail, patch.setattr)
         assert cli(*surface.STOPPED, "--out", "stopped").status == 1
-    assert cli(*surface.STOPPED, "--out", "stopped").status == 0
+    # The second release wrote today's default into such a run's config.toml, and ignored it.
+    assert cli(*surface.STOPPED, "--out", "stopped", "--set=data.answer_last=true").status == 0
     assert surface.losses("stopped") == pytest.approx(expected["losses"]["stopped"], rel=1e-3)
 
 
