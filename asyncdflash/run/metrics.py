@@ -12,7 +12,7 @@ from pathlib import Path
 
 import orjson
 
-from asyncdflash.base.files import write_atomically
+from asyncdflash.base.files import as_text, write_atomically
 from asyncdflash.config import Config
 from asyncdflash.run.history import Entry, entries, read_entries, step_of
 from asyncdflash.run.trackers import Tracker, wanted
@@ -87,7 +87,7 @@ def open_metrics(path: Path, resumed_after: int, config: Config, leads: bool) ->
 
 
 def _line(entry: Entry) -> bytes:
-    return orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE)
+    return orjson.dumps(as_text(entry), option=orjson.OPT_APPEND_NEWLINE)
 
 
 def _announce(written: list[Entry]) -> None:

@@ -20,10 +20,10 @@ def expected():
     return orjson.loads((FIXTURES / "expected.json").read_bytes())
 
 
-@pytest.fixture(scope="session")
-def frozen():
-    """Release 0.1.0's commands, config keys, JSON fields and Python names."""
-    return orjson.loads((FIXTURES / "surface.json").read_bytes())
+@pytest.fixture(scope="session", params=[FIXTURES, SECOND], ids=["first", "second"])
+def frozen(request):
+    """A release's commands, config keys, JSON fields and Python names."""
+    return orjson.loads((request.param / "surface.json").read_bytes())
 
 
 @pytest.fixture

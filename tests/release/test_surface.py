@@ -1,7 +1,11 @@
-"""What release 0.1.0 offered is all still there. A later release may add, and never remove."""
+"""What the releases offered is all still there. A later release may add, and never remove."""
 
+from dataclasses import asdict
+
+import orjson
 import tomli_w
 
+from asyncdflash.run.bench import load_bench
 from tests.release import surface
 
 
@@ -35,13 +39,17 @@ def test_every_config_key_takes_the_values_that_it_took(cli, frozen, tmp_path):
             assert done.status == 2 and "unknown key on_purpose" in line, (key, value)
 
 
-def test_every_command_reports_and_stores_the_fields_that_it_did(cli, copy, frozen, tiny_run):
+def test_every_command_reports_and_stores_the_fields_that_it_did(cli, copy, tiny_run):
     reported = surface.reported_fields(lambda *words: cli(*words).json)
     compiled = tiny_run.but({"compile.enabled": True})
     reported["warmup"] = cli("warmup", *compiled.settings, "--json").json
-    assert lost(frozen["json"], reported) == {}
+    reported["bench"] = surface.fields(asdict(load_bench(surface.SECOND / "finished")))
+    for release in (surface.FIXTURES, surface.SECOND):
+        frozen = orjson.loads((release / "surface.json").read_bytes())
+        assert lost(frozen["json"], reported) == {}
     for old, new in (("finished", "new/run"), ("store", "new/store")):
         before = surface.stored_fields(copy / old)
+        before.pop(".answers.jsonl.generate/state.json", None)  # which only we ever read
         assert before and lost(before, surface.stored_fields(copy / new)) == {}
 
     assert cli(*surface.STOPPED, "--out", "new/default").status == 0

@@ -12,7 +12,7 @@ from asyncdflash.data.store.file import TokenStore
 
 def by_source(data: DataConfig, store: TokenStore) -> dict[str, dict[str, Any]]:
     """Return each source's counts, its `share` of the supervised tokens, and any `weight`."""
-    names, counts = as_text(data.entries), store.counts
+    names, counts = data.entries, store.counts
     answered, unanswered = np.split(store.entries, [counts.conversations])
     of_sequences = store.entries[store.conversation]
     sums = {
@@ -45,5 +45,5 @@ def source_lines(sources: dict[str, dict[str, Any]]) -> list[str]:
             line += f"; its weight is {one['weight']:.0%}"
             if one["weight"] and one["share"] and not one["prompts_only"]:
                 line += f", so an epoch reads it {one['weight'] / one['share']:,.2f} times"
-        lines.append(printable(line))
+        lines.append(printable(as_text(line)))
     return lines if len(lines) > 1 else []
