@@ -118,9 +118,8 @@ def plan_run(given: Config, run: Run) -> Setup:
                 )
         if run.saved:
             identity.check_same(settings, run.saved["identity"], run.out)
-        kept = _kept_features(
-            plan, run.out if run.out.exists() else run.folder.path, files, weights
-        )
+        shared = run.out if run.out.exists() else run.folder.path
+        kept = _kept_features(plan, shared, files, weights)
     record = RunRecord(
         target=served.model,
         served=asdict(served),
@@ -203,8 +202,8 @@ def tokenise(setup: Setup, answers: Answers) -> tuple[Dataset, RunRecord]:
     with cluster.together():
         if saved:  # Its held-out rows are numbers in its own tokens, so these are checked first.
             identity.check_same(identity.of_tokens(store), saved["identity"], run.out)
-        rows = saved["held_out"] if saved else None
-        dataset = split(config.data, setup.plan.recipe, store, rows, _inherited(setup))
+        rows, learned = (saved["held_out"], NO_KEYS) if saved else (None, _inherited(setup))
+        dataset = split(config.data, setup.plan.recipe, store, rows, learned)
         inputs = identity.of_tokens(store) | {"target.model: weights": setup.weights()}
         inputs["data.holdout"] = _holdout(config.data, dataset, saved)
         if answers.given is None:

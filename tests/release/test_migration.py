@@ -115,6 +115,17 @@ def test_a_run_on_its_own_answers_refuses_other_prompts_and_other_sampling(cli, 
     assert "data.paths: files" in refused(cli, "answered", *words)
 
 
+def test_a_warm_start_keeps_held_out_prompts_that_a_new_run_would_avoid(cli, second):
+    words, before = SECOND_RUNS["stopped"], held_out("stopped")
+    fewer = "--set=data.holdout=0", "--set=data.limit=15", "--set=train.steps=1"
+    assert cli(*words, *fewer, "--out", "init").status == 0
+    record = orjson.loads(Path("stopped/run.json").read_bytes())
+    record["identity"]["drafter.init"] = True
+    Path("stopped/run.json").write_bytes(orjson.dumps(record))
+    done = cli(*words, "--set=drafter.init=init", "--set=train.lr=0.005", "--out", "stopped")
+    assert (done.status, held_out("stopped")) == (0, before), done.err
+
+
 def test_a_run_copied_without_its_hidden_files_resumes(cli, second, second_expected):
     shutil.copytree("answered", "copied", ignore=shutil.ignore_patterns(".*"))
     assert cli(*SECOND_RUNS["answered"], "--out", "copied").status == 0

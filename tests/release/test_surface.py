@@ -30,7 +30,7 @@ def test_every_config_key_takes_the_values_that_it_took(cli, frozen, tmp_path):
     """All of a config's faults are listed together, so one on purpose must be the only one."""
     path = tmp_path / "config.toml"
     for key, values in frozen["config"].items():
-        for value in values:
+        for value in [{"a": 0.5}] if key == "data.weights" else values:  # It is a table.
             section, _, name = key.rpartition(".")
             tree = {section: {name: value}} if section else {name: value}
             path.write_text(tomli_w.dumps(tree))
