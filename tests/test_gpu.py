@@ -1,13 +1,14 @@
 """`make test-gpu`. Targets are built from configs, so nothing is downloaded."""
 
+import orjson
 import pytest
 import torch
 
 from asyncdflash.plan.planner import make_plan
 from asyncdflash.runtime import devices
 from tests.faults import inject
-from tests.runs import Run, chat, write_chats, write_rows
-from tests.targets import save_tiny_target
+from tests.runs import Run, broken_at, chat, write_chats, write_rows
+from tests.targets import save_letter_target, save_tiny_target
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
@@ -57,15 +58,50 @@ def test_float32_equals_the_cpu(on_cpu, tmp_path, compiled):
     [
         {"train.optimizer": "muon"},
         {"drafter.kind": "dflash", "train.loss": "decay", "train.vocabulary": "full"},
-        {"train.keep_features_gb": 0.0},
+        {"train.keep_features_gb": 0.0, "train.first_block_size": 3},
+        {"drafter.sliding_window": 24, "drafter.sliding_layers": [0]},
+        {"train.objective": "kl"},
+        {"drafter.kind": "dspark", "train.objective": "l1"},
+        {"drafter.kind": "lilicorr", "train.objective": "lk"},
     ],
-    ids=str,
+    ids=lambda recipe: "-".join(map(str, recipe.values())),
 )
 def test_each_option_follows_the_cpu(on_cpu, tmp_path, recipe):
     expected = on_cpu.but(recipe, tmp_path / "cpu").train()
     run = on_cpu.but(recipe | ONE, tmp_path / "gpu").train()
     assert run.summary["compiles_after_warmup"] == 0
     assert run.losses == pytest.approx(expected.losses, rel=0.05)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe", "gpt_oss", "qwen3_5_text"])
+def test_each_family_follows_the_cpu(on_cpu, tmp_path, family):
+    expected = on_cpu.but(out=tmp_path / "cpu")
+    expected.target = save_tiny_target(tmp_path / "target", family, **SIZES)
+    run = expected.but(ONE, tmp_path / "gpu").train()
+    assert run.summary["compiles_after_warmup"] == 0
+    assert run.losses == pytest.approx(expected.train().losses, rel=0.05)
+
+
+def test_a_run_goes_on_from_its_checkpoint(on_cpu, tmp_path):
+    whole = on_cpu.but(ONE | {"train.checkpoint_every": 10}, tmp_path / "whole").train()
+    resumed = broken_at(whole.but(out=tmp_path / "resumed"), 15).train()
+    assert resumed.events("resume")
+    assert resumed.losses == pytest.approx(whole.losses, rel=0.01)
+
+
+def test_the_answers_in_float32_are_those_of_the_cpu(on_cpu, tmp_path):
+    target = save_letter_target(tmp_path / "target")
+    changes = {"data.regenerate": True, "generate.max_new_tokens": 24, "train.steps": 3}
+    changes |= {"generate.engine": "transformers", "target.dtype": "float32"}
+    expected = Run(target, on_cpu.data, tmp_path / "cpu", changes).train()
+    run = expected.but(ONE | {"compile.enabled": False}, tmp_path / "gpu").train()
+    assert answers_of(run) == answers_of(expected)
+    assert run.losses == pytest.approx(expected.losses, rel=2e-3)
+
+
+def answers_of(run):
+    rows = (run.out / "answers.jsonl").read_bytes().splitlines()
+    return [orjson.loads(row)["messages"] for row in rows]
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
