@@ -10,26 +10,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from asyncdflash.base.errors import InputError, RunError
-from asyncdflash.base.progress import phase
 from asyncdflash.config import Config, GenerateConfig
-from asyncdflash.data.chat.fit import require_fit
+from asyncdflash.data.chat.ids import require_fit
 from asyncdflash.data.chat.template import Spanned
 from asyncdflash.data.read.conversation import Conversation
 from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.store.prompts import KEY, prompt_key, text_key
-from asyncdflash.decoding.batched import complete
-from asyncdflash.decoding.speculative import speculate
-from asyncdflash.decoding.stops import stop_tokens
+from asyncdflash.errors import InputError, RunError
+from asyncdflash.generate.batched import complete
 from asyncdflash.generate.dialogue import Request
-from asyncdflash.generate.prompts import Prompter
-from asyncdflash.model.drafter.draft import Draft
+from asyncdflash.generate.prompts import Prompter, stop_tokens
+from asyncdflash.generate.speculative import Draft, speculate
 from asyncdflash.model.drafter.folder import Saved, check_fits, load_drafter
 from asyncdflash.model.target.pretrained import load_model
-from asyncdflash.run.figures import Answer, Figures, apart, by_position, judge, pooled, replay
-from asyncdflash.run.folder import learned_prompts
-from asyncdflash.run.origin import as_trained
+from asyncdflash.outputs.figures import Answer, Figures, apart, by_position, judge, pooled, replay
+from asyncdflash.outputs.folder import as_trained, learned_prompts
+from asyncdflash.progress import phase
 from asyncdflash.runtime.devices import check_devices, default_devices, is_out_of_memory
 from asyncdflash.training.holdout import in_effect
 

@@ -8,21 +8,20 @@ from typing import Any, TypeVar
 
 import psutil
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.compile.compiler import remote_of
 from asyncdflash.config import Config
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.store.tokenise import open_data
-from asyncdflash.model.target.hub_kernels import as_if_trusted
+from asyncdflash.errors import InputError
 from asyncdflash.model.target.pretrained import load_model_config, load_tokenizer
+from asyncdflash.model.target.quantised import as_if_trusted
 from asyncdflash.model.target.source import locate, pinned
-from asyncdflash.plan.cards import CARDS, PER_MACHINE, Rental
-from asyncdflash.plan.estimate import estimate
+from asyncdflash.plan.estimate import Workload, estimate, expected_workload
+from asyncdflash.plan.gpus import CARDS, PER_MACHINE, Rental
 from asyncdflash.plan.memory import OUTSIDE_TORCH
 from asyncdflash.plan.placement import DoesNotFit, gb
 from asyncdflash.plan.planner import Plan, plan_machine, trial_plan
 from asyncdflash.plan.recipe import resolve
-from asyncdflash.plan.workload import Workload, expected_workload
 from asyncdflash.runtime.cluster import processes_started_here
 from asyncdflash.training.dataset import split
 from asyncdflash_cache import Cache, key_of

@@ -7,16 +7,15 @@ from pathlib import Path
 
 import anyio
 
-from asyncdflash.base.errors import RunError
 from asyncdflash.compile.compiler import Compiler
 from asyncdflash.config import Config
-from asyncdflash.export import Diverged, export
-from asyncdflash.run.bench import load_bench
-from asyncdflash.run.folder import Summary
-from asyncdflash.run.metrics import Metrics, open_metrics
-from asyncdflash.run.serving import serving_commands
+from asyncdflash.errors import RunError
+from asyncdflash.outputs.folder import Summary
+from asyncdflash.outputs.metrics import Metrics, open_metrics
+from asyncdflash.outputs.serving import load_bench, serving_commands
 from asyncdflash.runtime.cluster import Cluster, joined
 from asyncdflash.runtime.signals import Signals
+from asyncdflash.serve.export import Diverged, export
 from asyncdflash.training.assembly import assembled, compiler_for
 from asyncdflash.training.loop import Loop
 from asyncdflash.training.measure import advise

@@ -8,9 +8,9 @@ from typing import Any
 import anyio
 import torch
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.compile.compiler import Compiler
 from asyncdflash.config import Config
+from asyncdflash.errors import InputError
 from asyncdflash.model.target.pretrained import empty_model
 from asyncdflash.plan.planner import Plan, plan_machine
 from asyncdflash.runtime.cluster import Cluster

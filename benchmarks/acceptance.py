@@ -21,9 +21,9 @@ from dflash.model import (
 )
 
 from asyncdflash.config import load_config
-from asyncdflash.decoding.stops import stop_tokens
 from asyncdflash.evaluate import evaluate
-from asyncdflash.model.drafter.draft import Draft
+from asyncdflash.generate.prompts import stop_tokens
+from asyncdflash.generate.speculative import Draft
 from asyncdflash.model.drafter.folder import load_drafter
 from asyncdflash.model.target.pretrained import load_model, load_tokenizer
 

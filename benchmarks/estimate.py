@@ -12,11 +12,11 @@ import subprocess
 from pathlib import Path
 
 from asyncdflash.config import load_config
+from asyncdflash.outputs.folder import RunFolder
+from asyncdflash.outputs.history import read_entries
 from asyncdflash.plan.estimate import estimate
 from asyncdflash.plan.planner import plan_machine
 from asyncdflash.preview import workload
-from asyncdflash.run.folder import RunFolder
-from asyncdflash.run.history import read_entries
 
 
 def answering_seconds(run: RunFolder) -> float | None:

@@ -11,7 +11,7 @@ import anyio
 import torch
 
 from asyncdflash.model.drafter.initial import initial_weights
-from asyncdflash.run.checkpoint import FEATURE_SCALE
+from asyncdflash.outputs.checkpoint import FEATURE_SCALE
 from asyncdflash.runtime.cluster import Cluster
 from asyncdflash.training import scoring
 from asyncdflash.training.assembly import Assembly, assembled, compiler_for

@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from asyncdflash.data.batch import Batch
 from asyncdflash.model.drafter.attention import GroupedAttention, Visibility
 from asyncdflash.model.drafter.backbone import Blocks, Drafter
-from asyncdflash.model.drafter.description import to_json
+from asyncdflash.model.drafter.folder import to_json
 from asyncdflash.model.drafter.initial import initial_weights
 from asyncdflash.model.drafter.layers import Kernels
 from asyncdflash.model.drafter.sparse_attention import SparseAttention

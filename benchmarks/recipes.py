@@ -23,7 +23,7 @@ import torch
 
 from asyncdflash.config import GenerateConfig, load_config
 from asyncdflash.data.steps import Sample, possible_anchors, seen_tokens
-from asyncdflash.model.drafter import copying
+from asyncdflash.model.drafter import initial
 from asyncdflash.model.drafter.initial import (
     feature_scale,
     first_usable_row,
@@ -33,16 +33,15 @@ from asyncdflash.model.drafter.initial import (
 from asyncdflash.model.drafter.layers import Kernels
 from asyncdflash.model.target.features import LAST, Target
 from asyncdflash.model.target.pretrained import load_model, load_tokenizer
+from asyncdflash.outputs.checkpoint import FEATURE_SCALE
 from asyncdflash.plan.planner import make_plan
 from asyncdflash.plan.recipe import mask_token_candidates
-from asyncdflash.run.checkpoint import FEATURE_SCALE
 from asyncdflash.runtime.cluster import Cluster
 from asyncdflash.training.dataset import prepare_dataset
 from asyncdflash.training.holdout import acceptance_length, bars, if_above
 from asyncdflash.training.loop import read_step
 from asyncdflash.training.optimiser import Shard, learning_rate, share_tensors
-from asyncdflash.training.reach import needed_output
-from asyncdflash.training.replica import Replica
+from asyncdflash.training.replica import Replica, needed_output
 from benchmarks.workloads import SMOLLM2
 
 LAYERS = [8, 15, 22, 28]
@@ -110,11 +109,11 @@ class Bench:
         if "nearby" not in without:
             look_nearby(weights, spec, target.embedding, [one * scale for one in first])
         began, met = time.process_time(), 0
-        if "copying" not in without and copying.can_copy(spec):
-            some = self.whole[: copying.CONVERSATIONS]
+        if "copying" not in without and initial.can_copy(spec):
+            some = self.whole[: initial.CONVERSATIONS]
             tokens = [torch.from_numpy(sample.context) for sample in some]
             scaled = [self.output(train, sample).features * scale for sample in some]
-            copying.copy_earlier(weights, spec, target.embedding, tokens, scaled)
+            initial.copy_earlier(weights, spec, target.embedding, tokens, scaled)
         state = {f"weights/{name}": weight for name, weight in weights.items()}
         shard.restore(state | {FEATURE_SCALE: scale})
 

@@ -15,11 +15,11 @@ import orjson
 from asyncdflash.compile.shapes import Shapes
 from asyncdflash.config import GenerateConfig, TargetConfig
 from asyncdflash.data.steps import Sample, possible_anchors
-from asyncdflash.decoding.batched import complete
-from asyncdflash.decoding.stops import stop_tokens
+from asyncdflash.generate.batched import complete
+from asyncdflash.generate.prompts import stop_tokens
 from asyncdflash.model.drafter.folder import load_drafter
 from asyncdflash.model.drafter.layers import Kernels
-from asyncdflash.model.drafter.objective import Objective
+from asyncdflash.model.drafter.loss import Objective
 from asyncdflash.model.target.features import Target
 from asyncdflash.model.target.pretrained import load_model, load_tokenizer
 from asyncdflash.model.transfer import TargetOutput

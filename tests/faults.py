@@ -19,11 +19,11 @@ STAGES = {
     "sum": "asyncdflash.training.optimiser:Shard.reduce",
     "update": "asyncdflash.training.optimiser:Shard.update",
     "copy": "asyncdflash.training.optimiser:Shard.refresh",
-    "log": "asyncdflash.run.metrics:Metrics.flush",
+    "log": "asyncdflash.outputs.metrics:Metrics.flush",
     "holdout": "asyncdflash.training.replica:Replica.guess",
     "snapshot": "asyncdflash.training.optimiser:Shard.snapshot",
-    "checkpoint": "asyncdflash.run.checkpoint:write_stored",  # between its two files
-    "prune": "asyncdflash.run.checkpoint:Checkpoints.prune",
+    "checkpoint": "asyncdflash.outputs.checkpoint:write_stored",  # between its two files
+    "prune": "asyncdflash.outputs.checkpoint:Checkpoints.prune",
     "export": "asyncdflash.model.drafter.folder:write_json",
 }
 

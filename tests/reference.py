@@ -13,9 +13,8 @@ import torch.nn.functional as F
 import transformers
 from dflash.model import DFlash2DraftModel, DFlashDraftModel
 
-from asyncdflash.model.drafter import copying
-from asyncdflash.model.drafter.description import to_json
-from asyncdflash.model.drafter.folder import find_drafter
+from asyncdflash.model.drafter import initial
+from asyncdflash.model.drafter.folder import find_drafter, to_json
 from asyncdflash.model.drafter.initial import feature_scale, initial_weights, look_nearby
 from asyncdflash.model.target.pretrained import load_model, load_tokenizer
 from asyncdflash.plan.planner import make_plan
@@ -110,7 +109,7 @@ def reference_losses(config, run):
         sequences = (dataset.store[index] for index in range(dataset.trained))
         vocabulary = sorted({*range(64), *(int(t) for ids, mask in sequences for t in ids[mask])})
     target = load_model(config.target, torch.device("cpu"))
-    count = min(copying.CONVERSATIONS, dataset.trained) if copying.can_copy(spec) else 4
+    count = min(initial.CONVERSATIONS, dataset.trained) if initial.can_copy(spec) else 4
     contexts = [steps.sample(1, index).context for index in range(count)]
     first = [features_of(target, tokens, spec.target_layers) for tokens in contexts]
     scale = feature_scale(first[:4])
@@ -118,8 +117,8 @@ def reference_losses(config, run):
     weights = initial_weights(spec, head, config.seed)
     embedding, first = target.get_input_embeddings().weight.detach(), [f * scale for f in first]
     look_nearby(weights, spec, embedding, first[:4])
-    if copying.can_copy(spec):
-        copying.copy_earlier(weights, spec, embedding, [*map(torch.from_numpy, contexts)], first)
+    if initial.can_copy(spec):
+        initial.copy_earlier(weights, spec, embedding, [*map(torch.from_numpy, contexts)], first)
     model = authors_model(spec, weights)
     matrices = [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear)]
     rest = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]

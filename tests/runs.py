@@ -8,8 +8,8 @@ from pathlib import Path
 import orjson
 import pytest
 
-from asyncdflash.base.errors import RunError
 from asyncdflash.config import load_config
+from asyncdflash.errors import RunError
 from asyncdflash.train import train
 from tests.faults import fail, inject
 

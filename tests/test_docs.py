@@ -8,8 +8,7 @@ import shutil
 import pytest
 import typer.main
 
-from asyncdflash.config import load_config
-from asyncdflash.config.load import known_keys
+from asyncdflash.config import known_keys, load_config
 from asyncdflash_cli.main import app
 from tests.runs import ROOT, write_rows
 

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from asyncdflash.evaluate import Evaluation
-from asyncdflash.model.drafter.dflash import DFlash
 from asyncdflash.model.drafter.folder import save_drafter
 from asyncdflash.model.drafter.initial import initial_weights
+from asyncdflash.model.drafter.kinds import DFlash
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.pretrained import auto_class
-from asyncdflash_cli.eval import describe
+from asyncdflash_cli.measure import describe
 from tests.targets import save_tiny_target, tiny_config, tiny_tokenizer
 
 QUESTIONS = ["What is 2 + 2?", "Name a colour.", "Why?", "Count to ten, slowly.", "Hello"]
@@ -106,7 +106,7 @@ def test_answers_of_one_token_have_no_acceptance_length(made, cli):
 
 
 def test_a_wrong_verifier_is_reported(made, cli, monkeypatch):
-    monkeypatch.setattr("asyncdflash.decoding.speculative.agreement", lambda a, b: len(a))
+    monkeypatch.setattr("asyncdflash.generate.speculative.agreement", lambda a, b: len(a))
     result = cli(*arguments(made[0]), "--max-new-tokens", 12, "--json").json
     assert result["identical"] is False
     assert "differs from plain greedy decoding" in describe(Evaluation(**result))

@@ -10,8 +10,8 @@ import subprocess
 import orjson
 import pytest
 
-from tests.export.test_gguf import write_target
 from tests.runs import Run, chat, write_rows
+from tests.serve.test_gguf import write_target
 from tests.targets import save_tiny_adapter
 
 

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from asyncdflash.config import load_config
-from asyncdflash.run.figures import pooled, replay
-from asyncdflash.run.origin import as_trained
+from asyncdflash.outputs.figures import pooled, replay
+from asyncdflash.outputs.folder import as_trained
 from asyncdflash.training import holdout
 from tests.runs import Run, broken_at, chat, write_rows
 from tests.targets import CHAT_TEMPLATE, save_letter_target, tiny_tokenizer

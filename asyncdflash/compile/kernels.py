@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from asyncdflash.compile.region import Axes, Region, Sizes
+from asyncdflash.compile.region import Axes, Region, Shelf, Sizes
 from asyncdflash.compile.shapes import Shapes
-from asyncdflash.compile.shelf import Shelf
 from asyncdflash.model.drafter.distribution import COLUMN_STEP, LEAST_COLUMNS, columns_for
 from asyncdflash.model.drafter.layers import Kernels, whole_layer
 from asyncdflash.model.drafter.sparse_attention import TILE
-from asyncdflash.model.target.hub_kernels import remove_switches
+from asyncdflash.model.target.quantised import remove_switches
 
 _ROWS, _TOKENS = {0: "rows"}, {0: "tokens"}
 # Of a `tile_mask`: four bounds, then the counts and indices of two kinds of tile, both ways.

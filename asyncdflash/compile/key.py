@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.metadata
+import inspect
 import os
 import platform
 import re
@@ -26,7 +27,7 @@ SOURCES = (
     "model/drafter/backbone.py",
     "model/drafter/convolution.py",
     "model/drafter/distribution.py",
-    "model/target/hub_kernels.py",
+    "model/target/quantised.py",
     "model/drafter/layers.py",
     "model/drafter/loss.py",
     "model/target/packing.py",
@@ -59,8 +60,11 @@ _EXTENSION = re.compile(
 def machine_fields(devices: Sequence[str], threads: int) -> dict[str, str]:
     """The fields that describe the software, our source and the hardware."""
     package = Path(__file__).parents[1]
-    kinds = (f"model/drafter/{name}.py" for name in KINDS)
-    source = hashlib.sha256(b"".join((package / name).read_bytes() for name in (*SOURCES, *kinds)))
+    files = [
+        *(package / name for name in SOURCES),
+        *map(Path, map(inspect.getfile, KINDS.values())),
+    ]
+    source = hashlib.sha256(b"".join(file.read_bytes() for file in files))
     fields = {
         "torch": str(torch.__version__),
         "python": platform.python_version(),

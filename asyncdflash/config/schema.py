@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Self
 import platformdirs
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from asyncdflash.base.files import as_name
+from asyncdflash.files import as_name
 
 
 def _listed(value: Any) -> Any:

@@ -15,7 +15,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncdflash.base.progress import phase
+from asyncdflash.progress import phase
 
 _TOLERANCE = 0.015  # how far a source may be from its share
 _GROWTH = 1.1  # an epoch that misses the shares is drawn again, this much longer

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.config import Config, DataConfig
 from asyncdflash.data.read.conversation import Conversation
 from asyncdflash.data.read.reader import read_conversations
+from asyncdflash.errors import InputError
 
 _SAMPLE = 1000  # rows from the start of each source
 _PERCENTILES = {"median": 50, "p90": 90, "max": 100}

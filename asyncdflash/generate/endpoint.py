@@ -5,8 +5,8 @@ from urllib.parse import urlsplit, urlunsplit
 
 import httpx2
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.data.read.conversation import Message
+from asyncdflash.errors import InputError
 from asyncdflash_cache.credentials import censor, login
 
 REFUSALS = (400, 413, 422)  # the statuses that blame one request

@@ -19,26 +19,38 @@ from pathlib import Path
 
 import orjson
 
-from asyncdflash.base import ownership
-from asyncdflash.base.errors import InputError, RunError
-from asyncdflash.base.files import expanded, mode_like, write_atomically
-from asyncdflash.base.progress import Phase, phase
 from asyncdflash.config import Config, DataConfig
 from asyncdflash.data.read.conversation import ENTRY, Conversation, Message
 from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.read.sources import find_sources
 from asyncdflash.data.read.written import WRITTEN
-from asyncdflash.decoding.batched import Capture
-from asyncdflash.generate.author import WEIGHTS, Author, author_of
-from asyncdflash.generate.dialogue import Dialogue, Failure, Replies, Request
-from asyncdflash.generate.engines import Engine, engine_for
-from asyncdflash.generate.engines.shared import END, SharedEngine, assist
-from asyncdflash.generate.invention import TRIES_PER_PROMPT, Seen, sampling_for
-from asyncdflash.generate.journal import Journal, Key, journal_of, open_journal
+from asyncdflash.errors import InputError, RunError
+from asyncdflash.files import expanded, is_run, mode_like, write_atomically
+from asyncdflash.generate.batched import Capture
+from asyncdflash.generate.dialogue import (
+    TRIES_PER_PROMPT,
+    Dialogue,
+    Failure,
+    Replies,
+    Request,
+    Seen,
+    sampling_for,
+)
+from asyncdflash.generate.engines import END, Engine, SharedEngine, assist, engine_for
+from asyncdflash.generate.journal import (
+    WEIGHTS,
+    Author,
+    Journal,
+    Key,
+    author_of,
+    journal_of,
+    open_journal,
+)
 from asyncdflash.generate.migration import migrate
 from asyncdflash.generate.prompts import Prompter, prompter_for
 from asyncdflash.model.target.checksum import weights_checksum
+from asyncdflash.progress import Phase, phase
 from asyncdflash.runtime.cluster import Cluster
 
 log = logging.getLogger(__name__)
@@ -172,7 +184,7 @@ def _refuse_input_as_output(data: DataConfig, files: list[Path], out: Path) -> N
     # In a pattern, `**` stands for any number of folders.
     patterns = [str(p).replace("/**", "/*" * n) for p in named for n in range(len(place.parts))]
     inside = any(map(place.is_relative_to, named)) or any(map(place.match, patterns))
-    if (inside and not ownership.is_run(out.parent)) or (
+    if (inside and not is_run(out.parent)) or (
         os.path.exists(out) and any(map(out.samefile, files))
     ):
         raise InputError(f"--out {out} is among the files that --data names; write it elsewhere")

@@ -20,20 +20,27 @@ from typing import Any
 import orjson
 from filelock import FileLock
 
-from asyncdflash.base.errors import InputError
-from asyncdflash.base.files import expanded
-from asyncdflash.base.stored import read_stored
 from asyncdflash.config import Config, DataConfig
 from asyncdflash.data.read.conversation import Conversation, Message
 from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.store.tokenise import content_key
-from asyncdflash.generate.author import ALIAS, WEIGHTS, Author, alias_of, model_name, same_name
-from asyncdflash.generate.defaults import OFF
-from asyncdflash.generate.dialogue import Dialogue, Request, is_empty
-from asyncdflash.generate.invention import MAX_PROMPT_TOKENS, Seen
-from asyncdflash.generate.journal import Journal, Key, checksum_of
+from asyncdflash.errors import InputError
+from asyncdflash.files import expanded, read_stored
+from asyncdflash.generate.dialogue import MAX_PROMPT_TOKENS, Dialogue, Request, Seen, is_empty
+from asyncdflash.generate.journal import (
+    ALIAS,
+    WEIGHTS,
+    Author,
+    Journal,
+    Key,
+    alias_of,
+    checksum_of,
+    model_name,
+    same_name,
+)
 from asyncdflash.model.target.checksum import weights_checksum
+from asyncdflash.model.target.sampling import OFF
 
 log = logging.getLogger(__name__)
 

@@ -1,12 +1,12 @@
 """This module turns a request into the tokens of its prompt, and written tokens into an answer."""
 
+import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.config import Config, GenerateConfig
 from asyncdflash.data.chat.dialect import Dialect
 from asyncdflash.data.chat.template import ChatTemplate
@@ -14,11 +14,13 @@ from asyncdflash.data.read.conversation import Message
 from asyncdflash.data.read.row import Malformed
 from asyncdflash.data.read.written import with_ids
 from asyncdflash.data.store.tokenise import default_max_length
-from asyncdflash.decoding.stops import stop_tokens
-from asyncdflash.generate.defaults import generation_config, with_defaults
+from asyncdflash.errors import InputError
 from asyncdflash.generate.dialogue import Request
 from asyncdflash.model.target.pretrained import load_model_config, load_tokenizer
+from asyncdflash.model.target.sampling import generation_config, with_defaults
 from asyncdflash.model.target.spec import TargetSpec
+
+log = logging.getLogger(__name__)
 
 _PROMPT, _REASONING, _CONTENT = "ZQPROMPTQZ", "ZQREASONQZ", "ZQANSWERQZ"
 
@@ -160,3 +162,17 @@ def prompter_for(config: Config, today: date) -> Prompter | None:
         generation_config(config.target, downloads=False)
         return Prompter(config, today)
     return None
+
+
+def stop_tokens(eos: int | list[int] | None, tokenizer: Any) -> list[int]:
+    """Return the generation config's `eos`, the tokenizer's, and the template's ends of a turn."""
+    known = {*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token_id}
+    ends = Dialect(tokenizer, None).stop_tokens if tokenizer.chat_template else []
+    if unlisted := [token for token in ends if token not in known]:
+        log.warning(
+            "answers also stop at %s, which ends a turn in the chat template. vLLM and SGLang run "
+            "past it until you add %s to eos_token_id in the target's generation_config.json",
+            " and ".join(tokenizer.convert_ids_to_tokens(unlisted)),
+            " and ".join(map(str, unlisted)),
+        )
+    return sorted(token for token in {*known, *ends} if token is not None)

@@ -8,8 +8,8 @@ import warnings
 from pathlib import Path
 from typing import Any, TextIO, cast
 
-from asyncdflash.base.process import LineStream, kill_own_group
 from asyncdflash.config import Config
+from asyncdflash.process import LineStream, kill_own_group
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from asyncdflash.compile.shapes import Shapes
-from asyncdflash.model.target.features import decoder_of, piece_length, why_never_packed
+from asyncdflash.model.target.features import decoder_of, devices_of, piece_length, why_never_packed
 from asyncdflash.model.target.pretrained import empty_model
 from asyncdflash.model.target.quantised import bytes_per_weight, stored_bytes_per_weight
-from asyncdflash.model.target.spanning import devices_of
 from asyncdflash.model.target.spec import TargetSpec
 from asyncdflash.plan.recipe import Recipe
 from asyncdflash.runtime.orchestrator import lookahead

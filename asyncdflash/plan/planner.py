@@ -7,22 +7,20 @@ from typing import Any
 
 import torch
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.compile.compiler import remote_of
 from asyncdflash.compile.key import drafter_fields, machine_fields, target_fields
 from asyncdflash.config import Config
+from asyncdflash.errors import InputError
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target import quantised
 from asyncdflash.model.target.families import servers_for
-from asyncdflash.model.target.features import why_never_packed
+from asyncdflash.model.target.features import devices_of, why_never_packed
 from asyncdflash.model.target.pretrained import dtype_for, load_model_config
 from asyncdflash.model.target.source import pinned
-from asyncdflash.model.target.spanning import devices_of
 from asyncdflash.model.target.spec import TargetSpec
-from asyncdflash.plan.feeding import Pace, pace_of
 from asyncdflash.plan.gpus import Gpu, visible_gpus
 from asyncdflash.plan.memory import Costs
-from asyncdflash.plan.placement import DoesNotFit, Placement, check_free, place
+from asyncdflash.plan.placement import DoesNotFit, Pace, Placement, check_free, pace_of, place
 from asyncdflash.plan.recipe import Recipe, resolve
 from asyncdflash.runtime import devices
 from asyncdflash.runtime.cluster import claim_gpus, processes_started_here

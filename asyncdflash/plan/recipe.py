@@ -8,15 +8,15 @@ import dataclasses
 import math
 from typing import Any, Literal
 
-from asyncdflash.base.errors import InputError
-from asyncdflash.base.stored import with_fields_of
 from asyncdflash.config import Config
 from asyncdflash.config.schema import DEFAULT_KIND, DrafterConfig, TrainConfig
 from asyncdflash.data.store.tokenise import default_max_length
+from asyncdflash.errors import InputError
+from asyncdflash.files import with_fields_of
 from asyncdflash.model.drafter.folder import check_fits, find_drafter
 from asyncdflash.model.drafter.kind import Kind
 from asyncdflash.model.drafter.kinds import KINDS
-from asyncdflash.model.drafter.objective import Objective
+from asyncdflash.model.drafter.loss import Objective
 from asyncdflash.model.drafter.spec import DrafterSpec, drafter_rope
 from asyncdflash.model.target.features import LAST
 from asyncdflash.model.target.spec import TargetSpec

@@ -4,6 +4,7 @@ All of it is torch.distributed: gloo for small values and for start-up, and one 
 worker for the gradients. Values cross as JSON, never as pickles.
 """
 
+import logging
 import os
 import threading
 import time
@@ -20,9 +21,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from asyncdflash.base.errors import InputError, RunError, first_line
-from asyncdflash.base.files import as_text
+from asyncdflash.errors import InputError, RunError, first_line
+from asyncdflash.files import as_text
 from asyncdflash.runtime.devices import visible_names
+from asyncdflash_cache import Cache, key_of
+
+log = logging.getLogger(__name__)
 
 # Where the processes meet, as a URL of torch.distributed, if not where torchrun says.
 MEETING_PLACE = "ASYNCDFLASH_MEETING_PLACE"
@@ -265,3 +269,29 @@ def _interruptibly(wait: Callable[[], Any]) -> None:
 
     threading.Thread(target=serve, name="network", daemon=True).start()
     outcome.result()
+
+
+def hand_over(cluster: Cluster, cache: Cache, fields: Mapping[str, str]) -> Callable[[], None]:
+    """Wait for the bundle, if another process is to supply it.
+
+    Returns what to call once this process has warmed up, which serves those that wait for it.
+    """
+    if cluster.size == 1:
+        return lambda: None
+    key = key_of(fields)
+    everyone = cluster.gather([key, cache.export(key) is not None])
+    has = {rank: holds for rank, (its_key, holds) in enumerate(everyone) if its_key == key}
+    supplier = max(has, key=has.__getitem__)
+    waiting = [rank for rank, holds in has.items() if not holds and rank != supplier]
+    if cluster.rank in waiting:
+        log.info("waiting for process %d to supply bundle %s", supplier, key)
+        if content := cluster.receive(supplier):
+            cache.adopt(key, content)
+
+    def serve() -> None:
+        if cluster.rank == supplier and waiting:
+            content = cache.export(key) or b""
+            for rank in waiting:
+                cluster.send(content, rank)
+
+    return serve

@@ -1,20 +1,27 @@
-"""The workers of a run, and the rules by which their jobs may run side by side."""
+"""The workers of a run, the rules by which their jobs run side by side, and their watchdog."""
 
+import faulthandler
 import functools
 import logging
+import queue
+import sys
+import threading
 import time
+import traceback
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import anyio
+import anyio.from_thread
+import anyio.lowlevel
 import torch
 
-from asyncdflash.base.errors import Error, RunError, first_line
 from asyncdflash.compile import internals
 from asyncdflash.compile.seal import Seal, was_refused
-from asyncdflash.runtime import devices, watchdog
-from asyncdflash.runtime.worker import Job, JobFailed, Worker
+from asyncdflash.errors import Error, RunError, first_line
+from asyncdflash.runtime import devices
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -22,6 +29,80 @@ T = TypeVar("T")
 _TICK_SECONDS = 0.2
 _JOIN_SECONDS = 2.0
 _SLOW_JOB_SECONDS = 3600.0  # loading, compiling and writing a checkpoint
+
+# A hang that holds the GIL stops this code too. faulthandler's timer needs no GIL, and ends the
+# process this much later than we would have.
+_BACKSTOP_SECONDS = 3.0
+
+
+@dataclass
+class Job:
+    """A function for a worker to run, and in the end its result or error."""
+
+    function: Callable[[], Any]
+    label: str
+    step: int | None
+    seconds_allowed: float
+    alone: bool = False
+    started: float = field(default_factory=time.monotonic)
+    done: anyio.Event = field(default_factory=anyio.Event)
+    result: Any = None
+    error: BaseException | None = None
+
+
+class Worker:
+    """A thread with a queue of jobs."""
+
+    def __init__(self, name: str, device: str | None) -> None:
+        """`device` is None for a worker that computes nothing."""
+        self.name, self.device = name, device
+        self.turn = anyio.Lock()
+        self.job: Job | None = None
+        self._busy = 0.0
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._loop = anyio.lowlevel.current_token()
+        # A daemon, so that one stuck in a job cannot keep the process alive.
+        self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
+
+    def __str__(self) -> str:
+        return f"{self.name} on {self.device}" if self.device else self.name
+
+    @property
+    def busy_seconds(self) -> float:
+        """How long it has spent in jobs so far."""
+        job = self.job
+        return self._busy + (time.monotonic() - job.started if job else 0.0)
+
+    async def run(self, job: Job) -> Any:
+        """Queue a job, and wait for its result."""
+        self.job = job
+        self._jobs.put(job)
+        await job.done.wait()
+        self._busy, self.job = self.busy_seconds, None
+        if job.error:
+            raise JobFailed from job.error
+        return job.result
+
+    def stop(self) -> None:
+        """Let the thread end once its present job has."""
+        self._jobs.put(None)
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            try:
+                job.result = job.function()
+            except BaseException as error:
+                # The frames hold the failed pass's tensors.
+                traceback.clear_frames(error.__traceback__)
+                job.error = error
+            done = job.done
+            del job
+            with suppress(RuntimeError):  # the run ended while this job was under way
+                anyio.from_thread.run_sync(done.set, token=self._loop)
+
+
+class JobFailed(Exception):
+    """Carries a job's error as its cause, so that even a SystemExit is an ordinary failure."""
 
 
 class OutOfMemory(RunError):
@@ -76,7 +157,7 @@ class Crew:
             first = _first(group)
             raise first from first.__cause__
         finally:
-            watchdog.stand_down()
+            stand_down()
             await self._stop()
 
     async def call(
@@ -148,9 +229,9 @@ class Crew:
         if settle and worker.device:
             job.function = functools.partial(_settled, job.function, torch.device(worker.device))
         worker.job = job
-        where = watchdog.describe(worker)
+        where = describe(worker)
         if job.alone:
-            watchdog.check(self.workers, self._timeout)  # it may hold the GIL for long
+            check(self.workers, self._timeout)  # it may hold the GIL for long
         try:
             return await worker.run(job)
         except JobFailed as failure:
@@ -173,7 +254,7 @@ class Crew:
 
     async def _supervise(self) -> None:
         while True:
-            watchdog.check(self.workers, self._timeout)
+            check(self.workers, self._timeout)
             if self.on_tick:
                 self.on_tick()
             await anyio.sleep(_TICK_SECONDS)
@@ -195,3 +276,42 @@ def _settled(function: Callable[[], T], device: torch.device) -> T:
 
 def _first(error: BaseException) -> BaseException:
     return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def describe(worker: Worker) -> str:
+    """Name a worker and its job, for an error message."""
+    job = worker.job
+    if job is None:
+        return str(worker)
+    return f"{worker}, in {job.label}" + (f" at step {job.step}" if job.step else "")
+
+
+def check(workers: Sequence[Worker], usual_seconds: float) -> None:
+    """Raise if a worker has died or hung. Call this several times a second."""
+    now = time.monotonic()
+    left = []
+    for worker in workers:
+        if not worker.thread.is_alive():
+            raise RunError(f"{describe(worker)}: its thread died")
+        if job := worker.job:
+            left.append(job.started + job.seconds_allowed - now)
+            if left[-1] < 0:
+                faulthandler.dump_traceback(_stderr(), all_threads=True)
+                raise RunError(
+                    f"{describe(worker)}: hung for {job.seconds_allowed:g} seconds; every stack "
+                    "is above. If it was only slow, raise workers.timeout_seconds"
+                )
+    # A job may start and hang before the next check, unless one is running alone.
+    if not any(worker.job and worker.job.alone for worker in workers):
+        left.append(usual_seconds)
+    seconds = min(left) + _BACKSTOP_SECONDS
+    faulthandler.dump_traceback_later(seconds, exit=True, file=_stderr())
+
+
+def stand_down() -> None:
+    """Cancel the timer that `check` has set."""
+    faulthandler.cancel_dump_traceback_later()
+
+
+def _stderr() -> int:
+    return sys.__stderr__.fileno() if sys.__stderr__ else 2

@@ -5,12 +5,14 @@ import itertools
 import os
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
+import torch.cuda.nccl
+from torch import Tensor
 
-from asyncdflash.base.errors import InputError
-from asyncdflash.model.target.spanning import devices_of
+from asyncdflash.errors import InputError
+from asyncdflash.model.target.features import devices_of
 
 _COUNT_DEVICES = """
 import ctypes
@@ -104,3 +106,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
     )
+
+
+def reduce_with_nccl(shares: Sequence[Sequence[Tensor]]) -> None:
+    """Sum into shares[i][i] every shares[r][i], replica r's gradients of what replica i owns."""
+    for owner in range(len(shares)):
+        if shares[owner][owner].numel():
+            torch.cuda.nccl.reduce([replica[owner] for replica in shares], root=owner)
+    for replica in shares:
+        torch.cuda.current_stream(replica[0].device).synchronize()

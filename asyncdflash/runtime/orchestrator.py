@@ -14,10 +14,9 @@ from typing import Any, Protocol, TypeVar
 import anyio
 from anyio.abc import ObjectReceiveStream, ObjectSendStream, TaskGroup
 
-from asyncdflash.base.errors import RunError
+from asyncdflash.errors import RunError
 from asyncdflash.runtime import devices
-from asyncdflash.runtime.crew import Crew, OutOfMemory
-from asyncdflash.runtime.worker import Worker
+from asyncdflash.runtime.crew import Crew, OutOfMemory, Worker
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

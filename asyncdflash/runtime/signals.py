@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from asyncdflash.base.errors import Interrupted
-from asyncdflash.base.process import stop_signals
+from asyncdflash.errors import Interrupted
+from asyncdflash.process import stop_signals
 
 log = logging.getLogger(__name__)
 

@@ -9,28 +9,24 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from asyncdflash.base.errors import RunError
-from asyncdflash.base.progress import phase
 from asyncdflash.compile import internals
 from asyncdflash.compile.compiler import Compiler, open_compiler
 from asyncdflash.data.steps import Sample
+from asyncdflash.errors import RunError
 from asyncdflash.model.drafter.layers import Kernels
 from asyncdflash.model.drafter.spec import DrafterSpec
-from asyncdflash.model.target.features import Target
-from asyncdflash.model.target.spanning import devices_of
+from asyncdflash.model.target.features import Target, devices_of
 from asyncdflash.model.transfer import TargetOutput
 from asyncdflash.plan.planner import Plan
+from asyncdflash.progress import phase
 from asyncdflash.runtime import devices
-from asyncdflash.runtime.cluster import Cluster
-from asyncdflash.runtime.crew import Crew, OutOfMemory
-from asyncdflash.runtime.handover import hand_over
+from asyncdflash.runtime.cluster import Cluster, hand_over
+from asyncdflash.runtime.crew import Crew, OutOfMemory, Worker
+from asyncdflash.runtime.devices import reduce_with_nccl
 from asyncdflash.runtime.orchestrator import Extract, Orchestrator
-from asyncdflash.runtime.reduce import reduce_with_nccl
-from asyncdflash.runtime.worker import Worker
 from asyncdflash.training.features import KeptFeatures
 from asyncdflash.training.optimiser import Shard, share_tensors
-from asyncdflash.training.reach import needed_output
-from asyncdflash.training.replica import Replica
+from asyncdflash.training.replica import Replica, needed_output
 from asyncdflash_cache import Cache
 
 log = logging.getLogger(__name__)

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.config import DataConfig
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.steps import Mix, Steps
 from asyncdflash.data.store.prompts import NO_KEYS, Keys, choose_from_each, choose_held_out
 from asyncdflash.data.store.tokenise import TokenStore, open_data
+from asyncdflash.errors import InputError
+from asyncdflash.outputs.folder import HeldOutRows
 from asyncdflash.plan.planner import Plan
 from asyncdflash.plan.recipe import Recipe
-from asyncdflash.run.folder import HeldOutRows
 from asyncdflash_cache import Cache
 
 log = logging.getLogger(__name__)

@@ -23,8 +23,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from asyncdflash.base.files import PRIVATE, create, restrict
 from asyncdflash.data.steps import Sample, possible_anchors
+from asyncdflash.files import PRIVATE, create, restrict
 
 log = logging.getLogger(__name__)
 

@@ -20,19 +20,24 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from asyncdflash.base.errors import InputError
-from asyncdflash.base.files import PRIVATE
-from asyncdflash.base.progress import phase
-from asyncdflash.base.stored import read_stored, write_stored
 from asyncdflash.config import Config, GenerateConfig
 from asyncdflash.data.steps import Sample, possible_anchors
-from asyncdflash.decoding.batched import PREFILL_TOKENS, complete
-from asyncdflash.decoding.kv_cache import KVCache
-from asyncdflash.decoding.sampling import for_drafts, penalised, probabilities, tally
-from asyncdflash.decoding.stops import stop_tokens
-from asyncdflash.generate.defaults import OFF, PENALTIES_OFF, generation_config, with_defaults
+from asyncdflash.errors import InputError
+from asyncdflash.files import PRIVATE, read_stored, write_stored
+from asyncdflash.generate.batched import (
+    PREFILL_TOKENS,
+    complete,
+    for_drafts,
+    penalised,
+    probabilities,
+    tally,
+)
+from asyncdflash.generate.kv_cache import KVCache
+from asyncdflash.generate.prompts import stop_tokens
+from asyncdflash.model.target.sampling import OFF, PENALTIES_OFF, generation_config, with_defaults
 from asyncdflash.model.transfer import upload
-from asyncdflash.run.figures import NEW_TOKENS, Answer, band_of, replay
+from asyncdflash.outputs.figures import NEW_TOKENS, Answer, band_of, replay
+from asyncdflash.progress import phase
 from asyncdflash.training.dataset import Dataset
 from asyncdflash.training.replica import Accepts, if_likeliest
 

@@ -14,27 +14,25 @@ import numpy as np
 from anyio.abc import TaskGroup
 from torch import Tensor
 
-from asyncdflash.base.errors import Interrupted, RunError
-from asyncdflash.base.files import sync
-from asyncdflash.base.progress import Phase, phase
 from asyncdflash.data.steps import Steps, share_out
-from asyncdflash.model.drafter.description import to_json
+from asyncdflash.errors import Interrupted, RunError
+from asyncdflash.files import sync
+from asyncdflash.model.drafter.folder import to_json
+from asyncdflash.outputs.checkpoint import FEATURE_SCALE, Divergence, Record
+from asyncdflash.outputs.figures import Figures
+from asyncdflash.outputs.folder import RunFolder, Summary
+from asyncdflash.outputs.metrics import Metrics
 from asyncdflash.plan.planner import Plan
 from asyncdflash.plan.recipe import Recipe
-from asyncdflash.run.checkpoint import FEATURE_SCALE, Record
-from asyncdflash.run.divergence import Divergence
-from asyncdflash.run.figures import Figures
-from asyncdflash.run.folder import RunFolder, Summary
-from asyncdflash.run.metrics import Metrics
+from asyncdflash.progress import Phase, phase
 from asyncdflash.runtime.cluster import Cluster
 from asyncdflash.runtime.crew import Crew
 from asyncdflash.runtime.orchestrator import Outcome, Step
 from asyncdflash.runtime.signals import Signals
-from asyncdflash.runtime.timeline import Timeline
 from asyncdflash.training.assembly import Assembly
 from asyncdflash.training.holdout import HeldOut
 from asyncdflash.training.measure import Measurer
-from asyncdflash.training.monitor import Monitor
+from asyncdflash.training.monitor import Monitor, Timeline
 from asyncdflash.training.optimiser import Shard, learning_rate
 from asyncdflash.training.start import Start
 

@@ -9,16 +9,16 @@ from typing import Any
 import anyio
 import numpy as np
 
-from asyncdflash.base.errors import InputError
-from asyncdflash.base.files import write_json
 from asyncdflash.config import DataConfig
 from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.read.written import WRITTEN
 from asyncdflash.data.steps import Sample
-from asyncdflash.generate.defaults import generation_config
-from asyncdflash.run.checkpoint import Record
-from asyncdflash.run.figures import FEWEST_PROMPTS, Figures, apart, by_position, judge
+from asyncdflash.errors import InputError
+from asyncdflash.files import write_json
+from asyncdflash.model.target.sampling import generation_config
+from asyncdflash.outputs.checkpoint import Record
+from asyncdflash.outputs.figures import FEWEST_PROMPTS, Figures, apart, by_position, judge
 from asyncdflash.runtime.crew import Crew
 from asyncdflash.runtime.orchestrator import Orchestrator
 from asyncdflash.training import holdout

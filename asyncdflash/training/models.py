@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asyncdflash.base.progress import phase
 from asyncdflash.data.steps import seen_tokens
-from asyncdflash.model.drafter import copying
-from asyncdflash.model.drafter.description import from_json
+from asyncdflash.model.drafter import initial
+from asyncdflash.model.drafter.folder import from_json
 from asyncdflash.model.drafter.initial import (
     feature_scale,
     first_usable_row,
@@ -21,8 +20,9 @@ from asyncdflash.model.drafter.initial import (
 )
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.pretrained import load_model
+from asyncdflash.outputs.checkpoint import FEATURE_SCALE
 from asyncdflash.plan.recipe import mask_token_candidates
-from asyncdflash.run.checkpoint import FEATURE_SCALE
+from asyncdflash.progress import phase
 from asyncdflash.runtime.devices import limit_threads
 from asyncdflash.runtime.orchestrator import Orchestrator
 from asyncdflash.training import holdout
@@ -99,15 +99,15 @@ async def _first_state(
     assembly: Assembly, orchestrator: Orchestrator, start: Start
 ) -> dict[str, Tensor]:
     crew, dataset, spec = assembly.crew, start.dataset, assembly.shards[0].replica.spec
-    copies = not start.init and copying.can_copy(spec)
-    count = min(copying.CONVERSATIONS if copies else _SCALE_CONVERSATIONS, dataset.trained)
+    copies = not start.init and initial.can_copy(spec)
+    count = min(initial.CONVERSATIONS if copies else _SCALE_CONVERSATIONS, dataset.trained)
     tokens, features = [torch.empty(0)] * count, [torch.empty(0)] * count
 
     async def read(first: int) -> None:
         for index in range(first, count, len(crew.drafters)):
             draw = partial(dataset.steps.sample, 1, index)
             sample = await crew.call(crew.reader, "reading", draw)
-            most = _SCALE_TOKENS if index < _SCALE_CONVERSATIONS else copying.TOKENS
+            most = _SCALE_TOKENS if index < _SCALE_CONVERSATIONS else initial.TOKENS
             # With an anchor everywhere, even a drafter that slides is given all the features.
             sample = dataclasses.replace(sample, anchors=np.arange(len(sample.context[:most])) + 1)
             (output,) = await orchestrator.features([sample], crew.drafters[first], None)
@@ -130,7 +130,7 @@ async def _first_state(
             scaled = [one * scale for one in features]
             look_nearby(weights, spec, target.embedding, scaled[:_SCALE_CONVERSATIONS])
             if copies:
-                copying.copy_earlier(weights, spec, target.embedding, tokens, scaled)
+                initial.copy_earlier(weights, spec, target.embedding, tokens, scaled)
         return {FEATURE_SCALE: scale} | {f"weights/{name}": w for name, w in weights.items()}
 
     return await crew.alone(crew.targets[0], "loading", make)

@@ -16,11 +16,10 @@ from asyncdflash.model.drafter.attention import GroupedAttention, Visibility
 from asyncdflash.model.drafter.backbone import Blocks, Drafter
 from asyncdflash.model.drafter.kind import Guessing
 from asyncdflash.model.drafter.layers import Attention, Kernels
-from asyncdflash.model.drafter.objective import Objective
+from asyncdflash.model.drafter.loss import Objective
 from asyncdflash.model.drafter.sparse_attention import SparseAttention
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.transfer import TargetOutput, receive, upload
-from asyncdflash.training.reach import visible_positions
 from asyncdflash.training.scoring import Loss, Scorer, gradients
 
 # Whether drafts from logits [n, V] are accepted, given the true tokens [n] and their positions [n].
@@ -180,3 +179,24 @@ class Replica:
         names = [name for name in self.weights if name not in loss.by_weight]
         found = gradients(loss.by_output, [self.weights[name] for name in names])
         return loss.by_weight | dict(zip(names, found, strict=True))
+
+
+def visible_positions(spec: DrafterSpec, anchors: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return the positions that some layer sees from some of these ascending anchors."""
+    positions = np.arange(anchors[-1])
+    if None in spec.windows:
+        return positions
+    following = anchors[anchors.searchsorted(positions, "right")]
+    return positions[following - positions < max(filter(None, spec.windows))]
+
+
+def needed_output(spec: DrafterSpec, sample: Sample, tapped: Tensor) -> TargetOutput:
+    """Keep what is needed of features [tokens, K * H], and of a last hidden state after them."""
+    width, context = len(spec.target_layers) * spec.hidden_size, len(sample.context)
+    features, last = tapped[:context, :width], None
+    if len(positions := visible_positions(spec, sample.anchors)) < context:
+        features = features.index_select(0, upload(positions, tapped.device))
+    if tapped.shape[1] > width:
+        predicting = np.unique(sample.predicting(spec.drafted - sample.missing_slots))
+        last = tapped[:, width:].index_select(0, upload(predicting, tapped.device))
+    return TargetOutput(features, last)

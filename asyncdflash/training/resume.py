@@ -1,20 +1,35 @@
-"""Opening a run: its folder is locked, and every process learns what the folder holds."""
+"""Opening a run's folder, and what a resume must agree on with the run that it holds."""
 
+import hashlib
+import importlib.metadata
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from datetime import date
 from pathlib import Path
+from typing import Any
 
-from asyncdflash.base.errors import RunError
-from asyncdflash.base.files import as_text, expanded
+import orjson
+
 from asyncdflash.config import Config
+from asyncdflash.data.store.file import TokenStore
+from asyncdflash.errors import InputError, RunError
+from asyncdflash.files import as_text, expanded
 from asyncdflash.model.target.served import Served
-from asyncdflash.run.checkpoint import Record
-from asyncdflash.run.folder import RunFolder, RunRecord, Summary
+from asyncdflash.outputs.checkpoint import Record
+from asyncdflash.outputs.folder import RunFolder, RunRecord, Summary
+from asyncdflash.plan.planner import Plan
 from asyncdflash.runtime.cluster import Cluster
-from asyncdflash.training import identity
+
+_TRAIN = (
+    *("steps", "epochs", "step_tokens", "anchors", "loss", "gamma", "vocabulary", "optimizer"),
+    *("lr", "lr_warmup", "weight_decay", "clip", "objective", "muon_rows", "first_block_size"),
+)
+_GENERATE = (
+    *("max_new_tokens", "temperature", "top_p", "top_k", "min_p"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 
 
 @dataclass(frozen=True)
@@ -53,7 +68,7 @@ class Run:
         with self.cluster.together():
             record, key = self.folder.checkpoints.newest(), "drafter.mask_token_id"
             if record and (asked := config.drafter.mask_token_id) is not None:
-                identity.check_same({key: asked}, {key: record.drafter["mask_token_id"]}, self.out)
+                check_same({key: asked}, {key: record.drafter["mask_token_id"]}, self.out)
         values = self.cluster.from_leader(record and asdict(record))
         return Record(**values) if values else None
 
@@ -77,3 +92,100 @@ def open_run(out: Path, cluster: Cluster) -> Iterator[Run]:
             yield Run(out, folder, cluster, record, binding, ended and Summary(**ended))
         except OSError as error:
             raise RunError(f"{error}; mend that, and run the same command to go on") from error
+
+
+def of_settings(plan: Plan) -> dict[str, Any]:
+    """The part of the identity that is known before the data is read."""
+    config = plan.config
+    target = asdict(plan.costs.target)
+    drafter = config.drafter.model_dump(exclude={"init", "mask_token_id"})
+    values = {
+        "seed": config.seed,
+        "target.model": {key: value for key, value in target.items() if key != "max_positions"},
+        **{f"drafter.{key}": value for key, value in drafter.items()},
+        "drafter.init": bool(config.drafter.init),
+        "data.max_length": config.data.max_length,
+        "data.regenerate": config.data.regenerate,
+        "data.invent": config.data.invent,
+        "data.weights": config.data.shares and [round(share, 9) for share in config.data.shares],
+        **{f"train.{key}": getattr(config.train, key) for key in _TRAIN},
+        "serve.temperature": config.serve.temperature,
+    }
+    return orjson.loads(orjson.dumps(values))
+
+
+def of_answers(config: Config) -> dict[str, Any]:
+    """What a run that trains on the target's answers must also agree on."""
+    return {
+        "data.limit": config.data.limit,
+        "data.columns": str(sorted(config.data.columns.items())),
+        **{f"generate.{key}": getattr(config.generate, key) for key in _GENERATE},
+    }
+
+
+def of_tokens(store: TokenStore) -> dict[str, Any]:
+    """The part of the identity that stands for the data."""
+    return {"data.paths": {"content": store.digest[:16], "size": len(store)}}
+
+
+def of_process(plan: Plan, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What the processes of a run must agree on. Paths, caches and cards may differ."""
+    package = Path(__file__).parents[1]
+    source = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py"))))
+    local = {
+        "target": {"model", "revision", "base", "base_revision"},
+        "data": {"paths", "weights"},
+        "drafter": {"init"},
+        "compile": {"target"},
+        "generate": {"python"},
+    }
+    local |= {"train": {"micro_tokens", "checkpoint_activations", "timeline", "features_dir"}}
+    shared = plan.config.model_dump(
+        exclude={"cache": True, "workers": True, "track": True, **local}
+    )
+    return {
+        "asyncdflash's source": source.hexdigest()[:16],
+        **{name: importlib.metadata.version(name) for name in ("torch", "transformers")},
+        "the number of workers.drafters": len(plan.placement.drafters),
+        "the gradients' backend": plan.backend,
+        **{
+            f"{name}.{key}": value
+            for name in shared.keys() - {"seed", "format"}
+            for key, value in shared[name].items()
+        },
+        **flatten(settings),
+    }
+
+
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values with no nested tables, under keys such as `outer: inner`."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        inner = flatten(value) if isinstance(value, dict) else None
+        flat |= {key: value} if inner is None else {f"{key}: {k}": v for k, v in inner.items()}
+    return flat
+
+
+def check_same(now: Mapping[str, Any], before: Mapping[str, Any], run: Path) -> None:
+    """Refuse to go on with the run in a folder as if it were this one.
+
+    A key that only one side has says nothing about the run.
+    """
+    now, before = flatten(now), flatten(before)
+    changes = [
+        f"{key} is {_shown(now[key])} now, and was {_shown(before[key])}"
+        for key in now
+        if key in before and now[key] != before[key]
+    ]
+    if changes:
+        answers = " and ".join(map(str, RunFolder(run).answer_files))
+        keep = f". To keep its answers, first copy {answers} into the new folder" if answers else ""
+        raise InputError(
+            f"{run} holds a run that differs from this one:\n  " + "\n  ".join(changes) + "\n"
+            "Undo the change to resume it, or pass another --out. To train further from its "
+            f"drafter, add --set drafter.init={run / 'drafter'} (see `asyncdflash export`){keep}"
+        )
+
+
+def _shown(value: Any) -> Any:
+    return "unset" if value is None else value

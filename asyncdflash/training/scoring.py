@@ -15,8 +15,7 @@ from asyncdflash.data.batch import Batch
 from asyncdflash.model.drafter.backbone import Drafter
 from asyncdflash.model.drafter.distribution import Bias, Labels, distribution_loss
 from asyncdflash.model.drafter.kind import TrainedSlots
-from asyncdflash.model.drafter.loss import Head, Scored, cross_entropy
-from asyncdflash.model.drafter.objective import Objective
+from asyncdflash.model.drafter.loss import Head, Objective, Scored, cross_entropy
 from asyncdflash.model.transfer import upload
 
 

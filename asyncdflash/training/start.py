@@ -18,29 +18,29 @@ from typing import Any
 import numpy as np
 import orjson
 
-from asyncdflash.base.errors import InputError, Interrupted
-from asyncdflash.base.files import expanded, mode_like, restrict
 from asyncdflash.config import Config, DataConfig
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.read.conversation import ENTRY
 from asyncdflash.data.read.sources import find_sources
+from asyncdflash.data.store.file import by_source, source_lines
 from asyncdflash.data.store.prompts import NO_KEYS, Keys, load_prompts, save_prompts
-from asyncdflash.data.store.shares import by_source, source_lines
 from asyncdflash.data.store.tokenise import TokenStore, content_key, open_data
 from asyncdflash.data.traffic import differences
-from asyncdflash.decoding.batched import Capture
+from asyncdflash.errors import InputError, Interrupted
+from asyncdflash.files import expanded, mode_like, restrict
+from asyncdflash.generate.batched import Capture
 from asyncdflash.generate.job import ForRun, findings_of, generate_together
 from asyncdflash.model.drafter.folder import Saved, load_drafter
 from asyncdflash.model.target.checksum import weights_checksum
 from asyncdflash.model.target.pretrained import load_tokenizer, require_libraries
 from asyncdflash.model.target.served import Served
+from asyncdflash.outputs import migration
+from asyncdflash.outputs.checkpoint import Record
+from asyncdflash.outputs.folder import RunFolder, RunRecord, Summary, learned_prompts
 from asyncdflash.plan.planner import Plan, make_plan, trial_plan
-from asyncdflash.run import migration
-from asyncdflash.run.checkpoint import Record
-from asyncdflash.run.folder import RunFolder, RunRecord, Summary, learned_prompts
 from asyncdflash.runtime.cluster import claim_gpus
 from asyncdflash.runtime.signals import Interrupt
-from asyncdflash.training import identity
+from asyncdflash.training import resume
 from asyncdflash.training.dataset import Dataset, answers_as_data, split, template_for
 from asyncdflash.training.features import KeptFeatures
 from asyncdflash.training.resume import Run
@@ -100,12 +100,12 @@ def plan_run(given: Config, run: Run) -> Setup:
             plan = make_plan(config)
             plan.check_runnable()
             require_libraries(plan.config.target, plan.model_config)
-        config, settings = plan.config, identity.of_settings(plan)
+        config, settings = plan.config, resume.of_settings(plan)
         served = Served.of(config.target, given.target)
         template = template_for(plan, load_tokenizer(config.target), run.began)
         init = load_drafter(config.drafter.init, adapt=True) if config.drafter.init else None
     if cluster.size > 1:
-        cluster.agree(identity.of_process(plan, settings))
+        cluster.agree(resume.of_process(plan, settings))
     weights = functools.cache(functools.partial(weights_checksum, config))
     with cluster.together():
         files = _files_of(config.data, run.out)
@@ -117,7 +117,7 @@ def plan_run(given: Config, run: Run) -> Setup:
                     f"this run would replace its drafter.init, {init.folder}; pass another --out"
                 )
         if run.saved:
-            identity.check_same(settings, run.saved["identity"], run.out)
+            resume.check_same(settings, run.saved["identity"], run.out)
         shared = run.out if run.out.exists() else run.folder.path
         kept = _kept_features(plan, shared, files, weights)
     record = RunRecord(
@@ -172,10 +172,10 @@ def write_answers(setup: Setup) -> Answers:
         if not given.counts.prompts_only:
             return Answers(files, given)
     if saved := run.saved:
-        now = {"answers": identity.of_answers(config), "data.paths: files": files}
+        now = {"answers": resume.of_answers(config), "data.paths: files": files}
         before = saved["identity"] | {"data.paths: files": saved["files"] or files}
         with cluster.together():
-            identity.check_same(now, before, run.out)
+            resume.check_same(now, before, run.out)
         if run.finished or cluster.from_leader(answers.exists()):
             return Answers(files, None, saved["answers"])
     recipe = setup.plan.recipe
@@ -201,16 +201,16 @@ def tokenise(setup: Setup, answers: Answers) -> tuple[Dataset, RunRecord]:
     saved = cluster.from_leader(saved)
     with cluster.together():
         if saved:  # Its held-out rows are numbers in its own tokens, so these are checked first.
-            identity.check_same(identity.of_tokens(store), saved["identity"], run.out)
+            resume.check_same(resume.of_tokens(store), saved["identity"], run.out)
         rows, learned = (saved["held_out"], NO_KEYS) if saved else (None, _inherited(setup))
         dataset = split(config.data, setup.plan.recipe, store, rows, learned)
-        inputs = identity.of_tokens(store) | {"target.model: weights": setup.weights()}
+        inputs = resume.of_tokens(store) | {"target.model: weights": setup.weights()}
         inputs["data.holdout"] = _holdout(config.data, dataset, saved)
         if answers.given is None:
-            inputs["answers"] = identity.of_answers(config)
-    cluster.agree(identity.flatten(inputs))
+            inputs["answers"] = resume.of_answers(config)
+    cluster.agree(resume.flatten(inputs))
     with cluster.together():
-        identity.check_same(inputs, saved["identity"] if saved else {}, run.out)
+        resume.check_same(inputs, saved["identity"] if saved else {}, run.out)
     sources = by_source(config.data, store) if _has_sources(config.data, answers, run) else {}
     _describe(store, sources)
     record = setup.record | {

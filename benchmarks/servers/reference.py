@@ -15,7 +15,7 @@ from asyncdflash.generate.prompts import Prompter
 from asyncdflash.model.drafter.folder import find_drafter
 from asyncdflash.model.target.pretrained import load_tokenizer
 from asyncdflash.model.target.served import Served
-from asyncdflash.run.serving import serving_commands
+from asyncdflash.outputs.serving import serving_commands
 
 NEW_TOKENS = 128
 

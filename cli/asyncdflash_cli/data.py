@@ -1,22 +1,23 @@
-"""The `data` command."""
+"""The commands that prepare the data: `data` and `generate`."""
 
 import itertools
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from asyncdflash.base.errors import printable
-from asyncdflash_cli.options import Json, Settings, Target, print_result
+from asyncdflash.errors import printable
+from asyncdflash_cli.options import Data, Json, Settings, Target, print_result
+
+_PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
 
 if TYPE_CHECKING:
     from asyncdflash.data.store.tokenise import TokenStore
 
-_PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
 
-
-def command(
+def data_command(
     paths: Annotated[
         list[str],
         typer.Argument(metavar="PATH...", help="Files, folders, globs or hub data sets."),
@@ -43,7 +44,7 @@ def command(
     import numpy as np
 
     from asyncdflash.data.chat.template import ChatTemplate
-    from asyncdflash.data.store.shares import by_source, source_lines
+    from asyncdflash.data.store.file import by_source, source_lines
     from asyncdflash.data.store.tokenise import default_max_length, open_data
     from asyncdflash.data.traffic import traffic_of
     from asyncdflash.model.target.pretrained import load_model_config, load_tokenizer
@@ -120,3 +121,48 @@ def _shown(sample: list[dict[str, Any]]) -> str:
     with console.capture() as captured:
         console.print(text, end="")
     return captured.get().rstrip("\n")
+
+
+def generate_command(
+    out: Annotated[Path, typer.Option("--out", metavar="FILE", help="The JSONL file to write.")],
+    target: Target = None,
+    data: Data = None,
+    endpoint: Annotated[
+        str | None,
+        typer.Option(
+            "--endpoint",
+            metavar="URL",
+            help="An OpenAI-compatible server of the target. The key is OPENAI_API_KEY.",
+        ),
+    ] = None,
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """Have the target write the answers. The same command again resumes.
+
+    \b
+    Example:
+      asyncdflash generate --target Qwen/Qwen3-8B --data chats.jsonl --out answers.jsonl
+    """
+    from asyncdflash.config import load_config
+    from asyncdflash.errors import InputError
+
+    flags = {"target.model": target, "data.paths": data, "generate.endpoint": endpoint}
+    config = load_config(None, ["data.regenerate=true", *(settings or [])], flags)
+    if not config.data.regenerate:
+        raise InputError("generate always rewrites the answers; drop data.regenerate=false")
+
+    from asyncdflash.generate.job import generate_together
+    from asyncdflash.runtime.cluster import claim_gpus, joined
+
+    claim_gpus()
+    with joined() as cluster:
+        result = generate_together(cluster, config, out)
+    if not result:  # Under torchrun, only the process that wrote the file reports.
+        return
+    invented = f", {result.invented:,} of them made up by the target" if result.invented else ""
+    text = (
+        f"{result.out} holds {result.conversations:,} conversations{invented}, "
+        f"with {result.answers:,} answers by the target."
+    )
+    print_result(result, text, as_json)

@@ -1,15 +1,15 @@
-"""The `export` command."""
+"""The commands that write what a server loads: `export` and `merge`."""
 
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from asyncdflash.base.errors import InputError
-from asyncdflash_cli.options import Json, print_result, serving
+from asyncdflash.errors import InputError
+from asyncdflash_cli.options import Json, Settings, print_result, serving
 
 
-def command(
+def export_command(
     run: Annotated[
         Path,
         typer.Argument(metavar="RUN", help="A run's folder. For GGUF or the hub, or a drafter's."),
@@ -60,9 +60,10 @@ def command(
     if fault := next((text for text, holds in faults.items() if holds), None):
         raise InputError(fault)
 
-    from asyncdflash.export import export, gguf_file
-    from asyncdflash.export.hub import to_hub
-    from asyncdflash.run.folder import RunFolder
+    from asyncdflash.outputs.folder import RunFolder
+    from asyncdflash.serve import gguf_file
+    from asyncdflash.serve.export import export
+    from asyncdflash.serve.hub import to_hub
 
     if out and not is_gguf:
         done = export(RunFolder(run), out, step, anyway=step is not None)
@@ -77,3 +78,30 @@ def command(
     lines += [f"drafter: {sent.drafter}", *sent.findings]
     lines += [f"\n{server}:\n  {words}" for server, words in sent.serve.items()]
     print_result(sent, "\n".join(lines), as_json)
+
+
+def merge_command(
+    adapter: Annotated[
+        str, typer.Argument(metavar="ADAPTER", help="A PEFT adapter's folder or hub name.")
+    ],
+    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="A new folder for the model.")],
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """Merge an adapter, for a server that cannot apply it.
+
+    Training needs no merging. The serving commands include this step where it is needed.
+
+    \b
+    Example:
+      asyncdflash merge adapters/mine --out models/mine
+    """
+    from asyncdflash.config import load_config
+
+    config = load_config(None, settings or [], {"target.model": adapter})
+
+    from asyncdflash.serve.merge import merge
+
+    done = merge(config, out)
+    already = "" if done.written else ", merged already"
+    print_result(done, f"model: {done.model} ({done.dtype}{already})", as_json)

@@ -1,28 +1,26 @@
-"""The entry point: the list of commands, and errors turned into exit statuses."""
+"""The `asyncdflash` command: its subcommands, how it shows their logs, and its exit status."""
 
+import logging
+import os
+import re
 import sys
-from typing import Annotated
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from functools import partial
+from typing import Annotated, Any, TextIO, cast
 
 import typer
 
-from asyncdflash.base import process
-from asyncdflash.base.errors import Error, printable
-from asyncdflash.base.files import as_text
-from asyncdflash_cli import (
-    bench,
-    cache,
-    data,
-    doctor,
-    eval,
-    export,
-    generate,
-    merge,
-    plan,
-    report,
-    train,
-    warmup,
-)
-from asyncdflash_cli.display import showing_logs
+from asyncdflash import process
+from asyncdflash.errors import Error, printable
+from asyncdflash.files import as_text
+from asyncdflash.process import LineStream, logging_to, quieten_libraries
+from asyncdflash_cli import cache, data, export, measure, train
+
+log = logging.getLogger(__name__)
+
+_COLOUR_OR_MOVE = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 
 _EXAMPLES = """\b
 Examples:
@@ -49,23 +47,84 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-app.command("train")(train.command)
-app.command("warmup")(warmup.command)
-app.command("plan")(plan.command)
-app.command("data")(data.command)
-app.command("generate")(generate.command)
-app.command("eval")(eval.command)
-app.command("bench")(bench.command)
-app.command("export")(export.command)
-app.command("merge")(merge.command)
-app.command("report")(report.command)
-app.command("doctor")(doctor.command)
+
+
+class _Lines(logging.Formatter):
+    """Formats a record as its plain message, with a label only for a warning or an error."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        """Return the record's line, safe to show on a terminal."""
+        label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        return label + printable(record.getMessage())
+
+
+def _show_plain(show: Callable[[str], None], line: str) -> None:
+    """Show a library's line without its colours, unless it is blank or a progress bar."""
+    if "\r" not in line and (plain := _COLOUR_OR_MOVE.sub("", line)).strip():
+        show(plain)
+
+
+@contextmanager
+def _brief_warnings() -> Iterator[None]:
+    """Log each Python warning once and in one line, unless -W asks for more.
+
+    Deprecations are left out, since only a programmer can act on them.
+    """
+    seen: set[str] = set()
+
+    def show(message: Warning | str, category: type[Warning], *_: Any) -> None:
+        line = str(message).strip().partition("\n")[0]
+        if line not in seen and not issubclass(category, DeprecationWarning | FutureWarning):
+            seen.add(line)
+            log.warning("%s", line)
+
+    with warnings.catch_warnings():
+        if not sys.warnoptions:
+            warnings.showwarning = cast(Any, show)
+        yield
+
+
+@contextmanager
+def showing_logs() -> Iterator[None]:
+    """Show the log and the libraries' messages on standard error while a command runs."""
+    quieten_libraries()
+    handler: logging.Handler
+    with ExitStack() as stack:
+        # Under torchrun, one process speaks for its machine.
+        quiet = os.environ.get("LOCAL_RANK", "0") != "0"
+        if sys.stderr.isatty() and os.environ.get("TERM") not in ("dumb", "unknown") and not quiet:
+            from asyncdflash_cli.view import View
+
+            handler = view = View(sys.stderr)
+            above_the_view = LineStream(sys.stderr, partial(_show_plain, view.print))
+            stack.enter_context(redirect_stderr(cast(TextIO, above_the_view)))
+        else:
+            handler = logging.StreamHandler(sys.stderr)
+            handler.setLevel(logging.WARNING if quiet else logging.INFO)
+        handler.setFormatter(_Lines())
+        stack.callback(handler.close)
+        stack.enter_context(logging_to(handler, logging.DEBUG))
+        stack.enter_context(_brief_warnings())
+        yield
+
+
+app.command("train")(train.train_command)
+app.command("warmup")(train.warmup_command)
+app.command("plan")(train.plan_command)
+app.command("data")(data.data_command)
+app.command("generate")(data.generate_command)
+app.command("eval")(measure.eval_command)
+app.command("bench")(measure.bench_command)
+app.command("export")(export.export_command)
+app.command("merge")(export.merge_command)
+app.command("report")(measure.report_command)
+app.command("doctor")(train.doctor_command)
 app.add_typer(cache.app, name="cache")
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from asyncdflash.doctor.versions import versions
+        from asyncdflash.doctor import versions
 
         print(versions())
         raise typer.Exit

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import orjson
 import typer
 
-from asyncdflash.base.errors import printable
-from asyncdflash.base.files import as_text
-from asyncdflash.run.bench import Bench, gain_in_words
-from asyncdflash.run.figures import Figures
+from asyncdflash.errors import printable
+from asyncdflash.files import as_text
+from asyncdflash.outputs.figures import Figures
+from asyncdflash.outputs.serving import Bench, gain_in_words
 
 ConfigFile = Annotated[
     Path | None,

@@ -1,18 +1,144 @@
-"""The `train` command."""
+"""The commands that make a drafter: `doctor`, `plan`, `warmup` and `train`."""
 
 import shlex
+import textwrap
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from asyncdflash.run.bench import load_bench
-from asyncdflash.run.figures import Figures
+from asyncdflash.errors import first_line
+from asyncdflash.outputs.figures import Figures
+from asyncdflash.outputs.serving import load_bench
 from asyncdflash_cli.options import ConfigFile, Data, Json, Settings, Target, print_result, serving
 
 
-def command(
+def doctor_command(target: Target = None, as_json: Json = False) -> None:
+    """Check that this machine can train, with no network or weights.
+
+    It ends with a few compiled steps on every GPU, or else on the CPU, and holds their numbers
+    against plain PyTorch's on the CPU. With --target, it also checks that a run on that model fits.
+    The status is 1 if a check fails.
+
+    \b
+    Example:
+      asyncdflash doctor --target Qwen/Qwen3-8B
+    """
+    from asyncdflash.doctor import Check, check_versions
+
+    checks = [check_versions()]
+    try:
+        from asyncdflash.doctor.machine import examine
+    except Exception as error:
+        cure = "Install asyncdflash again, in a new virtual environment"
+        detail = f"a library does not load ({first_line(error)}). {cure}"
+        checks.append(Check("imports", "failed", detail))
+    else:
+        checks += examine(target)
+    width = max(len(check.name) for check in checks)
+    lines = [f"{check.status:<8} {check.name:<{width}}  {check.detail}" for check in checks]
+    print_result({"checks": checks}, "\n".join(lines), as_json)
+    raise typer.Exit(int(any(check.status == "failed" for check in checks)))
+
+
+def plan_command(
+    config_file: ConfigFile = None,
+    target: Target = None,
+    data: Data = None,
+    settings: Settings = None,
+    gpus: Annotated[
+        str | None,
+        typer.Option("--gpus", metavar="8xH100", help="Plan for cards that are not here."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show whether a run fits, and what it will cost.
+
+    That is its processes, workers, memory, shapes and steps, whether the cache will hit, and an
+    estimate of its hours and disk. No weights are loaded.
+
+    \b
+    Examples:
+      asyncdflash plan --target Qwen/Qwen3-8B --data chats.jsonl
+      asyncdflash plan --target Qwen/Qwen3-8B --data chats.jsonl --gpus 8xH100
+    """
+    from asyncdflash.config import load_config
+
+    config = load_config(config_file, settings or [], {"target.model": target, "data.paths": data})
+
+    from asyncdflash.plan.gpus import Rental
+    from asyncdflash.preview import preview
+
+    plan = preview(config, None if gpus is None else Rental.parse(gpus))
+    print_result(plan, _text(plan), as_json)
+
+
+def _text(plan: dict[str, Any]) -> str:
+    drafter, shapes = plan["drafter"], plan["shapes"]
+    rows = {
+        "drafter": f"{drafter['layers']} layers, blocks of {drafter['block_size']}, target layers "
+        f"{drafter['target_layers']}, {plan['dtype']}",
+        "micro-batch": f"{plan['micro_tokens']:,} tokens; shapes up to {shapes['tokens']:,} tokens "
+        f"and {shapes['slots']:,} slots",
+        "processes": f"{plan['processes']}: {plan['why_processes']}",
+        "activations": "recomputed" if plan["checkpoint_activations"] else "kept",
+        "target": "compiled" if plan["compile_target"] else "eager",
+        "steps": f"{plan['steps']:,}" if plan["steps"] else "known once the data has its answers",
+        "cache": plan["cache"] + (f": {plan['why']}" if plan["why"] else ""),
+    }
+    for device, use in plan["devices"].items():
+        workers = [
+            f"{role[:-1]}-{index}"
+            for role, devices in plan["workers"].items()
+            for index, where in enumerate(devices)
+            if device in where.split("+")
+        ]
+        room = f" of {use['total_gb']:.1f}, {use['free_gb']:.1f} free" if "total_gb" in use else ""
+        rows[device] = (
+            f"{' '.join(workers)}: {use['needed_gb']:.1f} GB{room} (target {use['target_gb']:.1f}, "
+            f"drafter {use['drafter_gb']:.1f}, activations {use['activations_gb']:.1f})"
+        )
+    estimate = plan["estimate"]
+    rows |= {
+        "answering": _time(estimate["generate_hours"]),
+        "training": _time(estimate["train_hours"]),
+        "disk": f"about {estimate['disk_gb']:,.1f} GB",
+        "basis": f"\n{'':13}".join(textwrap.wrap(estimate["basis"], 87, break_on_hyphens=False)),
+    }
+    return "\n".join(f"{name:<12} {value}" for name, value in rows.items())
+
+
+def _time(hours: float | None) -> str:
+    if not hours:
+        return "not estimated" if hours is None else "not needed"
+    return f"about {hours:,.1f} hours" if hours >= 1 else f"about {max(1, 60 * hours):.0f} min"
+
+
+def warmup_command(
+    config_file: ConfigFile = None,
+    target: Target = None,
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """Compile all that train will run, and store it. Needs only the target's config.json.
+
+    \b
+    Example:
+      asyncdflash warmup --target Qwen/Qwen3-8B
+    """
+    from asyncdflash.config import load_config
+
+    config = load_config(config_file, settings or [], {"target.model": target})
+
+    from asyncdflash.warmup import warmup
+
+    done = warmup(config)
+    text = f"cache {done.cache}: bundle {done.key}, {done.graphs} graphs, {done.seconds:.1f} s"
+    print_result(done, text, as_json)
+
+
+def train_command(
     config_file: ConfigFile = None,
     target: Target = None,
     data: Data = None,
@@ -32,12 +158,12 @@ def command(
       asyncdflash train --target Qwen/Qwen3-8B --data chats.jsonl --out runs/mine
     """
     from asyncdflash.config import load_config
-    from asyncdflash.run.trackers import check_installed
+    from asyncdflash.outputs.metrics import check_installed
 
     config = load_config(config_file, settings or [], {"target.model": target, "data.paths": data})
     check_installed(config.track)
 
-    from asyncdflash.launch.train import train
+    from asyncdflash.launch.parent import train
 
     out = out or Path("runs", Path(config.target.model).absolute().name)
     result = train(config, out)

@@ -22,9 +22,9 @@ from rich.progress import (
 from rich.table import Column, Table
 from rich.text import Text
 
-from asyncdflash.base.errors import printable
-from asyncdflash.base.progress import Phase
-from asyncdflash.run.history import DeviceUse, Entry, device_use, step_of, tokens_per_second
+from asyncdflash.errors import printable
+from asyncdflash.outputs.history import DeviceUse, Entry, device_use, step_of, tokens_per_second
+from asyncdflash.progress import Phase
 
 _RECENT_STEPS = 20
 _SPEED_SECONDS = 600.0  # rich's 30 would give no estimate for steps that take longer

@@ -23,9 +23,9 @@ COLOUR = re.compile(rb"\x1b\[(?:\d+;)*(?:3\d|9\d)[;m]")
 SCRIPT = f"""
     import logging, pathlib, sys, time, warnings
     import tqdm
-    from asyncdflash.run.metrics import Metrics
-    from asyncdflash.base.progress import phase
-    from asyncdflash_cli.display import showing_logs
+    from asyncdflash.outputs.metrics import Metrics
+    from asyncdflash.progress import phase
+    from asyncdflash_cli.main import showing_logs
 
     with showing_logs():
         library = logging.getLogger("library")

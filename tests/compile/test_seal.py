@@ -10,10 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncdflash.compile import flags, graphs
-from asyncdflash.compile.region import Region
+from asyncdflash.compile.region import Region, Shelf
 from asyncdflash.compile.seal import Seal, was_refused
 from asyncdflash.compile.shapes import Shapes
-from asyncdflash.compile.shelf import Shelf
 from asyncdflash.runtime.crew import Crew
 from tests.compile.tracing import without_kernels
 from tests.faults import inject

@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 
-from asyncdflash.compile import graphs, internals, toolchain
+from asyncdflash.compile import compiler, graphs, internals
 from asyncdflash.plan.planner import make_plan
 from asyncdflash.warmup import warmup
 from asyncdflash_cache import Cache
@@ -70,12 +70,12 @@ def test_a_miss_with_no_compiler_says_what_to_install(run, cli, monkeypatch, tmp
 
 
 def test_a_gpu_also_needs_what_triton_needs(monkeypatch, tmp_path):
-    assert toolchain.missing(cuda=False) == []
+    assert compiler.missing(cuda=False) == []
     monkeypatch.setenv("CC", "no-such-compiler")
-    assert toolchain.missing(cuda=False) == []
-    assert "Triton needs a C compiler, and no-such-compiler" in toolchain.missing(cuda=True)[0]
+    assert compiler.missing(cuda=False) == []
+    assert "Triton needs a C compiler, and no-such-compiler" in compiler.missing(cuda=True)[0]
     monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
-    assert f"{tmp_path}/Python.h does not exist" in toolchain.missing(cuda=True)[0]
+    assert f"{tmp_path}/Python.h does not exist" in compiler.missing(cuda=True)[0]
 
 
 def test_a_failed_compile_shows_its_cause(run, cli, monkeypatch):

@@ -1,7 +1,7 @@
 import pytest
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.config import dump_config, load_config
+from asyncdflash.errors import InputError
 
 CLEAN = """seed = 3
 [data]

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import transformers
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.store.tokenise import prepare
+from asyncdflash.errors import InputError
 from asyncdflash.generate.dialogue import Dialogue
 from tests.data.chats import answers, assistant, read, reasons, sequences, template, user
 from tests.targets import SMOLLM2, tiny_tokenizer

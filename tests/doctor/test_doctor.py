@@ -17,8 +17,7 @@ import torch
 import transformers
 
 from asyncdflash.doctor import machine, steps
-from asyncdflash.doctor.made_up import save_target
-from asyncdflash.doctor.trial import on_device, take_steps
+from asyncdflash.doctor.steps import on_device, save_target, take_steps
 from asyncdflash.plan.gpus import Gpu
 from asyncdflash.training.optimiser import Shard
 from benchmarks.shapes import qwen3_8b

@@ -9,9 +9,8 @@ import torch
 from asyncdflash.config import GenerateConfig, TargetConfig
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.read.written import with_ids
-from asyncdflash.decoding.batched import complete
-from asyncdflash.decoding.sampling import penalised, probabilities, tally
-from asyncdflash.decoding.stops import stop_tokens
+from asyncdflash.generate.batched import complete, penalised, probabilities, tally
+from asyncdflash.generate.prompts import stop_tokens
 from asyncdflash.model.target.pretrained import load_model
 from tests.data import chats
 from tests.generate.rows import chat, read_rows, write_rows

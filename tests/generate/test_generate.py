@@ -14,18 +14,17 @@ import psutil
 import pytest
 import torch
 
-from asyncdflash.base.errors import InputError, RunError
 from asyncdflash.config import TargetConfig, load_config
 from asyncdflash.data.chat.dialect import Dialect
-from asyncdflash.decoding import batched
-from asyncdflash.generate import dialogue, invention, prompts
-from asyncdflash.generate.engines import transformers
-from asyncdflash.generate.invention import Seen
+from asyncdflash.errors import InputError, RunError
+from asyncdflash.generate import batched, dialogue, prompts
+from asyncdflash.generate.dialogue import Seen
+from asyncdflash.generate.engines import transformers_engine
 from asyncdflash.generate.job import generate
 from asyncdflash.generate.prompts import Markers
 from asyncdflash.model.target.pretrained import load_model
-from tests.decoding.plain import logits_of
 from tests.generate.mock import arguments, echo, questions
+from tests.generate.plain import logits_of
 from tests.generate.rows import CALL, TOOLS, chat, read_rows, write_rows
 from tests.targets import CHAT_TEMPLATE, save_tiny_target, tiny_tokenizer
 
@@ -34,7 +33,7 @@ PROMPTS = [{"prompt": f"Question {n}" + "?" * (n * 7 % 5)} for n in range(7)]
 
 @pytest.fixture(autouse=True)
 def on_the_cpu(monkeypatch):
-    monkeypatch.setattr(transformers, "default_devices", lambda: ["cpu"])
+    monkeypatch.setattr(transformers_engine, "default_devices", lambda: ["cpu"])
 
 
 @pytest.fixture
@@ -50,7 +49,9 @@ def run(tiny_target, tmp_path):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    return lambda: monkeypatch.setattr(transformers, "load_model", lambda *_: pytest.fail("loaded"))
+    return lambda: monkeypatch.setattr(
+        transformers_engine, "load_model", lambda *_: pytest.fail("loaded")
+    )
 
 
 def test_the_command_rewrites_each_turn_after_its_own_earlier_ones(cli, tiny_target, tmp_path):
@@ -115,14 +116,14 @@ def test_long_prompts_are_counted(run, tmp_path, caplog):
 
 @pytest.mark.parametrize("crash_at", [1, 2, 5])
 def test_a_resumed_run_meets_the_same_batches(run, tmp_path, monkeypatch, crash_at):
-    monkeypatch.setattr(transformers, "WINDOW", 4)
-    monkeypatch.setattr(invention, "MAX_PROMPT_TOKENS", 6)
+    monkeypatch.setattr(transformers_engine, "WINDOW", 4)
+    monkeypatch.setattr(dialogue, "MAX_PROMPT_TOKENS", 6)
     monkeypatch.setattr(prompts, "stop_tokens", lambda *_: list(range(2, 50)))
     monkeypatch.setattr(
-        transformers, "cpu_lanes", lambda _: ["cpu"]
+        transformers_engine, "cpu_lanes", lambda _: ["cpu"]
     )  # so that batches have an order
     settings = "generate.batch_size=3", "generate.temperature=1.0", "data.invent=2"
-    real, batches, crashes = transformers.complete, [], []
+    real, batches, crashes = transformers_engine.complete, [], []
 
     def complete(model, prompts, stop, options, seeds, *rest):
         if len(batches) in crashes:
@@ -130,7 +131,7 @@ def test_a_resumed_run_meets_the_same_batches(run, tmp_path, monkeypatch, crash_
         batches.append(seeds)
         return real(model, prompts, stop, options, seeds, *rest)
 
-    monkeypatch.setattr(transformers, "complete", complete)
+    monkeypatch.setattr(transformers_engine, "complete", complete)
     whole = run(*settings, out="whole.jsonl")
     unbroken, batches, crashes = batches, [], [crash_at]
     with pytest.raises(KeyboardInterrupt):
@@ -200,7 +201,7 @@ def test_another_token_limit_asks_only_for_the_answers_that_it_changes(run, tmp_
         asked.extend(prompts)  # The answers have 1 to 5 tokens.
         return [([70] * (len(one) % 5) + [2])[: options.max_new_tokens] for one in prompts]
 
-    monkeypatch.setattr(transformers, "complete", complete)
+    monkeypatch.setattr(transformers_engine, "complete", complete)
     write_rows(tmp_path / "data.jsonl", [{"prompt": "x" * n} for n in range(1, 6)])
     for limit, count in (3, 5), (9, 2), (4, 1), (3, 0), (2, 3):
         asked.clear()
@@ -258,7 +259,7 @@ def test_the_first_check_is_linear_in_turns(run, tmp_path, monkeypatch):
 
 
 def test_progress_shows_the_prompts_being_read(run, monkeypatch, caplog):
-    real, shown = transformers.complete, threading.Event()
+    real, shown = transformers_engine.complete, threading.Event()
 
     def complete(model, prompts, stop, options, seeds, on_step, *rest):
         def step(read, written):
@@ -271,8 +272,8 @@ def test_progress_shows_the_prompts_being_read(run, monkeypatch, caplog):
         if re.search(r"read [1-9]\d* tokens of prompts", record.getMessage()):
             shown.set()
 
-    monkeypatch.setattr(transformers, "complete", complete)
-    monkeypatch.setattr(logging.getLogger("asyncdflash.base.progress"), "filters", [watch])
+    monkeypatch.setattr(transformers_engine, "complete", complete)
+    monkeypatch.setattr(logging.getLogger("asyncdflash.progress"), "filters", [watch])
     with caplog.at_level(logging.DEBUG, "asyncdflash"):
         assert run().tokens == 28
 
@@ -289,7 +290,7 @@ def test_a_batch_fits_the_memory_whatever_its_size(run, tmp_path, monkeypatch):
 
     monkeypatch.setattr(batched.KVCache, "extend", extend)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=free))
-    monkeypatch.setattr(transformers, "cpu_lanes", lambda _: ["cpu", "cpu"])
+    monkeypatch.setattr(transformers_engine, "cpu_lanes", lambda _: ["cpu", "cpu"])
     run("generate.batch_size=1000")
     assert free / 16 < 2 * max(sizes) <= free / 2
     assert read_rows(tmp_path / "out.jsonl") == read_rows(tmp_path / "whole.jsonl")
@@ -360,7 +361,7 @@ def test_a_bad_last_row_fails_before_the_weights_load(run, tiny_target, tmp_path
 
 def test_devices_work_together_and_are_freed(run, tmp_path, monkeypatch):
     run("generate.batch_size=4", out="one.jsonl")
-    models, real, both = [], transformers.complete, threading.Barrier(2, timeout=60)
+    models, real, both = [], transformers_engine.complete, threading.Barrier(2, timeout=60)
 
     def load(*arguments):
         model = load_model(*arguments)
@@ -371,10 +372,10 @@ def test_devices_work_together_and_are_freed(run, tmp_path, monkeypatch):
         both.wait()
         return real(*arguments)
 
-    monkeypatch.setattr(transformers, "default_devices", lambda: ["cpu", "cpu:0"])
-    monkeypatch.setattr(transformers, "check_devices", lambda names: None)
-    monkeypatch.setattr(transformers, "load_model", load)
-    monkeypatch.setattr(transformers, "complete", complete)
+    monkeypatch.setattr(transformers_engine, "default_devices", lambda: ["cpu", "cpu:0"])
+    monkeypatch.setattr(transformers_engine, "check_devices", lambda names: None)
+    monkeypatch.setattr(transformers_engine, "load_model", load)
+    monkeypatch.setattr(transformers_engine, "complete", complete)
     gc.disable()
     try:
         run("generate.batch_size=4")
@@ -387,7 +388,9 @@ def test_devices_work_together_and_are_freed(run, tmp_path, monkeypatch):
 def test_two_lanes_on_one_model_write_what_one_does(run, tmp_path, monkeypatch):
     cores, written = torch.get_num_threads(), []
     for lanes in (1, 2):
-        monkeypatch.setattr(transformers, "cpu_lanes", lambda _, lanes=lanes: ["cpu"] * lanes)
+        monkeypatch.setattr(
+            transformers_engine, "cpu_lanes", lambda _, lanes=lanes: ["cpu"] * lanes
+        )
         run("generate.batch_size=2", out=f"{lanes}.jsonl")
         written.append((tmp_path / f"{lanes}.jsonl").read_bytes())
     assert written[0] == written[1]
@@ -402,7 +405,7 @@ def test_invention_continues_a_users_turn_and_gives_up_on_repeats(run, monkeypat
         asked.extend(prompts)
         return [[70, 2]] * len(prompts)
 
-    monkeypatch.setattr(transformers, "complete", complete)
+    monkeypatch.setattr(transformers_engine, "complete", complete)
     with pytest.raises(RunError, match="gave only 1 whole, distinct prompts of 3"):
         run("data.paths=[]", "data.invent=3")
     assert tiny_tokenizer().decode(asked[0]) == "<|start|>user\n"

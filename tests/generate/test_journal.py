@@ -8,8 +8,8 @@ import zlib
 import orjson
 import pytest
 
-from asyncdflash.base.errors import Error
 from asyncdflash.config import load_config
+from asyncdflash.errors import Error
 from asyncdflash.generate.job import generate
 from tests.generate.mock import completion
 from tests.generate.rows import chat, write_rows

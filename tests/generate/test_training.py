@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from asyncdflash.base.errors import Error
+from asyncdflash.errors import Error
 from tests.generate.mock import completion
 from tests.runs import Run, broken_at, chat, write_rows
 from tests.targets import CHAT_TEMPLATE, tiny_tokenizer

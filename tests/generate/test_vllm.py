@@ -10,8 +10,8 @@ import pytest
 
 from asyncdflash.config import load_config
 from asyncdflash.generate import engines
-from asyncdflash.generate.engines.vllm import engine, worker
-from asyncdflash.generate.engines.vllm.engine import cards_per_copy
+from asyncdflash.generate.engines import vllm_engine, vllm_worker
+from asyncdflash.generate.engines.vllm_engine import cards_per_copy
 from tests.generate.rows import read_rows, write_rows
 from tests.runtime.test_cluster import finish, free_port, torchrun
 
@@ -51,7 +51,7 @@ class StandIn:
 @pytest.fixture
 def vllm(tmp_path, monkeypatch):
     monkeypatch.setenv("STAND_IN", str(tmp_path / "notes"))
-    monkeypatch.setattr(worker, "SECONDS_TO_END", 0.1)
+    monkeypatch.setattr(vllm_worker, "SECONDS_TO_END", 0.1)
     return StandIn(tmp_path)
 
 
@@ -86,7 +86,7 @@ def test_its_errors_are_passed_on(cli, run, vllm, monkeypatch, tmp_path):
 
 
 def test_each_group_of_cards_gets_a_copy_and_a_share(run, vllm, monkeypatch, tmp_path):
-    started, real = [], engine.VllmProcess
+    started, real = [], vllm_engine.VllmProcess
 
     def start(python, options, cards, inbox):
         started.append((options["tensor_parallel_size"], cards))
@@ -94,12 +94,12 @@ def test_each_group_of_cards_gets_a_copy_and_a_share(run, vllm, monkeypatch, tmp
 
     size = (run.target / "model.safetensors").stat().st_size
     card = type("Card", (), {"total_memory": size})
-    for module in engine, engines:
+    for module in vllm_engine, engines:
         monkeypatch.setattr(module, "cards_of", lambda workers: [0, 1, 2, 3])
-    monkeypatch.setattr(engine, "visible_names", lambda: ["4", "5", "6", "7"])
-    monkeypatch.setattr(engine.torch.cuda, "get_device_properties", lambda index: card)
-    monkeypatch.setattr(engine, "VllmProcess", start)
-    monkeypatch.setattr(engine, "AHEAD", 2)
+    monkeypatch.setattr(vllm_engine, "visible_names", lambda: ["4", "5", "6", "7"])
+    monkeypatch.setattr(vllm_engine.torch.cuda, "get_device_properties", lambda index: card)
+    monkeypatch.setattr(vllm_engine, "VllmProcess", start)
+    monkeypatch.setattr(vllm_engine, "AHEAD", 2)
     run.but({"generate.engine": "auto"}).train()
     assert started == [(2, ["4", "5"]), (2, ["6", "7"])]
     assert len(vllm.answered) == len(read_rows(run.out / "answers.jsonl")) == 12

@@ -17,8 +17,8 @@ import pytest
 import torch
 
 from asyncdflash import api
-from asyncdflash.launch.relay import Relay
-from asyncdflash.run.folder import RunFolder
+from asyncdflash.launch.parent import Relay
+from asyncdflash.outputs.folder import RunFolder
 from benchmarks.shapes import qwen3_8b
 from tests.release import surface
 from tests.runs import Run, write_rows
@@ -222,7 +222,7 @@ def test_the_view_gets_the_devices_of_every_process(caplog):
             monitor = {"event": "monitor", "gpus": {"cuda:1": {"memory_gb": rank}}}
             monitor["workers"] = {"target-0": {"device": "cuda:1"}}
             extra = {"entries": [{"step": 1, "loss": rank}, monitor]}
-            about = {"name": "asyncdflash.run.metrics", "levelno": logging.DEBUG}
+            about = {"name": "asyncdflash.outputs.metrics", "levelno": logging.DEBUG}
             relay.show("train", rank, logging.makeLogRecord(about | extra))
     (_,), (step, merged) = (record.entries for record in caplog.records)
     assert step["loss"] == 0
@@ -257,8 +257,8 @@ def plan(cli, tmp_path, monkeypatch):
 def test_the_count_follows_the_host_cost_and_the_cards_rate(plan, monkeypatch):
     def count(name, host_ms):
         for layer in ("COMPILED_TARGET_LAYER_MS", "DRAFTER_LAYER_MS"):
-            monkeypatch.setattr(f"asyncdflash.plan.feeding.{layer}", 0)
-        monkeypatch.setattr("asyncdflash.plan.feeding.FIXED_MS", host_ms)
+            monkeypatch.setattr(f"asyncdflash.plan.placement.{layer}", 0)
+        monkeypatch.setattr("asyncdflash.plan.placement.FIXED_MS", host_ms)
         return plan([(name, 140)] * 8).json["processes"]
 
     # A micro-batch takes about a third of a second on an H100, and a second on an A100.
@@ -273,7 +273,7 @@ def test_the_plan_shows_every_card_with_the_memory_of_its_own_process(plan):
 
 
 def test_a_count_whose_share_does_not_fit_is_never_the_default(plan, monkeypatch):
-    monkeypatch.setattr("asyncdflash.plan.feeding.FIXED_MS", 1e4)
+    monkeypatch.setattr("asyncdflash.plan.placement.FIXED_MS", 1e4)
     chosen = plan([(H100, 24)] * 8).json
     assert chosen["processes"] < 8 and "would lack memory" in chosen["why_processes"]
     assert all(device["needed_gb"] <= 24 for device in chosen["devices"].values())

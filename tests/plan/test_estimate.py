@@ -11,10 +11,9 @@ import torch
 import transformers
 
 from asyncdflash.config import load_config
-from asyncdflash.plan.cards import CARDS, Rental, card_of
 from asyncdflash.plan.estimate import estimate
+from asyncdflash.plan.gpus import CARDS, Rental, card_of, gpu_rates
 from asyncdflash.plan.planner import plan_machine
-from asyncdflash.plan.rates import gpu_rates
 from asyncdflash.preview import workload
 from benchmarks.shapes import hybrid_27b, qwen3_8b
 from tests.runs import ROOT, chat, write_rows
@@ -76,7 +75,7 @@ def test_the_interpreter_limits_transformers_and_a_single_process(priced, monkey
     assert 3 < slow.generate_hours / priced("H100").generate_hours < 8
     assert eight.generate_hours == pytest.approx(slow.generate_hours, rel=0.05)
     assert priced("H100", "generate.endpoint=http://127.0.0.1:1/v1").generate_hours is None
-    monkeypatch.setattr("asyncdflash.plan.feeding.FIXED_MS", 100)
+    monkeypatch.setattr("asyncdflash.plan.placement.FIXED_MS", 100)
     alone, chosen = priced("8xH100", "workers.processes=1"), priced("8xH100")
     assert alone.train_hours > 2 * chosen.train_hours
     assert "limited by the interpreter" in alone.basis and "by arithmetic" in slow.basis

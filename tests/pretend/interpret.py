@@ -24,9 +24,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from asyncdflash.compile.kernels import Regions
+from asyncdflash.compile.region import Shelf
 from asyncdflash.compile.seal import Seal
 from asyncdflash.compile.shapes import Shapes
-from asyncdflash.compile.shelf import Shelf
 from asyncdflash.data.batch import Batch
 from asyncdflash.model.drafter.attention import GroupedAttention, Visibility
 from asyncdflash.model.drafter.sparse_attention import SparseAttention

@@ -2,8 +2,7 @@
 
 python rehearse.py REPORT [--stop-after STEP] [--leave GIB] -- train ...
 
-It adds a line of JSON to REPORT for each step. It knows little but the command and its log, so it
-also runs the code of other commits.
+It adds a line of JSON to REPORT for each step.
 """
 
 import argparse
@@ -12,11 +11,10 @@ import logging
 import os
 import sys
 import time
-from importlib import import_module
-from importlib.util import find_spec
 
 import orjson
 
+from asyncdflash import process
 from asyncdflash_cli.main import main
 
 
@@ -61,12 +59,11 @@ class Counters(logging.Handler):
 
 def skip_first_weights():
     """They take half a minute of the host at full size, and no pretend kernel reads them."""
-    # Release 0.1.0 has these two modules in other folders.
-    base, drafter = ("base.", "drafter.") if find_spec("asyncdflash.base") else ("", "")
-    import_module(f"asyncdflash.{base}process").set_up()
+    process.set_up()
     import torch
 
-    initial = import_module(f"asyncdflash.model.{drafter}initial")
+    from asyncdflash.model.drafter import initial
+
     zero = torch.zeros(())
     initial.initial_weights = lambda spec, *_: {n: zero.expand(s) for n, s in spec.shapes().items()}
     initial.look_nearby = lambda *_: None

@@ -8,7 +8,7 @@ import orjson
 import pytest
 from transformers import AutoTokenizer
 
-from asyncdflash.run.folder import RunFolder
+from asyncdflash.outputs.folder import RunFolder
 from tests.faults import fail, inject
 from tests.release import surface
 from tests.release.surface import SECOND_RUNS

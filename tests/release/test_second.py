@@ -2,7 +2,7 @@
 
 import pytest
 
-from asyncdflash.run.bench import load_bench
+from asyncdflash.outputs.serving import load_bench
 from tests.release import surface
 from tests.release.surface import SECOND, SECOND_RUNS
 

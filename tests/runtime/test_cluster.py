@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 
-from asyncdflash.base.errors import InputError
+from asyncdflash.errors import InputError
 from asyncdflash.runtime.cluster import claim_gpus
 from tests.runs import ROOT, Run, write_chats, write_rows
 

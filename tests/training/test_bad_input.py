@@ -6,7 +6,7 @@ import orjson
 import pytest
 import transformers
 
-from asyncdflash.run.folder import RunFolder
+from asyncdflash.outputs.folder import RunFolder
 from asyncdflash.training import assembly
 from tests.runs import Run, chat, write_rows
 

@@ -8,10 +8,10 @@ import pytest
 import safetensors.torch
 import torch
 
-from asyncdflash.base.errors import RunError
+from asyncdflash.errors import RunError
 from asyncdflash.model.drafter.attention import GroupedAttention
 from asyncdflash.model.target.features import Target
-from asyncdflash.run import checkpoint
+from asyncdflash.outputs import checkpoint
 from asyncdflash.training.optimiser import Shard
 from tests.faults import fail, inject
 

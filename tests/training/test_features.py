@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from asyncdflash.base.errors import InputError
+from asyncdflash.errors import InputError
 from asyncdflash.model.target.features import Target
 from tests.runs import Run, broken_at, chat, write_rows
 from tests.targets import save_letter_target, save_tiny_target

@@ -15,8 +15,8 @@ from asyncdflash.data.read.conversation import Conversation
 from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.store.prompts import prompt_key
 from asyncdflash.data.store.tokenise import prepare
+from asyncdflash.outputs.figures import Answer, judge, loops
 from asyncdflash.plan.recipe import resolve
-from asyncdflash.run.figures import Answer, judge, loops
 from asyncdflash.training.dataset import split
 from tests.runs import Run, broken_at, chat, write_rows
 from tests.targets import SMOLLM2, save_letter_target, tiny_config, tiny_tokenizer
@@ -226,8 +226,8 @@ def test_repeated_prompts_are_too_few_to_tell(cli, letters, tmp_path):
 @pytest.mark.hub
 def test_a_real_target_tells_its_own_answers_from_peoples(shared_data):
     from asyncdflash.config import GenerateConfig, TargetConfig
-    from asyncdflash.decoding.batched import complete
-    from asyncdflash.decoding.stops import stop_tokens
+    from asyncdflash.generate.batched import complete
+    from asyncdflash.generate.prompts import stop_tokens
     from asyncdflash.model.target.pretrained import load_model, load_tokenizer
     from asyncdflash.training.holdout import are_foreign
 

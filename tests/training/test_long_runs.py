@@ -17,15 +17,14 @@ import pytest
 import safetensors.torch
 import torch
 
-from asyncdflash.base.errors import InputError, Interrupted, RunError
-from asyncdflash.config import Config, load_config
-from asyncdflash.config.load import known_keys
+from asyncdflash.config import Config, known_keys, load_config
 from asyncdflash.data.steps import Steps
+from asyncdflash.errors import InputError, Interrupted, RunError
 from asyncdflash.generate.journal import Journal
 from asyncdflash.model.target import checksum
-from asyncdflash.report import write_report
-from asyncdflash.run import checkpoint
-from asyncdflash.run.metrics import Metrics
+from asyncdflash.outputs import checkpoint
+from asyncdflash.outputs.metrics import Metrics
+from asyncdflash.outputs.report import write_report
 from asyncdflash.training.features import KeptFeatures
 from tests.data.test_steps import Numbered
 from tests.faults import inject

@@ -4,7 +4,7 @@ import orjson
 import pytest
 
 from asyncdflash.model.target.pretrained import load_tokenizer
-from asyncdflash.run.checkpoint import Record
+from asyncdflash.outputs.checkpoint import Record
 from asyncdflash.training.holdout import acceptance_length, by_slot, rounds
 from asyncdflash.training.measure import advise
 from tests.runs import Run, broken_at, chat, write_rows

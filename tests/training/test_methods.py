@@ -6,20 +6,18 @@ import orjson
 import pytest
 import torch
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.config import GenerateConfig, load_config
 from asyncdflash.data.steps import Sample, possible_anchors
-from asyncdflash.decoding.batched import complete
-from asyncdflash.decoding.sampling import for_drafts
-from asyncdflash.decoding.speculative import speculate
-from asyncdflash.model.drafter.draft import Draft
+from asyncdflash.errors import InputError
+from asyncdflash.generate.batched import complete, for_drafts
+from asyncdflash.generate.speculative import Draft, speculate
 from asyncdflash.model.drafter.folder import load_drafter
 from asyncdflash.model.transfer import TargetOutput
 from asyncdflash.plan.planner import make_plan
 from asyncdflash.train import train
 from asyncdflash.training import holdout
 from tests.compile.tracing import without_kernels
-from tests.decoding.plain import tiny_model
+from tests.generate.plain import tiny_model
 from tests.model.drafter.parts import random_weights, replica_for, spec_for
 from tests.reference import features_of
 from tests.runs import Run, broken_at, chat, write_rows

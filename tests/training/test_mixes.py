@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.config import dump_config, load_config
 from asyncdflash.data.steps import Mix
 from asyncdflash.data.store.tokenise import open_data
+from asyncdflash.errors import InputError
 from asyncdflash.plan.recipe import resolve
 from asyncdflash.training.dataset import split
 from tests.data.chats import template

@@ -11,8 +11,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.config import load_config
+from asyncdflash.errors import InputError
 from asyncdflash.train import train
 from tests.runs import Run, broken_at, contents, write_chats
 from tests.targets import CHAT_TEMPLATE, save_tiny_target, tiny_tokenizer

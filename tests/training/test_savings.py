@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 import torch
 
-from asyncdflash.base.errors import InputError
+from asyncdflash.errors import InputError
 from asyncdflash.plan.planner import make_plan
-from asyncdflash.training.muon import muon
+from asyncdflash.training.optimiser import muon
 from tests.runs import broken_at
 from tests.training.test_training import COMPILED, train_counting_compiles
 

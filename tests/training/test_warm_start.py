@@ -7,11 +7,10 @@ import pytest
 import safetensors.torch
 import torch
 
-from asyncdflash.base.errors import InputError
+from asyncdflash.errors import InputError
 from asyncdflash.evaluate import evaluate
-from asyncdflash.model.drafter.description import to_json
-from asyncdflash.model.drafter.draft import Draft
-from asyncdflash.model.drafter.folder import load_drafter, save_drafter
+from asyncdflash.generate.speculative import Draft
+from asyncdflash.model.drafter.folder import load_drafter, save_drafter, to_json
 from tests.model.drafter.parts import random_weights, spec_for
 from tests.runs import Run, write_rows
 from tests.targets import save_letter_target, save_tiny_target, tiny_config

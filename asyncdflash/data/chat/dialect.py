@@ -12,9 +12,9 @@ from datetime import date
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from asyncdflash.base.errors import InputError, first_line
 from asyncdflash.data.read.conversation import CLOSE, OPEN, Message
 from asyncdflash.data.read.row import Malformed
+from asyncdflash.errors import InputError, first_line
 
 Tools = list[dict[str, Any]] | None
 MARK = "Zq7markZq7"

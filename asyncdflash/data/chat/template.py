@@ -20,17 +20,15 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from asyncdflash.base.errors import InputError, printable
 from asyncdflash.data.chat.adapt import adapt
-from asyncdflash.data.chat.chains import Chain, chains
 from asyncdflash.data.chat.dialect import Dialect, Tools
-from asyncdflash.data.chat.exact import Vocabulary
-from asyncdflash.data.chat.fit import require_fit
-from asyncdflash.data.chat.turns import learnable
+from asyncdflash.data.chat.ids import Vocabulary, require_fit
+from asyncdflash.data.chat.turns import Chain, chains, learnable
 from asyncdflash.data.read.conversation import Conversation, Message, Pieces
 from asyncdflash.data.read.counts import Reason
 from asyncdflash.data.read.row import Malformed
 from asyncdflash.data.read.written import WRITTEN, without_ids
+from asyncdflash.errors import InputError, printable
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from enum import Enum
 from typing import Any, Self
 
-from asyncdflash.base.errors import printable
+from asyncdflash.errors import printable
 
 _TOTALS = (
     "conversations",

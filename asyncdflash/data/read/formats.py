@@ -14,7 +14,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TextIO
 
-from asyncdflash.base.errors import InputError, first_line
 from asyncdflash.data.read.layouts import ANSWER, MAIN
 from asyncdflash.data.read.messages import role_of
 from asyncdflash.data.read.row import (
@@ -27,6 +26,7 @@ from asyncdflash.data.read.row import (
     without_nulls,
 )
 from asyncdflash.data.read.sources import HubSet, kind_of, name_of
+from asyncdflash.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,6 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
-from asyncdflash.base.errors import InputError, printable
 from asyncdflash.config import DataConfig
 from asyncdflash.data.read.assemble import Reading, Skipped
 from asyncdflash.data.read.conversation import ENTRY, Conversation
@@ -21,6 +20,7 @@ from asyncdflash.data.read.logs import Responses, learned_once, with_halves_join
 from asyncdflash.data.read.row import Malformed, Row, plain_name, unusable
 from asyncdflash.data.read.sources import find_sources, name_of
 from asyncdflash.data.read.table import Table
+from asyncdflash.errors import InputError, printable
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import warnings
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
-from asyncdflash.base.errors import InputError, printable
+from asyncdflash.errors import InputError, printable
 
 Fields = dict[str, Any]
 

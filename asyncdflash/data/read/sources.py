@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from asyncdflash.base.errors import InputError, RunError, first_line, printable
-from asyncdflash.base.files import as_text, expanded
-from asyncdflash.base.ownership import is_run
+from asyncdflash.errors import InputError, RunError, first_line, printable
+from asyncdflash.files import as_text, expanded, is_run
 from asyncdflash_cache import redact
 
 _COMPRESSED = {".gz", ".gzip", ".bz2", ".xz", ".zst"}

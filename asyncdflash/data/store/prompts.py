@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncdflash.base.errors import InputError
-from asyncdflash.base.files import write_atomically
 from asyncdflash.data.read.conversation import Conversation
+from asyncdflash.errors import InputError
+from asyncdflash.files import write_atomically
 
 FORMAT = 1  # of a list's file. Runs store keys, so the way that one is made must not change
 _HEADING = b"asyncdflash-prompts "

@@ -10,9 +10,6 @@ from typing import Any
 
 import orjson
 
-from asyncdflash.base.errors import InputError
-from asyncdflash.base.files import PRIVATE, mode_like, restrict
-from asyncdflash.base.progress import phase
 from asyncdflash.config import DataConfig
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.read.conversation import Conversation
@@ -20,8 +17,10 @@ from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.read.sources import find_sources, kind_of, name_of
 from asyncdflash.data.store.file import StoreBuilder, TokenStore, load
-from asyncdflash.data.store.pack import Packer, batches
-from asyncdflash.data.store.parallel import pack_all
+from asyncdflash.data.store.pack import Packer, batches, pack_all
+from asyncdflash.errors import InputError
+from asyncdflash.files import PRIVATE, mode_like, restrict
+from asyncdflash.progress import phase
 from asyncdflash_cache.files import locked
 
 log = logging.getLogger(__name__)

@@ -19,19 +19,25 @@ import orjson
 from anyio.from_thread import start_blocking_portal
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
 
-from asyncdflash.base.errors import InputError, RunError, first_line
-from asyncdflash.base.files import as_text
 from asyncdflash.config import Config
 from asyncdflash.data.chat.dialect import thinking_switches
 from asyncdflash.data.read.conversation import Message
 from asyncdflash.data.read.written import with_ids
 from asyncdflash.data.store.tokenise import DEFAULT_MAX_LENGTH
-from asyncdflash.generate.author import alias_of, model_name, same_name
-from asyncdflash.generate.defaults import OFF
-from asyncdflash.generate.dialogue import Failure, Replies, Request, is_empty
+from asyncdflash.errors import InputError, RunError, first_line
+from asyncdflash.files import as_text
+from asyncdflash.generate.dialogue import (
+    Failure,
+    Replies,
+    Request,
+    invitation,
+    is_empty,
+    sampling_for,
+)
 from asyncdflash.generate.endpoint import REFUSALS, Endpoint, sendable
-from asyncdflash.generate.invention import invitation, sampling_for
+from asyncdflash.generate.journal import alias_of, model_name, same_name
 from asyncdflash.generate.prompts import Prompter
+from asyncdflash.model.target.sampling import OFF
 
 log = logging.getLogger(__name__)
 

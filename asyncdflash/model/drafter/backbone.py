@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from asyncdflash.model.drafter.layers import Attention, Context, Kernels, Keys, Places
-from asyncdflash.model.drafter.rope import Rope
 from asyncdflash.model.drafter.sparse_attention import SparseAttention
 from asyncdflash.model.drafter.spec import DrafterSpec
 
@@ -112,3 +111,30 @@ def _spread(blocks: Blocks, distinct: Tensor) -> Tensor:
     masks = mask.expand(len(anchors), blocks.size - 1, *mask.shape)
     slots = torch.cat((anchors[:, None], masks), 1).flatten(0, 1)
     return torch.cat((slots, mask.expand(len(blocks.positions) - len(slots), *mask.shape)))
+
+
+class Rope:
+    """Gives the angles by which queries and keys are turned at each position."""
+
+    def __init__(self, spec: DrafterSpec, device: torch.device) -> None:
+        self.gain = 1.0
+        if spec.rope["rope_type"] == "default":
+            exponents = torch.arange(0, spec.head_dim, 2) / spec.head_dim
+            frequencies = 1.0 / spec.rope["rope_theta"] ** exponents
+        else:
+            from transformers import Qwen3Config
+            from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+            config = Qwen3Config(
+                head_dim=spec.head_dim,
+                max_position_embeddings=spec.max_positions,
+                rope_parameters=dict(spec.rope),
+            )
+            frequencies, self.gain = ROPE_INIT_FUNCTIONS[spec.rope["rope_type"]](config)
+        self.frequencies: Tensor = frequencies.to(device)
+
+    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """positions [rows] -> cos and sin [rows, 1, D], as `norm_and_rotate` takes them."""
+        angles = positions[:, None, None] * self.frequencies
+        cos, sin = angles.cos() * self.gain, angles.sin() * self.gain
+        return torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)

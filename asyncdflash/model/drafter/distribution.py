@@ -13,8 +13,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from asyncdflash.model.drafter.loss import LEFT_OUT, BestGroups, Head, Scored, shape_logits
-from asyncdflash.model.drafter.objective import Objective
+from asyncdflash.model.drafter.loss import (
+    LEFT_OUT,
+    BestGroups,
+    Head,
+    Objective,
+    Scored,
+    shape_logits,
+)
 from asyncdflash.model.transfer import upload
 
 _LK_SHARPNESS = 3.0

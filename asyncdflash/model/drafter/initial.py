@@ -1,5 +1,12 @@
-"""Where training starts: the first weights, the features' scale and the mask token."""
+"""Where training starts: the first weights, the features' scale and the mask token.
 
+Answers repeat their prompts and themselves, but a drafter learns to use that late, since a query, a
+key and a value must all be right before any of them is rewarded. So they are fitted in closed form.
+A token's features say which token it is and, less well, which came before. Keys get a code of the
+token before, queries the same code of the anchor, and values a code of the token itself.
+"""
+
+import logging
 from collections.abc import Sequence
 
 import torch
@@ -8,9 +15,22 @@ from torch import Tensor
 
 from asyncdflash.model.drafter.spec import DrafterSpec
 
+log = logging.getLogger(__name__)
+
 _DEVIATION = 0.02
 _STRENGTH = 3.0  # of `look_nearby`'s constant, over the random part of a query or key
 _SLOWEST_TURN = 0.03  # radians a token; slower channels are left to match on content
+
+CONVERSATIONS = 64  # to fit on
+TOKENS = 512  # of each
+# A narrower target has no room for the codes. On a wider one the fit is slow, and is not measured.
+_HIDDEN_SIZES = range(128, 1024)
+_FEWEST_CHANNELS = 8
+_FASTEST_TURN = 0.0035  # radians a token; on faster channels RoPE would spoil a distant match
+_RIDGE = 0.01  # of the features' mean square
+_CODE_SIZE = 1.5  # of a code's channels, over that of the other mixed features
+_SHARPNESS = 1.1  # of the attention
+_GAIN = 2.0  # of the copied token, over an embedding
 
 
 def initial_weights(spec: DrafterSpec, head: Tensor, seed: int) -> dict[str, Tensor]:
@@ -102,3 +122,94 @@ def _without_sinks(features: Sequence[Tensor]) -> Tensor:
 def some_rows(table: Tensor) -> Tensor:
     """An even sample of a thousand or so rows, in float32."""
     return table[:: max(1, len(table) // 1024)].float()
+
+
+def can_copy(spec: DrafterSpec) -> bool:
+    """Whether `copy_earlier` suits this drafter. The slot that guesses must see the anchor."""
+    sees_anchor = spec.kind.layer.mixes_slots or not spec.kind.first_guess
+    fits = spec.hidden_size in _HIDDEN_SIZES and len(_slow_channels(spec)) >= _FEWEST_CHANNELS
+    return sees_anchor and fits and spec.layers > 1
+
+
+def copy_earlier(
+    weights: dict[str, Tensor],
+    spec: DrafterSpec,
+    embedding: Tensor,
+    tokens: Sequence[Tensor],
+    features: Sequence[Tensor],
+) -> None:
+    """Have one head of each group copy, in every layer but the first.
+
+    It is fitted to some conversations' tokens [T] and their scaled features [T, K * H].
+    """
+    if (distinct := len(torch.cat([*tokens]).unique())) < spec.hidden_size // 2:
+        log.info("the drafter starts without copying: %d distinct tokens are too few", distinct)
+        return
+    rows = torch.cat([one[1:] for one in features]).float()
+    hidden, width, slow = spec.hidden_size, spec.head_dim, _slow_channels(spec)
+    values = min(spec.kv_heads * width, hidden // 3)
+    own, before = (
+        embedding[torch.cat([one[part] for one in tokens])].float().cpu()
+        for part in (slice(1, None), slice(-1))
+    )
+    # What all tokens share, and the mask, must match nothing.
+    shared = torch.stack((own.mean(0), embedding[spec.mask_token_id].float().cpu()), 1)
+    shared, size = torch.linalg.qr(shared).Q, _rms(own)
+    own, before = ((one - one @ shared @ shared.T) / size for one in (own, before))
+    (written, matched), codes = _fit(rows, own, before, values, len(slow))
+
+    # The two codes take over some directions of the mixed features.
+    mix, rows = weights["fc.weight"], rows[::16]
+    places = torch.linalg.qr(torch.cat((shared, mix[:, : values + len(slow)]), 1)).Q[:, 2:]
+    code_size = _CODE_SIZE * _rms(rows @ mix.T)
+    scaled = torch.cat([code * code_size / _rms(rows @ code) for code in codes], 1)
+    mix += places @ (scaled.T - places.T @ mix)
+    # What the mixed features' norm, and that scaling, leave of a token's code.
+    left = code_size / _rms(rows @ mix.T) / _rms(rows @ codes[0])
+    out = torch.zeros(hidden, spec.kv_heads * width)
+    out[:, :values] = 2 * _GAIN * size / left * written
+
+    for index in range(1, spec.layers):
+        q, k, v, o = (weights[f"layers.{index}.self_attn.{name}_proj.weight"] for name in "qkvo")
+        q.view(spec.kv_heads, -1, width, hidden)[:, 0].mul_(0.2)[:, slow] = matched.T
+        k.view(spec.kv_heads, width, hidden).mul_(0.5)[:, slow] = places[:, values:].T
+        v[:values] = places[:, :values].T / 2
+        o.view(hidden, spec.kv_heads, -1, width)[:, :, 0] = out.view(hidden, -1, width)
+        weights[f"layers.{index}.self_attn.k_norm.weight"] *= _SHARPNESS
+
+
+def _fit(
+    rows: Tensor, own: Tensor, before: Tensor, values: int, keys: int
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Codes of a token and of the one before, from features [N, K * H] and embeddings [N, H].
+
+    Returns the maps to the two codes from an embedding, and then those from the features.
+    """
+    gram = (rows.T @ rows).double()
+    gram.diagonal().add_(_RIDGE * gram.diagonal().mean())
+    fitted = torch.linalg.solve(gram, (rows.T @ torch.cat((own, before), 1)).double())
+    to_own, to_before = fitted.chunk(2, 1)
+    spread, axes = _axes((own.T @ own).double())
+    written = axes[:, -values:]
+    # Of the whitened embedding, match on the directions in which the token before is best known.
+    whiten = axes * (spread + 0.1 * spread.mean()).rsqrt()
+    known = to_before @ whiten
+    matched = whiten @ _axes(known.T @ gram @ known)[1][:, -keys:]
+    matched /= matched.norm(dim=0).mean()
+    from_features = to_own @ written, to_before @ matched
+    return [written.float(), matched.float()], [one.float() for one in from_features]
+
+
+def _axes(symmetric: Tensor) -> tuple[Tensor, Tensor]:
+    """Eigenvalues, and eigenvectors whose signs do not depend on how the features were rounded."""
+    spread, axes = torch.linalg.eigh(symmetric)
+    return spread, axes * axes.sum(0).sign()
+
+
+def _slow_channels(spec: DrafterSpec) -> Tensor:
+    slow = (channel_turns(spec) < _FASTEST_TURN).repeat(2).nonzero()[:, 0]
+    return slow[: spec.hidden_size // 8]
+
+
+def _rms(values: Tensor) -> Tensor:
+    return values.square().mean().sqrt()

@@ -17,8 +17,7 @@ from asyncdflash.config.schema import DrafterConfig
 from asyncdflash.model.drafter.backbone import Drafter
 from asyncdflash.model.drafter.distribution import Labels
 from asyncdflash.model.drafter.layers import Layer
-from asyncdflash.model.drafter.loss import Head
-from asyncdflash.model.drafter.objective import Objective
+from asyncdflash.model.drafter.loss import Head, Objective
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.transfer import upload
 

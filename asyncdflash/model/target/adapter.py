@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from asyncdflash.base.errors import InputError
-from asyncdflash.model.target.source import ADAPTER_CONFIG, Source
-from asyncdflash.model.target.weights import require_whole, stored_tensors
+from asyncdflash.errors import InputError
+from asyncdflash.model.target.source import ADAPTER_CONFIG, Source, require_whole, stored_tensors
 
 _EMBEDDING = re.compile(r".*\.(embed_tokens|embeddings|word_embeddings|wte|embed_in)\..*")
 _HEAD = re.compile(r".*\.(lm_head|embed_out)\..*")

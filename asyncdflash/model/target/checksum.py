@@ -17,13 +17,13 @@ from typing import BinaryIO
 
 import orjson
 
-from asyncdflash.base.errors import InputError
-from asyncdflash.base.progress import phase
-from asyncdflash.base.stored import read_stored, write_stored
 from asyncdflash.config import Config
+from asyncdflash.errors import InputError
+from asyncdflash.files import read_stored, write_stored
 from asyncdflash.model.target.adapter import Adapter
 from asyncdflash.model.target.pretrained import weight_files
 from asyncdflash.model.target.source import locate
+from asyncdflash.progress import phase
 from asyncdflash_cache import Cache
 
 FORMAT = 1

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from asyncdflash.base.errors import InputError, first_line
+from asyncdflash.errors import InputError, first_line
 from asyncdflash.model.target import packing
 from asyncdflash.model.target.spec import TargetSpec
 from asyncdflash.model.transfer import upload
@@ -25,6 +25,9 @@ LAST = -1  # Among the ids of layers, this is the last hidden state, which the h
 PIECE_TOKENS = 8192  # A longer conversation is read in pieces, unless the layers are compiled.
 MOST_SCORES = 2**29  # of one layer in one piece, where attention holds them all at once
 _ATTENTION = {"full_attention", "sliding_attention"}
+
+
+UNLOADED = "disk"  # accelerate leaves these in their files, and reads them only if they are run
 
 
 class Tap:
@@ -217,3 +220,37 @@ def why_never_packed(spec: TargetSpec) -> str | None:
     if spec.rope_follows_length:
         return f"its {spec.rope['rope_type']} RoPE depends on the row's length"
     return None
+
+
+def devices_of(place: str) -> list[str]:
+    """Return the devices that a place such as `cuda:0+cuda:1` names."""
+    return place.split("+")
+
+
+def device_map(model: Any, devices: Sequence[str], depth: int | None) -> dict[str, str]:
+    """Give each device a run of layers, so that all hold about as many parameters.
+
+    All other modules go on the first device, which therefore takes fewer layers. Layers from
+    `depth` on, which training does not need, are not loaded.
+    """
+    layers = decoder_layers(model)
+    path = next(name for name, module in model.named_modules() if module is layers).split(".")
+    places = {}
+    for level, step in enumerate(path):
+        holder = model.get_submodule(".".join(path[:level]))
+        own = (*holder.named_parameters(recurse=False), *holder.named_buffers(recurse=False))
+        for name, _ in (*holder.named_children(), *own):
+            if name != step:
+                places[".".join([*path[:level], name])] = devices[0]
+    before = _size(model) - _size(layers)
+    total = before + _size(layers[:depth])
+    for index, layer in enumerate(layers):
+        middle, before = before + _size(layer) // 2, before + _size(layer)
+        needed = depth is None or index < depth
+        name = ".".join([*path, str(index)])
+        places[name] = devices[middle * len(devices) // total] if needed else UNLOADED
+    return places
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

@@ -11,15 +11,21 @@ from typing import Any
 import torch
 import transformers
 
-from asyncdflash.base.errors import InputError, first_line
-from asyncdflash.base.files import as_text
-from asyncdflash.base.progress import phase
 from asyncdflash.config import TargetConfig
-from asyncdflash.model.target import hub_kernels, quantised
+from asyncdflash.errors import InputError, first_line
+from asyncdflash.files import as_text
+from asyncdflash.model.target import quantised
 from asyncdflash.model.target.adapter import Adapter
-from asyncdflash.model.target.source import Source, Sources, locate
-from asyncdflash.model.target.spanning import device_map, devices_of
-from asyncdflash.model.target.weights import files_of, require_whole, stored_tensors
+from asyncdflash.model.target.features import device_map, devices_of
+from asyncdflash.model.target.source import (
+    Source,
+    Sources,
+    files_of,
+    locate,
+    require_whole,
+    stored_tensors,
+)
+from asyncdflash.progress import phase
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -47,7 +53,7 @@ def _base_config(target: TargetConfig, base: Source) -> Any:
         config = transformers.AutoConfig.from_pretrained(**options)
     quantised.recognise(config, base)
     if not target.trust_remote_code:
-        hub_kernels.keep_local(config, base.name)
+        quantised.keep_local(config, base.name)
     return config
 
 
@@ -121,7 +127,7 @@ def load_model(
     placement: dict[str, Any] = {"device_map": {"": devices[0]}}
     scratch = None
     if on_gpu:
-        hub_kernels.note_missing_fla(config)
+        quantised.note_missing_fla(config)
     if len(devices) > 1:
         outline = _outline(target, found, config)
         # Neither a quantiser nor an adapter can leave layers unloaded.

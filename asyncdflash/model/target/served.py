@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from asyncdflash.base.files import as_name, expanded
-from asyncdflash.base.stored import with_fields_of
 from asyncdflash.config import TargetConfig
+from asyncdflash.files import as_name, expanded, with_fields_of
 from asyncdflash.model.target import quantised
 from asyncdflash.model.target.adapter import Adapter
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from asyncdflash.base.errors import InputError
+from asyncdflash.errors import InputError
 from asyncdflash.model.target.quantised import settings_of
 
 

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.read.conversation import Conversation
+from asyncdflash.errors import InputError
 from tests.data.chats import CALLS, answers, assistant, call, chat, sequences, template, turns, user
 from tests.targets import SMOLLM2, tiny_tokenizer
 

@@ -16,12 +16,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.config import DataConfig
 from asyncdflash.data.read import formats
 from asyncdflash.data.read.counts import Counts, Reason
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.read.row import MAX_ROW_SIZE
+from asyncdflash.errors import InputError
 from tests.data.chats import assistant, jsonl, read, save, user
 
 PAIRS = [("Où est le café; ici?", 'Là, "à gauche"\n\n# puis 右'), ("[1, 2]", '{"sum": 3}')]

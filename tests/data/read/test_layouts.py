@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.data.read.counts import Counts
+from asyncdflash.errors import InputError
 from tests.data.chats import assistant, call, read, reasons, save, user
 
 PAIR = [user("q"), assistant("a")]

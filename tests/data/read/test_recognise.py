@@ -8,9 +8,9 @@ import shlex
 
 import pytest
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.data.read import layouts, table
 from asyncdflash.data.read.counts import Counts
+from asyncdflash.errors import InputError
 from tests.data import writers
 from tests.data.chats import assistant, read, save, user
 

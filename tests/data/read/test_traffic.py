@@ -7,9 +7,9 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.store.tokenise import prepare
+from asyncdflash.errors import InputError
 from asyncdflash.generate.dialogue import Dialogue
 from tests.data import writers
 from tests.data.chats import (

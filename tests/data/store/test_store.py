@@ -12,12 +12,12 @@ import numpy as np
 import psutil
 import pytest
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.config import DataConfig
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.read.counts import Counts, Reason
-from asyncdflash.data.store import pack, parallel
+from asyncdflash.data.store import pack
 from asyncdflash.data.store.tokenise import default_max_length, open_data, prepare
+from asyncdflash.errors import InputError
 from tests.data.chats import assistant, chat, reasons, save, sequences, template, user
 from tests.targets import tiny_config, tiny_tokenizer
 
@@ -194,8 +194,8 @@ def test_a_disk_that_fills_midway_loses_nothing(tmp_path, caplog, monkeypatch):
 def test_children_give_the_same_store(tmp_path, monkeypatch, caplog):
     expected, others = build(tmp_path, max_length=30), set(psutil.Process().children())
     monkeypatch.setattr(pack, "_BATCH_CONVERSATIONS", 3)
-    monkeypatch.setattr(parallel, "BATCHES_BEFORE_CHILDREN", 1)
-    monkeypatch.setattr(parallel, "child_count", lambda size: 2)
+    monkeypatch.setattr(pack, "BATCHES_BEFORE_CHILDREN", 1)
+    monkeypatch.setattr(pack, "child_count", lambda size: 2)
     children = set()
 
     def watching():
@@ -211,7 +211,7 @@ def test_children_give_the_same_store(tmp_path, monkeypatch, caplog):
 
 def test_large_tokenizers_get_fewer_children(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
-    assert [parallel.child_count(mib * 2**20) for mib in (2, 5, 15)] == [3, 2, 0]
+    assert [pack.child_count(mib * 2**20) for mib in (2, 5, 15)] == [3, 2, 0]
 
 
 KILLED = """

@@ -9,11 +9,10 @@ from asyncdflash.compile.shapes import Shapes
 from asyncdflash.config import load_config
 from asyncdflash.data.steps import Sample, possible_anchors
 from asyncdflash.model.drafter.layers import Kernels
-from asyncdflash.model.drafter.objective import Objective
+from asyncdflash.model.drafter.loss import Objective
 from asyncdflash.model.target.spec import TargetSpec
 from asyncdflash.plan import recipe
-from asyncdflash.training.reach import needed_output
-from asyncdflash.training.replica import Replica
+from asyncdflash.training.replica import Replica, needed_output
 
 GAMMA = 4.0
 

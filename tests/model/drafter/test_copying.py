@@ -6,9 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from asyncdflash.model.drafter.copying import can_copy, copy_earlier
-from asyncdflash.model.drafter.draft import Draft
-from asyncdflash.model.drafter.initial import initial_weights, look_nearby
+from asyncdflash.generate.speculative import Draft
+from asyncdflash.model.drafter.initial import can_copy, copy_earlier, initial_weights, look_nearby
 from tests.model.drafter.parts import spec_for
 from tests.targets import tiny_config
 

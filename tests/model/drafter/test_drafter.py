@@ -4,9 +4,9 @@ import torch
 import transformers
 
 from asyncdflash.data.batch import Batch
+from asyncdflash.generate.speculative import Draft
 from asyncdflash.model.drafter.attention import GroupedAttention
 from asyncdflash.model.drafter.backbone import Drafter
-from asyncdflash.model.drafter.draft import Draft
 from asyncdflash.model.drafter.initial import (
     feature_scale,
     first_usable_row,
@@ -15,7 +15,7 @@ from asyncdflash.model.drafter.initial import (
 )
 from asyncdflash.model.drafter.layers import Kernels, Places
 from asyncdflash.model.transfer import TargetOutput
-from asyncdflash.training.reach import needed_output
+from asyncdflash.training.replica import needed_output
 from tests.model.drafter.parts import (
     GAMMA,
     random_outputs,

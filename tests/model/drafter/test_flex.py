@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncdflash.compile.kernels import Regions
+from asyncdflash.compile.region import Shelf
 from asyncdflash.compile.seal import Seal
 from asyncdflash.compile.shapes import Shapes
-from asyncdflash.compile.shelf import Shelf
 from asyncdflash.data.batch import Batch
 from asyncdflash.model.drafter.attention import GroupedAttention, Visibility
 from asyncdflash.model.drafter.layers import Kernels

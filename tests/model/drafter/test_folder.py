@@ -3,7 +3,7 @@ import pytest
 import torch
 import transformers
 
-from asyncdflash.base.errors import InputError
+from asyncdflash.errors import InputError
 from asyncdflash.model.drafter.folder import load_drafter, save_drafter
 from tests.model.drafter.parts import random_weights, spec_for
 from tests.reference import authors_class

@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 
 from asyncdflash.data.steps import Sample
-from asyncdflash.model.drafter.dflash import DFlash
+from asyncdflash.generate.speculative import Draft
 from asyncdflash.model.drafter.dflash2 import DFlash2
-from asyncdflash.model.drafter.draft import Draft
 from asyncdflash.model.drafter.initial import initial_weights
-from asyncdflash.training.reach import needed_output
+from asyncdflash.model.drafter.kinds import DFlash
+from asyncdflash.training.replica import needed_output
 from tests import judges
 from tests.model.drafter.parts import (
     GAMMA,

@@ -9,13 +9,13 @@ import safetensors.torch
 import torch
 import transformers
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.config import TargetConfig, load_config
+from asyncdflash.errors import InputError
 from asyncdflash.model.target.features import Target
 from asyncdflash.model.target.pretrained import load_model, load_model_config, load_tokenizer
 from asyncdflash.model.target.served import Served
+from asyncdflash.outputs.serving import Drafting, commands_for
 from asyncdflash.plan.planner import make_plan
-from asyncdflash.run.serving import Drafting, commands_for
 from tests.runs import Run, broken_at, write_rows
 from tests.targets import CHAT_TEMPLATE, save_tiny_adapter, save_tiny_target, tiny_tokenizer
 

@@ -4,10 +4,10 @@ import pytest
 import safetensors.torch
 import torch
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.config import load_config
+from asyncdflash.errors import InputError
 from asyncdflash.model.target.checksum import weights_checksum
-from asyncdflash.run.migration import sampled_weights
+from asyncdflash.outputs.migration import sampled_weights
 
 # One tensor is longer than a chunk of the checksum, and one is shorter than a sample of the digest.
 TENSORS = {"long": torch.arange(2**20 + 5, dtype=torch.int32), "short": torch.ones(3)}

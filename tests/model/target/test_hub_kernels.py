@@ -6,16 +6,16 @@ import pytest
 import torch
 import transformers
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.config import TargetConfig
-from asyncdflash.model.target import hub_kernels
+from asyncdflash.errors import InputError
+from asyncdflash.model.target import quantised
 from asyncdflash.model.target.pretrained import load_model, load_model_config
 from tests.targets import save_tiny_target, tiny_config
 
 
 @pytest.fixture(autouse=True)
 def nothing_said_yet():
-    hub_kernels._say_once.cache_clear()
+    quantised._say_once.cache_clear()
 
 
 def test_a_config_that_names_a_hub_kernel_gets_torchs_own_attention(tmp_path):
@@ -59,5 +59,5 @@ def test_a_hybrid_target_says_once_what_it_lacks(family, installed, times, monke
     config = tiny_config(family)
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: installed)
     for _ in range(2):
-        hub_kernels.note_missing_fla(config)
+        quantised.note_missing_fla(config)
     assert caplog.text.count("flash-linear-attention is not installed") == times

@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 import transformers
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.config import TargetConfig, load_config
+from asyncdflash.errors import InputError
 from asyncdflash.model.target import quantised
 from asyncdflash.model.target.pretrained import load_model, load_model_config
 from asyncdflash.plan.planner import make_plan

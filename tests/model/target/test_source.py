@@ -10,12 +10,12 @@ import orjson
 import pytest
 from huggingface_hub import constants
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.config import TargetConfig
+from asyncdflash.errors import InputError
 from asyncdflash.model.target import source
 from asyncdflash.model.target.pretrained import load_model_config, load_tokenizer, weight_files
 from asyncdflash.model.target.served import Served
-from asyncdflash.run.serving import Drafting, commands_for
+from asyncdflash.outputs.serving import Drafting, commands_for
 from tests.runs import Run, broken_at, write_rows
 from tests.targets import save_tiny_adapter, save_tiny_target
 

@@ -7,13 +7,12 @@ import safetensors.torch
 import torch
 import transformers
 
-from asyncdflash.base.errors import InputError
 from asyncdflash.config import TargetConfig
+from asyncdflash.errors import InputError
 from asyncdflash.model.drafter.loss import Head
 from asyncdflash.model.target import packing
-from asyncdflash.model.target.features import Target, decoder_layers
+from asyncdflash.model.target.features import Target, decoder_layers, device_map
 from asyncdflash.model.target.pretrained import dtype_for, empty_model, load_model
-from asyncdflash.model.target.spanning import device_map
 from benchmarks.shapes import hybrid_27b
 from tests.reference import features_of, reference_losses
 from tests.runs import Run, write_rows

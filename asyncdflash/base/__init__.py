@@ -1,1 +1,0 @@
-"""What every other folder builds on: errors, files, processes and progress. It needs no torch."""

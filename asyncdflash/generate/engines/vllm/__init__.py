@@ -1,1 +1,0 @@
-"""This engine has vLLM write the answers, in processes of its own."""

@@ -1,0 +1,1 @@
+"""What a run leaves: its folder, checkpoints, metrics, figures, card and report."""

@@ -1,0 +1,255 @@
+"""Holds a server against the drafter's training, and names what differs, with its cure.
+
+A finding may be stored and shown to others, so it quotes no prompt, path or address. This is the
+only part of `bench` that imports torch.
+"""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import orjson
+
+from asyncdflash.config import Config, GenerateConfig, load_config
+from asyncdflash.data.chat.dialect import Dialect
+from asyncdflash.data.chat.template import ChatTemplate
+from asyncdflash.data.store.prompts import load_prompts
+from asyncdflash.errors import InputError
+from asyncdflash.model.drafter.folder import find_drafter
+from asyncdflash.model.target.families import LLAMA_CPP
+from asyncdflash.model.target.pretrained import load_tokenizer
+from asyncdflash.model.target.sampling import PENALTIES_OFF, generation_config, with_defaults
+from asyncdflash.outputs.figures import NEW_TOKENS, agreement
+from asyncdflash.outputs.folder import as_trained, run_of
+from asyncdflash.outputs.history import read_entries, step_of
+from asyncdflash.serve.bench import SAME_MODEL, share_alike
+from asyncdflash.serve.server import Ask, Reply, Server, Tally
+from asyncdflash.training import holdout
+from asyncdflash.training.holdout import in_effect
+
+log = logging.getLogger(__name__)
+
+_HELD_OUT = 8  # prompts
+_PROBES, _PROBE_TOKENS = 4, 48
+_MUCH_LESS = 2 / 3  # of the drafted tokens that are accepted in a round
+_PLAIN = GenerateConfig.model_validate(PENALTIES_OFF)
+
+
+@dataclass
+class Trained:
+    """A drafter's target and settings. What has a default is known only from its run."""
+
+    target: str
+    is_adapter: bool
+    vocab_size: int
+    drafted: int  # the most tokens that it drafts
+    templates: list[ChatTemplate]  # those that it may have been trained with
+    sampling: GenerateConfig  # training's, but for what the command sets
+    run: Path | None = None
+    temperatures: list[float] = field(default_factory=list)  # the held-out figure's comes first
+    prompts: set[int] = field(default_factory=set)  # the keys of those that it learned
+    held_out: list[list[int]] = field(default_factory=list)  # prompts that it did not learn
+    answers: list[list[int]] = field(default_factory=list)  # plain greedy ones, to the first few
+    by_slot: list[float] = field(default_factory=list)  # its acceptance on the held-out prompts
+    held_out_sampling: dict[str, float] = field(default_factory=dict)  # of that figure
+
+
+def read_training(drafter: str, asked: Config) -> Trained:
+    """Read a drafter's config, its target's tokenizer and, if it lies in a run, the run's files."""
+    folder, spec, _ = find_drafter(drafter)
+    run, config = run_of(folder), as_trained(folder, asked)
+    ours = orjson.loads((folder / "config.json").read_bytes()).get("asyncdflash", {})
+    own = as_trained(folder, Config(target=asked.target))
+    tokenizer = load_tokenizer(config.target)
+    known = run or own.data.thinking is not None or not Dialect(tokenizer, None).has_thinking_switch
+    modes = [own.data.thinking] if known else [None, True, False]
+    trained = Trained(
+        target=config.target.model,
+        is_adapter=bool(ours.get("base")),
+        vocab_size=spec.vocab_size,
+        drafted=spec.drafted,
+        templates=[ChatTemplate(tokenizer, mode) for mode in modes],
+        sampling=with_defaults(config.generate, generation_config(config.target)),
+        temperatures=[own.generate.temperature] if ours else [],
+    )
+    if run:
+        trained.run = run.path
+        trained.temperatures.append(load_config(run.config).generate.temperature)
+        if (learned := load_prompts(run.prompts)) is not None:
+            trained.prompts = {*learned.tolist()}
+    if run and (kept := holdout.read_kept(run.holdout)):
+        temperature = kept.get("temperature", 0.0)
+        trained.held_out = kept["prompts"]
+        trained.held_out_sampling = kept.get("sampling", {"temperature": temperature})
+        trained.answers = kept.get("plain", [] if temperature else kept["answers"])
+        summary = run.finished()
+        for entry in read_entries(run.metrics):
+            if summary and entry.get("event") == "holdout" and step_of(entry) == summary.best_step:
+                trained.by_slot = entry.get("by_slot") or []
+    if not trained.answers:
+        log.warning(
+            "%s has no greedy answers to held-out prompts beside it, so `bench` cannot tell "
+            "whether the server has the target's weights%s",
+            drafter,
+            "" if trained.held_out else ", nor whether the traffic is like the training data",
+        )
+    return trained
+
+
+async def differences(
+    server: Server, trained: Trained, asks: Sequence[Ask], tally: Tally
+) -> list[str]:
+    """A finding for each way in which serving `asks`, which gave `tally`, is unlike training.
+
+    The `asks` are as a client sends them, so that the server's own defaults show.
+    """
+    options = trained.sampling
+    most = min(NEW_TOKENS, options.max_new_tokens)
+    held_out = [
+        Ask("a held-out prompt of the run", {"prompt": prompt, "max_tokens": most}).sampled(_PLAIN)
+        for prompt in trained.held_out[:_HELD_OUT]
+    ]
+    control = await server.take_turn(held_out if trained.answers else [], 1)
+    unrepeatable, sampling = await _sampling(server, trained, asks[:_PROBES])
+    if not unrepeatable and (other := _other_model(server, trained, control.replies)):
+        return other + sampling  # Another model explains any other difference.
+    findings = await _template(server, trained, asks) + sampling
+    if in_effect(options) != in_effect(_PLAIN) or not trained.answers:
+        control = await server.take_turn([ask.sampled(options) for ask in held_out], 1)
+    if findings or not (tally.length and control.tally and (here := control.tally.length)):
+        return findings
+    drafted = len(control.tally.by_slot)
+    recorded = 1 + sum(trained.by_slot[:drafted])
+    same = trained.held_out_sampling == in_effect(options)
+    if same and here - 1 < _MUCH_LESS * (recorded - 1):
+        findings.append(
+            f"The server accepts less than training measured: {here:.2f} against {recorded:.2f} "
+            "on the run's held-out prompts. Start it with the model card's command, and check "
+            "that it loads this drafter and not an older one."
+        )
+    if len(asks) >= _PROBES and tally.length - 1 < _MUCH_LESS * (here - 1):
+        findings.append(
+            f"The traffic is unlike the training data: the acceptance length is {tally.length:.2f} "
+            f"on these prompts, and {here:.2f} on the run's held-out ones in the same server. "
+            "Train further on prompts like these, with drafter.init naming this drafter."
+        )
+    return findings
+
+
+def _other_model(server: Server, trained: Trained, replies: Sequence[Reply | None]) -> list[str]:
+    pairs = [(a, r.ids) for a, r in zip(trained.answers, replies, strict=False) if r and r.ids]
+    served = str(server.card.get("root") or server.model)
+    size = (server.card.get("meta") or {}).get("n_vocab", trained.vocab_size)
+    if pairs:
+        if (share := share_alike(pairs)) >= SAME_MODEL:
+            return []
+        sign = f"it agrees with the target's greedy answers on only {share:.0%} of the tokens"
+    elif size != trained.vocab_size:
+        sign = f"it has {size:,} tokens, and the target has {trained.vocab_size:,}"
+    elif _on_hub(served) and _on_hub(trained.target) and _name(trained.target) not in _name(served):
+        sign = "its name is not the target's"
+    else:
+        return []
+    return [
+        f"The server serves another model, or a coarse quantisation: {sign}. Serve the target that "
+        "the model card names, or train a drafter for this model."
+    ]
+
+
+def _on_hub(model: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+(?<!\.gguf)", model))
+
+
+def _name(model: str) -> str:
+    return model.rpartition("/")[2].casefold()
+
+
+async def _template(server: Server, trained: Trained, asks: Sequence[Ask]) -> list[str]:
+    """Compare the prompts that the server builds with those that training would have built."""
+    turn = await server.take_turn([ask.but(max_tokens=1) for ask in asks], 1)
+    pairs = [(ask, r) for ask, r in zip(asks, turn.replies, strict=True) if r and r.prompt]
+    unlike = min(([p for p in pairs if _differs(t, *p)] for t in trained.templates), key=len)
+    if not unlike:
+        return []
+    template, count = trained.templates[0], f"{len(unlike):,} of {len(pairs):,} prompts differ"
+    log.info("%s: %s", unlike[0][0].source, _differs(template, *unlike[0]))
+    if Dialect(template.tokenizer, None).has_thinking_switch:
+        for mode in (True, False):
+            other = ChatTemplate(template.tokenizer, mode)
+            if not any(_differs(other, *pair) for pair in unlike):
+                flag = f"--reasoning {'off' if mode else 'on'}"
+                if server.name != LLAMA_CPP:
+                    switch = f'{{"enable_thinking": {"false" if mode else "true"}}}'
+                    flag = f"--default-chat-template-kwargs '{switch}'"
+                return [
+                    f"The server's thinking switch is {'on' if mode else 'off'}, unlike "
+                    f"training's: {count}. Start it with {flag}, or train with "
+                    f"data.thinking = {str(mode).lower()}."
+                ]
+    flag = "--chat-template-file" if server.name == LLAMA_CPP else "--chat-template"
+    return [
+        f"The server's chat template gives other prompts than were trained on: {count}. Start it "
+        f"with {flag} and the target's own template, or train with the server's."
+    ]
+
+
+def _differs(template: ChatTemplate, ask: Ask, reply: Reply) -> str | None:
+    """Say where the server's prompt parts from this template's, if it does."""
+    parts = map(ask.fields.get, ("messages", "tools", "chat_template_kwargs"))
+    try:
+        tokens = template.prompt(*parts)  # type: ignore[arg-type]
+    except InputError:
+        return None  # Training would have left the row out.
+    ours, theirs = (
+        one if isinstance(one, str) else template.tokenizer.decode(one)
+        for one in (tokens, reply.prompt)
+    )
+    # llama.cpp gives text, and tokenizers differ in the spaces that they decode.
+    if len(tokens) == reply.prompt_tokens and ours.replace(" ", "") == theirs.replace(" ", ""):
+        return None
+    at = max(agreement(ours, theirs) - 20, 0)
+    return (
+        f"the server's prompt has {theirs[at : at + 80]!r}, and training's {ours[at : at + 80]!r}"
+    )
+
+
+async def _sampling(
+    server: Server, trained: Trained, asks: Sequence[Ask]
+) -> tuple[bool, list[str]]:
+    """Whether greedy answers are random, and the findings. No server tells all of its defaults."""
+    findings, temperature = [], trained.sampling.temperature
+    penalties = trained.sampling.model_dump(include={*PENALTIES_OFF})
+    if trained.temperatures and temperature not in trained.temperatures:
+        findings.append(
+            f"The sampling differs: the temperature is {temperature:g}, and the drafter was "
+            f"trained for {trained.temperatures[0]:g}. Pass that as --temperature and serve at "
+            "it, or train with serve.temperature at this one."
+        )
+    random = penalised = 0
+    for ask in asks:
+        left = ask.but(temperature=0, max_tokens=_PROBE_TOKENS)
+        pair = [left, left.sampled(GenerateConfig(**penalties))]
+        # A cached prompt is rounded differently, so only a second and third answer are compared.
+        for tries in (pair, [*pair, left]):
+            answers = [reply and reply.ids for reply in (await server.take_turn(tries, 1)).replies]
+            if answers[0] == answers[1]:
+                break
+        else:
+            random += answers[0] != answers[2]
+            penalised += answers[0] == answers[2]
+    if random > len(asks) / 2:
+        return True, [
+            *findings,
+            "The sampling differs: at temperature 0, the server answers one prompt in several "
+            "ways. Remove whatever overrides the requests' settings.",
+        ]
+    if trained.temperatures and penalised >= min(2, len(asks)):
+        settings = ", ".join(f"{key} = {value:g}" for key, value in penalties.items())
+        findings.append(
+            f"The sampling differs: the server's default penalties change greedy answers. The "
+            f"drafter was trained with {settings}. Make those the server's defaults, or train with "
+            "its penalties in generate.*."
+        )
+    return False, findings

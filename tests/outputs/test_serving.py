@@ -1,0 +1,42 @@
+"""The printed commands keep the rules that vLLM 0.36.0 and SGLang 1.0.1 check as they start."""
+
+import shlex
+
+import pytest
+
+from asyncdflash.model.target.served import Served
+from asyncdflash.outputs.serving import Drafting, commands_for
+
+LORA = Served("/adapter", base="/base", rank=8, unmerged_in=["vLLM", "SGLang"])
+
+
+def value_of(flag, command, default=None):
+    words = shlex.split(command, comments=True)
+    return int(words[words.index(flag) + 1]) if flag in words else default
+
+
+@pytest.mark.parametrize("tokens", [3, 7, 8, 15, 127])
+@pytest.mark.parametrize(("batch", "requests"), [(2048, 256), (8192, 1024), (16384, 1024)])
+def test_vllms_batch_holds_every_block_beside_an_adapter(tokens, batch, requests):
+    command = commands_for(LORA, Drafting("drafter", "dflash", tokens, False))["vLLM"]
+    assert value_of("--max-num-seqs", command, requests) * (tokens + 1) <= batch
+
+
+def test_sglang_is_told_how_many_tokens_a_dspark_drafts():
+    command = commands_for(Served("/target"), Drafting("drafter", "dspark", 3, False))["SGLang"]
+    assert value_of("--speculative-dspark-block-size", command) == 3
+    assert value_of("--speculative-num-draft-tokens", command) == 4
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_sglang_samples_a_lilicorrs_drafts_if_it_was_trained_so(sampled):
+    command = commands_for(LORA, Drafting("drafter", "lilicorr", 3, sampled))["SGLang"]
+    assert command.startswith("SGLANG_ENABLE_LILICORR_SAMPLING=1 ") == sampled
+    assert "--speculative-algorithm DFLASH" in command
+
+
+def test_vllm_is_asked_for_fewer_recurrent_states_than_its_default():
+    drafting = Drafting("drafter", "dflash", 7, False)
+    for target in (Served("/target", recurrent=True), Served("/a", base="/b", recurrent=True)):
+        assert value_of("--max-num-seqs", commands_for(target, drafting)["vLLM"]) == 128
+    assert "--max-num-seqs" not in commands_for(Served("/target"), drafting)["vLLM"]
