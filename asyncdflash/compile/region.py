@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from asyncdflash.compile import graphs, internals
-from asyncdflash.compile.graphs import Graph, require_serves
+from asyncdflash.compile.graphs import Graph
 from asyncdflash.compile.key import gpu_kind
 from asyncdflash.compile.seal import Seal
 
@@ -32,7 +32,7 @@ class Shelf:
         self.compiled = 0  # how many graphs it has had to compile
         self.used: set[Path] = set()
 
-    def load(self, function: Callable[..., Any], device: torch.device) -> list[graphs.Graph]:
+    def load(self, function: Callable[..., Any], device: torch.device) -> list[Graph]:
         """Load every saved graph of the function onto the device."""
         self._seal.admit()
         found = []
@@ -46,9 +46,7 @@ class Shelf:
                 path.unlink()
         return found
 
-    def compile(
-        self, function: Callable[..., Any], device: torch.device, call: Any
-    ) -> graphs.Graph:
+    def compile(self, function: Callable[..., Any], device: torch.device, call: Any) -> Graph:
         """Compile and save a graph that serves this call.
 
         It returns the saved copy, so that the first run tunes the very kernels that later ones use.
@@ -124,7 +122,7 @@ class Region:
     def _compile(self, call: Any, device: torch.device) -> Graph:
         marked, _ = self._prepared(_map_tensors(_without_gradient, call), _marked)
         graph = self._shelf.compile(self._function, device, marked)
-        require_serves(graph, *call)
+        graphs.require_serves(graph, *call)
         self._graphs[device].append(graph)
         return graph
 

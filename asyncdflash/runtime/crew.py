@@ -157,7 +157,7 @@ class Crew:
             first = _first(group)
             raise first from first.__cause__
         finally:
-            stand_down()
+            faulthandler.cancel_dump_traceback_later()  # the timer that `_watch` has set
             await self._stop()
 
     async def call(
@@ -229,9 +229,9 @@ class Crew:
         if settle and worker.device:
             job.function = functools.partial(_settled, job.function, torch.device(worker.device))
         worker.job = job
-        where = describe(worker)
+        where = _describe(worker)
         if job.alone:
-            check(self.workers, self._timeout)  # it may hold the GIL for long
+            _watch(self.workers, self._timeout)  # it may hold the GIL for long
         try:
             return await worker.run(job)
         except JobFailed as failure:
@@ -254,7 +254,7 @@ class Crew:
 
     async def _supervise(self) -> None:
         while True:
-            check(self.workers, self._timeout)
+            _watch(self.workers, self._timeout)
             if self.on_tick:
                 self.on_tick()
             await anyio.sleep(_TICK_SECONDS)
@@ -278,7 +278,7 @@ def _first(error: BaseException) -> BaseException:
     return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
-def describe(worker: Worker) -> str:
+def _describe(worker: Worker) -> str:
     """Name a worker and its job, for an error message."""
     job = worker.job
     if job is None:
@@ -286,19 +286,19 @@ def describe(worker: Worker) -> str:
     return f"{worker}, in {job.label}" + (f" at step {job.step}" if job.step else "")
 
 
-def check(workers: Sequence[Worker], usual_seconds: float) -> None:
+def _watch(workers: Sequence[Worker], usual_seconds: float) -> None:
     """Raise if a worker has died or hung. Call this several times a second."""
     now = time.monotonic()
     left = []
     for worker in workers:
         if not worker.thread.is_alive():
-            raise RunError(f"{describe(worker)}: its thread died")
+            raise RunError(f"{_describe(worker)}: its thread died")
         if job := worker.job:
             left.append(job.started + job.seconds_allowed - now)
             if left[-1] < 0:
                 faulthandler.dump_traceback(_stderr(), all_threads=True)
                 raise RunError(
-                    f"{describe(worker)}: hung for {job.seconds_allowed:g} seconds; every stack "
+                    f"{_describe(worker)}: hung for {job.seconds_allowed:g} seconds; every stack "
                     "is above. If it was only slow, raise workers.timeout_seconds"
                 )
     # A job may start and hang before the next check, unless one is running alone.
@@ -306,11 +306,6 @@ def check(workers: Sequence[Worker], usual_seconds: float) -> None:
         left.append(usual_seconds)
     seconds = min(left) + _BACKSTOP_SECONDS
     faulthandler.dump_traceback_later(seconds, exit=True, file=_stderr())
-
-
-def stand_down() -> None:
-    """Cancel the timer that `check` has set."""
-    faulthandler.cancel_dump_traceback_later()
 
 
 def _stderr() -> int:

@@ -2,8 +2,6 @@
 
 Each replica owns some tensors: it sums their gradients from all replicas in a fixed order, updates
 them, and the others copy the result. So the optimiser's memory is divided, not repeated.
-
-`torch.optim.Muon` is the same rule, but it always iterates in bf16, which most CPUs emulate.
 """
 
 import math
@@ -21,7 +19,7 @@ from asyncdflash.training.replica import Replica
 
 PARTS = ("weights", "first_moments", "second_moments")
 
-MOMENTUM = 0.85
+MOMENTUM = 0.85  # Muon's
 _ITERATIONS = 5
 # Keller Jordan's quintic, which takes singular values to about 1 in few iterations.
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
@@ -175,6 +173,7 @@ def muon(
     """Update `weight` and `momentum` in place. The step is of AdamW's size, so one rate serves.
 
     So many `rows` are made orthogonal together, at a cost that grows with their number.
+    `torch.optim.Muon` is the same rule, but it always iterates in bf16, which most CPUs emulate.
     """
     momentum.lerp_(gradient, 1 - MOMENTUM)
     ahead = gradient.lerp(momentum, MOMENTUM)

@@ -1,9 +1,7 @@
 """Where training starts: the first weights, the features' scale and the mask token.
 
-Answers repeat their prompts and themselves, but a drafter learns to use that late, since a query, a
-key and a value must all be right before any of them is rewarded. So they are fitted in closed form.
-A token's features say which token it is and, less well, which came before. Keys get a code of the
-token before, queries the same code of the anchor, and values a code of the token itself.
+The first weights are random, apart from two skills that every drafter needs and learns slowly:
+`look_nearby` has it read the last few tokens, and `copy_earlier` has it repeat what came before.
 """
 
 import logging
@@ -21,6 +19,7 @@ _DEVIATION = 0.02
 _STRENGTH = 3.0  # of `look_nearby`'s constant, over the random part of a query or key
 _SLOWEST_TURN = 0.03  # radians a token; slower channels are left to match on content
 
+# For `copy_earlier`.
 CONVERSATIONS = 64  # to fit on
 TOKENS = 512  # of each
 # A narrower target has no room for the codes. On a wider one the fit is slow, and is not measured.
@@ -140,7 +139,12 @@ def copy_earlier(
 ) -> None:
     """Have one head of each group copy, in every layer but the first.
 
-    It is fitted to some conversations' tokens [T] and their scaled features [T, K * H].
+    Answers repeat their prompts and themselves, but a drafter learns to use that late, since a
+    query, a key and a value must all be right before any of them is rewarded. So they are fitted in
+    closed form, to some conversations' tokens [T] and their scaled features [T, K * H].
+
+    A token's features say which token it is and, less well, which came before. Keys get a code of
+    the token before, queries the same code of the anchor, and values a code of the token itself.
     """
     if (distinct := len(torch.cat([*tokens]).unique())) < spec.hidden_size // 2:
         log.info("the drafter starts without copying: %d distinct tokens are too few", distinct)

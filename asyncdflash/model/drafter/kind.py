@@ -1,7 +1,7 @@
 """What a kind of drafter may change about the backbone that all kinds share.
 
-Each kind is a subclass in a file of its own. Its fields are the sizes that it adds, under their
-names in config.json. The methods here add nothing, so a kind overrides only what it changes.
+Each kind is a subclass. Its fields are the sizes that it adds, under their names in config.json.
+The methods here add nothing, so a kind overrides only what it changes.
 """
 
 import math

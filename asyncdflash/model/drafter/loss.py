@@ -1,8 +1,8 @@
-"""Cross-entropy through the target's frozen head, a tile of the vocabulary at a time.
+"""A slot's cross-entropy through the target's frozen head, and how much each slot counts.
 
-The head needs no gradient, so that of the hidden state is made in the forward pass: two matmuls,
-and no logits kept. The label is left out of the running sums, which keeps 1 - p exact in bf16
-when the drafter is nearly sure.
+The head is taken a tile of the vocabulary at a time. It needs no gradient, so that of the hidden
+state is made in the forward pass: two matmuls, and no logits kept. The label is left out of the
+running sums, which keeps 1 - p exact in bf16 when the drafter is nearly sure.
 """
 
 import math

@@ -1,5 +1,7 @@
 """Features are the outputs of a few of the target's layers, which the drafter reads.
 
+A target may span several devices, which is written `cuda:0+cuda:1`.
+
 In shapes, K is the number of those layers and H is the target's hidden size.
 """
 
