@@ -11,7 +11,7 @@ def make_compile_flags_thread_local() -> list[str]:
     """Stop one thread's `torch.compile` or FX trace from breaking the other threads.
 
     Call it once, before threads start. Returns the names of the flags that this torch needed
-    patched; calling it again is harmless. See docs/threads.md.
+    patched; calling it again is harmless. See docs/cache.md.
     """
     # Imported here so that importing the package does not import torch.
     from asyncdflash.compile.flags import patch

@@ -1,1 +1,1 @@
-"""Pretend H100s, on which the CUDA build of torch runs with no GPU. See docs/gpu.md."""
+"""Pretend H100s, on which the CUDA build of torch runs with no GPU. See docs/architecture.md."""
