@@ -139,7 +139,7 @@ OF_THE_REPLY = {
 }
 
 # An object with one of these is a row, and no wrapper of rows.
-OF_A_ROW = (MAIN | {"custom_id", "trajectory", "choices", "candidates"}) - {"user"}
+OF_A_ROW = (MAIN | {"custom_id", "trajectory", "assistant", "choices", "candidates"}) - {"user"}
 # Inside an object, only these names can change how a row is read.
 _LISTS = (PART, INSIDE, *OF_THE_REQUEST.values(), *OF_THE_REPLY.values(), ("role", "tool_calls"))
 NAMES = {p.split(".")[-1] for paths in (*_LISTS, *(one.needs for one in LAYOUTS)) for p in paths}

@@ -78,14 +78,16 @@ class Plan:
 def plan_for(cells: Fields, known: dict[str, Column], named: Setting, unpack: bool | None) -> Plan:
     """Plan the reading of a row's cells, from what the file's columns are `known` to hold."""
     notes: set[Reason] = set()
+    texts: set[str] = set()
     row, whole = _Columns({}, named), _Columns(known, named)
     for path in filter(known.__contains__, cells):
-        if path not in named.values() and any(row.has(p, Holds.TEXT) for p in _outers(path)):
+        if path not in named.values() and not texts.isdisjoint(_outers(path)):
             continue  # It is inside JSON that somebody wrote as a text.
         types, wording = Column() if cells[path] in EMPTY else known[path]
         if types and isinstance(inner := nested(cells[path], "{"), dict):
             text = inner is not cells[path] and whole.is_text(path, cells, unpack, notes)
             types = Holds.TEXT if text else holds(inner)
+            texts |= {path} if text else set()
         if path in layouts.TOKENS and Holds.NUMBERS in types:
             wording = Wording.SENTENCE
         elif wording == Wording.NAME and path in _ALPACA and cells.keys() >= _ALPACA:
@@ -94,9 +96,11 @@ def plan_for(cells: Fields, known: dict[str, Column], named: Setting, unpack: bo
     plan = row.bound()
     plan.notes, plan.packed = notes, not row.has(plan.main, Holds.TEXT)
     mains = [path for path in row if _last(path) in layouts.MAIN]
-    labels = [path for path in mains if any(row[other].outranks(row[path]) for other in mains)]
+    answers = [path for path in row if _last(path) in (*ANSWER, *REPLY) or row.is_reply(path)]
     for path, part in plan.used.items():
-        gone = [path, *labels] if path == plan.main else [path]
+        # One name or id must not hide behind another, so all that could take its place go too.
+        peers = mains if path == plan.main else answers if part == "answer" else []
+        gone = [path, *(p for p in peers if any(row[q].outranks(row[p]) for q in peers))]
         rest = {p: row[p] for p in row if not any(_within(p, one) for one in gone)}
         other = _Columns(rest, named).bound()
         if part not in named and row.is_doubtful(path, plan, other, cells):
@@ -227,10 +231,9 @@ class _Columns(dict[str, Column]):
             requests = {bool(layouts.A_REQUEST.search(one.root)) for one in (plan, other)}
             twins = plan.root and other.root and len(requests) == 1 and self.has(rival, Holds.CHAT)
             return bool(twins) and cells[path] != cells[rival]
+        answered = other.replied or self.has(other.answer, Holds.CHAT)
         if part == "tokens":
-            return bool(other.answer and (other.main or other.replied)) or self.has(
-                rival, Holds.CHAT
-            )
+            return answered or bool(other.answer and other.main) or self.has(rival, Holds.CHAT)
         exact = part == "tools" or (part == "answer" and self.is_reply(path))
         if exact or not column.holds or (path != plan.main and _within(path, plan.root[:-1])):
             return False
@@ -238,7 +241,7 @@ class _Columns(dict[str, Column]):
             return True
         beside = [rival, plan.main] if part != "answer" or plan.main in layouts.TEXT else [rival]
         beside += plan.parts.get("input", []) if path == plan.main else []
-        beside += [other.answer] if other.replied or self.has(other.answer, Holds.CHAT) else []
+        beside += [other.answer] if answered else []
         if any(self[p].outranks(column) for p in beside if p):
             return True
         if not rival or part not in ("prompt", "answer"):
