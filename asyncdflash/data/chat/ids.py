@@ -8,8 +8,7 @@ from typing import Any
 
 import orjson
 
-from asyncdflash.data.read.conversation import Message, Pieces
-from asyncdflash.data.read.written import WRITTEN
+from asyncdflash.data.read.conversation import WRITTEN, Message, Pieces
 from asyncdflash.errors import InputError, printable
 
 _MOST_TOKENS = 512

@@ -24,10 +24,9 @@ from asyncdflash.data.chat.adapt import adapt
 from asyncdflash.data.chat.dialect import Dialect, Tools
 from asyncdflash.data.chat.ids import Vocabulary, require_fit
 from asyncdflash.data.chat.turns import Chain, chains, learnable
-from asyncdflash.data.read.conversation import Conversation, Message, Pieces
+from asyncdflash.data.read.conversation import WRITTEN, Conversation, Message, Pieces, without_ids
 from asyncdflash.data.read.counts import Reason
 from asyncdflash.data.read.row import Malformed
-from asyncdflash.data.read.written import WRITTEN, without_ids
 from asyncdflash.errors import InputError, printable
 
 log = logging.getLogger(__name__)

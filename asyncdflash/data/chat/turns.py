@@ -16,10 +16,16 @@ from typing import NamedTuple
 
 from asyncdflash.data.chat.adapt import without_reasoning
 from asyncdflash.data.chat.dialect import MARK, Dialect, Tools, shared_length
-from asyncdflash.data.read.conversation import CLOSE, OPEN, Message, is_learned, reasoning_end
+from asyncdflash.data.read.conversation import (
+    CLOSE,
+    OPEN,
+    WRITTEN,
+    Message,
+    is_learned,
+    reasoning_end,
+)
 from asyncdflash.data.read.counts import Reason
 from asyncdflash.data.read.row import Malformed
-from asyncdflash.data.read.written import WRITTEN
 
 # Stand-ins for tags that an answer only mentions, which a template would take for its reasoning.
 _DISGUISES = {OPEN: f"({MARK}(", CLOSE: f"){MARK})"}

@@ -5,14 +5,13 @@ from contextlib import suppress
 from itertools import compress
 from typing import Any
 
-from asyncdflash.data.read.conversation import Conversation, Message, Pieces
+from asyncdflash.data.read.conversation import WRITTEN, Conversation, Message, Pieces, attach_ids
 from asyncdflash.data.read.counts import Reason
 from asyncdflash.data.read.layouts import MASKS, REQUEST
 from asyncdflash.data.read.messages import MessageReader, is_chat, role_of
 from asyncdflash.data.read.recognise import Plan
 from asyncdflash.data.read.replies import opened
 from asyncdflash.data.read.row import EMPTY, Fields, Malformed, as_json, listed, nested, text_of
-from asyncdflash.data.read.written import WRITTEN, attach
 
 _IGNORED = -100  # in `labels`
 _FAILED = re.compile(r"fail(ed|ure)?|error(ed)?|cancell?ed|expired|timeout|timed_out")
@@ -97,7 +96,7 @@ class Reading(MessageReader):
                 messages[-1]["finish_reason"] = "length"
             if "false" in self.stated("verdict"):
                 messages[-1]["weight"] = 0
-        if (ids := nested(self.cells.get(WRITTEN))) and not attach(ids, messages):
+        if (ids := nested(self.cells.get(WRITTEN))) and not attach_ids(ids, messages):
             self.notes.add(Reason.IDS_EDITED)
         logged = bool(plan.wrapped or "log" in values or self.earlier or (structured and answer))
         served = {fact: self.first(fact) for fact in ("temperature", "length")}

@@ -1,13 +1,23 @@
-"""This module defines the one form that every layout of a row is read into."""
+"""This module defines the one form that every layout of a row is read into.
+
+An answer that the target wrote keeps its token ids. In memory they are a field of the message. In a
+file they are a column of the row, so that `messages` stays as other tools expect it, and a checksum
+ties each entry to its answer's text.
+"""
 
 import re
+import zlib
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from asyncdflash.data.read.written import as_columns
+import orjson
+
+from asyncdflash.data.read.row import Malformed
 
 Message = dict[str, Any]
 ENTRY = "data_entry"  # the field of `generate`'s rows that keeps `Conversation.entry`
+WRITTEN = "answer_tokens"  # the field, and the column, with the token ids of answers
+_IDS_FORMAT = 1
 OPEN, CLOSE = "<think>", "</think>"
 _IN_A_SENTENCE = re.compile(r"""\S[ \t]+\Z|[`'"(\[\u2018\u201c]\Z""")
 
@@ -31,7 +41,7 @@ class Conversation:
     A message has `role` (system, user, assistant or tool) and a string `content`, and may have
     `reasoning_content`, `tool_calls`, `tool_call_id` and `name`. An assistant message with
     `finish_reason: "length"` was cut off, so the tokens that would close it are not learned, and
-    one with `weight: 0` is context only. An answer may also have the ids that `written` keeps.
+    one with `weight: 0` is context only. An answer may also have its ids, under `WRITTEN`.
     """
 
     messages: list[Message]
@@ -77,8 +87,11 @@ class Conversation:
         if self.pieces:
             pairs = zip(*self.pieces, strict=True)
             return {"segments": [{"text": piece, "label": label} for piece, label in pairs]}
-        extras = {"tools": self.tools, "chat_template_kwargs": self.options}
-        return text or as_columns(self.messages) | {k: v for k, v in extras.items() if v}
+        answers = [message[WRITTEN] for message in self.messages if WRITTEN in message]
+        ids = answers and {"format": _IDS_FORMAT, "answers": answers}
+        extras = {WRITTEN: ids, "tools": self.tools, "chat_template_kwargs": self.options}
+        messages = [without_ids(message) for message in self.messages]
+        return text or {"messages": messages} | {k: v for k, v in extras.items() if v}
 
 
 def is_learned(message: Message) -> bool:
@@ -104,3 +117,43 @@ def reasoning_end(message: Message) -> int:
     if not closed or OPEN in before or before.count("```") % 2 or in_a_sentence:
         return 0
     return len(before + closed)
+
+
+def with_ids(
+    message: Message, ids: list[int], thinking: bool | None, vocabulary: str | None = None
+) -> Message:
+    """Return an answer with the ids that the target wrote for it, including any stop token.
+
+    `thinking` is the `data.thinking` of its prompt. `vocabulary` names the tokenizer, if known.
+    """
+    about = {"thinking": thinking, "vocabulary": vocabulary}
+    known = {key: value for key, value in about.items() if value is not None}
+    return message | {WRITTEN: {"check": _check(message, ids), **known, "ids": ids}}
+
+
+def without_ids(message: Message) -> Message:
+    """Return a message as it would be with its text alone."""
+    return {key: value for key, value in message.items() if key != WRITTEN}
+
+
+def attach_ids(column: Any, messages: list[Message]) -> bool:
+    """Give each answer its entry of the column. Return whether every entry found its answer."""
+    try:
+        if column["format"] > _IDS_FORMAT:
+            raise Malformed(f"{WRITTEN} has format {column['format']}; upgrade asyncdflash")
+        left = list(column["answers"])
+        for message in (message for message in messages if message["role"] == "assistant"):
+            for entry in left:
+                if entry["ids"] and entry["check"] == _check(message, entry["ids"]):
+                    message[WRITTEN] = entry
+                    left.remove(entry)
+                    break
+    except (KeyError, TypeError):
+        raise Malformed(f"{WRITTEN} is not as `generate` wrote it; remove it") from None
+    return not left
+
+
+def _check(message: Message, ids: list[int]) -> int:
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    parts = [message["content"], message.get("reasoning_content") or "", calls, ids]
+    return zlib.crc32(orjson.dumps([*parts, message.get("finish_reason") == "length"]))
