@@ -60,7 +60,9 @@ class Reading(MessageReader):
     def conversation(self) -> Conversation:
         """Return the conversation in the row, or raise `Malformed` or `Skipped`."""
         values, plan = self.values, self.plan
-        if not (plan.readings or values.keys().isdisjoint(("text", "tokens", "segments"))):
+        if not values.keys().isdisjoint(("text", "tokens", "segments")):
+            if plan.refusal:
+                raise Malformed(plan.refusal)
             text = text_of(self.first("text"), "the text") if "text" in values else None
             return Conversation([], self.source, text=text, pieces=self._pieces())
         if plan.facts and self.failed:

@@ -18,6 +18,7 @@ class Holds(enum.Flag):
     NOTHING, TEXT, NUMBER, NUMBERS, TEXTS, OBJECTS, OBJECT = 0, 1, 2, 4, 8, 16, 32
     JSON = 64  # a string that holds a list, or an object that was cut short
     CHAT, ANSWER, CHOICES, STREAM = 128, 256, 512, 1024
+    QUESTION = 2048  # a chat that does not end on an answer
 
 
 class Wording(enum.IntEnum):
@@ -64,11 +65,14 @@ def holds(value: Any) -> Holds:
     if isinstance(value, str):
         return Holds.JSON if re.match(r'\[?\{\s*"\w+"\s*:', value) else Holds.TEXT
     if isinstance(value, dict):
-        return {None: Holds.OBJECT, "assistant": Holds.ANSWER}.get(role_of(value), Holds.CHAT)
+        kinds = {None: Holds.OBJECT, "assistant": Holds.ANSWER}
+        return kinds.get(role_of(value), Holds.CHAT | Holds.QUESTION)
     if not isinstance(value, list):
         return Holds.NUMBER
-    if chunks_of(value) or is_chat(value):
-        return Holds.STREAM if chunks_of(value) else Holds.CHAT
+    if chunks_of(value):
+        return Holds.STREAM
+    if is_chat(value):
+        return Holds.CHAT if role_of(value[-1]) == "assistant" else Holds.CHAT | Holds.QUESTION
     if any(isinstance(item, dict) for item in value):
         return Holds.OBJECTS | Holds.CHOICES if are_choices(value) else Holds.OBJECTS
     return Holds.TEXTS if any(texts_in(value)) else Holds.NUMBERS

@@ -98,6 +98,7 @@ PARTS = (*dict.fromkeys(part for one in LAYOUTS for part in one.parts),)
 SECONDARY = {
     *_names("query turns human user solution target targets chosen result"),
     *TEXT,
+    *TOKENS,
     *REQUEST,
 }
 MAY_BE_A_NUMBER = _names("answer solution target targets")  # Elsewhere one may be a count.

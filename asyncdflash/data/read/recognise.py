@@ -130,7 +130,7 @@ class _Columns(dict[str, Column]):
         types, wording = self[path]
         if wording == Wording.ID and (types == Holds.TEXTS or path == "user"):
             return False
-        if part in ("messages", "history") and not self[path].is_worded:
+        if part == "messages" and not self[path].is_worded:
             return Holds.CHAT in types
         numeric = part == "answer" and _last(path) in layouts.MAY_BE_A_NUMBER
         return bool(types & _FITS[part]) or (numeric and Holds.NUMBER in types)
@@ -213,6 +213,8 @@ class _Columns(dict[str, Column]):
             return replies or [given] * (given in self)
         logged, ranks = plan.wrapped or not plan.main, {}
         names = plan.layout.parts["answer"] + (REPLY if logged else ())
+        if self.has(plan.main, Holds.CHAT) and not self.has(plan.main, Holds.QUESTION):
+            names = ()  # The chats have their answers, so any other is a copy or a reference.
         for path in (p for p in self if "rejected" not in p and p not in self.named.values()):
             words = path.removeprefix(next(filter(path.startswith, plan.scope))).split(".")
             usual, fits = {*words} <= INSIDE, self.fits("answer", path)
@@ -237,9 +239,12 @@ class _Columns(dict[str, Column]):
         exact = part == "tools" or (part == "answer" and self.is_reply(path))
         if exact or not column.holds or (path != plan.main and _within(path, plan.root[:-1])):
             return False
-        if path == "user" and column.wording < Wording.SENTENCE and "assistant" not in self:
-            return True
+        if part == "answer" and (_last(path), _last(rival)) == ("answer", "solution"):
+            return False  # A problem's answer may be as short as an id.
+        if path == "user" and "assistant" not in self:
+            return bool(other.main) or column.wording < Wording.SENTENCE
         beside = [rival, plan.main] if part != "answer" or plan.main in layouts.TEXT else [rival]
+        beside += [p for p in self if p not in plan.used] if path == "user" else []
         beside += plan.parts.get("input", []) if path == plan.main else []
         beside += [other.answer] if answered else []
         if any(self[p].outranks(column) for p in beside if p):
@@ -267,6 +272,7 @@ class _Columns(dict[str, Column]):
         read = {path.partition(".")[0] for path in (*plan.used, *plan.layout.needs)}
         for path in (p for p in self if "." not in p and not layouts.BOOKKEEPING.fullmatch(p)):
             text = self.has(path, Holds.TEXT) and (lone or path in layouts.PART)
+            text |= lone and path in ANSWER and self.has(path, Holds.NUMBER)
             if path in layouts.MEDIA and self.has(path):
                 plan.notes.add(Reason.MEDIA)
             elif path not in read and (text or self[path].is_worded):

@@ -11,7 +11,7 @@ import jmespath
 from asyncdflash.data.read import layouts
 from asyncdflash.data.read.assemble import Reading, Skipped, switch_of
 from asyncdflash.data.read.columns import Column, Wording, texts_in, wording_of
-from asyncdflash.data.read.messages import is_chat
+from asyncdflash.data.read.messages import is_chat, role_of
 from asyncdflash.data.read.recognise import Plan, Setting, plan_for
 from asyncdflash.data.read.row import (
     EMPTY,
@@ -136,6 +136,11 @@ class Table:
 
     def _refusal(self, plan: Plan, row: Any, cells: Fields) -> str:
         """Show what each reading would give. For a row with none, show where it has text."""
+        if plan.layout.name == "plain text" and role_of(row) in ("system", "user", "assistant"):
+            return (
+                'the row is a single message. Group each chat as {"messages": [...]}, or learn '
+                f"the rows as plain text with {_options({'text': plan.main})}"
+            )
         if not plan.readings and not plan.main:
             if plan.replied and "batch" in plan.facts:
                 return "the row is a reply with no request; add the file that has the requests"

@@ -86,6 +86,8 @@ def added_columns(chance, rows):
         meant |= {"instruction", "input"}
     if rows == [{"prompt": Q}]:  # An answer may be one word, too.
         meant |= {*layouts.ANSWER}
+    if "solution" in rows[0]:  # Tables of problems have a short answer beside the worked one.
+        meant |= {"answer"}
     return {name: value for name, value in added.items() if name not in meant}
 
 
@@ -122,6 +124,9 @@ def settings_in(message):
     [
         ({"user": "Jane Doe", "input": Q, "output": A}, [[f"Jane Doe\n\n{Q}", A], [Q, A]]),
         ({"user": "jane doe", "input": Q, "output": A}, [[f"jane doe\n\n{Q}", A], [Q, A]]),
+        ({"user": "Sales Dept.", "input": Q, "output": A}, [[f"Sales Dept.\n\n{Q}", A], [Q, A]]),
+        ({"user": "Jane Doe", "message": Q, "assistant": A}, [["Jane Doe", A]]),
+        ({"prompt": Q, "answer": A, "history": [["hi", "ho"]]}, [["hi", "ho", Q, A], [Q, A]]),
         ({"prompt": Q, "answer": A, "system": "linux"}, [["linux", Q, A], [Q, A]]),
         ({"prompt": Q, "answer": A, "input": 120}, [[f"{Q}\n\n120", A], [Q, A]]),
         ({"prompt": Q, "answer": A, "output": "ok"}, [[Q, "ok"], [Q, A]]),
@@ -151,12 +156,39 @@ def test_each_possible_reading_is_shown_with_a_setting_that_gives_it(tmp_path, r
         {"prompt": 120, "completion": 57, "input": Q, "answer": A},
         {"prompt": Q, "response": A, "answer": "noon", "conversation": "c-1"},
         {"request.messages": PAIR[:1], "response.message": PAIR[1], "response": "200"},
+        {"prompt": Q, "answer": A, "input_ids": [5, 6, 7]},
         {"instruction": Q, "output": A, "prompt": f"### Task:\n{Q}"},
         {"input": Q, "output": A, "trace": {"token_count": {"prompt": "8"}}},
     ],
 )
 def test_what_is_plainly_no_part_needs_no_choice(tmp_path, row):
     assert read(save(tmp_path / "data.jsonl", [row]))[0].messages == PAIR
+
+
+@pytest.mark.parametrize(
+    ("row", "answer", "unread"),
+    [
+        (
+            {"problem": Q, "solution": S, "answer": "12", "messages": PAIR},
+            A,
+            "problem solution answer",
+        ),
+        ({"problem": Q, "solution": S, "answer": 12}, "12", "solution"),
+        ({"prompt": Q, "chosen": CHAT, "rejected": CHAT, "messages": PAIR}, A, "prompt chosen"),
+        ({"prompt": Q, "output": 12}, None, "output"),
+    ],
+)
+def test_a_spare_answer_needs_no_choice_and_is_reported(tmp_path, row, answer, unread):
+    (found,) = read(save(tmp_path / "data.jsonl", [row]), counts=(counts := Counts()))
+    assert found.messages == [user(Q), assistant(answer)][: 2 if answer else 1]
+    assert [*counts.unread] == unread.split()
+
+
+@pytest.mark.parametrize("row", [{"chat_id": 7} | user(Q), {"text": Q, "role": "prompter"}])
+def test_a_table_of_single_messages_is_no_plain_text_unless_it_is_named_so(tmp_path, row):
+    message = refusal(path := tmp_path / "data.jsonl", [row])
+    assert "a single message" in message
+    assert read(path, columns={"text": message.rpartition("=")[2]})[0].text == Q
 
 
 def test_a_column_is_judged_by_the_file_and_not_by_the_row(tmp_path):
