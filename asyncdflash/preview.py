@@ -4,13 +4,13 @@ import bisect
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
+from datetime import date
 from typing import Any, TypeVar
 
 import psutil
 
 from asyncdflash.compile.compiler import remote_of
 from asyncdflash.config import Config
-from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.store.tokenise import open_data
 from asyncdflash.errors import InputError
 from asyncdflash.model.target.pretrained import load_model_config, load_tokenizer
@@ -21,9 +21,9 @@ from asyncdflash.plan.gpus import CARDS, PER_MACHINE, Rental
 from asyncdflash.plan.memory import OUTSIDE_TORCH
 from asyncdflash.plan.placement import DoesNotFit, gb
 from asyncdflash.plan.planner import Plan, plan_machine, trial_plan
-from asyncdflash.plan.recipe import resolve
+from asyncdflash.plan.recipe import recipe_for
 from asyncdflash.runtime.cluster import processes_started_here
-from asyncdflash.training.dataset import split
+from asyncdflash.training.dataset import split, template_for
 from asyncdflash_cache import Cache, key_of
 
 T = TypeVar("T")
@@ -88,11 +88,10 @@ def workload(plan: Plan) -> Workload | None:
     if not (data.paths or data.invent):
         return None
     if not (data.regenerate or data.invent):
-        size = plan.costs.target.vocab_size
-        template = ChatTemplate(load_tokenizer(config.target), data.thinking, vocab_size=size)
+        template = template_for(plan, load_tokenizer(config.target), date.today())
         store = open_data(data, template, Cache(config.cache.folder).tokens)
         if not store.counts.prompts_only:
-            dataset = split(data, plan.recipe, store)
+            dataset = split(config, store)
             return Workload(dataset.store, dataset.trained, dataset.steps)
     return expected_workload(plan)
 
@@ -115,7 +114,7 @@ def plan_or_cure(config: Config, rental: Rental | None) -> Plan:
     try:
         return _within_the_host(plan_machine(config, rental.gpus if rental else None), rental)
     except DoesNotFit as error:
-        config = config.model_copy(update={"target": pinned(config.target)})
+        config = config.changed(target=pinned(config.target))
         searches = _packed_weights, _other_settings, _other_cards
         if cures := [cure for search in searches for cure in search(config, rental)]:
             listed = "".join(f"\n  {cure}" for cure in cures)
@@ -137,10 +136,7 @@ def _within_the_host(plan: Plan, rental: Rental | None) -> Plan:
 def _fits(
     config: Config, rental: Rental | None, changes: dict[str, Any], model_config: Any = None
 ) -> bool:
-    for key, value in changes.items():
-        section, name = key.split(".")
-        changed = getattr(config, section).model_copy(update={name: value})
-        config = config.model_copy(update={section: changed})
+    config = config.with_keys(changes)
     try:
         _within_the_host(trial_plan(config, rental.gpus if rental else None, model_config), rental)
     except InputError:
@@ -153,11 +149,6 @@ def _first(options: Sequence[T], fits: Callable[[T], bool]) -> Sequence[T]:
     if not (options and fits(options[-1])):
         return []
     return [options[bisect.bisect_left(options, True, hi=len(options) - 1, key=fits)]]
-
-
-def _value(config: Config, key: str) -> Any:
-    section, name = key.split(".")
-    return getattr(getattr(config, section), name)
 
 
 def _packed_weights(config: Config, rental: Rental | None) -> Iterator[str]:
@@ -173,18 +164,18 @@ def _other_settings(config: Config, rental: Rental | None) -> Iterator[str]:
     def fits(changes: dict[str, Any]) -> bool:
         return _fits(config, rental, changes)
 
-    defaults = ({key: _value(Config(), key) for key in keys} for keys in _LAYOUT_KEYS)
-    layouts = [one for one in defaults if any(_value(config, key) != one[key] for key in one)]
+    defaults = map(Config().values_of, _LAYOUT_KEYS)
+    layouts = [one for one in defaults if config.values_of(one) != one]
     together = {key: value for one in layouts for key, value in one.items()}
     if layouts and fits(together):
         for changes in [*filter(fits, layouts)] or [together]:
             yield f"leave {' and '.join(changes)} unset"
         return
-    filled, recipe = resolve(config, load_model_config(config.target))
-    ladders = [[{"drafter.layers": n} for n in range(recipe.drafter.layers - 1, 0, -1)]]
-    for key, floor in _SIZE_KEYS.items():
-        halves = (_value(filled, key) >> times for times in range(1, 16))
-        ladders.append([{key: size} for size in halves if size >= floor])
+    recipe = recipe_for(config, load_model_config(config.target))
+    ladders = [[{"drafter.layers": n} for n in range(recipe.spec.layers - 1, 0, -1)]]
+    for key, whole in recipe.values_of(_SIZE_KEYS).items():
+        halves = (whole >> times for times in range(1, 16))
+        ladders.append([{key: size} for size in halves if size >= _SIZE_KEYS[key]])
     cures = [one for ladder in ladders for one in _first(ladder, fits)]
     least = {key: size for ladder in ladders for one in ladder for key, size in one.items()}
     if not cures and fits(least):

@@ -139,6 +139,6 @@ def _result(setup: Setup, summary: Summary) -> Trained | None:
         return None
     drafter, measured = run.folder.drafter, load_bench(run.out) if run.finished else None
     serve = serving_commands(
-        setup.served, str(drafter.absolute()), plan.drafter, plan.recipe.temperature, measured
+        setup.served, str(drafter.absolute()), plan.drafter, plan.config.serve.temperature, measured
     )
     return Trained(summary, drafter, serve, was_finished=bool(run.finished))

@@ -1,1 +1,1 @@
-"""Benchmarks; docs/speed.md has their commands and figures."""
+"""Benchmarks; docs/evidence.md has their commands and figures."""

@@ -87,24 +87,24 @@ class Bench:
         return plan, prepare_dataset(plan, self.tokenizer)
 
     def output(self, recipe, sample: Sample):
-        width = len(recipe.tapped) * recipe.drafter.hidden_size
-        return needed_output(recipe.drafter, sample, self.rows[sample.tokens.tobytes()][:, :width])
+        width = len(recipe.tapped) * recipe.spec.hidden_size
+        return needed_output(recipe.spec, sample, self.rows[sample.tokens.tobytes()][:, :width])
 
     def run(self, settings: list[str], seconds: float):
         """Yield the seconds spent before each step, and return the figures."""
         without = [one.removeprefix("without=") for one in settings if one.startswith("without=")]
         plan, dataset = self.read([one for one in settings if not one.startswith("without=")])
-        train, target = plan.recipe, self.target
+        recipe, target = plan.config, self.target
         candidates = mask_token_candidates(self.tokenizer, plan.drafter.vocab_size)
         mask = first_usable_row(target.embedding, candidates)
         spec = dataclasses.replace(plan.drafter, mask_token_id=mask)
         tables = target.embedding, target.head
-        replica = Replica(spec, *tables, plan.placement.shapes, Kernels(), train.objective, False)
-        if train.vocabulary == "seen":
+        replica = Replica(spec, *tables, plan.placement.shapes, Kernels(), recipe.objective, False)
+        if recipe.train.vocabulary == "seen":
             replica.restrict(seen_tokens(dataset.store, dataset.trained, spec.vocab_size))
-        shard = Shard(replica, share_tensors(spec.shapes(), 1), 0, train, lambda _: None)
+        shard = Shard(replica, share_tensors(spec.shapes(), 1), 0, recipe.train, lambda _: None)
         weights = initial_weights(spec, target.head, plan.config.seed)
-        first = [self.output(train, sample).features for sample in self.whole[:4]]
+        first = [self.output(recipe, sample).features for sample in self.whole[:4]]
         scale = feature_scale(first) ** ("scale" not in without)
         if "nearby" not in without:
             look_nearby(weights, spec, target.embedding, [one * scale for one in first])
@@ -112,7 +112,7 @@ class Bench:
         if "copying" not in without and initial.can_copy(spec):
             some = self.whole[: initial.CONVERSATIONS]
             tokens = [torch.from_numpy(sample.context) for sample in some]
-            scaled = [self.output(train, sample).features * scale for sample in some]
+            scaled = [self.output(recipe, sample).features * scale for sample in some]
             initial.copy_earlier(weights, spec, target.embedding, tokens, scaled)
         state = {f"weights/{name}": weight for name, weight in weights.items()}
         shard.restore(state | {FEATURE_SCALE: scale})
@@ -126,18 +126,18 @@ class Bench:
             dataset.steps.total = int(number * seconds / max(spent, 1e-3)) + 1  # for the blocks
             step = read_step(plan, dataset.steps, Cluster(), number)
             for micro in step.shares[0]:
-                replica.learn(micro, [self.output(train, sample) for sample in micro])
+                replica.learn(micro, [self.output(recipe, sample) for sample in micro])
                 met += len(micro)
-                if not train.keep_features_gb:
+                if not recipe.train.keep_features_gb:
                     self.passes(micro, len(micro))
             norm = shard.reduce([shard])[1] ** 0.5 / step.weight
             tick = int(TICKS * spent / seconds) + 1
-            rate = learning_rate(tick, TICKS, train.lr, train.lr_warmup)
-            shard.update(number, rate, min(1.0, train.clip / norm) / step.weight)
+            rate = learning_rate(tick, TICKS, recipe.train.lr, recipe.train.lr_warmup)
+            shard.update(number, rate, min(1.0, recipe.train.clip / norm) / step.weight)
             shard.refresh([shard])
 
         def length(*tests) -> float:
-            outputs = [self.output(train, sample) for sample in self.held_out]
+            outputs = [self.output(recipe, sample) for sample in self.held_out]
             return round(
                 acceptance_length([*map(replica.guess, self.held_out, outputs, *tests)]), 3
             )

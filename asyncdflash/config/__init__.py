@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from asyncdflash.config.schema import (
     CacheConfig,
@@ -18,6 +18,7 @@ from asyncdflash.config.schema import (
     GenerateConfig,
     TargetConfig,
     TrainConfig,
+    known_keys,
 )
 from asyncdflash.errors import InputError
 from asyncdflash.files import expanded
@@ -50,6 +51,7 @@ __all__ = [
     "TargetConfig",
     "TrainConfig",
     "dump_config",
+    "known_keys",
     "load_config",
 ]
 
@@ -90,17 +92,6 @@ def dump_config(config: Config) -> str:
         if key in tree[section]:
             tree[section][key] = redact(tree[section][key], marked=False)
     return tomli_w.dumps(tree)
-
-
-def known_keys() -> list[str]:
-    """List every key of the config, as `section.key` or as a bare name."""
-    keys = []
-    for name, field in Config.model_fields.items():
-        if isinstance(field.default, BaseModel):
-            keys += [f"{name}.{key}" for key in type(field.default).model_fields]
-        else:
-            keys.append(name)
-    return keys
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -227,7 +218,7 @@ def _explain(problem: Any, path: Path | None, overrides: Mapping[str, Any]) -> s
         keys = known_keys()
         moved = [known for known in keys if known.split(".")[-1] == key.split(".")[-1]]
         close = difflib.get_close_matches(key.lower(), moved or keys, 1, 0 if moved else 0.6)
-        cure = f"did you mean {close[0]}?" if close else "docs/config.md lists the keys"
+        cure = f"did you mean {close[0]}?" if close else "docs/reference.md lists the keys"
         return f"{where}unknown key {key}; {cure}"
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if problem["type"] == "model_type":

@@ -1,4 +1,4 @@
-"""This module declares every config key with its type and range; docs/config.md explains each.
+"""Every config key, with its type, its range and its marks. The manual's reference explains each.
 
 A default of `None` means that the key is off, or that its value follows from the target or the
 machine.
@@ -6,6 +6,9 @@ machine.
 
 import os
 import re
+from collections.abc import Iterable, Mapping
+from enum import Enum, auto
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -13,6 +16,19 @@ import platformdirs
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from asyncdflash.files import as_name
+
+
+class Mark(Enum):
+    """What a key means beyond its value. A key carries its marks where it is declared."""
+
+    RESUME = auto()  # a resume must agree on it
+    ANSWERS = auto()  # so must the resume of a run that trains on the target's own answers
+    SERVED = auto()  # a drafter records it, since it decides what the target writes in serving
+    LOCAL = auto()  # it may differ between the processes of a run
+    PATH = auto()  # it may name files, so a run stores it as an absolute path
+
+
+RESUME, ANSWERS, SERVED, LOCAL, PATH = Mark
 
 
 def _listed(value: Any) -> Any:
@@ -67,6 +83,8 @@ Spans = Annotated[
 ]
 Temperature = Annotated[float, Field(ge=0, le=1000)]
 KindName = Literal["dflash", "dflash2", "dspark", "lilicorr"]
+ObjectiveName = Literal["ce", "kl", "lk", "l1"]
+LossName = Literal["decay", "dpace"]
 DEFAULT_KIND: KindName = "dflash2"
 
 
@@ -75,14 +93,21 @@ class Section(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
+    def changed(self, **values: Any) -> Self:
+        """A copy with these values, which are not checked. A dict changes some keys of a table."""
+        for name, value in values.items():
+            if isinstance(table := getattr(self, name), Section) and isinstance(value, dict):
+                values[name] = table.changed(**value)
+        return self.model_copy(update=values)
+
 
 class TargetConfig(Section):
     """The `target.*` keys name the model that the drafter is for, and say how to load it."""
 
-    model: Place = ""
-    revision: str | None = None
-    base: Place | None = None
-    base_revision: str | None = None
+    model: Annotated[Place, LOCAL, PATH] = ""
+    revision: Annotated[str | None, LOCAL] = None
+    base: Annotated[Place | None, LOCAL, PATH] = None
+    base_revision: Annotated[str | None, LOCAL] = None
     dtype: Literal["auto", "fastest", "float32", "bfloat16"] = "auto"
     trust_remote_code: bool = False
 
@@ -90,34 +115,34 @@ class TargetConfig(Section):
 class DrafterConfig(Section):
     """The `drafter.*` keys set the drafter's kind and size, or name one to start from."""
 
-    kind: KindName | None = None
-    layers: Annotated[int, Field(gt=0, le=256)] | None = None
-    block_size: Annotated[int, Field(ge=2, le=128)] | None = None
-    target_layers: Annotated[list[Count], Field(min_length=1)] | None = None
-    mlp_size: Annotated[int, Field(gt=0, le=2**20)] | None = None
-    selector_rank: Annotated[int, Field(gt=0, le=2**14)] | None = None
-    markov_rank: Annotated[int, Field(gt=0, le=2**14)] | None = None
-    sample_from_anchor: bool | None = None
-    lilicorr_hidden_size: Annotated[int, Field(gt=0, le=2**14, multiple_of=8)] | None = None
+    kind: Annotated[KindName | None, RESUME] = None
+    layers: Annotated[int | None, Field(gt=0, le=256), RESUME] = None
+    block_size: Annotated[int | None, Field(ge=2, le=128), RESUME] = None
+    target_layers: Annotated[list[Count] | None, Field(min_length=1), RESUME] = None
+    mlp_size: Annotated[int | None, Field(gt=0, le=2**20), RESUME] = None
+    selector_rank: Annotated[int | None, Field(gt=0, le=2**14), RESUME] = None
+    markov_rank: Annotated[int | None, Field(gt=0, le=2**14), RESUME] = None
+    sample_from_anchor: Annotated[bool | None, RESUME] = None
+    lilicorr_hidden_size: Annotated[int | None, Field(gt=0, le=2**14, multiple_of=8), RESUME] = None
     mask_token_id: Count | None = None
-    sliding_window: Size | None = None
-    sliding_layers: list[Count] | None = None
-    init: str | None = None
+    sliding_window: Annotated[Size | None, RESUME] = None
+    sliding_layers: Annotated[list[Count] | None, RESUME] = None
+    init: Annotated[str | None, RESUME, LOCAL, PATH] = None
 
 
 class DataConfig(Section):
     """The `data.*` keys say what to train on, and how it is read."""
 
-    paths: Strings = []
-    max_length: Annotated[int, Field(ge=4, le=10**9)] | None = None
-    limit: Positive | None = None
-    regenerate: bool = False
-    invent: Count = 0
+    paths: Annotated[Strings, LOCAL, PATH] = []
+    max_length: Annotated[int | None, Field(ge=4, le=10**9), RESUME] = None
+    limit: Annotated[Positive | None, ANSWERS] = None
+    regenerate: Annotated[bool, RESUME] = False
+    invent: Annotated[Count, RESUME] = 0
     holdout: Count | None = None
-    columns: dict[str, str] = {}
+    columns: Annotated[dict[str, str], ANSWERS] = {}
     skip_malformed: bool = False
-    thinking: bool | None = None
-    weights: Annotated[dict[str, Quantity], BeforeValidator(_by_path)] = {}
+    thinking: Annotated[bool | None, SERVED] = None
+    weights: Annotated[dict[str, Quantity], BeforeValidator(_by_path), RESUME, LOCAL, PATH] = {}
     answer_last: bool = True
     learn_once: bool = True
     unpack_json: bool | None = None
@@ -162,16 +187,16 @@ class DataConfig(Section):
 class GenerateConfig(Section):
     """The `generate.*` keys say how the target writes answers, here or through a server."""
 
-    max_new_tokens: Positive = 512
-    temperature: Temperature = 0.0
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    top_k: Count | None = None
-    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    repetition_penalty: Annotated[float, Field(gt=0, le=2)] | None = None
-    presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
-    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    max_new_tokens: Annotated[Positive, ANSWERS] = 512
+    temperature: Annotated[Temperature, ANSWERS] = 0.0
+    top_p: Annotated[float | None, Field(gt=0, le=1), ANSWERS, SERVED] = None
+    top_k: Annotated[Count | None, ANSWERS, SERVED] = None
+    min_p: Annotated[float | None, Field(ge=0, le=1), ANSWERS, SERVED] = None
+    repetition_penalty: Annotated[float | None, Field(gt=0, le=2), ANSWERS, SERVED] = None
+    presence_penalty: Annotated[float | None, Field(ge=-2, le=2), ANSWERS, SERVED] = None
+    frequency_penalty: Annotated[float | None, Field(ge=-2, le=2), ANSWERS, SERVED] = None
     engine: Literal["auto", "transformers", "vllm"] = "auto"
-    python: Place | None = None
+    python: Annotated[Place | None, LOCAL, PATH] = None
     batch_size: Positive = 64
     endpoint: str | None = None
     endpoint_model: str | None = None
@@ -184,30 +209,30 @@ class GenerateConfig(Section):
 class TrainConfig(Section):
     """The `train.*` keys set the steps, the loss, the optimiser and the checkpoints."""
 
-    steps: Positive | None = None
-    epochs: Positive | None = None
-    step_tokens: Positive | None = None
-    micro_tokens: Size | None = None
-    anchors: Size | None = None
-    first_block_size: Annotated[int, Field(ge=2, le=128)] | None = None
-    objective: Literal["ce", "kl", "lk", "l1"] | None = None
-    loss: Literal["decay", "dpace"] | None = None
-    gamma: Annotated[float, Field(ge=0.02, le=10**9)] | None = None
-    vocabulary: Literal["full", "seen"] | None = None
+    steps: Annotated[Positive | None, RESUME] = None
+    epochs: Annotated[Positive | None, RESUME] = None
+    step_tokens: Annotated[Positive | None, RESUME] = None
+    micro_tokens: Annotated[Size | None, LOCAL] = None
+    anchors: Annotated[Size | None, RESUME] = None
+    first_block_size: Annotated[int | None, Field(ge=2, le=128), RESUME] = None
+    objective: Annotated[ObjectiveName | None, RESUME] = None
+    loss: Annotated[LossName | None, RESUME] = None
+    gamma: Annotated[float | None, Field(ge=0.02, le=10**9), RESUME] = None
+    vocabulary: Annotated[Literal["full", "seen"] | None, RESUME] = None
     keep_features_gb: Quantity | None = None
-    features_dir: str | None = None
-    checkpoint_activations: bool | None = None
-    optimizer: Literal["adamw", "muon"] | None = None
-    muon_rows: Size | None = None
-    lr: Annotated[float, Field(gt=0, le=1)] | None = None
-    lr_warmup: Annotated[float, Field(ge=0, lt=1)] = 0.04
-    weight_decay: Annotated[float, Field(ge=0, le=100)] = 0.0
-    clip: Annotated[float, Field(ge=1e-9, le=10**12)] = 1.0
+    features_dir: Annotated[str | None, LOCAL, PATH] = None
+    checkpoint_activations: Annotated[bool | None, LOCAL] = None
+    optimizer: Annotated[Literal["adamw", "muon"] | None, RESUME] = None
+    muon_rows: Annotated[Size | None, RESUME] = None
+    lr: Annotated[float | None, Field(gt=0, le=1), RESUME] = None
+    lr_warmup: Annotated[float, Field(ge=0, lt=1), RESUME] = 0.04
+    weight_decay: Annotated[float, Field(ge=0, le=100), RESUME] = 0.0
+    clip: Annotated[float, Field(ge=1e-9, le=10**12), RESUME] = 1.0
     checkpoint_every: Count = 1000
     checkpoint_minutes: Quantity = 15.0
     holdout_every: Count | None = None
     keep_checkpoints: Positive = 3
-    timeline: bool = False
+    timeline: Annotated[bool, LOCAL] = False
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -219,7 +244,7 @@ class TrainConfig(Section):
 class ServeConfig(Section):
     """The `serve.*` keys say how the drafter will be used."""
 
-    temperature: Temperature = 0.0
+    temperature: Annotated[Temperature, RESUME] = 0.0
 
 
 class WorkersConfig(Section):
@@ -236,15 +261,15 @@ class CompileConfig(Section):
     """The `compile.*` keys say which models go through `torch.compile`."""
 
     enabled: bool = True
-    target: bool | None = None
+    target: Annotated[bool | None, LOCAL] = None
 
 
 class CacheConfig(Section):
     """The `cache.*` keys say where bundles are kept, and whose bundles are trusted."""
 
-    dir: Place | None = None
-    remote: str | None = None
-    trust: Annotated[list[Place], BeforeValidator(_listed)] = []
+    dir: Annotated[Place | None, PATH] = None
+    remote: Annotated[str | None, PATH] = None
+    trust: Annotated[list[Place], BeforeValidator(_listed), PATH] = []
     allow_unsigned: bool = False
     require: bool = False
     timeout_seconds: Seconds = 60.0
@@ -269,29 +294,56 @@ class Config(Section):
     """A config holds all the settings of a command, in one section for each TOML table."""
 
     format: Literal[1] = 1
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    seed: Annotated[int, Field(ge=0, lt=2**32), RESUME] = 0
     target: TargetConfig = TargetConfig()
     drafter: DrafterConfig = DrafterConfig()
     data: DataConfig = DataConfig()
     generate: GenerateConfig = GenerateConfig()
     train: TrainConfig = TrainConfig()
     serve: ServeConfig = ServeConfig()
-    workers: WorkersConfig = WorkersConfig()
+    workers: Annotated[WorkersConfig, LOCAL] = WorkersConfig()
     compile: CompileConfig = CompileConfig()
-    cache: CacheConfig = CacheConfig()
-    track: TrackConfig = TrackConfig()
+    cache: Annotated[CacheConfig, LOCAL] = CacheConfig()
+    track: Annotated[TrackConfig, LOCAL] = TrackConfig()
 
     @model_validator(mode="after")
     def _answers_as_served(self) -> Self:
         if self.serve.temperature and "temperature" not in self.generate.model_fields_set:
-            vars(self)["generate"] = self.generate.model_copy(update=dict(self.serve))
+            vars(self)["generate"] = self.generate.changed(temperature=self.serve.temperature)
         return self
 
     def with_defaults(self, **sections: dict[str, Any]) -> Self:
         """A copy in which the given values fill the keys that are still `None`."""
-        filled = {}
         for name, values in sections.items():
-            section = getattr(self, name)
-            unset = {key: value for key, value in values.items() if getattr(section, key) is None}
-            filled[name] = section.model_copy(update=unset)
-        return self.model_copy(update=filled)
+            table = getattr(self, name)
+            sections[name] = {key: values[key] for key in values if getattr(table, key) is None}
+        return self.changed(**sections)
+
+    def values_of(self, keys: Iterable[str]) -> dict[str, Any]:
+        """The values of these keys, each named as `--set` takes it."""
+        return {key: attrgetter(key)(self) for key in keys}
+
+    def with_keys(self, values: Mapping[str, Any]) -> Self:
+        """As `changed`, for keys of the form `section.key`."""
+        return self.changed(**by_section(values))
+
+
+def known_keys(mark: Mark | None = None) -> list[str]:
+    """Every key, as `section.key` or as a bare name, or only those with a `mark`."""
+    marks = {}
+    for name, field in Config.model_fields.items():
+        if isinstance(field.default, Section):
+            for key, inner in type(field.default).model_fields.items():
+                marks[f"{name}.{key}"] = field.metadata + inner.metadata
+        else:
+            marks[name] = field.metadata
+    return [key for key in marks if mark is None or mark in marks[key]]
+
+
+def by_section(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Sort the values of keys of the form `section.key` into tables."""
+    tables: dict[str, dict[str, Any]] = {}
+    for name, value in values.items():
+        section, key = name.split(".")
+        tables.setdefault(section, {})[key] = value
+    return tables

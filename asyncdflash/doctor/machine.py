@@ -1,7 +1,6 @@
 """The checks that need torch, in order: the compilers, the driver, the GPUs, memory and disk."""
 
 import itertools
-import math
 import os
 import shutil
 import tempfile
@@ -177,7 +176,7 @@ def check_memory(gpus: Mapping[str, Gpu], plan: Plan | None) -> Check:
     needed = dict.fromkeys(free, _LEAST_BYTES)
     if plan:
         on_host = plan.placement.needs(plan.costs).get("cpu")
-        each = _checkpoint_bytes(plan) + (on_host.tensors if on_host else 0)
+        each = plan.costs.checkpoint_bytes + (on_host.tensors if on_host else 0)
         needed["the host"] = max(_LEAST_BYTES, plan.processes * each)
     faults = [
         f"{place} has {gb(free[place])} free, and a run needs {gb(size)}. Stop what else uses it"
@@ -220,7 +219,7 @@ def check_disk(config: Config, plan: Plan | None) -> Check:
         (Path(tempfile.gettempdir()), "temporary files", _LEAST_BYTES // 4, "point TMPDIR"),
     ]
     if plan:
-        size = (config.train.keep_checkpoints + 2) * _checkpoint_bytes(plan)
+        size = plan.costs.all_checkpoints_bytes
         places.append((Path("runs").absolute(), "checkpoints", size, "point train's --out"))
     found, faults = [], []
     for folder, use, size, cure in places:
@@ -232,8 +231,3 @@ def check_disk(config: Config, plan: Plan | None) -> Check:
         elif free < size:
             faults.append(f"{found[-1]} is under {gb(size)}. Free some, or {cure} elsewhere")
     return judged("disk", ", ".join(found), faults)
-
-
-def _checkpoint_bytes(plan: Plan) -> int:
-    """The drafter's float32 weights and their two moments."""
-    return 12 * sum(map(math.prod, plan.drafter.shapes().values()))

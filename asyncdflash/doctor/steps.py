@@ -61,7 +61,7 @@ _RECIPE = {
 
 STEPS = 3
 
-# The largest relative errors that pass, by dtype. docs/troubleshooting.md has the errors that
+# The largest relative errors that pass, by dtype. docs/evidence.md has the errors that
 # rounding alone gives.
 _LIMITS = {
     "float32": {"loss": 1e-3, "gradient norm": 1e-3, "gradients": 0.02},
@@ -156,9 +156,8 @@ class Trial:
 
 def on_device(config: Config, device: str, compiled: bool) -> Config:
     """The same run, with a target and a drafter on this device."""
-    workers = config.workers.model_copy(update={"targets": [device], "drafters": [device]})
-    compiling = config.compile.model_copy(update={"enabled": compiled})
-    return config.model_copy(update={"workers": workers, "compile": compiling})
+    workers = {"targets": [device], "drafters": [device]}
+    return config.changed(workers=workers, compile={"enabled": compiled})
 
 
 def take_steps(config: Config) -> Trial:
@@ -196,7 +195,7 @@ async def _steps(plan: Plan, compiler: Compiler | None) -> Trial:
 def _read(plan: Plan, number: int) -> Step:
     share, size = micro_batches(number), plan.drafter.block_size
     slots = sum(int(sample.trained(size).sum()) for micro in share for sample in micro)
-    return Step(number, [share], slots, plan.recipe.lr)
+    return Step(number, [share], slots, plan.config.train.lr)
 
 
 def check_steps(config: Config, expected: Trial, devices: list[str], folder: Path) -> list[Check]:

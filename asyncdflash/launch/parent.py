@@ -86,21 +86,15 @@ def _launch(config: Config, out: Path, plan: Plan, signals: Signals) -> Trained:
     shares = [",".join(names[rank * each : (rank + 1) * each]) for rank in range(count)]
     environments = [cores | {"CUDA_VISIBLE_DEVICES": share} for share in shares]
     # The run's config.toml names one process's devices, so it must also say how many there are.
-    return run("train", _with_workers(config, processes=count), environments)
+    return run("train", config.changed(workers={"processes": count}), environments)
 
 
 def _in_one(config: Config, plan: Plan) -> Config:
     """Return the config with which one process would use the devices of them all."""
     placements = plan.machine_placements if plan.gpus else [plan.placement]
-    return _with_workers(
-        config,
-        targets=[place for placement in placements for place in placement.targets],
-        drafters=[place for placement in placements for place in placement.drafters],
-    )
-
-
-def _with_workers(config: Config, **keys: object) -> Config:
-    return config.model_copy(update={"workers": config.workers.model_copy(update=keys)})
+    targets = [place for placement in placements for place in placement.targets]
+    drafters = [place for placement in placements for place in placement.drafters]
+    return config.changed(workers={"targets": targets, "drafters": drafters})
 
 
 def _run_group(

@@ -17,6 +17,7 @@ from pydantic import ValidationError
 
 from asyncdflash import files
 from asyncdflash.config import Config, dump_config, load_config
+from asyncdflash.config.schema import PATH, SERVED, by_section, known_keys
 from asyncdflash.data.store.prompts import Keys, load_prompts
 from asyncdflash.errors import Error, InputError, first_line
 from asyncdflash.files import (
@@ -40,24 +41,7 @@ log = logging.getLogger(__name__)
 
 SUMMARY_FORMAT = 1
 FORMAT = 3  # of run.json
-_PATHS = {
-    "target": ["model", "base"],
-    "drafter": ["init"],
-    "data": ["paths", "weights"],
-    "generate": ["python"],
-    "train": ["features_dir"],
-    "cache": ["dir", "remote", "trust"],
-}
 _CURE = "move what is in the way, or pass another --out"
-
-# The keys that decide what the target writes in serving. The temperature is recorded beside them.
-_SERVED = {
-    "data": {"thinking"},
-    "generate": {
-        *("top_p", "top_k", "min_p"),
-        *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-    },
-}
 
 
 class HeldOutRows(TypedDict):
@@ -275,11 +259,8 @@ def _from_anywhere(config: Config) -> Config:
             return as_text(os.path.join(glob.escape(os.getcwd()), value))
         return as_text(value)
 
-    sections = {}
-    for name, keys in _PATHS.items():
-        section = getattr(config, name)
-        sections[name] = section.model_copy(update={k: anchored(getattr(section, k)) for k in keys})
-    return config.model_copy(update=sections)
+    paths = config.values_of(known_keys(PATH))
+    return config.with_keys({key: anchored(value) for key, value in paths.items()})
 
 
 def learned_prompts(drafter: Path) -> Keys | None:
@@ -300,8 +281,8 @@ def served_settings(run: RunFolder) -> dict[str, dict[str, Any]]:
     Those that it left unset follow from the target, and so are not recorded.
     """
     config = load_config(run.config) if run.config.exists() else Config()
-    sections = config.model_dump(include=_SERVED, exclude_none=True)
-    return {name: values for name, values in sections.items() if values}
+    values = config.values_of(known_keys(SERVED))
+    return by_section({key: value for key, value in values.items() if value is not None})
 
 
 def as_trained(drafter: Path, asked: Config) -> Config:
@@ -315,7 +296,7 @@ def as_trained(drafter: Path, asked: Config) -> Config:
         raise InputError(f"{drafter} does not record its target; pass --set target.model=MODEL")
     values = served_settings(run) if run else ours.get("settings", {})
     try:
-        recorded = Config.model_validate(values).model_dump(include=_SERVED)
+        recorded = by_section(Config.model_validate(values).values_of(known_keys(SERVED)))
         recorded["generate"]["temperature"] = ours.get("temperature", 0.0)
         if not asked.target.model:
             recorded["target"] = {"model": ours["target"], "revision": ours.get("revision")}

@@ -160,8 +160,8 @@ def _stores_of(tokens: str, folder: Path) -> list[Path]:
 
 def _store_names(given: DataConfig, now: Reading) -> set[str]:
     """What either release would call the store of today's files, under the run's first settings."""
-    data = now.data.model_copy(update={"skip_malformed": False}) if now.generated else given
-    data = data.model_copy(update={"paths": now.data.paths})
+    data = now.data.changed(skip_malformed=False) if now.generated else given
+    data = data.changed(paths=now.data.paths)
     content, entries = content_key(data), find_sources(data.paths).entries
     rules = [data.answer_last, data.learn_once, data.unpack_json, now.generated]
     keys = [(1, content)] + [

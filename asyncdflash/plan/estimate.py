@@ -1,6 +1,6 @@
 """What a run will read and write, and so its hours and its disk.
 
-docs/scale.md gives the method, and benchmarks/estimate.py sets it beside a real run.
+docs/gpus.md gives the method, and benchmarks/estimate.py sets it beside a real run.
 """
 
 import importlib.util
@@ -63,7 +63,7 @@ class Workload:
 
 def expected_workload(plan: Plan) -> Workload:
     """Answer a sample of the data with filler of the greatest length, and scale that up."""
-    config, recipe, prompter = plan.config, plan.recipe, Prompter(plan.config)
+    config, prompter = plan.config, Prompter(plan.config)
     filler, length = (
         prompter.tokenizer.encode(_FILLER, add_special_tokens=False),
         config.generate.max_new_tokens,
@@ -85,7 +85,7 @@ def expected_workload(plan: Plan) -> Workload:
             answered.append(replace(conversation, messages=dialogue.messages, answer_last=False))
     folder, skip = Cache(config.cache.folder).tokens, config.data.skip_malformed
     store = prepare(
-        answered, prompter.template, recipe.max_length, folder, Counts(), skip_malformed=skip
+        answered, prompter.template, config.data.max_length, folder, Counts(), skip_malformed=skip
     )
     if not len(store):
         raise InputError(
@@ -95,20 +95,11 @@ def expected_workload(plan: Plan) -> Workload:
     scale = total / len(sample)
     store = store.reordered(np.resize(np.arange(len(store)), round(len(store) * scale)))
     trained = max(1, len(store) - (config.data.holdout or 0))
-    steps = Steps(
-        store,
-        trained,
-        seed=recipe.seed,
-        step_tokens=recipe.step_tokens,
-        anchors=recipe.anchors,
-        steps=recipe.duration if recipe.unit == "steps" else None,
-        epochs=recipe.duration if recipe.unit == "epochs" else None,
-    )
     count, prompts = len(prompts) * scale, prompts or [[]]
     # The stand-ins for made-up prompts are all alike, and real ones are not.
     shared = 0 if config.data.invent else agreement(min(prompts), max(prompts))
     answers = Answers(count, length, sum(map(len, prompts)) / len(prompts), shared)
-    return Workload(store, trained, steps, answers)
+    return Workload(store, trained, config.steps_over(store, trained), answers)
 
 
 def _sample(plan: Plan, made_up: Conversation) -> tuple[list[Conversation], int]:
@@ -159,18 +150,16 @@ class _Estimator:
             options.engine == "auto"
             and bool(self.on_gpus and installed and not locate(plan.config.target).adapter)
         )
-        self.parameters = sum(map(math.prod, spec.shapes().values()))
         self.weights = costs.need("", [""], [""], plan.placement.shapes, False).loading
-        self.layer_flops = costs.target_flops() / plan.recipe.depth
+        self.layer_flops = costs.target_flops() / plan.config.depth
         self.head_flops = 2 * spec.vocab_size * spec.hidden_size
 
     def estimate(self, work: Workload | None) -> Estimate:
         """Put the parts together, with a sentence on the basis of each."""
         plan, basis = self.plan, ["This is an estimate, not a measurement."]
-        checkpoints = (plan.recipe.keep_checkpoints + 2) * 12 + 2  # with the best, and the drafter
         disk = {
             "the target": float(plan.costs.stored_bytes),
-            "checkpoints": checkpoints * self.parameters,
+            "checkpoints": plan.costs.all_checkpoints_bytes + 2 * plan.costs.parameters,
         }
         writing = training = None
         if not work:
@@ -242,8 +231,10 @@ class _Estimator:
         sampled = [steps.samples(n) for n in range(1, min(steps.total, _SAMPLED_STEPS) + 1)]
         tokens = int(work.store.lengths[: work.trained].sum())
         in_all = steps.total * fmean(sum(len(one.tokens) for one in step) for step in sampled)
-        features = tokens * len(plan.recipe.tapped) * spec.hidden_size * plan.dtype.itemsize
-        kept = min(1, plan.recipe.keep_features_gb * 2**30 / features) * (not steps.single_epoch)
+        features = tokens * len(plan.config.tapped) * spec.hidden_size * plan.dtype.itemsize
+        kept = min(1, plan.config.train.keep_features_gb * 2**30 / features) * (
+            not steps.single_epoch
+        )
         computed = 1 - kept + kept * min(1, tokens / in_all)
         times = np.array([self._step_seconds(step, computed) for step in sampled])
         seconds = float(times.max(1).mean())
@@ -253,11 +244,13 @@ class _Estimator:
 
     def _step_seconds(self, step: list[Sample], computed: float) -> tuple[float, float]:
         """A step's matmuls over the devices' rate, and its launches over the interpreters'."""
-        plan, placement, recipe = self.plan, self.plan.placement, self.plan.recipe
+        plan, placement, recipe = self.plan, self.plan.placement, self.plan.config
         tokens = sum(len(one.tokens) for one in step)
         slots = sum(len(one.anchors) for one in step) * plan.drafter.block_size
-        seen = min(_SEEN_TOKENS, plan.drafter.vocab_size) if recipe.vocabulary == "seen" else None
-        per_token, per_slot = plan.costs.drafter_flops(seen)
+        vocabulary = plan.drafter.vocab_size
+        if recipe.train.vocabulary == "seen":
+            vocabulary = min(_SEEN_TOKENS, vocabulary)
+        per_token, per_slot = plan.costs.drafter_flops(vocabulary)
         target = computed * tokens * plan.costs.target_flops()
         drafter = (tokens * per_token + slots * per_slot) * (
             4 / 3 if placement.checkpointing else 1

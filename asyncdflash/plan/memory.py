@@ -58,15 +58,14 @@ class Need:
 class Costs:
     """The memory and the arithmetic that a target and its drafter take."""
 
-    def __init__(
-        self, model_config: Any, recipe: Recipe, dtype: torch.dtype, trusted: bool
-    ) -> None:
-        drafter, self._recipe = recipe.drafter, recipe
-        self._config, self.dtype, self._trusted = model_config, dtype, trusted
-        self.target, self.drafter = TargetSpec.of(model_config), drafter
+    def __init__(self, model_config: Any, recipe: Recipe, dtype: torch.dtype) -> None:
+        self._config, self._recipe, self.dtype = model_config, recipe, dtype
+        self.target, self.drafter = TargetSpec.of(model_config), recipe.spec
         self._bytes = dtype.itemsize
-        self._depth = recipe.depth
-        self._parameters = sum(map(math.prod, drafter.shapes().values()))
+        self.parameters = sum(map(math.prod, recipe.spec.shapes().values()))  # the drafter's
+        self.checkpoint_bytes = 12 * self.parameters  # float32 weights and their two moments
+        # A run holds the kept ones, the best, and the one that is being written.
+        self.all_checkpoints_bytes = (recipe.train.keep_checkpoints + 2) * self.checkpoint_bytes
 
     @property
     def anchor_cost(self) -> float:
@@ -82,7 +81,7 @@ class Costs:
         spec = self.drafter
         mix = math.prod(spec.shapes()["fc.weight"])
         keys = 2 * spec.layers * spec.hidden_size * spec.kv_heads * spec.head_dim
-        layers = self._parameters - mix - sum(map(math.prod, spec.kind.shapes(spec).values()))
+        layers = self.parameters - mix - sum(map(math.prod, spec.kind.shapes(spec).values()))
         # At most, a soft label takes the head once more, and again if a kind reads `surprise`.
         heads = 2 + self._recipe.objective.soft * (1 + spec.kind.reads_surprise)
         spec = replace(spec, vocab_size=int(tokens or spec.vocab_size))
@@ -126,7 +125,7 @@ class Costs:
         tables = 2 * spec.vocab_size * spec.hidden_size * size
         return Need(
             target=int(share * self._weight_bytes("kept")) + (0 if has_tables else tables),
-            drafter=int(here_drafters * self._parameters * state),
+            drafter=int(here_drafters * self.parameters * state),
             activations=int(
                 here_targets * (target_pass + (waiting + 1) * features)
                 + here_drafters * (features + self._drafter_pass(shapes, checkpointing))
@@ -144,7 +143,9 @@ class Costs:
         if piece == tokens:
             return tokens * per_token + scores
         # Sliding and recurrent layers keep little. One layer's keys are spread to all its heads.
-        growing = [kind for kind in target.layer_types[: self._depth] if kind not in _BOUNDED]
+        growing = [
+            kind for kind in target.layer_types[: self._recipe.depth] if kind not in _BOUNDED
+        ]
         cache = 2 * tokens * target.head_dim * (len(growing) * target.kv_heads + target.heads)
         in_pieces = piece * per_token + scores + (cache + piece * tokens) * self._bytes
         return in_pieces if why_never_packed(target) else max(in_pieces, tokens * per_token)
@@ -163,7 +164,7 @@ class Costs:
             held = shapes.slot_tile * spec.vocab_size * whole * size
         loss = max(held, rows * spec.kind.slot_costs(spec)[1] * size) + rows * 8 * spec.hidden_size
         # Going backward, each layer's activations give way to its gradients.
-        gradients, scratch = self._parameters * size, rows * 4 * spec.mlp_size * size
+        gradients, scratch = self.parameters * size, rows * 4 * spec.mlp_size * size
         return max(kept + loss, kept + scratch, gradients + layer + scratch)
 
     def _weight_bytes(self, which: str) -> int:
@@ -173,9 +174,10 @@ class Costs:
 
     @functools.cached_property
     def _counts(self) -> dict[str, int]:
-        model = empty_model(self._config, torch.device("meta"), self.dtype, self._trusted)
+        trusted = self._recipe.target.trust_remote_code
+        model = empty_model(self._config, torch.device("meta"), self.dtype, trusted)
         decoder, layers = decoder_of(model)
-        kept = layers[: self._depth]
+        kept = layers[: self._recipe.depth]
         text = torch.nn.ModuleList([decoder, model.get_output_embeddings()])
         experts = sum(p.numel() for name, p in kept.named_parameters() if ".experts." in name)
         chosen = getattr(self._config.get_text_config(), "num_experts_per_tok", None) or 1

@@ -1,10 +1,7 @@
-"""Which workers go where, how large a micro-batch is, and whether activations are recomputed.
+"""Which workers go where, how large a micro-batch is, and the pace that results.
 
-The choice follows from the config and each card's total memory, never from what is free or from
-a timing, so that it and the compiled code are the same on every machine of a kind.
-
-Every figure follows from the config and the card's name, never from a timing, so that `plan`,
-`warmup` and `train` choose alike on every machine of a kind.
+All follows from the config and each card's name and total memory, never from what is free or from
+a timing, so that `plan`, `warmup` and `train` choose and compile alike on every machine of a kind.
 """
 
 import itertools
@@ -12,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from asyncdflash.compile.shapes import Shapes
-from asyncdflash.config import Config
 from asyncdflash.data.steps import Budget
 from asyncdflash.errors import InputError
 from asyncdflash.model.target.features import devices_of
@@ -78,12 +74,10 @@ class Placement:
         }
 
 
-def place(
-    config: Config, recipe: Recipe, costs: Costs, gpus: Mapping[str, Gpu], cores: int
-) -> Placement:
+def place(recipe: Recipe, costs: Costs, gpus: Mapping[str, Gpu], cores: int) -> Placement:
     """The fastest placement that fits, among those that the config allows."""
     closest: tuple[bool, float, str, Need] | None = None
-    for placement in _candidates(config, recipe, costs, list(gpus), cores):
+    for placement in _candidates(recipe, costs, list(gpus), cores):
         if placement.devices == ["cpu"]:
             return placement
         needs = {name: need for name, need in placement.needs(costs).items() if name != "cpu"}
@@ -146,13 +140,11 @@ def gb(size: float) -> str:
     return f"{size / 2**30:.1f} GB"
 
 
-def _candidates(
-    config: Config, recipe: Recipe, costs: Costs, gpus: list[str], cores: int
-) -> Iterator[Placement]:
-    train, block_size = config.train, costs.drafter.block_size
-    anchors = min(recipe.anchors, recipe.max_length)
+def _candidates(recipe: Recipe, costs: Costs, gpus: list[str], cores: int) -> Iterator[Placement]:
+    train, block_size = recipe.train, costs.drafter.block_size
+    anchors = min(train.anchors, recipe.data.max_length)
     recompute = train.checkpoint_activations
-    for targets, drafters in _workers(config, recipe, costs, gpus, cores):
+    for targets, drafters in _workers(recipe, costs, gpus, cores):
         on_gpus = "cpu" not in drafters
         micro_sizes = _GPU_MICRO_SIZES if on_gpus else [(1024, 4096)]
         if train.micro_tokens:
@@ -162,9 +154,9 @@ def _candidates(
         ):
             budget = Budget(micro, max(anchors, slots // block_size), recipe.ahead)
             shapes = Shapes(
-                tokens=max(micro, recipe.max_length),
+                tokens=max(micro, recipe.data.max_length),
                 slots=budget.anchors * block_size,
-                sparse=on_gpus and config.compile.enabled,
+                sparse=on_gpus and recipe.compile.enabled,
                 # A CPU's tile of logits should stay in cache; a GPU's should outweigh a launch.
                 vocabulary_tile=16384 if on_gpus else 1024,
             )
@@ -172,9 +164,9 @@ def _candidates(
 
 
 def _workers(
-    config: Config, recipe: Recipe, costs: Costs, gpus: list[str], cores: int
+    recipe: Recipe, costs: Costs, gpus: list[str], cores: int
 ) -> Iterator[tuple[list[str], list[str]]]:
-    targets, drafters = config.workers.targets, config.workers.drafters
+    targets, drafters = recipe.workers.targets, recipe.workers.drafters
     named = targets or drafters
     if named:
         same = list(dict.fromkeys(itertools.chain(*map(devices_of, named))))
@@ -226,7 +218,7 @@ def pace_of(
 ) -> Pace:
     """The pace of one of `processes` that each have this placement and a `compiled` target."""
     slots = recipe.slots_per_token
-    share = recipe.step_tokens / (processes * len(placement.drafters))
+    share = recipe.train.step_tokens / (processes * len(placement.drafters))
     tokens = min(placement.budget.tokens, placement.shapes.slots / slots, share)
     flops_a_ms = gpu_rates(gpu, costs.dtype).flops / 1000
     per_token, per_slot = costs.drafter_flops()
@@ -242,7 +234,7 @@ def pace_of(
 
 def host_ms(recipe: Recipe, placement: Placement, compiled: bool) -> float:
     """The interpreter's time for one micro-batch."""
-    spec, again = recipe.drafter, 4 / 3 if placement.checkpointing else 1
+    spec, again = recipe.spec, 4 / 3 if placement.checkpointing else 1
     layer_ms = COMPILED_TARGET_LAYER_MS if compiled else EAGER_TARGET_LAYER_MS
     target_ms = recipe.depth * layer_ms
     return target_ms + spec.layers * DRAFTER_LAYER_MS * again + FIXED_MS

@@ -21,7 +21,7 @@ from asyncdflash.model.target.spec import TargetSpec
 from asyncdflash.plan.gpus import Gpu, visible_gpus
 from asyncdflash.plan.memory import Costs
 from asyncdflash.plan.placement import DoesNotFit, Pace, Placement, check_free, pace_of, place
-from asyncdflash.plan.recipe import Recipe, resolve
+from asyncdflash.plan.recipe import Recipe, recipe_for
 from asyncdflash.runtime import devices
 from asyncdflash.runtime.cluster import claim_gpus, processes_started_here
 
@@ -34,8 +34,7 @@ _WORTH_MORE_PROCESSES = 1.05
 class Plan:
     """What one process of a run does, and how many like it `train` starts on this machine."""
 
-    config: Config  # with its defaults filled in, for the run's record, its data and its cache
-    recipe: Recipe
+    config: Recipe
     model_config: Any
     dtype: torch.dtype
     costs: Costs
@@ -61,7 +60,7 @@ class Plan:
     @property
     def drafter(self) -> DrafterSpec:
         """The recipe's drafter."""
-        return self.recipe.drafter
+        return self.config.spec
 
     @property
     def backend(self) -> str:
@@ -88,10 +87,10 @@ class Plan:
         compiled_on = placement.devices if compile_target else placement.drafters
         fields = machine_fields(compiled_on, self.threads)
         fields |= drafter_fields(self.drafter, placement.shapes, self.dtype, placement.drafters)
-        if (objective := self.recipe.objective).soft:
+        if (objective := self.config.objective).soft:
             fields["objective"] = f"{objective.name} {objective.shaping}"
         if compile_target:
-            fields |= target_fields(self.model_config, self.recipe.depth, placement.targets)
+            fields |= target_fields(self.model_config, self.config.depth, placement.targets)
         return fields
 
 
@@ -134,9 +133,9 @@ class _Planner:
         remote_of(config.cache)
         if config.cache.require and not config.compile.enabled:
             raise InputError("cache.require needs compile.enabled = true; drop one of the two")
-        config = config.model_copy(update={"target": pinned(config.target)})
+        config = config.changed(target=pinned(config.target))
         self.model_config = model_config or load_model_config(config.target)
-        self.config, self.recipe = resolve(config, self.model_config)
+        self.config = recipe_for(config, self.model_config)
         self.target = TargetSpec.of(self.model_config)
         self.named = [*(config.workers.targets or []), *(config.workers.drafters or [])]
         on_cpu = self.named and "cuda" not in "".join(self.named)
@@ -147,8 +146,7 @@ class _Planner:
         self.dtype = dtype_for(config.target, torch.device("cuda" if self.gpus else "cpu"))
         capabilities = (gpu.capability for gpu in self.gpus.values())
         quantised.expand_for(self.model_config, min(capabilities, default=(0, 0)))
-        trusted = config.target.trust_remote_code
-        self.costs = Costs(self.model_config, self.recipe, self.dtype, trusted)
+        self.costs = Costs(self.model_config, self.config, self.dtype)
 
     def choose(self) -> tuple[int, str]:
         """The fewest processes that run about as fast as any number that fits, and the reason."""
@@ -163,7 +161,7 @@ class _Planner:
         def pace(count: int) -> Pace:
             placement = self.plan(count).placement
             compiled = self._why_eager(placement) is None
-            return pace_of(self.recipe, self.costs, placement, count, gpus[0].name, compiled)
+            return pace_of(self.config, self.costs, placement, count, gpus[0].name, compiled)
 
         best, paces = 1, {1: pace(1)}
         for count in (n for n in range(2, len(gpus) + 1) if len(gpus) % n == 0):
@@ -212,7 +210,7 @@ class _Planner:
         config, gpus = self.config, self._share(processes, rank)
         cores = max(1, torch.get_num_threads() // processes)
         try:
-            placement = place(config, self.recipe, self.costs, gpus, cores)
+            placement = place(config, self.costs, gpus, cores)
         except DoesNotFit as error:
             if processes == 1:
                 raise
@@ -221,23 +219,17 @@ class _Planner:
                 f"{error.cure}. Fewer processes need less, since the optimiser's state is divided "
                 "only among the GPUs of one",
             ) from None
-        config = config.with_defaults(
+        config = config.changed(
+            target={"dtype": str(self.dtype).removeprefix("torch.")},
             workers={"targets": placement.targets, "drafters": placement.drafters},
             train={
                 "micro_tokens": placement.budget.tokens,
                 "checkpoint_activations": placement.checkpointing,
             },
-        )
-        dtype = str(self.dtype).removeprefix("torch.")
-        compiled = self._why_eager(placement) is None
-        config = config.model_copy(
-            update={
-                "target": config.target.model_copy(update={"dtype": dtype}),
-                "compile": config.compile.model_copy(update={"target": compiled}),
-            }
+            compile={"target": self._why_eager(placement) is None},
         )
         used = {device: gpu for device, gpu in gpus.items() if device in placement.devices}
-        parts = config, self.recipe, self.model_config, self.dtype, self.costs, placement
+        parts = config, self.model_config, self.dtype, self.costs, placement
         return Plan(*parts, used, cores, processes, self.gpus)
 
     def _share(self, processes: int, rank: int) -> dict[str, Gpu]:

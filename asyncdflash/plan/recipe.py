@@ -1,18 +1,27 @@
-"""The recipe: what a run learns and how, with every default filled in.
+"""The recipe: a run's config with the defaults that follow from its target filled in.
 
-The defaults are the paper's sizes, scaled down for small targets. docs/recipes.md has the
-measurements behind them.
+The defaults are the paper's sizes, scaled down for small targets.
 """
 
 import dataclasses
 import math
-from typing import Any, Literal
+from types import SimpleNamespace
+from typing import Any
+
+from pydantic import Field, InstanceOf
 
 from asyncdflash.config import Config
-from asyncdflash.config.schema import DEFAULT_KIND, DrafterConfig, TrainConfig
-from asyncdflash.data.store.tokenise import default_max_length
+from asyncdflash.config.schema import (
+    DEFAULT_KIND,
+    DataConfig,
+    DrafterConfig,
+    LossName,
+    ObjectiveName,
+    TrainConfig,
+)
+from asyncdflash.data.steps import Mix, Steps
+from asyncdflash.data.store.tokenise import TokenStore, default_max_length
 from asyncdflash.errors import InputError
-from asyncdflash.files import with_fields_of
 from asyncdflash.model.drafter.folder import check_fits, find_drafter
 from asyncdflash.model.drafter.kind import Kind
 from asyncdflash.model.drafter.kinds import KINDS
@@ -26,62 +35,74 @@ _GROWING_SHARE = 0.8  # of the steps, after which the blocks are whole
 _SMALL_RATES = {"adamw": 5e-4, "muon": 5e-3}
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """The settings that training reads. Each has a value, and most are named as in `[train]`."""
-
-    seed: int
-    drafter: DrafterSpec
+class _Data(DataConfig):
     max_length: int
-    duration: int
-    unit: Literal["steps", "epochs"]  # of `duration`
+
+
+class _Train(TrainConfig):
     step_tokens: int
     anchors: int
-    first_block_size: int | None
-    objective: Objective
-    vocabulary: str
-    optimizer: str
-    muon_rows: int | None
-    lr: float
-    lr_warmup: float
-    weight_decay: float
-    clip: float
+    objective: ObjectiveName
+    loss: LossName
+    gamma: float
     keep_features_gb: float
-    checkpoint_every: int
-    checkpoint_minutes: float
-    keep_checkpoints: int
-    timeline: bool
-    temperature: float  # that the drafter will be served at
+    lr: float
+
+
+class Recipe(Config):
+    """The one value that holds a run's settings, as training reads them and as the run stores them.
+
+    The planner adds the keys that follow from the machine.
+    """
+
+    data: _Data
+    train: _Train
+    # These two follow from the keys and the target, and are not stored.
+    spec: InstanceOf[DrafterSpec] = Field(exclude=True)
+    objective: InstanceOf[Objective] = Field(exclude=True)
 
     @property
     def ahead(self) -> int:
         """How far past an anchor the target reads. It is 0 unless its logits are needed."""
-        return self.drafter.drafted * (self.objective.soft or self.drafter.kind.reads_target)
+        return self.spec.drafted if self.objective.soft or self.spec.kind.reads_target else 0
 
     @property
     def tapped(self) -> tuple[int, ...]:
         """The target's layers whose outputs are taken, perhaps with its last hidden state."""
-        return self.drafter.target_layers + (LAST,) * bool(self.ahead)
+        return (*self.spec.target_layers, LAST) if self.ahead else self.spec.target_layers
 
     @property
     def depth(self) -> int:
         """How many of the target's layers run."""
-        return self.drafter.target_depth if self.ahead else max(self.drafter.target_layers) + 1
+        return self.spec.target_depth if self.ahead else max(self.spec.target_layers) + 1
 
     @property
     def slots_per_token(self) -> float:
         """How many slots a conversation of the greatest length has for each of its tokens."""
-        return min(self.anchors / self.max_length, 1) * self.drafter.block_size
+        return min(self.train.anchors / self.data.max_length, 1) * self.spec.block_size
+
+    def steps_over(self, store: TokenStore, trained: int, mix: Mix | None = None) -> Steps:
+        """The steps of a run on the first `trained` sequences of this store."""
+        return Steps(
+            store,
+            trained,
+            seed=self.seed,
+            step_tokens=self.train.step_tokens,
+            anchors=self.train.anchors,
+            steps=self.train.steps,
+            epochs=self.train.epochs,
+            mix=mix,
+        )
 
     def missing_slots(self, step: int, total: int) -> int:
         """How many slots the blocks of this step lack. They grow evenly from `first_block_size`."""
-        whole = self.drafter.block_size
+        whole = self.spec.block_size
         left = max(0.0, 1 - (step - 1) / (_GROWING_SHARE * total))
-        return round((whole - (self.first_block_size or whole)) * left) if step < total else 0
+        return round((whole - (self.train.first_block_size or whole)) * left) if step < total else 0
 
 
-def resolve(config: Config, model_config: Any) -> tuple[Config, Recipe]:
-    """The config with its defaults filled in, as a run stores it, and the recipe that it gives.
+def recipe_for(config: Config, model_config: Any) -> Recipe:
+    """Fill in the defaults for this target.
 
     The mask token is still 0 unless the config names one: choosing it takes the target's weights.
     """
@@ -112,15 +133,17 @@ def resolve(config: Config, model_config: Any) -> tuple[Config, Recipe]:
             "gamma": _gamma(spec.block_size),
         },
     )
-    train = dict(config.train)
-    unit = "steps" if config.train.steps else "epochs"
+    data, train = _Data(**dict(config.data)), _Train(**dict(config.train))
     shaping = target.logit_multiplier, target.logit_cap
-    objective = Objective(
-        train["loss"], train["gamma"], spec.drafted + 1, train["objective"], shaping
-    )
-    rest = {"seed": config.seed, "drafter": spec, "max_length": max_length, "objective": objective}
-    rest |= {"temperature": temperature}
-    return config, with_fields_of(Recipe, train | rest | {"duration": train[unit], "unit": unit})
+    objective = Objective(train.loss, train.gamma, spec.drafted + 1, train.objective, shaping)
+    tables = dict(config.changed(data=data, train=train))
+    return Recipe(**tables, spec=spec, objective=objective)
+
+
+def resolve(config: Config, model_config: Any) -> tuple[Recipe, Any]:
+    """The recipe, and its drafter under the name by which the drafter's tests take it."""
+    recipe = recipe_for(config, model_config)
+    return recipe, SimpleNamespace(drafter=recipe.spec)
 
 
 def _check_savings(train: TrainConfig, spec: DrafterSpec, optimizer: str) -> None:

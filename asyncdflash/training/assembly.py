@@ -90,7 +90,7 @@ class Assembly:
         """
 
         def make(place: str) -> Target:
-            return Target(load(place), self.plan.recipe.tapped)
+            return Target(load(place), self.plan.config.tapped)
 
         loaded: dict[str, Target] = {}
         with phase("loading the target"):
@@ -108,7 +108,7 @@ class Assembly:
 
     async def add_drafters(self, spec: DrafterSpec) -> None:
         """Build a drafter on each drafter worker. Its weights are zero until `restore`."""
-        recipe, placement = self.plan.recipe, self.plan.placement
+        recipe, placement = self.plan.config, self.plan.placement
         kernels = self.compiler.regions.kernels if self.compiler else Kernels()
         shares = share_tensors(spec.shapes(), len(self.crew.drafters))
         placed = {w.device: (target.embedding, target.head) for w, target in self.targets.items()}
@@ -122,7 +122,8 @@ class Assembly:
                 placed[device] = embedding.to(device), head.to(device)
             parts = placement.shapes, kernels, recipe.objective, placement.checkpointing
             replica = Replica(spec, placed[device][0], placed[device][1], *parts)
-            return Shard(replica, shares, index, recipe, partial(self.cluster.sum_gradients, index))
+            summed = partial(self.cluster.sum_gradients, index)
+            return Shard(replica, shares, index, recipe.train, summed)
 
         for index, worker in enumerate(self.crew.drafters):
             job = partial(build, str(worker.device), index)
@@ -141,7 +142,7 @@ class Assembly:
 
         nccl = partial(reduce_with_nccl, shares) if workers.reduce == "nccl" else None
         parts = self.crew, self.extractors(), self.shards
-        return Orchestrator(*parts, self.plan.recipe.clip, updates, on_event, total, nccl)
+        return Orchestrator(*parts, self.plan.config.train.clip, updates, on_event, total, nccl)
 
     async def exchange(self, job: Callable[[], T], step: int, slow: bool = False) -> T:
         """Run a small exchange with the other processes, away from the event loop."""
@@ -183,7 +184,7 @@ class Assembly:
         if self._kept:
             whole = self._kept.features(samples, compute)
         else:
-            whole = compute([sample.read(self.plan.recipe.ahead) for sample in samples])
+            whole = compute([sample.read(self.plan.config.ahead) for sample in samples])
         pairs = zip(samples, whole, strict=True)
         return [needed_output(self.plan.drafter, *pair) for pair in pairs]
 
@@ -210,7 +211,7 @@ class Assembly:
 
     def _warm_drafter(self, replica: Replica) -> None:
         sample = self._example(replica.device)
-        recipe, spec = self.plan.recipe, replica.spec
+        recipe, spec = self.plan.config, replica.spec
         row = replica.feature_scale.new_ones(len(recipe.tapped) * spec.hidden_size)
         replica.learn([sample], [needed_output(spec, sample, row.expand(len(sample.tokens), -1))])
         replica.clear()
@@ -223,7 +224,7 @@ class Assembly:
         tokens, rows = shapes.tokens, shapes.slots
         if device.type == "cpu":
             tokens, rows = min(tokens, 32), min(rows, max(32, block_size))
-        ahead = self.plan.recipe.ahead
+        ahead = self.plan.config.ahead
         # What the target reads past the context counts towards a micro-batch's tokens.
         length, last = (
             (tokens + 1, max(1, tokens - ahead)) if ahead else (tokens + block_size, tokens)

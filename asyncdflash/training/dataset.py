@@ -51,9 +51,7 @@ def prepare_dataset(plan: Plan, tokenizer: Any) -> Dataset:
     """The dataset of a new run whose data has all its answers."""
     data = plan.config.data
     template = template_for(plan, tokenizer, date.today())
-    return split(
-        data, plan.recipe, open_data(data, template, Cache(plan.config.cache.folder).tokens)
-    )
+    return split(plan.config, open_data(data, template, Cache(plan.config.cache.folder).tokens))
 
 
 def template_for(plan: Plan, tokenizer: Any, today: date) -> ChatTemplate:
@@ -76,13 +74,10 @@ def answers_as_data(path: Path, data: DataConfig) -> DataConfig:
 
 
 def split(
-    data: DataConfig,
-    recipe: Recipe,
-    store: TokenStore,
-    rows: HeldOutRows | None = None,
-    learned: Keys = NO_KEYS,
+    recipe: Recipe, store: TokenStore, rows: HeldOutRows | None = None, learned: Keys = NO_KEYS
 ) -> Dataset:
     """Hold out these `rows`, or else some prompts that are not among the `learned` ones."""
+    data = recipe.data
     count, shares = store.counts.conversations, data.shares
     if not count:
         raise InputError(
@@ -103,17 +98,8 @@ def split(
     trained = int((group == 0).sum())
     numbers, firsts = np.unique(store.conversation, return_index=True)
     held_out = firsts[numbers.searchsorted(rows["measured"])].tolist()
-    steps = Steps(
-        store,
-        trained,
-        seed=recipe.seed,
-        step_tokens=recipe.step_tokens,
-        anchors=recipe.anchors,
-        steps=recipe.duration if recipe.unit == "steps" else None,
-        epochs=recipe.duration if recipe.unit == "epochs" else None,
-        mix=_mix(data, store, trained, shares, recipe.seed) if shares else None,
-    )
-    return Dataset(store, steps, trained, held_out, rows)
+    mix = _mix(data, store, trained, shares, recipe.seed) if shares else None
+    return Dataset(store, recipe.steps_over(store, trained, mix), trained, held_out, rows)
 
 
 def _mix(data: DataConfig, store: TokenStore, trained: int, shares: list[float], seed: int) -> Mix:

@@ -62,7 +62,7 @@ class HeldOut:
 
 def sampling(config: Config) -> GenerateConfig:
     """How the target will sample in serving, and so how it answers the held-out prompts."""
-    options = config.generate.model_copy(update={"temperature": config.serve.temperature})
+    options = config.generate.changed(temperature=config.serve.temperature)
     return with_defaults(options, generation_config(config.target))
 
 
@@ -109,7 +109,7 @@ def answered(
             kept["foreign"] = not ours and are_foreign(model, prompts, given)
         write_stored(path, FORMAT, kept, mode)
     # A file that does not state its sampling had no penalties, and its drafts had the filters.
-    used = kept.get("sampling", in_effect(options.model_copy(update=PENALTIES_OFF)))
+    used = kept.get("sampling", in_effect(options.changed(**PENALTIES_OFF)))
     drafts = for_drafts(options) if "sampling" in kept else options
     held_out = HeldOut(foreign=kept["foreign"], sampling=used)
     for number, (prompt, answer) in enumerate(zip(prompts, kept["answers"], strict=True)):
@@ -143,7 +143,7 @@ def _answer(
     stop = stop_tokens(model.generation_config.eos_token_id, tokenizer)
 
     def write(prompts: list[list[int]], how: GenerateConfig, most: int) -> list[list[int]]:
-        how = how.model_copy(update={"max_new_tokens": most, "batch_size": 16})
+        how = how.changed(max_new_tokens=most, batch_size=16)
         return complete(model, prompts, stop, how, list(range(len(prompts))))
 
     answers = write(prompts, options, longest)

@@ -14,6 +14,7 @@ import numpy as np
 from anyio.abc import TaskGroup
 from torch import Tensor
 
+from asyncdflash.config import TrainConfig
 from asyncdflash.data.steps import Steps, share_out
 from asyncdflash.errors import Interrupted, RunError
 from asyncdflash.files import sync
@@ -23,7 +24,6 @@ from asyncdflash.outputs.figures import Figures
 from asyncdflash.outputs.folder import RunFolder, Summary
 from asyncdflash.outputs.metrics import Metrics
 from asyncdflash.plan.planner import Plan
-from asyncdflash.plan.recipe import Recipe
 from asyncdflash.progress import Phase, phase
 from asyncdflash.runtime.cluster import Cluster
 from asyncdflash.runtime.crew import Crew
@@ -45,7 +45,7 @@ MOST_FAILURES_IN_A_ROW = 3
 
 def read_step(plan: Plan, steps: Steps, cluster: Cluster, number: int) -> Step:
     """This process's part of a step. Every process works the whole step out in the same way."""
-    recipe, placement, size = plan.recipe, plan.placement, cluster.size
+    recipe, placement, size = plan.config, plan.placement, cluster.size
     missing = recipe.missing_slots(number, steps.total)
     samples = [replace(sample, missing_slots=missing) for sample in steps.samples(number)]
     block_size = plan.drafter.drafted + 1 - missing
@@ -66,7 +66,7 @@ def read_step(plan: Plan, steps: Steps, cluster: Cluster, number: int) -> Step:
         number,
         shares[cluster.rank :: size],
         weight=float(slots.sum(0) @ recipe.objective.shares()[: block_size - 1]),
-        rate=learning_rate(number, steps.total, recipe.lr, recipe.lr_warmup),
+        rate=learning_rate(number, steps.total, recipe.train.lr, recipe.train.lr_warmup),
         facts=facts | ({"slots_by_rank": slots.sum(1).tolist()} if size > 1 else {}),
     )
 
@@ -87,20 +87,20 @@ class Loop:
         self._assembly, self._steps, run = assembly, start.dataset.steps, start.run
         self._metrics, self._summary = metrics, summary
         self._signals, self._cluster = signals, assembly.cluster
-        crew, recipe = assembly.crew, assembly.plan.recipe
+        crew, recipe = assembly.crew, assembly.plan.config
         self._crew = crew
         self.orchestrator = assembly.orchestrator(summary.steps - summary.skipped_steps, self.event)
-        processes = start.plan.config.workers.processes or 1
+        processes = recipe.workers.processes or 1
         self._monitor = Monitor(crew.targets, crew.drafters, start.plan.gpus, processes)
-        self._timeline = Timeline(run.timeline, crew.workers) if recipe.timeline else None
-        self._saver = Saver(crew, run, recipe, self.event)
+        self._timeline = Timeline(run.timeline, crew.workers) if recipe.train.timeline else None
+        self._saver = Saver(crew, run, recipe.train, self.event)
         replicas = [shard.replica for shard in assembly.shards]
         self._measurer = Measurer(crew, self.orchestrator, replicas, start, held_out)
         self._divergence: Divergence | None = Divergence(replicas[0].spec, start.identity)
-        every = start.plan.config.train.holdout_every
+        every = recipe.train.holdout_every
         if every is None:
             every = max(math.ceil(self._steps.total / _MEASUREMENTS), _LEAST_STEPS_BETWEEN)
-        self._periods = [recipe.checkpoint_every, every if start.dataset.held_out else 0]
+        self._periods = [recipe.train.checkpoint_every, every if start.dataset.held_out else 0]
         self._skips = 0
 
     def event(self, name: str, **facts: Any) -> None:
@@ -245,9 +245,9 @@ class Saver:
     """Writes a run's checkpoints, one at a time."""
 
     def __init__(
-        self, crew: Crew, run: RunFolder, recipe: Recipe, on_event: Callable[..., None]
+        self, crew: Crew, run: RunFolder, train: TrainConfig, on_event: Callable[..., None]
     ) -> None:
-        self._crew, self._run, self._recipe, self._on_event = crew, run, recipe, on_event
+        self._crew, self._run, self._train, self._on_event = crew, run, train, on_event
         self._turn = anyio.Semaphore(1)
         self._failures = 0
         self._told_of_slow_disk = False
@@ -257,7 +257,7 @@ class Saver:
     def overdue(self) -> bool:
         """Whether `train.checkpoint_minutes` have passed, and no checkpoint is being written."""
         minutes = (time.monotonic() - self._last) / 60
-        return 0 < self._recipe.checkpoint_minutes <= minutes and bool(self._turn.value)
+        return 0 < self._train.checkpoint_minutes <= minutes and bool(self._turn.value)
 
     async def take_turn(self, final: bool) -> None:
         """Wait for the last `save` to end, so that the host never holds two snapshots."""
@@ -281,7 +281,7 @@ class Saver:
                 return "metrics.jsonl cannot be written"
             try:
                 sync(self._run.metrics)
-                checkpoints.save(record, tensors, self._recipe.keep_checkpoints)
+                checkpoints.save(record, tensors, self._train.keep_checkpoints)
             except OSError as error:
                 return error.strerror or str(error)
             return None

@@ -10,9 +10,9 @@ import anyio
 import numpy as np
 
 from asyncdflash.config import DataConfig
+from asyncdflash.data.read.conversation import WRITTEN
 from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.read.reader import read_conversations
-from asyncdflash.data.read.written import WRITTEN
 from asyncdflash.data.steps import Sample
 from asyncdflash.errors import InputError
 from asyncdflash.files import write_json

@@ -34,21 +34,21 @@ _SCALE_CONVERSATIONS, _SCALE_TOKENS = 4, 4096
 
 async def load_targets(assembly: Assembly, start: Start) -> holdout.HeldOut:
     """Put the target on its workers. In the leader, it also answers the held-out prompts."""
-    config, recipe, held_out = start.plan.config, start.plan.recipe, holdout.HeldOut()
+    config, held_out = start.plan.config, holdout.HeldOut()
     ours = config.data.regenerate and not config.generate.endpoint
     options = holdout.sampling(config)
 
     def load(place: str) -> Any:
         nonlocal held_out
         # A run that has begun on these weights goes on, even if some of their tensors are unread.
-        model = load_model(config.target, place, recipe.depth, extras=bool(start.record))
+        model = load_model(config.target, place, config.depth, extras=bool(start.record))
         if assembly.cluster.leads:  # It answers now, while it still has all its layers.
             limit_threads(start.plan.cores)  # No other worker is running.
             held_out = holdout.answered(
                 start.dataset,
                 model,
                 start.tokenizer,
-                recipe.max_length,
+                config.data.max_length,
                 start.run.holdout,
                 ours,
                 options,
@@ -88,7 +88,7 @@ async def load_weights(assembly: Assembly, orchestrator: Orchestrator, start: St
     share = partial(assembly.cluster.share_tensors, state)
     state = await crew.call(crew.network, "sharing the weights", share, slow=True)
     await orchestrator.on_drafters("loading", lambda shard: shard.restore(state), None)
-    if start.plan.recipe.vocabulary == "seen":
+    if start.plan.config.train.vocabulary == "seen":
         find = partial(seen_tokens, dataset.store, dataset.trained, start.plan.drafter.vocab_size)
         seen = await crew.call(crew.reader, "reading", find, slow=True)
         await orchestrator.on_drafters("loading", lambda shard: shard.replica.restrict(seen), None)
@@ -122,7 +122,7 @@ async def _first_state(
 
     def make() -> dict[str, Tensor]:
         scale, target = feature_scale(features[:_SCALE_CONVERSATIONS]), assembly.target
-        weights = initial_weights(spec, target.head, start.plan.recipe.seed)
+        weights = initial_weights(spec, target.head, start.plan.config.seed)
         if start.init:
             weights |= {name: weight.float() for name, weight in start.init.weights.items()}
             weights["fc.weight"] = weights["fc.weight"] / scale

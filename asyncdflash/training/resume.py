@@ -13,6 +13,7 @@ from typing import Any
 import orjson
 
 from asyncdflash.config import Config
+from asyncdflash.config.schema import ANSWERS, LOCAL, RESUME, known_keys
 from asyncdflash.data.store.file import TokenStore
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.files import as_text, expanded
@@ -21,15 +22,6 @@ from asyncdflash.outputs.checkpoint import Record
 from asyncdflash.outputs.folder import RunFolder, RunRecord, Summary
 from asyncdflash.plan.planner import Plan
 from asyncdflash.runtime.cluster import Cluster
-
-_TRAIN = (
-    *("steps", "epochs", "step_tokens", "anchors", "loss", "gamma", "vocabulary", "optimizer"),
-    *("lr", "lr_warmup", "weight_decay", "clip", "objective", "muon_rows", "first_block_size"),
-)
-_GENERATE = (
-    *("max_new_tokens", "temperature", "top_p", "top_k", "min_p"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-)
 
 
 @dataclass(frozen=True)
@@ -59,9 +51,7 @@ class Run:
             return config
         defaults = self.record["defaults"] if self.binding else {}
         target = Served.recorded(self.record).resumed(config.target)
-        return config.model_copy(
-            update={"target": target, "data": config.data.model_copy(update=defaults)}
-        )
+        return config.changed(target=target, data=defaults)
 
     def last_checkpoint(self, config: Config) -> Record | None:
         """The record of the leader's newest whole checkpoint, in every process."""
@@ -96,31 +86,22 @@ def open_run(out: Path, cluster: Cluster) -> Iterator[Run]:
 
 def of_settings(plan: Plan) -> dict[str, Any]:
     """The part of the identity that is known before the data is read."""
-    config = plan.config
+    config, shares = plan.config, plan.config.data.shares
     target = asdict(plan.costs.target)
-    drafter = config.drafter.model_dump(exclude={"init", "mask_token_id"})
-    values = {
-        "seed": config.seed,
-        "target.model": {key: value for key, value in target.items() if key != "max_positions"},
-        **{f"drafter.{key}": value for key, value in drafter.items()},
+    del target["max_positions"]
+    # Files may move, so a path is never part of it.
+    values = config.values_of(known_keys(RESUME)) | {
+        "target.model": target,
         "drafter.init": bool(config.drafter.init),
-        "data.max_length": config.data.max_length,
-        "data.regenerate": config.data.regenerate,
-        "data.invent": config.data.invent,
-        "data.weights": config.data.shares and [round(share, 9) for share in config.data.shares],
-        **{f"train.{key}": getattr(config.train, key) for key in _TRAIN},
-        "serve.temperature": config.serve.temperature,
+        "data.weights": shares and [round(share, 9) for share in shares],
     }
     return orjson.loads(orjson.dumps(values))
 
 
 def of_answers(config: Config) -> dict[str, Any]:
     """What a run that trains on the target's answers must also agree on."""
-    return {
-        "data.limit": config.data.limit,
-        "data.columns": str(sorted(config.data.columns.items())),
-        **{f"generate.{key}": getattr(config.generate, key) for key in _GENERATE},
-    }
+    columns = str(sorted(config.data.columns.items()))
+    return config.values_of(known_keys(ANSWERS)) | {"data.columns": columns}
 
 
 def of_tokens(store: TokenStore) -> dict[str, Any]:
@@ -132,27 +113,13 @@ def of_process(plan: Plan, settings: Mapping[str, Any]) -> dict[str, Any]:
     """What the processes of a run must agree on. Paths, caches and cards may differ."""
     package = Path(__file__).parents[1]
     source = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py"))))
-    local = {
-        "target": {"model", "revision", "base", "base_revision"},
-        "data": {"paths", "weights"},
-        "drafter": {"init"},
-        "compile": {"target"},
-        "generate": {"python"},
-    }
-    local |= {"train": {"micro_tokens", "checkpoint_activations", "timeline", "features_dir"}}
-    shared = plan.config.model_dump(
-        exclude={"cache": True, "workers": True, "track": True, **local}
-    )
+    local = known_keys(LOCAL)
     return {
         "asyncdflash's source": source.hexdigest()[:16],
         **{name: importlib.metadata.version(name) for name in ("torch", "transformers")},
         "the number of workers.drafters": len(plan.placement.drafters),
         "the gradients' backend": plan.backend,
-        **{
-            f"{name}.{key}": value
-            for name in shared.keys() - {"seed", "format"}
-            for key, value in shared[name].items()
-        },
+        **plan.config.values_of(key for key in known_keys() if key not in local),
         **flatten(settings),
     }
 

@@ -6,7 +6,6 @@ Each checks its part against what the run has saved, and only the last changes s
 import functools
 import itertools
 import logging
-import math
 import os
 import zlib
 from collections.abc import Callable, Iterator
@@ -178,8 +177,7 @@ def write_answers(setup: Setup) -> Answers:
             resume.check_same(now, before, run.out)
         if run.finished or cluster.from_leader(answers.exists()):
             return Answers(files, None, saved["answers"])
-    recipe = setup.plan.recipe
-    capture = Capture(recipe.tapped, setup.kept.capture) if recipe.keep_features_gb else None
+    capture = Capture(config.tapped, setup.kept.capture) if config.train.keep_features_gb else None
     done = generate_together(cluster, config, answers, ForRun(setup.weights, capture))
     counts = done and {"conversations": done.conversations, "answers": done.answers} | done.notes
     return Answers(files, None, cluster.from_leader(counts))
@@ -188,7 +186,8 @@ def write_answers(setup: Setup) -> Answers:
 def tokenise(setup: Setup, answers: Answers) -> tuple[Dataset, RunRecord]:
     """Tokenise and split the data. Returns it with the run's whole record."""
     run, cluster, config = setup.run, setup.run.cluster, setup.plan.config
-    data, store, saved = config.data, answers.given, run.saved
+    data: DataConfig = config.data
+    store, saved = answers.given, run.saved
     if store is None:
         cluster.share_file(run.folder.answers)
     with cluster.together():
@@ -203,7 +202,7 @@ def tokenise(setup: Setup, answers: Answers) -> tuple[Dataset, RunRecord]:
         if saved:  # Its held-out rows are numbers in its own tokens, so these are checked first.
             resume.check_same(resume.of_tokens(store), saved["identity"], run.out)
         rows, learned = (saved["held_out"], NO_KEYS) if saved else (None, _inherited(setup))
-        dataset = split(config.data, setup.plan.recipe, store, rows, learned)
+        dataset = split(config, store, rows, learned)
         inputs = resume.of_tokens(store) | {"target.model: weights": setup.weights()}
         inputs["data.holdout"] = _holdout(config.data, dataset, saved)
         if answers.given is None:
@@ -251,7 +250,7 @@ def begin(setup: Setup, dataset: Dataset, record: RunRecord, summary: Summary) -
         summary.skipped_steps = last.step - last.updates
         summary.take_figures(last)
     folder.checkpoints.set_aside_after(summary.steps)
-    folder.checkpoints.prune(plan.recipe.keep_checkpoints)
+    folder.checkpoints.prune(plan.config.train.keep_checkpoints)
     return Start(
         plan=plan,
         run=folder,
@@ -314,17 +313,16 @@ def _kept_features(
     plan: Plan, out: Path, data: list[Path], weights: Callable[[], str]
 ) -> KeptFeatures:
     """Processes that see the leader's folder share the features that they compute."""
-    recipe, spec, folder = plan.recipe, plan.drafter, RunFolder(out).features
-    if plan.config.train.features_dir:
-        parent = expanded(plan.config.train.features_dir)
+    recipe, spec, folder = plan.config, plan.drafter, RunFolder(out).features
+    if recipe.train.features_dir:
+        parent = expanded(recipe.train.features_dir)
         if not (parent.is_dir() and os.access(parent, os.W_OK)):
             raise InputError(f"train.features_dir: {parent} is not a folder that can be written")
         folder = parent / f"asyncdflash-{zlib.crc32(bytes(out.resolve())):08x}"
-    checkpoint = 12 * sum(map(math.prod, spec.shapes().values()))
     return KeptFeatures(
         folder,
-        budget=int(recipe.keep_features_gb * 2**30),
-        spare=(recipe.keep_checkpoints + 2) * checkpoint,
+        budget=int(recipe.train.keep_features_gb * 2**30),
+        spare=plan.costs.all_checkpoints_bytes,
         width=len(recipe.tapped) * spec.hidden_size,
         dtype=plan.dtype,
         maker=lambda: f"{weights()} {recipe.tapped}",

@@ -226,7 +226,7 @@ def test_a_drivers_names_find_their_cards_and_the_manual_lists_them_all():
     assert {name: card_of(name).name for name in names} == names
     for unknown in ("NVIDIA RTX A4000", "NVIDIA H100 80GB HBM3 MIG 3g.40gb"):
         assert "not in the table" in gpu_rates(unknown, torch.bfloat16).source
-    listed = (ROOT / "docs/scale.md").read_text().partition("The cards are")[2].partition(".")[0]
+    listed = (ROOT / "docs/gpus.md").read_text().partition("The cards are")[2].partition(".")[0]
     assert {*listed.replace(",", "").split()} == {"and", *(card.name for card in CARDS)}
     assert all(card_of(card.name) == Rental.parse(card.name).card == card for card in CARDS)
 

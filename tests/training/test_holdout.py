@@ -16,7 +16,7 @@ from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.store.prompts import prompt_key
 from asyncdflash.data.store.tokenise import prepare
 from asyncdflash.outputs.figures import Answer, judge, loops
-from asyncdflash.plan.recipe import resolve
+from asyncdflash.plan.recipe import recipe_for
 from asyncdflash.training.dataset import split
 from tests.runs import Run, broken_at, chat, write_rows
 from tests.targets import SMOLLM2, save_letter_target, tiny_config, tiny_tokenizer
@@ -38,8 +38,7 @@ def sides(conversations, folder, holdout=None):
     values = {"train.step_tokens": 99, "train.anchors": 1, "train.epochs": 1}
     config = load_config(flags=values | {"data.holdout": holdout})
     dataset = split(
-        config.data,
-        resolve(config, tiny_config())[1],
+        recipe_for(config, tiny_config()),
         prepare(conversations, TEMPLATE, 256, folder, Counts()),
     )
     texts = [TEMPLATE.tokenizer.decode(dataset.store[i][0]) for i in range(len(dataset.store))]

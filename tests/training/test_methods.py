@@ -70,10 +70,10 @@ def test_the_compiled_kernels_give_the_eager_losses(tiny_run, tmp_path, kind, ob
 
 def test_only_a_run_that_needs_the_last_hidden_state_pays_for_it(tiny_run):
     plain, soft = (make_plan(tiny_run.but({"train.objective": one}).config) for one in ("ce", "kl"))
-    assert (plain.recipe.depth, soft.recipe.depth) == (3, 4)
+    assert (plain.config.depth, soft.config.depth) == (3, 4)
     assert (
-        len(soft.recipe.tapped)
-        == len(plain.recipe.tapped) + 1
+        len(soft.config.tapped)
+        == len(plain.config.tapped) + 1
         == len(plain.drafter.target_layers) + 1
     )
     assert 3 * soft.costs.target_flops() == 4 * plain.costs.target_flops()

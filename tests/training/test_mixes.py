@@ -9,7 +9,7 @@ from asyncdflash.config import dump_config, load_config
 from asyncdflash.data.steps import Mix
 from asyncdflash.data.store.tokenise import open_data
 from asyncdflash.errors import InputError
-from asyncdflash.plan.recipe import resolve
+from asyncdflash.plan.recipe import recipe_for
 from asyncdflash.training.dataset import split
 from tests.data.chats import template
 from tests.runs import broken_at, chat, write_rows
@@ -53,9 +53,7 @@ def mixed(tiny_run, tmp_path):
 
 def dataset_of(run, folder):
     config = run.but({"train.steps": None, "train.epochs": 2}).config
-    return split(
-        config.data, resolve(config, tiny_config())[1], open_data(config.data, template(), folder)
-    )
+    return split(recipe_for(config, tiny_config()), open_data(config.data, template(), folder))
 
 
 def test_the_steps_of_an_epoch_have_the_shares_and_repeats_have_other_anchors(mixed, tmp_path):

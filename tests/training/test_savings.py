@@ -1,7 +1,5 @@
 """Blocks that grow during a run, and Muon on a few rows at a time."""
 
-import dataclasses
-
 import pytest
 import torch
 
@@ -33,10 +31,10 @@ def test_a_short_block_gives_the_step_of_a_drafter_with_that_block(tiny_run, tmp
 
 
 def test_blocks_grow_evenly_and_the_last_fifth_of_the_steps_has_them_whole(tiny_run):
-    recipe = make_plan(tiny_run.but(GROWING).config).recipe
+    recipe = make_plan(tiny_run.but(GROWING).config).config
     assert [8 - recipe.missing_slots(step, 100) for step in (1, 17, 49, 81, 100)] == [3, 4, 6, 8, 8]
     assert recipe.missing_slots(1, 1) == 0
-    assert dataclasses.replace(recipe, first_block_size=None).missing_slots(1, 100) == 0
+    assert recipe.changed(train={"first_block_size": None}).missing_slots(1, 100) == 0
 
 
 def test_they_compile_nothing_after_warmup_and_resume_to_the_same_bytes(tiny_run, tmp_path):
