@@ -158,6 +158,25 @@ def test_a_cleared_run_keeps_its_drafter_from_other_data(tiny_run, unbroken, ref
     )
 
 
+@pytest.mark.parametrize(
+    "record", [b'{"format": 1, "target": "a", "status": "done"}', b'["format"]', b""]
+)
+def test_another_tools_run_json_makes_no_folder_ours(tiny_run, refused, record):
+    put(tiny_run.out / "metrics.jsonl", b'{"step": 1, "loss": 2.5}\n')
+    refused(put(tiny_run.out / "run.json", record), tiny_run.out, *tiny_run.arguments)
+
+
+@pytest.mark.parametrize("names", [DRAFTER[:2], DRAFTER[1:2]])
+def test_a_drafter_that_was_put_into_a_stopped_run_stays(cli, stopped, unbroken, tmp_path, names):
+    run = stopped.but(out=shutil.copytree(stopped.out, tmp_path / "run"))
+    config = orjson.loads(unbroken.result["config.json"])
+    del config["asyncdflash"]
+    theirs = unbroken.result | {"config.json": orjson.dumps(config)}
+    planted = {put(run.out / "drafter" / name, theirs[name]): theirs[name] for name in names}
+    assert cli(*run.arguments).status == 2
+    assert files(run.out / "drafter") == planted
+
+
 def test_bad_input_leaves_no_claim_on_a_folder(tiny_run, cli, tmp_path):
     assert cli(*Run(tiny_run.target, tmp_path / "none.jsonl", tiny_run.out).arguments).status == 2
     assert not tiny_run.out.exists()

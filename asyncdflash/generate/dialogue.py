@@ -65,7 +65,7 @@ class Request:
     tools: list[dict[str, Any]] | None = None
     last: bool = False  # whether the answer ends its conversation
     options: dict[str, Any] = field(default_factory=dict)  # the row's own, for the chat template
-    copy: int = 0  # how many earlier rows open with the same prompt
+    copy: int = 0  # how many earlier rows have the same prompt
     prompt: list[int] | None = None  # its tokens, unless only a server knows them
     saved: bool = False  # whether the journal has its reply
 
@@ -104,7 +104,6 @@ class Dialogue:
         self.messages: list[Message] = []
         self.events: list[str] = []  # what to count: "answers", "copied" or a key of `job.NOTES`
         self.failure: Failure | None = None
-        self.copy = 0  # as in a `Request`
         self._pending: deque[Message | None] = deque()  # `None` is a turn for the target to write
         given = conversation.messages
         if conversation.verbatim or not (regenerate or conversation.unanswered):
@@ -130,7 +129,7 @@ class Dialogue:
         key = f"{self.name}.{len(self.messages)}"
         asking, last = self.conversation, len(self._pending) == 1
         messages = [*map(without_ids, self.messages)]
-        return Request(key, asking.source, messages, asking.tools, last, asking.options, self.copy)
+        return Request(key, asking.source, messages, asking.tools, last, asking.options)
 
     def rehearse(self) -> Request:
         """Finish with dummy answers, and return the last and longest of the requests."""

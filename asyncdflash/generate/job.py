@@ -229,6 +229,7 @@ class _Job:
         self.counts: Counter[str] = Counter()
         self.first: dict[str, str] = {}  # the source of each count's first case
         self.failed: list[tuple[str, Failure]] = []
+        self._copies: Counter[str] = Counter()  # of each prompt so far
         self._seen, self._began = Seen(), time.monotonic()
 
     def lines(self, total: int, with_sources: bool) -> Iterator[bytes]:
@@ -287,15 +288,11 @@ class _Job:
 
     def _answered(self, progress: Phase) -> Iterator[Dialogue]:
         """Yield the input's dialogues, finished and in order."""
-        dialogues, copies = _dialogues(self.config.data, Counts()), Counter[str]()
+        dialogues = _dialogues(self.config.data, Counts())
         while window := list(islice(dialogues, self.engine.window)):
-            for dialogue in window:
-                if self.config.data.invent:
+            if self.config.data.invent:
+                for dialogue in window:
                     self._seen.add(dialogue.conversation.messages)
-                if not dialogue.finished:
-                    opening = dialogue.request().digest
-                    dialogue.copy = copies[opening]
-                    copies[opening] += 1
             self._finish(window, progress)
             yield from window
 
@@ -337,12 +334,17 @@ class _Job:
         """Finish these dialogues. Each pass answers one turn of each."""
         progress.advance(sum(dialogue.finished for dialogue in window))
         while window := [dialogue for dialogue in window if not dialogue.finished]:
-            requests = [dialogue.request() for dialogue in window]
+            requests = [self._numbered(dialogue.request()) for dialogue in window]
             waiting = {request.key: one for request, one in zip(requests, window, strict=True)}
             for replies in self._ask(requests):
                 for key, reply in replies.items():
                     waiting[key].accept(reply)
                 progress.advance(sum(waiting[key].finished for key in replies), self._speed())
+
+    def _numbered(self, request: Request) -> Request:
+        digest = request.digest
+        self._copies[digest] += 1
+        return replace(request, copy=self._copies[digest] - 1)
 
     def _ask(self, requests: list[Request]) -> Iterator[Replies]:
         """Yield each request's reply, from the journal, or from the engine once it is saved."""

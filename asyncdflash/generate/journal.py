@@ -14,6 +14,7 @@ A line that a kill or a power cut has spoiled is passed over, and its answer is 
 
 import fcntl
 import hashlib
+import logging
 import os
 import zlib
 from collections.abc import Callable, Iterator
@@ -30,8 +31,11 @@ from asyncdflash.data.read.conversation import Message
 from asyncdflash.data.read.written import WRITTEN, with_ids
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.files import as_text, expanded, require_format, restrict
+from asyncdflash.generate.endpoint import is_name_for, same_name
 from asyncdflash.generate.prompts import Prompter
 from asyncdflash.model.target.sampling import FILTERS_OFF, OFF
+
+log = logging.getLogger(__name__)
 
 WEIGHTS, ALIAS = "weights", "generate.endpoint_model"
 _ONLY_IF_SAMPLED = {"seed", *(f"generate.{key}" for key in FILTERS_OFF)}
@@ -92,14 +96,7 @@ def model_name(config: Config) -> str:
 def alias_of(config: Config) -> str:
     """Return the server's name for the model, or nothing if that is the target's own."""
     alias = as_text(config.generate.endpoint_model or model_name(config))
-    return "" if same_name(alias, model_name(config)) else os.path.normpath(alias)
-
-
-def same_name(one: str, other: str) -> bool:
-    """Tell whether two names are of one model, as `model/` and `/models/model` are."""
-    paths = (os.path.normpath(name.casefold()).split("/") for name in (one, other))
-    shorter, longer = sorted(([p for p in path if p not in ("", "..")] for path in paths), key=len)
-    return longer[-len(shorter) :] == shorter
+    return "" if is_name_for(alias, model_name(config)) else os.path.normpath(alias)
 
 
 class Key(NamedTuple):
@@ -108,7 +105,7 @@ class Key(NamedTuple):
     tokens: str | None  # a hash of the prompt's tokens, if the target's tokenizer is here
     chat: str  # a hash of the messages, which with `thinking` stands in for the tokens otherwise
     thinking: bool | None
-    copy: int  # how many earlier rows open with the same prompt, since each gets its own sample
+    copy: int  # how many earlier rows have the same prompt, since each gets its own sample
     limit: int  # on the answer's tokens
 
 
@@ -250,7 +247,12 @@ def open_journal(out: Path, mode: int) -> Iterator[Journal]:
         raise InputError(f"cannot write {path}: {error.strerror}; change --out") from None
     try:
         with open(descriptor, "a+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"another process is writing {out}; wait for it to end") from None
+            except OSError:
+                log.warning("the disk of %s has no locks; start no second job on it", out)
             journal = Journal(out, file)
             restrict(path, mode)
             try:
@@ -258,7 +260,5 @@ def open_journal(out: Path, mode: int) -> Iterator[Journal]:
             finally:
                 if journal.is_empty:
                     path.unlink()
-    except BlockingIOError:
-        raise InputError(f"another process is writing {out}; wait for it to end") from None
     except OSError as error:
         raise RunError(f"while writing {out}: {error}; the same command resumes") from error

@@ -28,6 +28,7 @@ from asyncdflash.data.store.tokenise import content_key
 from asyncdflash.errors import InputError
 from asyncdflash.files import expanded, read_stored
 from asyncdflash.generate.dialogue import MAX_PROMPT_TOKENS, Dialogue, Request, Seen, is_empty
+from asyncdflash.generate.endpoint import same_name
 from asyncdflash.generate.journal import (
     ALIAS,
     WEIGHTS,
@@ -37,7 +38,6 @@ from asyncdflash.generate.journal import (
     alias_of,
     checksum_of,
     model_name,
-    same_name,
 )
 from asyncdflash.model.target.checksum import weights_checksum
 from asyncdflash.model.target.sampling import OFF
@@ -74,7 +74,6 @@ def _take_over(config: Config, journal: Journal, state: dict[str, Any], folder: 
     if state["format"] == 1 or state["undigested_data"]:
         entries = chain(_of_format_1(config, out, state, folder), entries)
     author, copies, vouched = _author(config, out, settings, state), Counter[str](), set()
-    openings: dict[str, tuple[str, int]] = {}  # each row's first turn, and which copy the row is
     packed = [(name, orjson.dumps(reply)) for name, reply in entries]  # which saves memory
     for name, text in sorted(packed, key=lambda one: one[0].partition(".")[0].rjust(20)):
         (key, _, digest), reply = name.rpartition(" "), orjson.loads(text)
@@ -82,11 +81,9 @@ def _take_over(config: Config, journal: Journal, state: dict[str, Any], folder: 
         if digest == "row":
             vouched.add(reply)
         elif row not in ("", "prompt"):
-            if row not in openings or openings[row][0] == turn:
-                openings[row] = turn, copies[digest]
-                copies[digest] += 1
             limit = settings["generate.max_new_tokens"] if turn else MAX_PROMPT_TOKENS
-            prompt = Key(None, digest, settings["data.thinking"], openings[row][1], limit)
+            prompt = Key(None, digest, settings["data.thinking"], copies[digest], limit)
+            copies[digest] += 1
             if not (settings[ALIAS] and is_empty(reply)):  # That was the server's trouble.
                 journal.add(prompt, author, reply)
     if _is_unedited(out, state, vouched):
@@ -105,9 +102,10 @@ def _author(config: Config, out: Path, settings: dict[str, Any], state: dict[str
     chosen = [f"generate.{key}" for key in OFF if settings.get(f"generate.{key}") is not None]
     facts = {key: settings[key] for key in ("seed", "generate.temperature", *chosen)}
     if served := settings[ALIAS]:  # It is the target's name, unless that key was set.
-        if same_name(served, alias_of(config) or model_name(config)):
+        if alias_of(config) and same_name(served, alias_of(config)):
             return Author(model_name(config), facts | {ALIAS: alias_of(config)}, chosen)
-        return Author(served, facts | {ALIAS: ""}, chosen)
+        # No release read the name in a reply, so these hold whichever the user must now give.
+        return Author(served, facts, chosen)
     name, weights = settings["target.model"], state.get("weights")
     if name.startswith("sha256:") and not weights:
         if name != _folder_key(expanded(config.target.model)):

@@ -29,7 +29,7 @@ from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.outputs.figures import agreement
 from asyncdflash.outputs.serving import NAME, Bench, Load, require_free, save_bench
 from asyncdflash.progress import phase
-from asyncdflash.serve.server import Ask, Server, Tally, Turn, connect
+from asyncdflash.serve.server import Ask, Server, Tally, Turn
 
 log = logging.getLogger(__name__)
 
@@ -90,10 +90,8 @@ class Timing:
         )
 
 
-async def time_at(
-    concurrency: int, servers: Sequence[Server], asks: Sequence[Ask], again: bool = False
-) -> Timing:
-    """Time the servers on the same work. `again` says that they have been sent `asks` before.
+async def time_at(concurrency: int, servers: Sequence[Server], asks: Sequence[Ask]) -> Timing:
+    """Time the servers on the same work.
 
     A request that one refuses or cuts short, and the other does not, spoils its turn. The turns
     are then taken again without it.
@@ -101,7 +99,7 @@ async def time_at(
     while asks:
         # If there are too few to keep a server loaded, all of them are sent equally often.
         copies = ceil(TURNS * (2 * concurrency if concurrency > 1 else 1) / len(asks))
-        sent = [ask for copy in range(copies) for ask in _unseen(asks, again or copy > 0)]
+        sent = [ask for _ in range(copies) for ask in _unseen(asks)]
         taken = await _take_turns(concurrency, servers, sent)
         replies = ([reply for turn in turns for reply in turn.replies] for turns in taken)
         unequal, refused = set(), set()
@@ -119,20 +117,20 @@ async def time_at(
             log.warning(
                 "only one server answered %d prompts in full; timing the rest", len(unequal)
             )
-        again = True
     raise InputError(
         "a server refused every prompt or cut its answer short; give both servers the same "
         "context length, or pass other --data"
     )
 
 
-def _unseen(asks: Sequence[Ask], again: bool) -> list[Ask]:
+def _unseen(asks: Sequence[Ask]) -> list[Ask]:
     """Keep a server from taking these prompts from its cache, which would flatter a drafter.
 
-    Under one salt they still share their common opening. llama.cpp has no salt, only a switch.
+    Under one salt they still share their common opening. llama.cpp has no salt, only a switch,
+    and an earlier command may have filled its cache.
     """
-    fields = {"cache_salt": token_hex(16)} | ({"cache_prompt": False} if again else {})
-    return [ask.but(**fields) for ask in asks]
+    salt = token_hex(16)
+    return [ask.but(cache_salt=salt, cache_prompt=False) for ask in asks]
 
 
 async def _take_turns(
@@ -399,16 +397,16 @@ async def _measure(
     asks: Sequence[Ask] = [ask.sampled(options) for ask in clients]
     most, adapter = (trained.drafted, trained.is_adapter) if trained else (None, False)
     async with AsyncExitStack() as stack:
-        servers = [
-            await stack.enter_async_context(connect(endpoint, flag, options, adapter))
-            for flag, endpoint in endpoints.items()
-        ]
-        for one in servers:
+        servers = []
+        for flag, endpoint in endpoints.items():
+            client = await stack.enter_async_context(endpoint.connect(options.timeout_seconds))
+            servers.append(one := Server(endpoint, client, flag))
+            await one.introduce(options.endpoint_model, adapter)
             if one.slots and one.slots < max(concurrencies):
                 log.warning("%s decodes %d at once, and queues the rest", one.shown, one.slots)
         timings: list[Timing] = []
         for concurrency in concurrencies:
-            timings.append(await time_at(concurrency, servers, asks, again=bool(timings)))
+            timings.append(await time_at(concurrency, servers, asks))
             asks = timings[-1].asks
         server, first, tally = servers[0], timings[0], timings[0].tally
         seen = [turn.disturbed for one in timings for turn in one.turns + one.baseline]

@@ -5,7 +5,6 @@ only part of `bench` that imports torch.
 """
 
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +16,7 @@ from asyncdflash.data.chat.dialect import Dialect
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.store.prompts import load_prompts
 from asyncdflash.errors import InputError
+from asyncdflash.generate.endpoint import is_on_hub
 from asyncdflash.model.drafter.folder import find_drafter
 from asyncdflash.model.target.families import LLAMA_CPP
 from asyncdflash.model.target.pretrained import load_tokenizer
@@ -140,7 +140,7 @@ async def differences(
 
 def _other_model(server: Server, trained: Trained, replies: Sequence[Reply | None]) -> list[str]:
     pairs = [(a, r.ids) for a, r in zip(trained.answers, replies, strict=False) if r and r.ids]
-    served = str(server.card.get("root") or server.model)
+    served, target = str(server.card.get("root") or server.model), trained.target
     size = (server.card.get("meta") or {}).get("n_vocab", trained.vocab_size)
     if pairs:
         if (share := share_alike(pairs)) >= SAME_MODEL:
@@ -148,7 +148,7 @@ def _other_model(server: Server, trained: Trained, replies: Sequence[Reply | Non
         sign = f"it agrees with the target's greedy answers on only {share:.0%} of the tokens"
     elif size != trained.vocab_size:
         sign = f"it has {size:,} tokens, and the target has {trained.vocab_size:,}"
-    elif _on_hub(served) and _on_hub(trained.target) and _name(trained.target) not in _name(served):
+    elif is_on_hub(served) and is_on_hub(target) and _name(target) not in _name(served):
         sign = "its name is not the target's"
     else:
         return []
@@ -156,10 +156,6 @@ def _other_model(server: Server, trained: Trained, replies: Sequence[Reply | Non
         f"The server serves another model, or a coarse quantisation: {sign}. Serve the target that "
         "the model card names, or train a drafter for this model."
     ]
-
-
-def _on_hub(model: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+(?<!\.gguf)", model))
 
 
 def _name(model: str) -> str:

@@ -3,8 +3,8 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from time import perf_counter
@@ -13,11 +13,19 @@ from typing import Any, NamedTuple, Self
 import anyio
 import httpx2
 from prometheus_client.parser import text_string_to_metric_families
-from pydantic import AliasChoices, AliasPath, BaseModel, Field
+from pydantic import AliasPath, BaseModel, Field
 
 from asyncdflash.config import GenerateConfig
 from asyncdflash.errors import Error, InputError, RunError, first_line
-from asyncdflash.generate.endpoint import REFUSALS, Endpoint
+from asyncdflash.generate.endpoint import (
+    CURES,
+    IDS,
+    REFUSALS,
+    Endpoint,
+    cards_in,
+    field_at,
+    sampling_fields,
+)
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
 
 log = logging.getLogger(__name__)
@@ -32,16 +40,6 @@ _DETAILS = {
     VLLM: {"return_token_ids": True},
     SGLANG: {"return_token_ids": True, "return_spec_tokens_details": True},
     LLAMA_CPP: {"verbose": True, "return_tokens": True},
-}
-_SAMPLING = {
-    *("temperature", "top_p", "top_k", "min_p"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-}
-_CURES = {
-    401: "set OPENAI_API_KEY to the server's key",
-    403: "set OPENAI_API_KEY to a key that may use this model",
-    404: "check that the URL ends in /v1, and generate.endpoint_model if you set it",
-    503: "wait until the server has loaded its model",
 }
 
 
@@ -73,32 +71,25 @@ class Tally:
         return 1 + self.accepted / self.rounds if self.rounds else None
 
 
-def _at(*paths: str) -> Any:
-    parts = ([int(key) if key.isdigit() else key for key in path.split(".")] for path in paths)
-    return Field(None, validation_alias=AliasChoices(*(AliasPath(*one) for one in parts)))  # type: ignore[arg-type]
-
-
 class Reply(BaseModel):
     """The parts of a completion that `bench` reads, wherever each server puts them."""
 
     tokens: int = Field(validation_alias=AliasPath("usage", "completion_tokens"))
     prompt_tokens: int = Field(validation_alias=AliasPath("usage", "prompt_tokens"))
-    finish_reason: str | None = _at("choices.0.finish_reason")
-    ids: list[int] | None = _at(
-        "choices.0.token_ids", "choices.0.response_token_ids", "__verbose.tokens"
-    )
-    prompt: list[int] | str | None = _at(
+    finish_reason: str | None = field_at("choices.0.finish_reason")
+    ids: list[int] | None = field_at(*IDS)
+    prompt: list[int] | str | None = field_at(
         "prompt_token_ids", "choices.0.prompt_token_ids", "__verbose.prompt"
     )
     # SGLang gives these when asked, and vLLM under --per-request-spec-decode-metrics.
-    histogram: list[int] | None = _at(
+    histogram: list[int] | None = field_at(
         "metrics.speculative_decoding.acceptance_histogram",
         "sglext.spec_tokens_details.spec_correct_drafts_histogram",
     )
-    proposed: int | None = _at("sglext.spec_tokens_details.spec_num_proposed_drafts")
+    proposed: int | None = field_at("sglext.spec_tokens_details.spec_num_proposed_drafts")
     # These are llama.cpp's.
-    accepted: int | None = _at("timings.draft_n_accepted")
-    decode_ms: float | None = _at("timings.predicted_ms")
+    accepted: int | None = field_at("timings.draft_n_accepted")
+    decode_ms: float | None = field_at("timings.predicted_ms")
 
     def allowed(self, asked: int) -> int:
         """How many of the tokens that were `asked` for the server had room for."""
@@ -165,12 +156,7 @@ class Ask(NamedTuple):
 
     def sampled(self, options: GenerateConfig) -> "Ask":
         """The same request with the sampling of `options`. What is unset is left to the server."""
-        fields = options.model_dump(include=_SAMPLING, exclude_none=True)
-        if "repetition_penalty" in fields:  # Each server ignores the other's name for it.
-            fields["repeat_penalty"] = fields["repetition_penalty"]
-        if fields.get("top_k") == 0:
-            fields["top_k"] = -1  # SGLang refuses 0, and the others take either.
-        return self.but(**fields)
+        return self.but(**sampling_fields(options))
 
 
 @dataclass(frozen=True)
@@ -187,11 +173,11 @@ class Turn:
 
 
 class Server:
-    """A running vLLM, SGLang or llama.cpp. Make one with `connect`."""
+    """A running vLLM, SGLang or llama.cpp. `flag` named it. Call `introduce` first."""
 
     def __init__(self, endpoint: Endpoint, client: httpx2.AsyncClient, flag: str) -> None:
         self._endpoint, self._client = endpoint, client
-        self.shown = f"{flag} {endpoint.shown.removesuffix('/chat/completions')}"
+        self.shown = f"{flag} {endpoint.shown}"
         self.name = self.model = ""
         self.card: dict[str, Any] = {}  # the model's entry in /v1/models
         self.slots: int | None = None  # the most requests that it decodes at once, if it says
@@ -200,18 +186,16 @@ class Server:
 
     async def introduce(self, model: str | None, adapter: bool) -> None:
         """Find out which server this is, and what to call its model or its `adapter`."""
-        response = await self._send("models")
-        try:
-            cards = self._require_success(response, "the list of models").json()["data"]
-            adapters = [card for card in cards if adapter and card.get("parent")]
-            named = [card for card in cards if card["id"] == model]
-            self.card = (named or adapters or cards)[0]
-            self.name, self.model = _OWNERS[self.card["owned_by"]], self.card["id"]
-        except (ValueError, LookupError, TypeError, AttributeError):
+        cards = cards_in(self._require_success(await self._send("models"), "the list of models"))
+        adapters = [card for card in cards if adapter and card.get("parent")]
+        named = [card for card in cards if card["id"] == model]
+        self.card = (named or adapters or cards or [{}])[0]
+        if self.card.get("owned_by") not in _OWNERS:
             raise InputError(
                 f"{self.shown} is not vLLM, SGLang or llama.cpp, going by its list of models; "
                 "name the server itself, and not a gateway in front of it"
-            ) from None
+            )
+        self.name, self.model = _OWNERS[self.card["owned_by"]], self.card["id"]
         if self.name == SGLANG and self.card.get("parent"):
             self.model = f"{self.card['parent']}:{self.model}"
         self.model = model or self.model
@@ -297,22 +281,11 @@ class Server:
 
     def _require_success(self, response: httpx2.Response, what: str) -> httpx2.Response:
         if not response.is_success:
-            cure = _CURES.get(response.status_code, "see the server's log")
+            cure = CURES.get(response.status_code, "see the server's log")
             kind = RunError if response.status_code >= 500 else InputError
             raise kind(f"{self._refusal(response, what)}; {cure}")
         return response
 
     def _refusal(self, response: httpx2.Response, what: str) -> str:
-        reason = " ".join(self._endpoint.censor(response.text).split())[:300]
+        reason = self._endpoint.said(response)
         return f"{self.shown} refused {what} (HTTP {response.status_code}: {reason})"
-
-
-@asynccontextmanager
-async def connect(
-    endpoint: Endpoint, flag: str, options: GenerateConfig, adapter: bool
-) -> AsyncIterator[Server]:
-    """Open the server that `flag` named. With `adapter`, its adapter is asked if it has one."""
-    async with endpoint.connect(options.timeout_seconds) as client:
-        server = Server(endpoint, client, flag)
-        await server.introduce(options.endpoint_model, adapter)
-        yield server

@@ -4,9 +4,20 @@ import base64
 import html
 import json
 import re
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from contextlib import suppress
+from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
 
 _UNMISTAKABLE = 8  # characters. A shorter secret may be part of any word.
+
+
+def split_url(url: str) -> SplitResult | None:
+    """Return a URL's parts, or None if a part of its password could be taken for another part."""
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        # Reading the port checks it. An "@" further on means that a password was cut short.
+        valid = parts.port != 0 and url.count("@") == parts.netloc.count("@")
+        return parts if valid and url.lower().startswith(f"{parts.scheme}://") else None
+    return None
 
 
 def redact(url: str, *, marked: bool = True) -> str:

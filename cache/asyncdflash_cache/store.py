@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from asyncdflash_cache.bundle import KEY, MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES, Bundle
-from asyncdflash_cache.credentials import censor, login, redact
+from asyncdflash_cache.credentials import censor, login, redact, split_url
 from asyncdflash_cache.errors import InputError, StoreError, excerpt
 from asyncdflash_cache.files import PARTIAL, write_atomically
 
@@ -221,13 +221,7 @@ def store_at(url: str, timeout_seconds: float) -> Store:
     # `s3:/bucket` and `host:folder` are slips, and a push to a folder of that name reaches nobody.
     if "://" not in path and not re.match("[A-Za-z][^/]*:", path):
         return FolderStore(Path(os.path.expanduser(path)).absolute())
-    try:
-        parts = urlsplit(url)
-        # Reading the port checks it. An "@" further on means that a password was cut short.
-        valid = parts.port != 0 and url.count("@") == parts.netloc.count("@")
-    except ValueError:
-        valid = False
-    if not valid or not url.lower().startswith(f"{parts.scheme}://"):
+    if not (parts := split_url(url)):
         raise InputError(
             "the remote is not a URL of the form scheme://[user:password@]host/path. "
             "Percent-encode any of / ? # @ inside its parts, or begin a folder's name with ./"

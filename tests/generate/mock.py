@@ -34,7 +34,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(200)
         self.end_headers()
-        self.wfile.write(orjson.dumps({"data": [{"id": name} for name in self.server.models]}))
+        cards = [{"id": card} if isinstance(card, str) else card for card in self.server.models]
+        self.wfile.write(orjson.dumps({"data": cards}))
 
     def log_message(self, *arguments):
         pass

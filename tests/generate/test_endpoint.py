@@ -1,3 +1,4 @@
+import errno
 import shutil
 import subprocess
 import sys
@@ -387,12 +388,6 @@ def test_a_prompt_that_a_server_quotes_stays_out_of_the_run(server, cli, tiny_ru
     assert "HTTP 500" in run.summary["error"] and "Secret" not in run.summary["error"]
 
 
-def test_a_server_that_knows_the_model_without_its_slash_is_asked_so(server, cli, tmp_path):
-    server.answer = lambda body: echo(body) if body["model"] == "org/model" else (404, {})
-    command = arguments(tmp_path, server.url, questions(2))
-    assert cli(*command, "--target=org/model/", "--json").json["answers"] == 2
-
-
 def by(model, **fields):
     def answer(body):
         status, reply = completion(f"By {model}")
@@ -422,3 +417,83 @@ def test_a_server_of_another_model_is_stopped_at_its_first_reply(server, cli, tm
 def test_sglang_repeats_any_name_so_its_list_of_models_counts(server, cli, tmp_path, model, status):
     server.answer, server.models = by("org/model", metadata={"weight_version": "1"}), [model]
     assert cli(*arguments(tmp_path, server.url, questions(2))).status == status
+
+
+@pytest.mark.parametrize(
+    ("name", "status"),
+    [
+        ("model.gguf", 0),
+        ("/files/Model-Q4_K_M.gguf", 0),
+        ("model.BF16-00001-of-00003.gguf", 0),
+        ("org/model/Converted-135M-F16.gguf", 0),
+        ("someone/model-GGUF:Q8_0", 0),
+        ("/data/model", 0),
+        ("/hub/models--org--model/snapshots/0a1b", 0),
+        ("/hub/models--other--model/snapshots/0a1b", 2),
+        ("model-base-Q4_K_M.gguf", 2),
+        ("target.gguf", 2),
+        ("other/model", 2),
+    ],
+)
+def test_a_server_may_name_the_target_by_its_file(server, cli, tmp_path, name, status):
+    server.answer = by(name)
+    assert cli(*arguments(tmp_path, server.url, questions(2))).status == status
+
+
+@pytest.mark.parametrize(
+    ("name", "status"), [("link", 0), ("a/final-f16.gguf", 0), ("b/final", 2), ("b/final.gguf", 2)]
+)
+def test_folders_of_one_name_are_told_apart(server, cli, tmp_path, monkeypatch, name, status):
+    for folder in ("a/final", "b/final"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "link").symlink_to("a/final")
+    monkeypatch.chdir(tmp_path / "a")
+    server.answer = by(str(tmp_path / name))
+    assert cli(*arguments(tmp_path, server.url, questions(2)), "--target=final").status == status
+
+
+@pytest.mark.parametrize(
+    ("cards", "status"),
+    [
+        ([{"id": "/srv/org/model/"}], 0),
+        ([{"id": "prod", "root": "org/model"}], 0),
+        ([{"id": "prod", "root": "org/model"}, {"id": "org/model", "root": "org/model"}], 0),
+        ([{"id": "prod", "root": "org/base"}], 2),
+    ],
+)
+def test_vllm_is_asked_by_the_name_that_it_lists(server, cli, tmp_path, cards, status):
+    names, server.models = [card["id"] for card in cards], cards
+    server.answer = lambda body: by(names[0])(body) if body["model"] in names else (404, {})
+    assert cli(*arguments(tmp_path, server.url, questions(3))).status == status
+
+
+def test_sglangs_base_does_not_pass_for_an_adapter_that_it_has(server, cli, tmp_path):
+    server.answer = lambda body: by(body["model"], metadata={"weight_version": "1"})(body)
+    server.models = ["org/base", {"id": "model", "root": "org/model", "parent": "org/base"}]
+    command = arguments(tmp_path, server.url, questions(2))
+    assert cli(*command).status == 2
+    assert cli(*command, "--set=generate.endpoint_model=org/base:model").status == 0
+
+
+def test_a_new_chat_costs_nothing_of_those_that_open_alike(server, cli, tmp_path):
+    rows = [chat("user: Hi", f"user: Q{n}") for n in range(4)]
+    assert cli(*arguments(tmp_path, server.url, rows[1:])).status == 0
+    server.asked = []
+    assert cli(*arguments(tmp_path, server.url, rows)).status == 0
+    assert prompts_asked(server) == ["Hi", "Q0"]
+
+
+def test_a_disk_with_no_locks_takes_answers(server, cli, tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    done = cli(*arguments(tmp_path, server.url, questions(2)))
+    assert "has no locks" in done.err and read_rows(tmp_path / "out.jsonl") == answered(2)
+
+
+@pytest.mark.parametrize("mark", "/?#")
+def test_a_password_that_cuts_the_url_short_is_refused_unquoted(server, cli, tmp_path, mark):
+    url = f"http://127.0.0.1:{server.server_port}{mark}sesame@127.0.0.1/v1"
+    done = cli(*arguments(tmp_path, url, questions(1)))
+    assert (done.status, server.asked) == (2, []) and "sesame" not in done.err

@@ -12,7 +12,7 @@ import pytest
 from asyncdflash.config import DataConfig
 from asyncdflash.data.store.tokenise import content_key
 from asyncdflash.generate.dialogue import Request
-from tests.generate.mock import answered, arguments, prompts_asked, questions
+from tests.generate.mock import answered, arguments, echo, prompts_asked, questions
 from tests.generate.rows import chat, read_rows, write_rows
 from tests.release import surface
 
@@ -158,3 +158,12 @@ def test_format_2_loses_only_its_empty_answers_and_keeps_an_edit(server, cli, tm
     out.rename(tmp_path / "mine.jsonl")
     assert cli(*command).status == 0
     assert (read_rows(out), prompts_asked(server)) == ([old[0], answered(2)[1], old[2]], ["Q1"])
+
+
+def test_a_name_that_must_now_be_given_costs_no_answer_of_a_release(server, cli, tmp_path):
+    command = arguments(tmp_path, server.url, questions(3))
+    out = as_released(command, 1, answered(2), [])
+    server.answer = lambda body: (200, echo(body)[1] | {"model": "target.gguf"})
+    assert cli(*command).status == 2
+    assert cli(*command, "--set=generate.endpoint_model=target.gguf").status == 0
+    assert (read_rows(out), prompts_asked(server)) == (answered(3), ["Q2"])

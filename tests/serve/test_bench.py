@@ -360,6 +360,12 @@ def test_prompts_that_were_sent_before_are_not_timed_from_the_cache(bench, name)
         assert load["speedup"] == pytest.approx(expected["speedup"])
 
 
+@each_server
+def test_a_second_command_is_not_timed_from_the_cache_of_the_first(bench, name):
+    faults = {"prompt_cost": 100, "cached": set(), "baseline": {"cached": set()}}
+    assert bench(name, **faults)["speedup"] == pytest.approx(bench(name, **faults)["speedup"])
+
+
 def test_the_requests_have_the_sampling_that_the_run_measured_with(bench, finished, tmp_path):
     shutil.rmtree(bench.run)
     target = shutil.copytree(finished.target, tmp_path / "target")

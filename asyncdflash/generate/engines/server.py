@@ -2,13 +2,12 @@
 
 import logging
 import math
-import os
 import random
 import re
 import time
 from collections.abc import Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import cache, partial
 from itertools import islice
 from typing import Any
@@ -17,7 +16,7 @@ import anyio
 import httpx2
 import orjson
 from anyio.from_thread import start_blocking_portal
-from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
+from pydantic import AliasPath, BaseModel, Field, ValidationError
 
 from asyncdflash.config import Config
 from asyncdflash.data.chat.dialect import thinking_switches
@@ -34,8 +33,18 @@ from asyncdflash.generate.dialogue import (
     is_empty,
     sampling_for,
 )
-from asyncdflash.generate.endpoint import REFUSALS, Endpoint, sendable
-from asyncdflash.generate.journal import alias_of, model_name, same_name
+from asyncdflash.generate.endpoint import (
+    CURES,
+    IDS,
+    REFUSALS,
+    Endpoint,
+    cards_in,
+    field_at,
+    is_name_for,
+    sampling_fields,
+    sendable,
+)
+from asyncdflash.generate.journal import model_name
 from asyncdflash.generate.prompts import Prompter
 from asyncdflash.model.target.sampling import OFF
 
@@ -48,12 +57,6 @@ _SIMPLE = Request("simple", "a simple question", [{"role": "user", "content": "S
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum model length", re.IGNORECASE)
 _SHORT = "the server's context is too short"
 _NO_TOOL_PARSER = re.compile(r"tool[ _-]choice")
-_CURES = {
-    401: "set OPENAI_API_KEY to the server's key",
-    403: "set OPENAI_API_KEY to a key that may use this model",
-    404: "check the URL, and set generate.endpoint_model to the server's name for the model",
-    429: "the account's quota is spent",
-}
 # vLLM and SGLang read the first three, and llama.cpp the others. Each ignores the rest.
 _EXACTLY = {
     "return_token_ids": True,
@@ -62,12 +65,6 @@ _EXACTLY = {
     "verbose": True,
     "return_tokens": True,
 }
-_TURN = "choices", 0, "message"
-_IDS = AliasChoices(
-    AliasPath("choices", 0, "token_ids"),  # vLLM
-    AliasPath("choices", 0, "response_token_ids"),  # SGLang
-    AliasPath("__verbose", "tokens"),  # llama.cpp
-)
 
 
 class _Call(BaseModel):
@@ -75,9 +72,7 @@ class _Call(BaseModel):
 
     id: str | None = None
     name: str = Field(validation_alias=AliasPath("function", "name"))
-    arguments: str | dict[str, Any] | None = Field(
-        None, validation_alias=AliasPath("function", "arguments")
-    )
+    arguments: str | dict[str, Any] | None = field_at("function.arguments")
 
     def received(self) -> dict[str, Any]:
         """Return the call as a conversation holds it."""
@@ -90,18 +85,16 @@ class _Call(BaseModel):
 class _Completion(BaseModel):
     """These are the parts of a server's reply that we read."""
 
-    content: str | None = Field(None, validation_alias=AliasPath(*_TURN, "content"))
-    reasoning: str | None = Field(None, validation_alias=AliasPath(*_TURN, "reasoning"))
-    thought: str | None = Field(None, validation_alias=AliasPath(*_TURN, "reasoning_content"))
-    calls: list[_Call] | None = Field(None, validation_alias=AliasPath(*_TURN, "tool_calls"))
-    finish_reason: str | None = Field(
-        None, validation_alias=AliasPath("choices", 0, "finish_reason")
-    )
-    tokens: int | None = Field(None, validation_alias=AliasPath("usage", "completion_tokens"))
-    ids: list[int] | None = Field(None, validation_alias=_IDS)
+    content: str | None = field_at("choices.0.message.content")
+    reasoning: str | None = field_at("choices.0.message.reasoning")
+    thought: str | None = field_at("choices.0.message.reasoning_content")
+    calls: list[_Call] | None = field_at("choices.0.message.tool_calls")
+    finish_reason: str | None = field_at("choices.0.finish_reason")
+    tokens: int | None = field_at("usage.completion_tokens")
+    ids: list[int] | None = field_at(*IDS)
     model: str | None = None
     # Only SGLang has this, and its `model` is whatever the request said.
-    weight_version: Any = Field(None, validation_alias=AliasPath("metadata", "weight_version"))
+    weight_version: Any = field_at("metadata.weight_version")
 
     def answer(self, thinking: bool | None) -> Message:
         """Return the assistant's turn."""
@@ -128,7 +121,9 @@ class ServerEngine:
             log.info("the target's files are not here, so the server chooses %s", ", ".join(unset))
         self._takes_extensions: bool | None = None  # None until a reply has shown it
         self._parses_tools = True
-        self._listed: list[str] | None = None  # SGLang's models
+        self._model = as_text(config.generate.endpoint_model or config.target.model)  # to ask for
+        self._cards: list[dict[str, Any]] | None = None
+        self._accepted: set[str | None] = set()  # the names in replies that were the target's
         self._streak, self._last_warning = 0, -math.inf
         self._say = cache(partial(log.warning, "%s %s", self._shown))  # It says each fact once.
 
@@ -221,17 +216,17 @@ class ServerEngine:
     async def _post(self, client: httpx2.AsyncClient, request: Request) -> httpx2.Response:
         """Send a request. If the server refuses a part that it can do without, send it again."""
         extended, parsed = self._takes_extensions is not False, self._parses_tools
-        renamed: dict[str, str] = {}
         while True:
-            body = _body(request, self.config, self._prompter, extended) | renamed
+            body = {"model": self._model} | _body(request, self.config, self._prompter, extended)
             if request.tools and not parsed:
                 body["tool_choice"] = "none"  # vLLM then still shows the model the tools.
             response = await client.post(self._endpoint.url("chat/completions"), json=body)
             if response.status_code == 200:
                 break
             refused = response.status_code in REFUSALS and not _TOO_LONG.search(response.text)
-            if response.status_code == 404 and os.path.normpath(body["model"]) != body["model"]:
-                renamed["model"] = os.path.normpath(body["model"])  # The shell completed `model/`.
+            names = await self._listed_names(client) if response.status_code == 404 else []
+            if names and body["model"] != names[0]:
+                self._model = names[0]  # vLLM takes a name only as it was typed there.
             elif refused and parsed and request.tools and _NO_TOOL_PARSER.search(response.text):
                 parsed = False
             elif refused and extended and not self._takes_extensions:
@@ -252,28 +247,40 @@ class ServerEngine:
 
     async def _require_the_target(self, client: httpx2.AsyncClient, reply: _Completion) -> None:
         """Stop the job at a reply by a model that the user has not named."""
+        if reply.model in self._accepted:
+            return
         served = [reply.model] if reply.model else []
-        if reply.weight_version is not None:
-            if self._listed is None:
-                listing = await client.get(self._endpoint.url("models"))
-                self._listed = []
-                with suppress(ValueError, LookupError, TypeError):  # A gateway may have no list.
-                    self._listed = [str(card["id"]) for card in listing.json()["data"]]
-            served = self._listed or served
-        # SGLang calls an adapter `base:adapter`.
-        asked = alias_of(self.config) or model_name(self.config)
-        wanted = model_name(self.config), asked, asked.rpartition(":")[2]
-        if served and not any(same_name(one, other) for one in served for other in wanted):
+        wanted = [model_name(self.config), self._model, self._model.rpartition(":")[2]]
+        if is_sglang := reply.weight_version is not None:
+            # SGLang applies an adapter only if it is asked for `base:adapter`.
+            cards, adapted = await self._listing(client), ":" in self._model
+            served = [card["id"] for card in cards if adapted or not card.get("parent")] or served
+        known = not served or any(is_name_for(one, name) for one in served for name in wanted)
+        if not known and (is_sglang or reply.model not in await self._listed_names(client)):
             name = self._censor(served[0])
             raise InputError(
-                f"{self._shown} answers with the model {name}, and not {asked}. Serve the "
+                f"{self._shown} answers with the model {name}, and not {self._model}. Serve the "
                 f"target there or, if that is its name for it, set generate.endpoint_model={name}"
             )
+        self._accepted.add(reply.model)
+
+    async def _listed_names(self, client: httpx2.AsyncClient) -> list[str]:
+        """Return the server's names for our model. vLLM lists each with its path, or `root`."""
+        return [
+            card["id"]
+            for card in await self._listing(client)
+            if any(is_name_for(str(card[key]), self._model) for key in card.keys() & {"id", "root"})
+        ]
+
+    async def _listing(self, client: httpx2.AsyncClient) -> list[dict[str, Any]]:
+        if self._cards is None:
+            self._cards = cards_in(await client.get(self._endpoint.url("models")))
+        return self._cards
 
     def _refusal(self, response: httpx2.Response, request: Request) -> Failure:
         """Return what a bad status means for its row, or raise if it would be the same for all."""
         status, text = response.status_code, response.text
-        reason, said = f"HTTP {status}", f": {' '.join(self._censor(text).split())[:300]}"
+        reason, said = f"HTTP {status}", f": {self._endpoint.said(response)}"
         if status in REFUSALS and _TOO_LONG.search(text):
             return Failure(_SHORT, said, too_long=True)
         if status in REFUSALS:
@@ -281,7 +288,7 @@ class ServerEngine:
         if status >= 500 or (status in (408, 409, 429) and "insufficient_quota" not in text):
             seconds = re.fullmatch(r"\d+(\.\d+)?", response.headers.get("Retry-After", ""))
             return Failure(reason, said, wait=float(seconds[0]) if seconds else 0)
-        cure = _CURES.get(status, "check the URL and the generate.* settings")
+        cure = CURES.get(status, "check the URL and the generate.* settings")
         raise InputError(f"{self._shown} refused {request.source} ({reason}{said}); {cure}")
 
 
@@ -295,7 +302,6 @@ def _body(
     options = sampling_for(request, config.generate)
     seed = request.seed(config.seed)
     fields: dict[str, Any] = {
-        "model": as_text(options.endpoint_model or config.target.model),
         "messages": sendable(request.messages or invitation(seed)),
         # The older of the limit's two names, which every compatible server reads.
         "max_tokens": options.max_new_tokens,
@@ -314,15 +320,10 @@ def _body(
     if not extended:
         return fields
     filled = sampling_for(request, prompter.sampling) if prompter else options
-    sampling = filled.model_dump(include={*OFF}, exclude_none=True)
-    fields |= _EXACTLY | sampling
-    if sampling.get("top_k") == 0:
-        fields["top_k"] = -1  # SGLang refuses 0, and the others take either.
-    if penalty := sampling.get("repetition_penalty"):
-        fields["repeat_penalty"] = penalty  # llama.cpp's name. It looks back only 64 tokens.
-        if penalty != 1:
-            longest = config.data.max_length or DEFAULT_MAX_LENGTH
-            fields["repeat_last_n"] = longest + options.max_new_tokens
+    fields |= _EXACTLY | sampling_fields(filled)
+    if filled.repetition_penalty not in (None, 1):  # llama.cpp would look back only 64 tokens.
+        longest = config.data.max_length or DEFAULT_MAX_LENGTH
+        fields["repeat_last_n"] = longest + options.max_new_tokens
     if prompter:
         fields["stop_token_ids"] = prompter.stop
     if not request.messages:  # Reasoning would use up a made-up prompt's few tokens.
