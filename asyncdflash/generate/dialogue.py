@@ -10,8 +10,7 @@ from typing import Any
 import orjson
 
 from asyncdflash.config import GenerateConfig
-from asyncdflash.data.read.conversation import Conversation, Message, reasoning_end
-from asyncdflash.data.read.written import without_ids
+from asyncdflash.data.read.conversation import Conversation, Message, reasoning_end, without_ids
 from asyncdflash.model.target.sampling import OFF
 
 MAX_PROMPT_TOKENS = 256

@@ -20,11 +20,10 @@ from pathlib import Path
 import orjson
 
 from asyncdflash.config import Config, DataConfig
-from asyncdflash.data.read.conversation import ENTRY, Conversation, Message
+from asyncdflash.data.read.conversation import ENTRY, WRITTEN, Conversation, Message
 from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.read.sources import find_sources
-from asyncdflash.data.read.written import WRITTEN
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.files import expanded, is_run, mode_like, write_atomically
 from asyncdflash.generate.batched import Capture

@@ -27,8 +27,7 @@ from typing import Any, BinaryIO, NamedTuple
 import orjson
 
 from asyncdflash.config import Config
-from asyncdflash.data.read.conversation import Message
-from asyncdflash.data.read.written import WRITTEN, with_ids
+from asyncdflash.data.read.conversation import WRITTEN, Message, with_ids
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.files import as_text, expanded, require_format, restrict
 from asyncdflash.generate.endpoint import is_name_for, same_name

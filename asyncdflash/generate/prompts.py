@@ -10,9 +10,8 @@ from typing import Any, Self
 from asyncdflash.config import Config, GenerateConfig
 from asyncdflash.data.chat.dialect import Dialect
 from asyncdflash.data.chat.template import ChatTemplate
-from asyncdflash.data.read.conversation import Message
+from asyncdflash.data.read.conversation import Message, with_ids
 from asyncdflash.data.read.row import Malformed
-from asyncdflash.data.read.written import with_ids
 from asyncdflash.data.store.tokenise import default_max_length
 from asyncdflash.errors import InputError
 from asyncdflash.generate.dialogue import Request

@@ -18,10 +18,9 @@ import anyio
 
 from asyncdflash.config import Config
 from asyncdflash.data.chat.dialect import thinking_switches
-from asyncdflash.data.read.conversation import Conversation
+from asyncdflash.data.read.conversation import Conversation, without_ids
 from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.read.reader import read_conversations
-from asyncdflash.data.read.written import without_ids
 from asyncdflash.data.store.prompts import prompt_key
 from asyncdflash.errors import InputError
 from asyncdflash.generate.endpoint import Endpoint, sendable

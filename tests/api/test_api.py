@@ -58,7 +58,7 @@ def test_the_public_surface_is_frozen_and_documented():
     patch, twins = "make_compile_flags_thread_local", [f"{name}_async" for name in SIGNATURES]
     assert asyncdflash.__all__ == [patch]
     assert sorted(api.__all__) == sorted([patch, *SIGNATURES, *twins, *RESULTS, *ERRORS])
-    page = (ROOT / "docs/api.md").read_text()
+    page = (ROOT / "docs/reference.md").read_text()
     assert all(re.search(rf"`{name}\b", page) for name in api.__all__)
     for name in [*SIGNATURES, *twins]:
         found = inspect.signature(getattr(api, name)).parameters.values()
@@ -70,7 +70,7 @@ def test_the_public_surface_is_frozen_and_documented():
 
 
 def test_the_manuals_script_runs_and_its_process_never_imports_torch(tiny_run, unbroken, tmp_path):
-    script = re.search(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.S)[1]
+    script = re.search(r"```python\n(.*?)```", (ROOT / "docs/reference.md").read_text(), re.S)[1]
     for theirs, ours in {
         '"Qwen/Qwen3-8B"': repr(str(tiny_run.target)),
         '{"data.regenerate": True}': repr(tiny_run.values),

@@ -8,7 +8,7 @@ import torch
 
 from asyncdflash.config import GenerateConfig, TargetConfig
 from asyncdflash.data.chat.template import ChatTemplate
-from asyncdflash.data.read.written import with_ids
+from asyncdflash.data.read.conversation import with_ids
 from asyncdflash.generate.batched import complete, penalised, probabilities, tally
 from asyncdflash.generate.prompts import stop_tokens
 from asyncdflash.model.target.pretrained import load_model

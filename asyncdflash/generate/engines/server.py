@@ -20,8 +20,7 @@ from pydantic import AliasPath, BaseModel, Field, ValidationError
 
 from asyncdflash.config import Config
 from asyncdflash.data.chat.dialect import thinking_switches
-from asyncdflash.data.read.conversation import Message
-from asyncdflash.data.read.written import with_ids
+from asyncdflash.data.read.conversation import Message, with_ids
 from asyncdflash.data.store.tokenise import DEFAULT_MAX_LENGTH
 from asyncdflash.errors import InputError, RunError, first_line
 from asyncdflash.files import as_text
