@@ -1,6 +1,7 @@
 """Small training runs, in this process or in another."""
 
 import random
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -130,3 +131,10 @@ def broken_at(run, step):
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+def follow_advice(refusal):
+    """Run the command with which a refusal says to keep the answers. Returns the new --out."""
+    command = refusal.rstrip().splitlines()[-1]
+    subprocess.run(["sh", "-c", command], check=True)
+    return shlex.split(command)[-1]

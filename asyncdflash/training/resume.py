@@ -2,6 +2,9 @@
 
 import hashlib
 import importlib.metadata
+import itertools
+import os
+import shlex
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -145,13 +148,24 @@ def check_same(now: Mapping[str, Any], before: Mapping[str, Any], run: Path) -> 
         if key in before and now[key] != before[key]
     ]
     if changes:
-        answers = " and ".join(map(str, RunFolder(run).answer_files))
-        keep = f". To keep its answers, first copy {answers} into the new folder" if answers else ""
         raise InputError(
             f"{run} holds a run that differs from this one:\n  " + "\n  ".join(changes) + "\n"
             "Undo the change to resume it, or pass another --out. To train further from its "
-            f"drafter, add --set drafter.init={run / 'drafter'} (see `asyncdflash export`){keep}"
+            f"drafter, add --set drafter.init={run / 'drafter'} (see `asyncdflash export`)"
+            + _how_to_keep_answers(run)
         )
+
+
+def _how_to_keep_answers(run: Path) -> str:
+    """The command that gives a new run this one's answers, if it has any."""
+    if not (answers := RunFolder(run).answer_files):
+        return ""
+    names = (f"{os.path.abspath(run)}-{number}" for number in itertools.count(2))
+    new = shlex.quote(next(name for name in names if not os.path.lexists(name)))
+    return (
+        f".\nSo that no answer is written twice, run this first, and then pass --out {new}\n"
+        f"  mkdir {new} && cp -a {shlex.join(str(one.absolute()) for one in answers)} {new}"
+    )
 
 
 def _shown(value: Any) -> Any:

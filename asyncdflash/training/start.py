@@ -201,8 +201,10 @@ def tokenise(setup: Setup, answers: Answers) -> tuple[Dataset, RunRecord]:
     with cluster.together():
         if saved:  # Its held-out rows are numbers in its own tokens, so these are checked first.
             resume.check_same(resume.of_tokens(store), saved["identity"], run.out)
-        rows, learned = (saved["held_out"], NO_KEYS) if saved else (None, _inherited(setup))
-        dataset = split(config, store, rows, learned)
+            config = config.with_defaults(data={"holdout": saved["identity"]["data.holdout"]})
+            dataset = split(config, store, saved["held_out"])
+        else:
+            dataset = split(config, store, learned=_inherited(setup))
         inputs = resume.of_tokens(store) | {"target.model: weights": setup.weights()}
         inputs["data.holdout"] = _holdout(config.data, dataset, saved)
         if answers.given is None:
@@ -282,12 +284,10 @@ def _inherited(setup: Setup) -> Keys:
     return NO_KEYS if learned is None else learned
 
 
-def _holdout(data: DataConfig, dataset: Dataset, saved: RunRecord | None) -> int:
-    """How many prompts this invocation asks to hold out. A resume that does not say agrees."""
-    if not saved:
-        return len(dataset.held_out)
+def _holdout(data: DataConfig, dataset: Dataset, saved: RunRecord | None) -> int | None:
+    """How many prompts this invocation asks to hold out, unless the data has too few for that."""
     lowered = (data.holdout or 0) >= len(np.unique(dataset.store.prompts))
-    return saved["identity"]["data.holdout"] if data.holdout is None or lowered else data.holdout
+    return data.holdout if saved and not lowered else len(dataset.held_out)
 
 
 def _has_sources(data: DataConfig, answers: Answers, run: Run) -> bool:

@@ -12,7 +12,7 @@ from asyncdflash.outputs.folder import RunFolder
 from tests.faults import fail, inject
 from tests.release import surface
 from tests.release.surface import SECOND_RUNS
-from tests.runs import contents, write_rows
+from tests.runs import contents, follow_advice, write_rows
 
 NOTICE = "goes on with the corrected tokens"
 # With these columns, the address is no part of the question, whichever way the file is read.
@@ -157,3 +157,24 @@ def test_a_migration_that_is_cut_short_loses_nothing(cli, second, monkeypatch, r
     assert cli(*MISREAD, *KEPT).status == 0
     assert surface.checksums(Path("misread/drafter")) == surface.checksums(Path("unbroken/drafter"))
     assert RunFolder(Path("misread")).record() == RunFolder(Path("unbroken")).record()
+
+
+@pytest.mark.parametrize("release", ["copy", "second"])
+def test_a_resume_that_does_not_name_the_holdout_keeps_the_runs_own(cli, request, release):
+    request.getfixturevalue(release)
+    before, config = held_out("stopped"), Path("stopped/config.toml").read_text()
+    Path("unnamed.toml").write_text(re.sub(r"(?m)^holdout = \d+$", "", config))
+    done = cli("train", "unnamed.toml", "--out", "stopped")
+    assert (done.status, held_out("stopped")) == (0, before), done.err
+
+
+def test_the_advice_for_a_longer_max_length_keeps_a_releases_answers(cli, second, monkeypatch):
+    words, written_again = [*SECOND_RUNS["answered"], "--set=data.max_length=160"], []
+    monkeypatch.setattr(
+        "asyncdflash.generate.job._Job._save", lambda *one: written_again.append(one)
+    )
+    new = follow_advice(refused(cli, "answered", *words, "--out", "answered"))
+    done = cli(*words, "--out", new)
+    assert done.status == 0, done.err
+    assert written_again == []
+    assert Path(new, "answers.jsonl").read_bytes() == Path("answered/answers.jsonl").read_bytes()

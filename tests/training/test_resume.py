@@ -6,6 +6,7 @@ import signal
 import termios
 from datetime import date, timedelta
 from functools import partial
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -14,7 +15,8 @@ import torch
 from asyncdflash.config import load_config
 from asyncdflash.errors import InputError
 from asyncdflash.train import train
-from tests.runs import Run, broken_at, contents, write_chats
+from tests.faults import fail
+from tests.runs import Run, broken_at, chat, contents, follow_advice, write_chats, write_rows
 from tests.targets import CHAT_TEMPLATE, save_tiny_target, tiny_tokenizer
 
 EVERY_2 = {"train.checkpoint_every": 2}
@@ -262,3 +264,31 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(tiny_run, tmp_pa
     run = run.but({"cache.dir": str(tmp_path / "another machine")}).train()
     assert run.events("resume")[0]["after_step"] == 4
     assert run.but(out=tmp_path / "new").train().losses != run.losses
+
+
+def answering(tiny_run, folder, name):
+    """A run on `name`, which covers `folder`, with prompts there that the target must answer."""
+    folder.mkdir()
+    write_rows(folder / "prompts.jsonl", [chat(f"Say {n}.") for n in range(6)])
+    changes = EVERY_2 | {"generate.max_new_tokens": 8, "train.steps": 4}
+    return Run(tiny_run.target, name, folder / "run", changes)
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.jsonl"])
+def test_a_run_inside_its_datas_folder_never_reads_its_own_answers(tiny_run, tmp_path, pattern):
+    run = answering(tiny_run, tmp_path / "data", tmp_path / "data" / pattern)
+    answers = (broken_at(run, 4).out / "answers.jsonl").read_bytes()
+    assert run.train().events("resume")[0]["after_step"] == 2
+    assert (answers.count(b"\n"), (run.out / "answers.jsonl").read_bytes()) == (6, answers)
+    assert train(run.config, run.out).was_finished
+
+
+def test_a_longer_max_length_costs_no_answer_if_the_refusal_is_followed(
+    tiny_run, tmp_path, cli, monkeypatch
+):
+    run = broken_at(answering(tiny_run, tmp_path / "my data", tmp_path / "my data"), 4)
+    longer = run.but({"data.max_length": 300})
+    new = longer.but(out=Path(follow_advice(cli(*longer.arguments).err)))
+    monkeypatch.setattr("asyncdflash.generate.job._Job._save", fail)
+    assert new.train().summary["status"] == "finished"
+    assert (new.out / "answers.jsonl").read_bytes() == (run.out / "answers.jsonl").read_bytes()
