@@ -12,11 +12,12 @@ from asyncdflash.config import known_keys, load_config
 from asyncdflash_cli.main import app
 from tests.runs import ROOT, write_rows
 
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = {page.name: page for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *MANUAL]}
 SOURCES = [path for root in ("asyncdflash", "cache", "cli") for path in (ROOT / root).rglob("*.py")]
 # These commands are parsed but not run. `warmup` and `doctor` compile, a tiny random target cannot
-# make up a usable prompt, and URLs and W&B need a network.
-NOT_RUN = re.compile(r"^warmup |^doctor|data\.invent|://|track\.wandb")
+# make up a usable prompt, URLs, the hub and W&B need a network, and a GGUF needs the target's.
+NOT_RUN = re.compile(r"^warmup |^doctor|data\.invent|://|track\.wandb|--hub|\.gguf")
 
 
 def commands(page):
@@ -27,8 +28,13 @@ def commands(page):
     return [shlex.split(line, comments=True) for line in lines]
 
 
-def test_the_config_page_lists_exactly_the_keys():
-    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/config.md").read_text(), re.M)
+def tables(page, heading):
+    """The text of a page's tables whose first column has this heading."""
+    return "".join(re.findall(rf"^\| {heading} \|.*\n(?:\|.*\n)+", PAGES[page].read_text(), re.M))
+
+
+def test_the_reference_lists_exactly_the_keys():
+    rows = re.findall(r"^\| (`.*?) \|", tables("reference.md", "Key"), re.M)
     assert sorted(re.findall(r"`(.*?)`", " ".join(rows))) == sorted(known_keys())
 
 
@@ -56,7 +62,7 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
             anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
             assert part in anchors, (page.name, link, part)
     listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", PAGES["README.md"].read_text(), re.M)
-    assert {"README.md", *listed} == set(PAGES)
+    assert sorted(listed) == [page.name for page in MANUAL]
 
 
 def test_the_paths_that_the_manual_names_and_the_pages_that_the_source_names_exist():
@@ -64,6 +70,25 @@ def test_the_paths_that_the_manual_names_and_the_pages_that_the_source_names_exi
         folders = "docs" if file in SOURCES else "asyncdflash|benchmarks|configs|docs|tests"
         for path in re.findall(rf"(?<![\w/.-])(?:{folders})/[\w/.-]*\w", file.read_text()):
             assert (ROOT / path).exists(), (file.name, path)
+
+
+def test_the_map_has_every_part_of_the_source_and_names_no_other():
+    page, package = PAGES["architecture.md"].read_text(), ROOT / "asyncdflash"
+    named = re.findall(r"`(\w[\w/]*(?:/|\.py))`", page)
+    assert [one for one in named if not ((package / one).exists() or (ROOT / one).exists())] == []
+    parts = {path.relative_to(package).parts[0] for path in package.rglob("[!_]*.py")}
+    assert parts <= {*re.findall(r"`([\w.]+)/?`", tables("architecture.md", "Where"))}
+
+
+def test_the_manual_names_every_command_and_flag():
+    text = " ".join(page.read_text() for page in [PAGES["README.md"], *MANUAL])
+    words, waiting = {*re.findall(r"[\w-]+", text)}, [typer.main.get_command(app)]
+    while waiting:
+        command = waiting.pop()
+        inner = getattr(command, "commands", {})
+        waiting += inner.values()
+        flags = {name for one in command.params for name in one.opts if name.startswith("--")}
+        assert {*inner, *flags} - words == set()
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
@@ -82,7 +107,7 @@ def test_every_make_target_exists():
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "fine-tune.md", "data.md", "generate.md", "runs.md", "eval.md"]
+    "page", ["README.md", "fine-tune.md", "data.md", "training.md", "serving.md"]
 )
 def test_the_commands_run_in_order(page, cli, unbroken, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -117,8 +142,6 @@ def test_every_message_in_troubleshooting_is_in_the_source():
             )
             messages.append(re.sub("%[sd]", "…", text))
     source = "\0".join(messages)
-    page = PAGES["troubleshooting.md"].read_text()
-    tables = "".join(re.findall(r"^\| Message \|.*\n(?:\|.*\n)+", page, re.M))
-    quoted = re.findall(r"^\| `([^`]*)` \|", tables, re.M)
+    quoted = re.findall(r"^\| `([^`]*)` \|", tables("troubleshooting.md", "Message"), re.M)
     assert len(quoted) > 30
     assert [message for message in quoted if message not in source] == []
