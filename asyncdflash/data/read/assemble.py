@@ -1,5 +1,6 @@
 """This module puts the parts that a plan has found in a row together into a conversation."""
 
+import operator
 import re
 from contextlib import suppress
 from itertools import compress
@@ -8,9 +9,8 @@ from typing import Any
 from asyncdflash.data.read.conversation import WRITTEN, Conversation, Message, Pieces, attach_ids
 from asyncdflash.data.read.counts import Reason
 from asyncdflash.data.read.layouts import MASKS, REQUEST
-from asyncdflash.data.read.messages import MessageReader, is_chat, role_of
+from asyncdflash.data.read.messages import MessageReader, is_chat, opened, role_of
 from asyncdflash.data.read.recognise import Plan
-from asyncdflash.data.read.replies import opened
 from asyncdflash.data.read.row import EMPTY, Fields, Malformed, as_json, listed, nested, text_of
 
 _IGNORED = -100  # in `labels`
@@ -33,6 +33,7 @@ class Reading(MessageReader):
         paths = (plan.parts | plan.facts).items()
         self.values = {part: [cells[path] for path in found] for part, found in paths}
         self.replied = plan.replied
+        self.problem: Malformed | None = None  # one that was found before its parts were read
         self.earlier: list[Message] = []  # the turns of the response that it goes on from
 
     def first(self, part: str) -> Any:
@@ -48,9 +49,8 @@ class Reading(MessageReader):
         """Say whether the row is of a request that got no reply."""
         statuses = self.stated("status") + (self.stated("level") if self.plan.wrapped else [])
         errors = {*self.stated("error")} - {"none", "null", "false", "0", "{}"}
-        if not (
-            errors or "false" in self.stated("success") or any(map(_FAILED.fullmatch, statuses))
-        ):
+        succeeded = "false" not in self.stated("success")
+        if succeeded and not errors and not any(map(_FAILED.fullmatch, statuses)):
             return any(re.fullmatch(r"[45]\d\d(\.0)?", code) for code in self.stated("status"))
         # Beside an answer that is no log's, `error` and `status` may be about anything.
         turns, answered = listed(self.first("messages")), bool(self.first("answer"))
@@ -60,6 +60,8 @@ class Reading(MessageReader):
     def conversation(self) -> Conversation:
         """Return the conversation in the row, or raise `Malformed` or `Skipped`."""
         values, plan = self.values, self.plan
+        if self.problem:
+            raise self.problem
         if not values.keys().isdisjoint(("text", "tokens", "segments")):
             if plan.refusal:
                 raise Malformed(plan.refusal)
@@ -78,21 +80,18 @@ class Reading(MessageReader):
         if plan.refusal and not (answer and answer[0]["role"] != "assistant"):
             raise Malformed(plan.refusal)
         messages = self.joined(self.earlier + asked + answer)
-        if all(
-            m["role"] == "system" or (m["role"] == "user" and not m["content"]) for m in messages
-        ):
+        said = [m for m in messages if m["role"] != "system"]
+        if all(m["role"] == "user" and not m["content"] for m in said):
             raise Skipped(Reason.EMPTY_ROW)
         if len(messages) == 1 and len(messages[0]) == 2 and messages[0]["role"] == "assistant":
             self.notes.add(Reason.LONE_ANSWER)
             return Conversation([], self.source, text=messages[0]["content"])
-        for path, system in zip(
-            plan.parts.get("system", ()), values.get("system", ()), strict=True
-        ):
+        for path in plan.parts.get("system", ()):
             if messages[0]["role"] != "system" or "instructions" in path:
-                turns = self.chat(system) if role_of(system) or is_chat(system) else []
-                messages[:0] = [
-                    m | {"role": "system"} for m in turns or self.said("system", system)
-                ]
+                system = self.cells[path]
+                as_chat = role_of(system) or is_chat(system)
+                turns = self.chat(system) if as_chat else self.said("system", system)
+                messages[:0] = [turn | {"role": "system"} for turn in turns]
         if messages[-1]["role"] == "assistant" and ("ending" in values or "verdict" in values):
             if any(map(_CUT.search, self.stated("ending"))):
                 messages[-1]["finish_reason"] = "length"
@@ -121,9 +120,7 @@ class Reading(MessageReader):
         elif self.plan.main == "turns":
             prompt = nested(prompt)
         elif self.plan.main in REQUEST and re.match(r'\s*\[?\{\s*"', str(prompt)):
-            raise Malformed(
-                f"the {self.plan.main} is not valid JSON; the log may have cut it short"
-            )
+            raise Malformed(f"the {self.plan.main} is not valid JSON; the log may have cut it")
         if role_of(prompt) or is_chat(prompt):
             return history + self.chat(prompt), True
         several = isinstance(prompt, list) and all(isinstance(turn, str) for turn in prompt)
@@ -189,9 +186,7 @@ class Reading(MessageReader):
             if len(values := _numbers(self.cells[mask], mask, _IGNORED)) != len(ids):
                 raise Malformed(f"the row has {len(ids):,} tokens, and {mask} has {len(values):,}")
             flags[mask] = [value != (_IGNORED if mask == "labels" else 0) for value in values]
-            if mask == "labels" and [*compress(values, flags[mask])] != [
-                *compress(ids, flags[mask])
-            ]:
+            if mask == "labels" and any(compress(map(operator.ne, values, ids), flags[mask])):
                 raise Malformed(f"each of the labels should be {_IGNORED}, or its token's id")
         present, supervised = flags["attention_mask"], map(all, zip(*flags.values(), strict=True))
         if not any(present):
@@ -202,9 +197,8 @@ class Reading(MessageReader):
 def switch_of(value: Any) -> Fields | None:
     """Return the options that a thinking switch stands for, or None if the value is no switch."""
     if isinstance(inner := nested(value), dict):
-        return next(
-            filter(None, map(switch_of, map(inner.get, ("effort", "type", "enabled")))), None
-        )
+        switches = (switch_of(inner.get(key)) for key in ("effort", "type", "enabled"))
+        return next(filter(None, switches), None)
     if (word := str(value).strip().lower()) in _ON + _OFF:
         return dict.fromkeys(("enable_thinking", "thinking"), word in _ON)  # Templates differ.
     return {"reasoning_effort": word} if word in _EFFORTS else None

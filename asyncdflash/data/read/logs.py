@@ -20,9 +20,7 @@ from asyncdflash.data.read.row import Malformed, nested
 _REMEMBERED = 4096  # responses
 
 
-def with_halves_joined(
-    rows: Iterable[Reading], refuse: Callable[[str, Malformed], None]
-) -> Iterator[Reading]:
+def with_halves_joined(rows: Iterable[Reading]) -> Iterator[Reading]:
     """Yield the rows, with each request joined to the reply in another row that has its id.
 
     A half waits in memory for the other. Those that find none come last, in their order.
@@ -35,7 +33,8 @@ def with_halves_joined(
             yield row
         elif len(others := waiting[name, not asks]) > 1:
             problem = f"the id {name!r:.60} fits both {others[0].source} and {others[1].source}"
-            refuse(row.source, Malformed(f"{problem}; list the files of each batch together"))
+            row.problem = Malformed(f"{problem}; list the files of each batch together")
+            yield row
         elif others := waiting.pop((name, not asks)):
             request, reply = (row, others[0]) if asks else (others[0], row)
             facts = reply.values.keys() & {"answer", *OF_THE_REPLY}

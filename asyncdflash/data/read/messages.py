@@ -1,7 +1,13 @@
-"""This module reads messages, their parts and tools, as any layout spells them."""
+"""This module reads messages as any API or trainer spells them.
+
+First come the tests that tell a message, a chat or a reply from other JSON. `MessageReader` then
+reads messages with their parts and tools, and `opened` takes them out of a reply or a stream.
+"""
 
 import html
 import re
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,11 +52,15 @@ _HOSTED = re.compile(
 _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
 _TEXT_KEYS = ("text", "refusal", "content", "value")
-_ID_KEYS = ("tool_use_id", "call_id", "id")
+_ID_KEYS = ("tool_use_id", "tool_call_id", "call_id", "id")
+_ARGUMENT_KEYS = ("partial_json", "arguments", "parameters", "input", "args")
 _LEARN = ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "train", "training")
 _NO_CONTENT = {*_ROLE_KEYS, *_LEARN, "name", "finish_reason", "annotations", "type"}
 _OF_A_TOOL = {"function", "description", "parameters", "input_schema"}
 _MAY_BE_NULL = ("default", "const", "example", "examples")  # in a JSON schema
+_STREAMED = ("text", "thinking", "arguments", "partial_json")  # Each chunk adds to these.
+_EVENT = re.compile(r"^data: ?(\{.*\})\s*$", re.M)
+_OPENS_A_REPLY = re.compile(r'\s*\{\s*"(id": ?"(chatcmpl-|resp_|msg_)|choices": ?\[\s*\{)')
 _DETAILS = re.compile(r'<details type="(\w+)".*?</summary>\n?(.*?)\n?</details>\n*', re.S)
 
 
@@ -58,9 +68,7 @@ def role_of(value: Any) -> str | None:
     """Return the role of a message, as it is given, or None if the value is no message."""
     fields = fields_of(value) if isinstance(value, dict) else {}
     role, kind = first_of(fields, _ROLE_KEYS), plain_name(str(fields.get("type")))
-    if role is not None and not {*map(plain_name, value)}.isdisjoint(
-        (*_CONTENT_KEYS, "tool_calls")
-    ):
+    if role is not None and {*map(plain_name, value)} & {*_CONTENT_KEYS, "tool_calls"}:
         return _ROLES.get(plain_name(str(role)), str(role))
     if kind in _ROLES and kind not in _PARTS and ("content" in fields or "data" in fields):
         return _ROLES[kind]  # LangChain's
@@ -80,13 +88,35 @@ def are_parts(value: Any) -> bool:
     """Say whether a list is a message's parts, and not just JSON whose objects have a `type`."""
 
     def is_part(part: Any) -> bool:
-        kind = str(part.get("type")) if isinstance(part, dict) else ""
+        kind = _type_of(part) if isinstance(part, dict) else ""
         if _MEDIA.search(kind):
             return len(part) == 1 or not part.keys().isdisjoint((kind, "source", "image_url"))
         plain = kind in _PARTS and ("text" in part or part.keys() <= {"type", "value"})
         return plain or _PARTS.get(kind) == "result"
 
     return isinstance(value, list) and bool(value) and all(map(is_part, value))
+
+
+def are_choices(value: Any) -> bool:
+    """Say whether a list is a reply's choices or candidates, and not those of a quiz."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and (
+        not fields_of(first).keys().isdisjoint(("message", "delta", "finish_reason"))
+        or isinstance(first.get("content"), dict)
+    )
+
+
+def chunks_of(value: Any) -> list[Any] | None:
+    """Return the chunks of a stream, from a list or from server-sent events; else None."""
+    if isinstance(value, str) and value.startswith(("data:", "event:")):
+        value = [nested(event) for event in _EVENT.findall(value)]
+    first = value[0] if isinstance(value := nested(value, "["), list) and value else None
+    streamed = isinstance(first, dict) and (
+        first.get("object") == "chat.completion.chunk"
+        or first.get("type") in ("response.created", "message_start")
+        or are_choices(first.get("choices") or first.get("candidates"))
+    )
+    return value if streamed else None
 
 
 @dataclass
@@ -152,13 +182,10 @@ class MessageReader:
             self.notes.add(Reason.NULLS)
         for tool in without_nulls(tools) if self.padded else tools:
             fields = fields_of(tool) if isinstance(tool, dict) else {}
+            typed = isinstance(fields.get("type"), str)
             if inner := first_of(fields, ("function_declarations", "tool_spec")):
                 self.offer(inner)
-            elif (
-                _OF_A_TOOL & fields.keys()
-                or {*fields} == {"name"}
-                or isinstance(fields.get("type"), str)
-            ):
+            elif typed or _OF_A_TOOL & fields.keys() or {*fields} == {"name"}:
                 self.tools.append(_schema(tool))
             elif fields and all(isinstance(item, dict) for item in fields.values()):
                 self.notes.add(Reason.HOSTED)  # such as Gemini's `googleSearch`
@@ -170,17 +197,12 @@ class MessageReader:
         if not isinstance(value, dict):
             raise Malformed(f"a message should have a role and content, not be {value!r:.60}")
         # Most messages need none of what follows, and a million rows should not wait for it.
-        text, usual = value.get("content"), value.get("role") in ("user", "assistant")
-        if (
-            usual
-            and len(value) == 2
-            and isinstance(text, str)
-            and not (self.html or text[:1] == "[")
-        ):
+        usual = len(value) == 2 and value.get("role") in ("user", "assistant") and not self.html
+        if usual and isinstance(text := value.get("content"), str) and not text.startswith("["):
             return [{"role": value["role"], "content": text_of(text, "the content")}]
         fields = fields_of(value)
         if (given := first_of(fields, _ROLE_KEYS)) is None:
-            return self._roleless(fields)
+            return self._roleless(fields | {"type": _type_of(value)})
         if not (role := _ROLES.get(spelled := plain_name(str(given)))):
             raise Malformed(f"unknown role {given!r:.40}; use system, user, assistant or tool")
         self.padded |= role == "user" and value.get("tool_calls", ...) is None
@@ -219,7 +241,7 @@ class MessageReader:
 
     def _roleless(self, fields: Fields) -> list[Message]:
         """Read a Responses API item, a message whose role is implied, or a prompt and answer."""
-        if _is_item(fields) or _HOSTED.fullmatch(str(fields.get("type"))):
+        if _is_item(fields) or _HOSTED.fullmatch(fields["type"]):
             return self.said("assistant", [fields])
         if role := role_of(fields):
             inner = fields["data"] if isinstance(fields.get("data"), dict) else fields
@@ -244,7 +266,7 @@ class MessageReader:
         texts, results, marks = [], [], set()
         for part in listed(content):
             fields = fields_of(part) if isinstance(part, dict) else {"text": part}
-            kind = str(fields.get("type") or min(fields, key=_is_unknown, default=""))
+            kind = _type_of(fields) or min(fields, key=_is_unknown, default="")
             holds = "reasoning" if fields.get("thought") is True else _PARTS.get(kind)
             marks.add(answer and _is_off(fields))
             if holds == "reasoning":
@@ -297,21 +319,87 @@ class MessageReader:
         """Read one call. Its arguments stay a string, as models write some that are not JSON."""
         call = nested(value)
         function = nested(call.get("function", call)) if isinstance(call, dict) else None
-        if not isinstance(function, dict) or not function.get("name"):
+        fields = fields_of(function) if isinstance(function, dict) else {}
+        if not (tool := first_of(fields, ("name", "tool_name"))):
             raise Malformed(f"a tool call should have a name and arguments, not be {value!r:.60}")
-        given = first_of(fields_of(function), ("arguments", "parameters", "input", "args")) or {}
+        given = first_of(fields, _ARGUMENT_KEYS) or {}
         if self.padded and call is value and without_nulls(given) != given:
             self.notes.add(Reason.NULLS)
             given = without_nulls(given)
         arguments = text_of(given, "arguments") if isinstance(given, str) else as_json(given)
-        function = {"name": text_of(function["name"], "a tool's name"), "arguments": arguments}
+        function = {"name": text_of(tool, "a tool's name"), "arguments": arguments}
         name = first_of(fields_of(call), _ID_KEYS)
         named = {"id": text_of(name, "a call's id")} if name else {}
         return named | {"type": "function", "function": function}
 
 
+def opened(value: Any, replied: bool, notes: set[Reason]) -> tuple[Any, Any]:
+    """Return a reply's messages or text, and why it ended, or None if its stream broke off."""
+    inner = nested(value)
+    if inner is value and isinstance(value, str) and _OPENS_A_REPLY.match(value):
+        raise Malformed("the reply is not valid JSON; the log may have cut it short")
+    if replied and (chunks := chunks_of(value)):
+        try:
+            return _assembled(chunks)
+        except (AttributeError, LookupError, TypeError) as error:
+            raise Malformed(f"a chunk of the streamed reply is damaged ({error!r:.60})") from None
+    if replied and are_choices(inner) and not is_chat(inner):
+        notes |= {Reason.OTHER_CHOICES} if len(inner) > 1 else set()
+        choice = fields_of(inner[0])
+        if "delta" in choice and "message" not in choice:
+            raise Malformed("the reply is one chunk of a stream; log them all, or the whole reply")
+        message = nested(choice.get("message") or choice.get("content"))
+        if not isinstance(message, dict):
+            message = {"content": choice.get("text", message)}
+        return message | {"role": "assistant"}, choice.get("finish_reason", "")
+    return inner if replied and (role_of(inner) or is_chat(inner)) else value, ""
+
+
+def _assembled(chunks: list[Any]) -> tuple[Any, Any]:
+    """Put the pieces of a stream together. Return its message, and why it ended if it did."""
+    if chunks[0].get("type") == "response.created":  # The Responses API ends with the whole.
+        whole = chunks[-1].get("response") or {}
+        ended = whole.get("status") in ("completed", "incomplete")
+        return whole.get("output"), (whole.get("incomplete_details") or "") if ended else None
+    parts: defaultdict[Any, Fields] = defaultdict(dict)
+    for place, piece in (one for chunk in chunks for one in _pieces(chunk)):
+        for name, value in piece.items():
+            if name in _STREAMED and value is not None:
+                parts[place][name] = parts[place].get(name, "") + value
+            elif value:
+                parts[place].setdefault(name, value)
+    ending = parts.pop("ending", {}).get("reason")
+    return {"role": "assistant", "parts": [*parts.values()]}, ending
+
+
+def _pieces(chunk: Fields) -> Iterator[tuple[Any, Fields]]:
+    """Yield each piece of a part in a chunk, after a key that tells the part from the others."""
+    if chunk.get("type") == "message_delta":  # Anthropic's
+        yield "ending", {"reason": chunk["delta"].get("stop_reason") or "stop"}
+    elif block := chunk.get("content_block") or chunk.get("delta"):
+        yield chunk["index"], block
+    for choice in chunk.get("choices") or chunk.get("candidates") or ():
+        if choice.get("index"):
+            continue
+        yield "ending", {"reason": choice.get("finish_reason") or choice.get("finishReason")}
+        for part in (choice.get("content") or {}).get("parts") or ():  # Gemini's
+            yield id(part) if part.get("text") is None else f"text {part.get('thought')}", part
+        delta = choice.get("delta") or {"content": choice.get("text")}  # OpenAI's
+        yield "thought", {"thinking": delta.get("reasoning_content") or delta.get("reasoning")}
+        yield "text", {"text": delta.get("content") or delta.get("refusal")}
+        for call in delta.get("tool_calls") or ():
+            function = call.get("function") or {}
+            yield call.get("index", 0), {"type": "tool_call", "id": call.get("id"), **function}
+
+
+def _type_of(part: Fields) -> str:
+    """Return the type of a part. Vercel's SDK gives none to the calls in a reply."""
+    call = {"toolName", "toolCallId"} <= part.keys() and not part.keys().isdisjoint(_ARGUMENT_KEYS)
+    return str(part.get("type") or ("tool_call" if call else "")).replace("-", "_")
+
+
 def _is_item(value: Any) -> bool:
-    return isinstance(value, dict) and _PARTS.get(str(value.get("type")), "text") != "text"
+    return isinstance(value, dict) and _PARTS.get(_type_of(value), "text") != "text"
 
 
 def _is_unknown(key: str) -> bool:

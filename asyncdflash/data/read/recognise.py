@@ -1,21 +1,50 @@
 """This module decides which layout reads a file's rows, and whether another reading is possible.
 
-It asks of each column that the layout uses how the row would be read without it. If that other
-reading is as good, or the column looks like a name or an id, the user has to choose.
+A sample of the rows shows what each column holds (`Column`). From that, `plan_for` finds the
+likeliest layout and the path of each of its parts (`Plan`). It then asks of each column that it
+uses how the row would be read without it. If that other reading is as good, or the column looks
+like a name or an id, the user has to choose.
 """
 
-from collections.abc import Mapping
+import enum
+import itertools
+import json
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, NamedTuple
 
 from asyncdflash.data.read import layouts
-from asyncdflash.data.read.columns import Column, Holds, Wording, holds
 from asyncdflash.data.read.counts import Reason
 from asyncdflash.data.read.layouts import ANSWER, INSIDE, REPLY, Layout, Names
+from asyncdflash.data.read.messages import are_choices, chunks_of, is_chat, role_of
 from asyncdflash.data.read.row import EMPTY, Fields, nested
 
 Setting = dict[str, str]  # as `data.columns`, in which an empty path leaves a part out
 
+
+class Holds(enum.Flag):
+    """These are the types of a value. `ANSWER` is one message of the assistant."""
+
+    NOTHING, TEXT, NUMBER, NUMBERS, TEXTS, OBJECTS, OBJECT = 0, 1, 2, 4, 8, 16, 32
+    JSON = 64  # a string that holds a list, or an object that was cut short
+    CHAT, ANSWER, CHOICES, STREAM = 128, 256, 512, 1024
+    QUESTION = 2048  # a chat that does not end on an answer
+
+
+class Wording(enum.IntEnum):
+    """This says how much like a conversation's text a column is."""
+
+    ID, NAME, WORDS, SENTENCE = range(4)
+
+
+_FORMS = {
+    # An address, a URL, or one word with a digit in it, such as a count or a time
+    Wording.ID: re.compile(r"(?a)([-\w.+]+@[-\w.]+|\w+://\S+|(?=.*\d)[-\w.:/#]+( [\d:.+Z]+)?|)\Z"),
+    Wording.SENTENCE: re.compile(r"(?s).*\w.+[.?!:]\W*\Z|(\S+\s+){4}|.*[\u0e00-\U0002ffff]{8}"),
+    Wording.NAME: re.compile(r"([-\w.:/]{2,40}|[A-Z][^\W\d]+,?( [A-Z][^\W\d]+){1,2})\Z"),
+}
 _STRING = Holds.TEXT | Holds.JSON
 _MESSAGES = Holds.CHAT | Holds.ANSWER | Holds.OBJECTS | Holds.TEXTS
 _FITS = {
@@ -30,6 +59,66 @@ _FITS = {
 _ASKING = (*layouts.PROMPT, *layouts.INPUT, *layouts.TEXT)
 _ALPACA = {"instruction", "input"}  # Together, either may be a single word.
 _REPLIES = {"choices": Holds.CHOICES, "candidates": Holds.CHOICES, "output": Holds.CHAT}
+
+
+class Column(NamedTuple):
+    """This is every type that a column has held, and the best wording of its texts."""
+
+    holds: Holds = Holds.NOTHING
+    wording: Wording = Wording.ID
+
+    @property
+    def is_worded(self) -> bool:
+        """Say whether it has held more than ids and names."""
+        return self.wording > Wording.NAME
+
+    def having(self, value: Any) -> "Column":
+        """Return the column with one more of its values taken into account."""
+        inner = chunks_of(value) or nested(value)
+        quoted = Holds.JSON if isinstance(value, str) and type(inner) is list else Holds.NOTHING
+        texts = itertools.islice(texts_in(inner), 0 if self.wording == Wording.SENTENCE else 50)
+        found = (wording_of(text) for path, text in texts if not path.endswith((".role", ".type")))
+        return Column(self.holds | holds(inner) | quoted, max([self.wording, *found]))
+
+    def outranks(self, other: "Column") -> bool:
+        """Say whether, beside this column, the other looks like a mere id or name."""
+        by_name = other.wording == Wording.NAME and self.wording == Wording.SENTENCE
+        return by_name or other.wording == Wording.ID < self.wording
+
+
+def holds(value: Any) -> Holds:
+    """Return the type of a value whose JSON has been parsed."""
+    if isinstance(value, str):
+        return Holds.JSON if re.match(r'\[?\{\s*"\w+"\s*:', value) else Holds.TEXT
+    if isinstance(value, dict):
+        kinds = {None: Holds.OBJECT, "assistant": Holds.ANSWER}
+        return kinds.get(role_of(value), Holds.CHAT | Holds.QUESTION)
+    if not isinstance(value, list):
+        return Holds.NUMBER
+    if chunks_of(value):
+        return Holds.STREAM
+    if is_chat(value):
+        return Holds.CHAT if role_of(value[-1]) == "assistant" else Holds.CHAT | Holds.QUESTION
+    if any(isinstance(item, dict) for item in value):
+        return Holds.OBJECTS | Holds.CHOICES if are_choices(value) else Holds.OBJECTS
+    return Holds.TEXTS if any(texts_in(value)) else Holds.NUMBERS
+
+
+def wording_of(text: str) -> Wording:
+    """Tell an id from a name, and those from words and from sentences."""
+    start = text.strip()[:200]
+    return next((one for one, form in _FORMS.items() if form.match(start)), Wording.WORDS)
+
+
+def texts_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    """Yield each string in a value or its JSON, after a dot and its JMESPath expression."""
+    if isinstance(value := nested(value), str):
+        yield path, value
+    for index, item in enumerate(value) if isinstance(value, list) else ():
+        yield from texts_in(item, f"{path}[{index}]")
+    for key, item in value.items() if isinstance(value, dict) else ():
+        plain = key.isascii() and key.isidentifier()
+        yield from texts_in(item, f"{path}.{key if plain else json.dumps(key)}")
 
 
 @dataclass
@@ -188,14 +277,11 @@ class _Columns(dict[str, Column]):
         roots = [r for r in map(_root, self) if r.startswith(within)]
         for root in (r for r in dict.fromkeys(roots) if not layouts.NO_REQUEST.search(r)):
             for layout in (one for one in layouts.LAYOUTS if one.wrappable or not root):
-                needs = [root + name for name in layout.needs if root + name in self]
+                needs = [root + name for name in layout.needs]
                 if layout.needs is ANSWER:
-                    needs = [
-                        p
-                        for p in (*needs, self.named.get("answer", ""))
-                        if p in self and self.fits("answer", p)
-                    ]
-                if layout.needs and not needs:
+                    given = (*needs, self.named.get("answer", ""))
+                    needs = [path for path in given if path in self and self.fits("answer", path)]
+                if layout.needs and self.keys().isdisjoint(needs):
                     continue
                 part, names = next(iter(layout.parts.items()))
                 for path in (p for p in self.find(names, [root]) if self.fits(part, p)):
@@ -260,9 +346,8 @@ class _Columns(dict[str, Column]):
     def add_facts(self, plan: Plan) -> None:
         """Find what a log says about its request and its reply, and the columns left unread."""
         # A reply's facts stand in any object on the way to it, or in one that holds only an error.
-        around = [
-            p for p in self if _within(plan.answer, p) or _last(p) in (*ANSWER, *REPLY, "body")
-        ]
+        wrappers = (*ANSWER, *REPLY, "body")
+        around = [path for path in self if _within(plan.answer, path) or _last(path) in wrappers]
         places = [f"{path}." for path in around[::-1]] + plan.scope
         for facts, where in ((layouts.OF_THE_REQUEST, plan.scope), (layouts.OF_THE_REPLY, places)):
             found = {fact: self.find(names, where) for fact, names in facts.items()}

@@ -8,7 +8,7 @@ import shlex
 
 import pytest
 
-from asyncdflash.data.read import layouts, table
+from asyncdflash.data.read import layouts, reader
 from asyncdflash.data.read.counts import Counts
 from asyncdflash.errors import InputError
 from tests.data import writers
@@ -212,8 +212,8 @@ def test_a_wrappers_own_fields_are_no_row(tmp_path):
 
 
 def test_a_file_is_planned_once_and_refused_before_its_later_rows_are_read(tmp_path, monkeypatch):
-    plans, plan_for = [], table.plan_for
-    monkeypatch.setattr(table, "plan_for", lambda *given: plans.append(1) or plan_for(*given))
+    plans, plan_for = [], reader.plan_for
+    monkeypatch.setattr(reader, "plan_for", lambda *given: plans.append(1) or plan_for(*given))
     rows = [{"prompt": Q, "answer": json.dumps({f"key {n}": n})} for n in range(2500)]
     assert (len(read(save(tmp_path / "data.jsonl", rows))), len(plans)) == (2500, 1)
     (tmp_path / "data.json").write_text(json.dumps([{"user": "al", "input": Q}] * 2500)[:-1])

@@ -163,6 +163,26 @@ def test_a_reply_that_was_cut_off(rows, reply):
         assert rows(row)[0][0].messages[-1] == assistant("a", finish_reason="length")
 
 
+def test_the_calls_and_results_of_vercels_sdk(rows):
+    made = {"toolCallId": "c", "toolName": "weather", "input": '{"city": "Oslo"}'}
+    result = {"type": "tool-result", "toolCallId": "c", "toolName": "weather", "output": "3"}
+    called = assistant("", tool_calls=[call() | {"id": "c"}])
+    (found,), _ = rows({"input": json.dumps(PAIR[:1]), "output": json.dumps([made])})
+    assert found.messages == [user("q"), called]
+    turns = [assistant([made | {"type": "tool-call"}]), {"role": "tool", "content": [result]}]
+    (found,), _ = rows({"messages": [user("q"), *turns]})
+    assert found.messages[1:] == [called, {"role": "tool", "content": "3", "tool_call_id": "c"}]
+
+
+def test_a_stream_that_repeats_the_name_of_its_call(rows):
+    def chunk(piece, ending):
+        delta = {"tool_calls": [call(piece) | {"id": "c", "index": 0}]}
+        return {"choices": [{"delta": delta, "finish_reason": ending}]}
+
+    (found,), _ = rows({"request": REQUEST, "response": [chunk("{", None), chunk("}", "stop")]})
+    assert found.messages[1] == assistant("", tool_calls=[call("{}") | {"id": "c"}])
+
+
 def test_a_log_saved_as_csv(tmp_path):
     with (tmp_path / "log.csv").open("w", newline="") as file:
         table = [["Time", "Request", "Response", "Status code", "Error"]]
