@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from asyncdflash.config import TrainConfig
 from asyncdflash.data.steps import Sample
 from asyncdflash.model.transfer import TargetOutput
 from asyncdflash.outputs.checkpoint import FEATURE_SCALE
-from asyncdflash.plan.recipe import Recipe
 from asyncdflash.training.replica import Replica
 
 PARTS = ("weights", "first_moments", "second_moments")
@@ -49,11 +49,11 @@ class Shard:
         replica: Replica,
         shares: Sequence[Sequence[str]],
         index: int,
-        recipe: Recipe,
+        train: TrainConfig,
         sum_across_processes: Callable[[Tensor], None],
     ) -> None:
         """The shard of replica `index`, which owns the tensors named in `shares[index]`."""
-        self.replica, self._index, self._weight_decay = replica, index, recipe.weight_decay
+        self.replica, self._index, self._weight_decay = replica, index, train.weight_decay
         self.names = names = shares[index]
         self._sum_across_processes = sum_across_processes
         self.shares = [replica.join_gradients(share) for share in shares]
@@ -66,12 +66,12 @@ class Shard:
         # Muon and weight decay are for linear maps, which a table of tokens is not.
         tables = replica.spec.kind.tables
         matrices = [name for name in names if self._masters[name].ndim == 2 and name not in tables]
-        self._by_muon = matrices if recipe.optimizer == "muon" else []
-        self._muon_rows = recipe.muon_rows
+        self._by_muon = matrices if train.optimizer == "muon" else []
+        self._muon_rows = train.muon_rows
         decayed = [name for name in matrices if name not in self._by_muon]
         rest = [name for name in names if name not in matrices]
-        self._by_adamw = [(recipe.weight_decay, decayed), (0.0, rest)]
-        if not recipe.weight_decay:
+        self._by_adamw = [(train.weight_decay, decayed), (0.0, rest)]
+        if not train.weight_decay:
             self._by_adamw = [(0.0, decayed + rest)]  # One call then serves for all.
         first = {name: torch.zeros_like(master) for name, master in self._masters.items()}
         second = {

@@ -20,7 +20,7 @@ GAMMA = 4.0
 def spec_for(model_config, **drafter):
     drafter = {"kind": "dflash"} | drafter
     config = load_config(flags={f"drafter.{key}": value for key, value in drafter.items()})
-    return dataclasses.replace(recipe.resolve(config, model_config)[1].drafter, mask_token_id=3)
+    return dataclasses.replace(recipe.recipe_for(config, model_config).spec, mask_token_id=3)
 
 
 def random_weights(spec):
