@@ -1,4 +1,4 @@
-"""This module decides what each optimiser step learns from.
+"""This module decides what each optimiser step learns from, and shares that out to replicas.
 
 A step is a pure function of the seed, the data and its number. So the result does not depend on the
 workers, the micro-batch size or an interruption, and a checkpoint need only record the step.
@@ -22,79 +22,6 @@ _GROWTH = 1.1  # an epoch that misses the shares is drawn again, this much longe
 _ALWAYS_SEEN = 64
 # An epoch's steps are known only from its shuffle, so at most this many are counted in advance.
 _FEWEST_COUNTED, _MOST_COUNTED, _MOST_SHUFFLED = 10, 1000, 10**7
-
-
-class Mix:
-    """A mix chooses each epoch's sequences from several sources, by their shares.
-
-    A source's sequences are put in a seeded order that wraps around (a ring), and each epoch takes
-    the next stretch of it. So a small source is repeated, a large one is gone through over several
-    epochs, and an epoch follows from its number alone.
-    """
-
-    def __init__(
-        self,
-        entries: NDArray[np.uint32],
-        supervised: NDArray[np.int64],
-        shares: Sequence[float],
-        seed: int,
-    ) -> None:
-        """Take each sequence's source (`entries`) and its count of `supervised` tokens.
-
-        Every source that has a share must have a sequence.
-        """
-        self._count, self._total = len(entries), int(supervised.sum())
-        self._shares = np.array([share for share in shares if share])
-        self._rings = [
-            np.random.RandomState([seed, 0, entry]).permutation(np.flatnonzero(entries == entry))
-            for entry, share in enumerate(shares)
-            if share
-        ]
-        self._before = [np.concatenate(([0], supervised[ring].cumsum())) for ring in self._rings]
-
-    def epoch(self, epoch: int) -> NDArray[np.int64]:
-        """Return the epoch's draws. Repeat `k` of sequence `i` of `n` is `i + k * n`.
-
-        The epoch has as many supervised tokens as the data, or more where whole sequences are too
-        coarse to make up the shares.
-        """
-        budgets, scale = self._shares * self._total, 1.0
-        while True:
-            stretches = [
-                _stretch(before, (epoch - 1) * round(budget), budget * scale)
-                for before, budget in zip(self._before, budgets, strict=True)
-            ]
-            tokens = np.array([tokens for *_, tokens in stretches])
-            if np.abs(tokens / tokens.sum() - self._shares).max() <= _TOLERANCE:
-                break
-            scale *= _GROWTH
-        draws = []
-        for ring, (first, count, _) in zip(self._rings, stretches, strict=True):
-            taken = np.arange(count)
-            draws.append(ring[(first + taken) % len(ring)] + taken // len(ring) * self._count)
-        return np.concatenate(draws)
-
-
-def _stretch(before: NDArray[np.int64], start: int, budget: float) -> tuple[int, int, int]:
-    """Choose the sequences from token `start` of a ring that come nearest to `budget` tokens.
-
-    `before` has the count of tokens before each sequence. Returns the first sequence, how many
-    there are, and their tokens.
-    """
-    size, total = len(before) - 1, int(before[-1])
-
-    def nearest(position: float) -> int:
-        laps, rest = divmod(position, total)
-        after = int(before.searchsorted(rest))
-        back = after > 0 and rest - before[after - 1] < before[after] - rest
-        return int(laps) * size + after - int(back)
-
-    def position(index: int) -> int:
-        return index // size * total + int(before[index % size])
-
-    first = nearest(start % total)
-    last = max(nearest(start % total + budget), first + 1)
-    return first, last - first, position(last) - position(first)
 
 
 class Conversations(Protocol):
@@ -144,17 +71,6 @@ def possible_anchors(supervised: NDArray[np.bool_]) -> NDArray[np.int64]:
     return np.flatnonzero(supervised[1:-1] & supervised[2:]) + 1
 
 
-def seen_tokens(conversations: Conversations, count: int, vocab_size: int) -> NDArray[np.int64]:
-    """Return the ascending ids of the tokens that the first `count` conversations supervise."""
-    seen = np.zeros(vocab_size, np.bool_)
-    # Token 0 pads the labels, and a selector needs candidates however dull the data is.
-    seen[:_ALWAYS_SEEN] = True
-    for index in range(count):
-        tokens, supervised = conversations[index]
-        seen[tokens[supervised]] = True
-    return np.flatnonzero(seen)
-
-
 class Steps:
     """This draws the conversations and anchors of each step of a run, for one thread at a time."""
 
@@ -168,7 +84,7 @@ class Steps:
         anchors: int,
         steps: int | None,
         epochs: int | None,
-        mix: Mix | None = None,
+        mix: "Mix | None" = None,
     ) -> None:
         """Train on the first `count` conversations, for `steps` if given and else for `epochs`.
 
@@ -245,6 +161,90 @@ class Steps:
         self._random.seed([self._seed, epoch, index])
         anchors = self._random.permutation(possible_anchors(supervised))[: self._anchors]
         return Sample(tokens.copy(), supervised.copy(), np.sort(anchors))
+
+
+class Mix:
+    """A mix chooses each epoch's sequences from several sources, by their shares.
+
+    A source's sequences are put in a seeded order that wraps around (a ring), and each epoch takes
+    the next stretch of it. So a small source is repeated, a large one is gone through over several
+    epochs, and an epoch follows from its number alone.
+    """
+
+    def __init__(
+        self,
+        entries: NDArray[np.uint32],
+        supervised: NDArray[np.int64],
+        shares: Sequence[float],
+        seed: int,
+    ) -> None:
+        """Take each sequence's source (`entries`) and its count of `supervised` tokens.
+
+        Every source that has a share must have a sequence.
+        """
+        self._count, self._total = len(entries), int(supervised.sum())
+        self._shares = np.array([share for share in shares if share])
+        self._rings = [
+            np.random.RandomState([seed, 0, entry]).permutation(np.flatnonzero(entries == entry))
+            for entry, share in enumerate(shares)
+            if share
+        ]
+        self._before = [np.concatenate(([0], supervised[ring].cumsum())) for ring in self._rings]
+
+    def epoch(self, epoch: int) -> NDArray[np.int64]:
+        """Return the epoch's draws. Repeat `k` of sequence `i` of `n` is `i + k * n`.
+
+        The epoch has as many supervised tokens as the data, or more where whole sequences are too
+        coarse to make up the shares.
+        """
+        budgets, scale = self._shares * self._total, 1.0
+        while True:
+            stretches = [
+                _stretch(before, (epoch - 1) * round(budget), budget * scale)
+                for before, budget in zip(self._before, budgets, strict=True)
+            ]
+            tokens = np.array([tokens for *_, tokens in stretches])
+            if np.abs(tokens / tokens.sum() - self._shares).max() <= _TOLERANCE:
+                break
+            scale *= _GROWTH
+        draws = []
+        for ring, (first, count, _) in zip(self._rings, stretches, strict=True):
+            taken = np.arange(count)
+            draws.append(ring[(first + taken) % len(ring)] + taken // len(ring) * self._count)
+        return np.concatenate(draws)
+
+
+def _stretch(before: NDArray[np.int64], start: int, budget: float) -> tuple[int, int, int]:
+    """Choose the sequences from token `start` of a ring that come nearest to `budget` tokens.
+
+    `before` has the count of tokens before each sequence. Returns the first sequence, how many
+    there are, and their tokens.
+    """
+    size, total = len(before) - 1, int(before[-1])
+
+    def nearest(position: float) -> int:
+        laps, rest = divmod(position, total)
+        after = int(before.searchsorted(rest))
+        back = after > 0 and rest - before[after - 1] < before[after] - rest
+        return int(laps) * size + after - int(back)
+
+    def position(index: int) -> int:
+        return index // size * total + int(before[index % size])
+
+    first = nearest(start % total)
+    last = max(nearest(start % total + budget), first + 1)
+    return first, last - first, position(last) - position(first)
+
+
+def seen_tokens(conversations: Conversations, count: int, vocab_size: int) -> NDArray[np.int64]:
+    """Return the ascending ids of the tokens that the first `count` conversations supervise."""
+    seen = np.zeros(vocab_size, np.bool_)
+    # Token 0 pads the labels, and a selector needs candidates however dull the data is.
+    seen[:_ALWAYS_SEEN] = True
+    for index in range(count):
+        tokens, supervised = conversations[index]
+        seen[tokens[supervised]] = True
+    return np.flatnonzero(seen)
 
 
 @dataclass(frozen=True)

@@ -40,9 +40,9 @@ def traffic_of(data: DataConfig, tokenizer: Any) -> Traffic | None:
     lengths: list[float] = []
     for path in dict.fromkeys(data.paths):
         limit = min(data.limit or _SAMPLE, _SAMPLE)
-        start = {"paths": [path], "limit": limit, "learn_once": False, "skip_malformed": True}
+        start = data.changed(paths=[path], limit=limit, learn_once=False, skip_malformed=True)
         with suppress(InputError):  # Whatever reads all the data says what is wrong with it.
-            for one in read_conversations(data.model_copy(update=start), None):
+            for one in read_conversations(start, None):
                 if one.served is not None:
                     temperatures.append(_number(one.served["temperature"]))
                     lengths.append(_number(one.served["length"]) or _length(one, tokenizer))

@@ -53,7 +53,7 @@ def data_command(
     tokenizer = load_tokenizer(config.target)
     model_config = load_model_config(config.target)
     max_length = config.data.max_length or default_max_length(model_config)
-    data = config.data.model_copy(update={"max_length": max_length})
+    data = config.data.changed(max_length=max_length)
     vocab_size = getattr(model_config.get_text_config(), "vocab_size", None)
     template = ChatTemplate(tokenizer, data.thinking, vocab_size=vocab_size)
     store = open_data(data, template, Cache(config.cache.folder).tokens)

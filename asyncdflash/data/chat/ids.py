@@ -1,4 +1,4 @@
-"""Decides whether the token ids in a file are this target's own."""
+"""This module decides whether the token ids in a file are this target's own."""
 
 import re
 import zlib

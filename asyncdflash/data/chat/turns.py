@@ -1,4 +1,4 @@
-"""This module renders an answer as the text that the model writes after a server's prompt.
+"""This module renders a chat's answers as the texts that the model writes after their prompts.
 
 A template's generation tags are not used. Few templates have them, and those that do mark how a
 turn looks in the history, which is not always how it was generated.
@@ -45,6 +45,13 @@ class Turn(NamedTuple):
     ids: list[int] | None = None  # what the target wrote, where that is known
 
 
+class Chain(NamedTuple):
+    """A chain holds answers of which each appears unchanged in the prompts of the later ones."""
+
+    text: str  # the last answer's prompt; each earlier prompt is a prefix of it
+    answers: list[Turn]
+
+
 def learnable(messages: list[Message], notes: set[Reason]) -> list[int]:
     """Return the indices of the answers to learn, and note why any others are left out."""
     answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
@@ -56,6 +63,40 @@ def learnable(messages: list[Message], notes: set[Reason]) -> list[int]:
     if answers and answers[-1] < len(messages) - 1:
         notes.add(Reason.LAST_TURNS)
     return chosen
+
+
+def chains(
+    messages: list[Message], indices: list[int], tools: Tools, dialect: Dialect
+) -> Iterator[Chain]:
+    """Yield the answers at `indices` of `messages`, in order, grouped into chains."""
+
+    def extended(chain: Chain, ahead: list[int], opening: str) -> Chain:
+        """Add the answers after `ahead[0]` to its chain, until the template rewrites one."""
+        pieces, answers = [chain.text], [*chain.answers]
+        with suppress(Malformed):  # If the whole history is refused too, that is the error to give.
+            for previous, index in pairwise(ahead):
+                history = messages[: indices[0]] + messages[previous:index]
+                prompt = dialect.render(history, tools, prompt=True)
+                if not prompt.startswith(opening + answers[-1].text):
+                    break
+                turn = render_turn(prompt, [*history, messages[index]], tools, dialect)
+                pieces.append(prompt[len(opening) :])
+                answers.append(turn._replace(start=answers[-1].start + len(pieces[-1])))
+        return Chain("".join(pieces), answers)
+
+    done, opening, piecing = 0, "", True
+    while ahead := indices[done : done + max(_FIRST, _GROWTH * done)]:
+        prompt = dialect.render(messages[: ahead[0]], tools, prompt=True)
+        chain = Chain(prompt, [render_turn(prompt, messages[: ahead[0] + 1], tools, dialect)])
+        opening = opening if done else prompt  # the first answer's prompt
+        if piecing and len(ahead) >= _SHORTEST:
+            longer = extended(chain, ahead, opening)
+            if (count := len(longer.answers)) > 1:
+                whole = dialect.try_render(messages[: ahead[count - 1]], tools, prompt=True)
+                piecing = longer.text == whole
+                chain = longer if piecing else chain
+        done += len(chain.answers)
+        yield chain
 
 
 def render_turn(prompt: str, chat: list[Message], tools: Tools, dialect: Dialect) -> Turn:
@@ -167,44 +208,3 @@ def _cut_off(answer: str, message: Message, dialect: Dialect) -> str:
     if message["content"].strip() or message.get("tool_calls") or last not in answer:
         return answer
     return answer[: answer.rindex(last) + len(last)]
-
-
-class Chain(NamedTuple):
-    """A chain holds answers of which each appears unchanged in the prompts of the later ones."""
-
-    text: str  # the last answer's prompt; each earlier prompt is a prefix of it
-    answers: list[Turn]
-
-
-def chains(
-    messages: list[Message], indices: list[int], tools: Tools, dialect: Dialect
-) -> Iterator[Chain]:
-    """Yield the answers at `indices` of `messages`, in order, grouped into chains."""
-
-    def extended(chain: Chain, ahead: list[int], opening: str) -> Chain:
-        """Add the answers after `ahead[0]` to its chain, until the template rewrites one."""
-        pieces, answers = [chain.text], [*chain.answers]
-        with suppress(Malformed):  # If the whole history is refused too, that is the error to give.
-            for previous, index in pairwise(ahead):
-                history = messages[: indices[0]] + messages[previous:index]
-                prompt = dialect.render(history, tools, prompt=True)
-                if not prompt.startswith(opening + answers[-1].text):
-                    break
-                turn = render_turn(prompt, [*history, messages[index]], tools, dialect)
-                pieces.append(prompt[len(opening) :])
-                answers.append(turn._replace(start=answers[-1].start + len(pieces[-1])))
-        return Chain("".join(pieces), answers)
-
-    done, opening, piecing = 0, "", True
-    while ahead := indices[done : done + max(_FIRST, _GROWTH * done)]:
-        prompt = dialect.render(messages[: ahead[0]], tools, prompt=True)
-        chain = Chain(prompt, [render_turn(prompt, messages[: ahead[0] + 1], tools, dialect)])
-        opening = opening if done else prompt  # the first answer's prompt
-        if piecing and len(ahead) >= _SHORTEST:
-            longer = extended(chain, ahead, opening)
-            if (count := len(longer.answers)) > 1:
-                whole = dialect.try_render(messages[: ahead[count - 1]], tools, prompt=True)
-                piecing = longer.text == whole
-                chain = longer if piecing else chain
-        done += len(chain.answers)
-        yield chain

@@ -143,7 +143,7 @@ class Reading(MessageReader):
                 raise Skipped(Reason.FAILED)
             self.values.setdefault("ending", []).append(ending)
         if isinstance(value, str) and is_chat(inner := nested(value, "[")):
-            value = self.unpacked(value, _goes_on(asked, inner, structured))
+            value = self.unpacked(value, _goes_on(asked, inner, structured or self.plan.wrapped))
         if role_of(value) or is_chat(value):
             turns = self.chat(value)
         elif isinstance(value, dict) and value and "content" not in value:

@@ -72,8 +72,7 @@ def find_sources(paths: Sequence[str]) -> Sources:
     for name in paths:
         hub = _ON_HUB.fullmatch(name) if kind_of(Path(name)) not in {*_DATA, ".txt"} else None
         if matches := _matches(name):
-            for match in matches:
-                _add(match, sources)
+            _add(matches, name, sources)
         elif hub and (hub[1] or not os.path.exists(hub[3])):  # Else it is a mistyped path.
             sources.found.append(HubSet(hub[2], hub[4], hub[5]))
         elif "://" in name:
@@ -113,22 +112,27 @@ def _depth(pattern: Path, match: Path) -> int:
     return len(match.parts) - next(n for n, p in enumerate(pattern.parts, 1) if glob.has_magic(p))
 
 
-def _add(path: Path, sources: Sources) -> None:
-    if path.is_file():
-        sources.found.append(path)
-        return
-    shown, files = name_of(path), []
-    if not path.is_dir():
-        raise InputError(f"{shown} is not a regular file; data is read twice, so save it to one")
-    for folder, inner, names in os.walk(path):
-        inner[:] = [name for name in inner if name[0] != "." and not is_run(Path(folder, name))]
-        files += [Path(folder, name) for name in names if name[0] != "."]
-    data = [file for file in files if kind_of(file) in _DATA and file.name not in _METADATA]
-    # Beside other data, a .txt file is a licence or a note.
-    if not (data := data or [file for file in files if kind_of(file) == ".txt"]):
+def _add(matches: list[Path], name: str, sources: Sources) -> None:
+    """Add the files among the matches of a `name`, and the data files in the folders among them."""
+    before = len(sources.found)
+    for path in matches:
+        if path.is_file():
+            sources.found.append(path)
+            continue
+        if not path.is_dir():
+            cure = "data is read twice, so save it to one"
+            raise InputError(f"{name_of(path)} is not a regular file; {cure}")
+        files = []
+        for folder, inner, names in os.walk(path):
+            inner[:] = [one for one in inner if one[0] != "." and not is_run(Path(folder, one))]
+            files += [Path(folder, one) for one in names if one[0] != "."]
+        data = [file for file in files if kind_of(file) in _DATA and file.name not in _METADATA]
+        # Beside other data, a .txt file is a licence or a note.
+        data = data or [file for file in files if kind_of(file) == ".txt"]
+        sources.found += sorted(data)
+        sources.left_out += sorted({*files} - {*data})
+    if len(sources.found) == before:
         raise InputError(
-            f"the folder {shown} has no JSONL, JSON, Parquet, Arrow, CSV or text file; "
-            "name the files themselves if their extension is another"
+            f"the folder {name_of(Path(name))} has no JSONL, JSON, Parquet, Arrow, CSV or text "
+            "file; name the files themselves if their extension is another"
         )
-    sources.found += sorted(data)
-    sources.left_out += sorted({*files} - {*data})

@@ -4,7 +4,7 @@
 
 Tokens and lengths are 32-bit words whose top bit is a flag (see `pack`). Prompts are 64-bit keys:
 one for each conversation, then one for each prompt with no answer. Entries are words, one for
-each key, that say which of `data.paths` its row came from.
+each key, that say which of `data.paths` its row came from; `by_source` sums a store up by them.
 """
 
 import copy

@@ -1,4 +1,7 @@
-"""This module turns a batch of conversations into the bytes that the store keeps, with counts."""
+"""This module turns conversations into the bytes that the store keeps, a batch at a time.
+
+A `Packer` does one batch. `pack_all` does them all, in child processes once the data proves large.
+"""
 
 import itertools
 import logging

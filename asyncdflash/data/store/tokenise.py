@@ -89,7 +89,7 @@ def prepare(
     files: Sequence[str] = (),
     mode: int = PRIVATE,
 ) -> TokenStore:
-    """Tokenise the conversations that have an anchor into a store, and fill in `counts`.
+    """Tokenise the conversations that have an anchor into a store, whose counts begin as `counts`.
 
     With a `key`, the store is kept, and one that was kept before is returned without touching
     `conversations`. `skip_malformed` skips those that the chat template refuses. `files` names
@@ -104,7 +104,6 @@ def prepare(
             if (store := load(path)) is not None:
                 restrict(path, mode)
                 _point_to(files, store)
-                vars(counts).update(vars(store.counts))
                 return store
             path = path if is_ours else None
         builder = stack.enter_context(closing(StoreBuilder(folder, path, mode)))

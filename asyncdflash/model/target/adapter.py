@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import re
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,13 @@ import torch
 from torch import nn
 
 from asyncdflash.errors import InputError
-from asyncdflash.model.target.source import ADAPTER_CONFIG, Source, require_whole, stored_tensors
+from asyncdflash.model.target.source import (
+    ADAPTER_CONFIG,
+    Source,
+    require_whole,
+    stored_tensors,
+    utf8_folder,
+)
 
 _EMBEDDING = re.compile(r".*\.(embed_tokens|embeddings|word_embeddings|wte|embed_in)\..*")
 _HEAD = re.compile(r".*\.(lm_head|embed_out)\..*")
@@ -89,15 +94,13 @@ class Adapter:
         import peft
 
         self._resize(model)
-        with warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
-            # safetensors could not open a folder whose name is not UTF-8.
-            (folder := Path(scratch, "adapter")).symlink_to(self.file.parent)
+        with warnings.catch_warnings(), utf8_folder(str(self.file.parent)) as folder:
             # It warns of keys from its other releases, and of tied tables, which we untie below.
             warnings.simplefilter("ignore")
-            settings = peft.PeftConfig.from_pretrained(str(folder))
+            settings = peft.PeftConfig.from_pretrained(folder)
             settings.inference_mode = True
             adapted: Any = peft.PeftModel(model, settings)
-            found = adapted.load_adapter(str(folder), "default", torch_device="cpu")
+            found = adapted.load_adapter(folder, "default", torch_device="cpu")
             unread = [name for name in found.unexpected_keys if not _COPY.fullmatch(name)]
             require_whole(self.source.name, found.missing_keys, unread, model.config)
             self._untie(model)

@@ -13,7 +13,6 @@ import transformers
 
 from asyncdflash.config import TargetConfig
 from asyncdflash.errors import InputError, first_line
-from asyncdflash.files import as_text
 from asyncdflash.model.target import quantised
 from asyncdflash.model.target.adapter import Adapter
 from asyncdflash.model.target.features import device_map, devices_of
@@ -24,6 +23,7 @@ from asyncdflash.model.target.source import (
     locate,
     require_whole,
     stored_tensors,
+    utf8_folder,
 )
 from asyncdflash.progress import phase
 
@@ -242,21 +242,10 @@ def auto_class(config: Any) -> Any:
 
 
 @contextmanager
-def _in_utf8(name: str) -> Iterator[str]:
-    """Yield a link to a folder whose name tokenizers and safetensors could not open."""
-    if as_text(name) == name:
-        yield name
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        (link := Path(scratch, "target")).symlink_to(name)
-        yield str(link)
-
-
-@contextmanager
 def _loading(target: TargetConfig, source: Source, part: str) -> Iterator[dict[str, Any]]:
     """Yield the arguments of `from_pretrained`, and turn its failure into an `InputError`."""
     try:
-        with _in_utf8(source.name) as name:
+        with utf8_folder(source.name) as name:
             yield {
                 "pretrained_model_name_or_path": name,
                 "revision": source.revision,

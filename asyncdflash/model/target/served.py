@@ -63,7 +63,7 @@ class Served:
             return target
         same_base = target.base in (None, self.base)
         base_revision = self.base_revision if same_base else target.base_revision
-        return target.model_copy(update={"revision": self.revision, "base_revision": base_revision})
+        return target.changed(revision=self.revision, base_revision=base_revision)
 
     @property
     def keys(self) -> dict[str, str]:
@@ -80,10 +80,10 @@ def _unmerged_in(adapter: Adapter, target: TargetConfig, base: Source) -> list[s
     """Servers give a drafter the base's embedding and head, and prompt with the base's template."""
     config = load_model_config(target)
     renamed = config.get_text_config() is not config and adapter.is_of_the_text_model
-    alone = {"model": base.name, "revision": base.revision, "base": None, "base_revision": None}
+    alone = target.changed(model=base.name, revision=base.revision, base=None, base_revision=None)
     ours, theirs = (
         (one.get_vocab(), one.chat_template, one.eos_token)
-        for one in map(load_tokenizer, (target, target.model_copy(update=alone)))
+        for one in map(load_tokenizer, (target, alone))
     )
     # vLLM lacks this method, and the GGUF converter refuses it.
     packed = quantised.settings_of(config).get("quant_method") == "bitsandbytes"

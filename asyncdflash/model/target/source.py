@@ -1,9 +1,15 @@
-"""This module finds where a target's files are: in a folder, or at one commit on the hub."""
+"""This module finds a target's files, in a folder or at one commit on the hub.
+
+`locate` finds the model and any adapter, or says what else the name stands for. The rest lists the
+files of the weights and the tensors in them, and refuses weights that are not whole.
+"""
 
 import functools
 import re
 import shlex
-from collections.abc import Callable, Collection, Iterable
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +21,7 @@ from huggingface_hub import errors
 
 from asyncdflash.config import TargetConfig
 from asyncdflash.errors import InputError, first_line
-from asyncdflash.files import expanded, utf8_name
+from asyncdflash.files import as_text, expanded, utf8_name
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _CONFIGS = CONFIG, ADAPTER_CONFIG
@@ -165,9 +171,7 @@ def pinned(target: TargetConfig) -> TargetConfig:
     """Return the same target, with each hub name's revision resolved to its commit."""
     found = locate(target)
     base_revision = found.base.revision if found.adapter else None
-    return target.model_copy(
-        update={"revision": found.named.revision, "base_revision": base_revision}
-    )
+    return target.changed(revision=found.named.revision, base_revision=base_revision)
 
 
 def _source(key: str, name: str, revision: str | None, downloads: bool) -> Source:
@@ -260,6 +264,17 @@ def stored_tensors(paths: Iterable[Path]) -> dict[str, Stored]:
         except (OSError, safetensors.SafetensorError) as error:
             raise InputError(f"target.model: {path} is damaged; fetch it again") from error
     return tensors
+
+
+@contextmanager
+def utf8_folder(name: str) -> Iterator[str]:
+    """Yield a link to a folder whose name tokenizers and safetensors could not open."""
+    if as_text(name) == name:
+        yield name
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        (link := Path(scratch, "target")).symlink_to(name)
+        yield str(link)
 
 
 def require_whole(name: str, missing: Collection[str], unread: Iterable[str], config: Any) -> None:

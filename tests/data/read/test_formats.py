@@ -266,6 +266,7 @@ def test_folders_globs_and_the_limit(tmp_path):
 
 def test_a_runs_folder_is_no_data_unless_its_file_is_named(tmp_path):
     (run := tmp_path / "data/run").mkdir(parents=True)
+    (tmp_path / "data/just begun").mkdir()
     save(run / "run.json", [{"format": 1, "target": "m", "began": "", "identity": {}}])
     for path in (run / "answers.jsonl", tmp_path / "data/mine.jsonl"):
         save(path, [{"text": path.stem}])

@@ -86,6 +86,8 @@ def added_columns(chance, rows):
         meant |= {"instruction", "input"}
     if rows == [{"prompt": Q}]:  # An answer may be one word, too.
         meant |= {*layouts.ANSWER}
+    if rows == [{"text": Q}]:  # The tokenizer refuses ids that do not spell the text beside them.
+        meant |= {*layouts.TOKENS}
     if "solution" in rows[0]:  # Tables of problems have a short answer beside the worked one.
         meant |= {"answer"}
     return {name: value for name, value in added.items() if name not in meant}

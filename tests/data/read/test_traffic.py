@@ -167,8 +167,9 @@ def test_the_calls_and_results_of_vercels_sdk(rows):
     made = {"toolCallId": "c", "toolName": "weather", "input": '{"city": "Oslo"}'}
     result = {"type": "tool-result", "toolCallId": "c", "toolName": "weather", "output": "3"}
     called = assistant("", tool_calls=[call() | {"id": "c"}])
-    (found,), _ = rows({"input": json.dumps(PAIR[:1]), "output": json.dumps([made])})
-    assert found.messages == [user("q"), called]
+    for asked in (json.dumps(PAIR[:1]), {"prompt": "q"}):
+        (found,), _ = rows({"input": asked, "output": json.dumps([made])})
+        assert found.messages == [user("q"), called]
     turns = [assistant([made | {"type": "tool-call"}]), {"role": "tool", "content": [result]}]
     (found,), _ = rows({"messages": [user("q"), *turns]})
     assert found.messages[1:] == [called, {"role": "tool", "content": "3", "tool_call_id": "c"}]

@@ -107,8 +107,8 @@ def test_a_refusal_by_the_template_is_an_error_unless_skipped(tmp_path):
 def test_a_kept_store_is_reused_with_its_counts(tmp_path):
     first, counts = build(tmp_path, max_length=30, key="k"), Counts()
     again = prepare(untouched(), ChatTemplate(tiny_tokenizer()), 30, tmp_path, counts, "k")
-    assert (again.digest, counts) == (first.digest, first.counts)
-    assert counts.reasons
+    assert (again.digest, again.counts) == (first.digest, first.counts)
+    assert again.counts.reasons
 
 
 def test_whatever_changes_the_tokens_changes_the_store(tmp_path):
@@ -217,10 +217,10 @@ def test_large_tokenizers_get_fewer_children(monkeypatch):
 KILLED = """
 import contextlib, pickle, sys, time
 sys.modules["torch"] = None
-from asyncdflash.data.store import parallel
-parallel.child_count = lambda size: 1
+from asyncdflash.data.store import pack
+pack.child_count = lambda size: 1
 stack = contextlib.ExitStack()
-(child,) = parallel._start(pickle.loads(sys.stdin.buffer.read()), stack)
+(child,) = pack._start(pickle.loads(sys.stdin.buffer.read()), stack)
 print(child.process.pid, flush=True)
 time.sleep(600)
 """
