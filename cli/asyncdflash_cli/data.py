@@ -43,19 +43,15 @@ def data_command(
 
     import numpy as np
 
-    from asyncdflash.data.chat.template import ChatTemplate
     from asyncdflash.data.store.file import by_source, source_lines
     from asyncdflash.data.store.tokenise import default_max_length, open_data
     from asyncdflash.data.traffic import traffic_of
-    from asyncdflash.model.target.pretrained import load_model_config, load_tokenizer
+    from asyncdflash.model.target.pretrained import load_model_config, load_template
     from asyncdflash_cache import Cache
 
-    tokenizer = load_tokenizer(config.target)
-    model_config = load_model_config(config.target)
-    max_length = config.data.max_length or default_max_length(model_config)
-    data = config.data.changed(max_length=max_length)
-    vocab_size = getattr(model_config.get_text_config(), "vocab_size", None)
-    template = ChatTemplate(tokenizer, data.thinking, vocab_size=vocab_size)
+    template = load_template(config)
+    max_length = config.data.max_length or default_max_length(load_model_config(config.target))
+    data, tokenizer = config.data.changed(max_length=max_length), template.tokenizer
     store = open_data(data, template, Cache(config.cache.folder).tokens)
 
     sources = by_source(data, store)

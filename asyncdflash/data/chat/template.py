@@ -85,9 +85,9 @@ class ChatTemplate:
         self.tokenizer, self.thinking = tokenizer, thinking
         self.vocabulary = Vocabulary(tokenizer, vocab_size)
         self._modes = {one: Dialect(tokenizer, one, today) for one in (None, True, False)}
-        self._dialect = self._modes[thinking]
+        self.dialect = self._modes[thinking]
         switched = thinking is not None and tokenizer.chat_template
-        if switched and not (self._dialect.has_thinking_switch or self._dialect.adds_empty_thought):
+        if switched and not (self.dialect.has_thinking_switch or self.dialect.adds_empty_thought):
             log.warning(
                 "data.thinking has no effect: the target's chat template has no such switch"
             )
@@ -96,7 +96,7 @@ class ChatTemplate:
         self, messages: list[Message], tools: Tools = None, options: Mapping[str, Any] | None = None
     ) -> list[int]:
         """Return the tokens that a server feeds the model to get the next assistant turn."""
-        dialect = self._dialect.given(options or {})
+        dialect = self.dialect.given(options or {})
         for as_text in (False, True):
             try:
                 adapted = adapt(messages, tools, dialect, set(), as_text)
@@ -109,7 +109,7 @@ class ChatTemplate:
         """Return a sequence's first user's turn, or else all the text before its first answer."""
         start = sequence.spans[0][0]
         text = self.tokenizer.decode(sequence.tokens[:start] if start > 1 else sequence.tokens)
-        return self._dialect.first_question(text) or text
+        return self.dialect.first_question(text) or text
 
     def encode_batch(self, conversations: Sequence[Conversation], max_length: int) -> list[Encoded]:
         """Encode the conversations together, so that they share the tokenizer's calls.
@@ -142,7 +142,7 @@ class ChatTemplate:
         parts = [rules, tokenizer.chat_template, tokenizer.special_tokens_map, self.thinking]
         parts += [self._text_start, getattr(tokenizer, "split_special_tokens", False)]
         if "strftime_now" in str(tokenizer.chat_template):
-            parts.append(self._dialect.today)
+            parts.append(self.dialect.today)
         return hashlib.sha256(orjson.dumps(parts, str, orjson.OPT_SORT_KEYS)).hexdigest()
 
     def _encode(self, conversation: Conversation, max_length: int, result: Encoded) -> _Encoder:
@@ -196,7 +196,7 @@ class ChatTemplate:
         Unless `data.thinking` or the row says so, thinking is as it was when the ids were written.
         """
         options, messages = conversation.options, conversation.messages
-        dialect = self._dialect.given(options)
+        dialect = self.dialect.given(options)
         if written := [message[WRITTEN] for message in messages if WRITTEN in message]:
             theirs = self._modes[written[-1].get("thinking")].given(options)
             dialect = theirs if self.thinking is None else dialect
@@ -286,7 +286,7 @@ class ChatTemplate:
     @cached_property
     def _trailer(self) -> list[int]:
         """Return the tokens of the line break that many templates put after the end token."""
-        generated, trailer, _ = self._dialect.ending
+        generated, trailer, _ = self.dialect.ending
         if not generated or trailer.strip():
             return []
         end, both = self._tokenise([generated, generated + trailer])

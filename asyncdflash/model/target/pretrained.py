@@ -1,17 +1,19 @@
-"""This module loads a target's config, tokenizer and weights, and gives clear errors."""
+"""This module loads a target's config, tokenizer, chat template and weights."""
 
 import copy
 import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from asyncdflash.config import TargetConfig
+from asyncdflash.config import Config, TargetConfig
+from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.errors import InputError, first_line
 from asyncdflash.model.target import quantised
 from asyncdflash.model.target.adapter import Adapter
@@ -96,6 +98,12 @@ def _template_in(source: Source) -> Any:
     if isinstance(template, list):
         return {one["name"]: one["template"] for one in template}
     return template
+
+
+def load_template(config: Config, today: date | None = None) -> ChatTemplate:
+    """Load the target's chat template as a run uses it. `today` is the day that the run began."""
+    size = getattr(load_model_config(config.target).get_text_config(), "vocab_size", None)
+    return ChatTemplate(load_tokenizer(config.target), config.data.thinking, today, vocab_size=size)
 
 
 def require_libraries(target: TargetConfig, config: Any) -> None:
