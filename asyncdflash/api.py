@@ -1,14 +1,11 @@
 """The public Python API: all that `__all__` lists, and nothing else.
 
-The results stay the same when the trainer's own types change. Each job imports the trainer only
-when it runs, since the caller's process must not import torch.
+Each call works in a process of its own. A run forbids compiling after warmup, sets thread counts
+and ends its process if it hangs. None of that may happen to a notebook, which also wants its GPU
+memory back. So the trainer is imported only in that process.
 
 If the wait is interrupted or cancelled, the call is asked to save and stop, and is waited for once
 more. If that wait is interrupted too, the call is killed.
-
-Each call works in a process of its own. A run forbids compiling after warmup, sets thread counts
-and ends its process if it hangs. None of that may happen to a notebook, which also wants its GPU
-memory back.
 """
 
 import inspect
@@ -22,11 +19,29 @@ from typing import Any, ParamSpec, TypeVar, get_args
 import anyio
 import anyio.to_thread
 
+from asyncdflash import make_compile_flags_thread_local
 from asyncdflash.child import Call
 from asyncdflash.config import Config, load_config, load_eval_config
-from asyncdflash.errors import InputError
+from asyncdflash.errors import Error, InputError, Interrupted, RunError
 from asyncdflash.files import with_fields_of
-from asyncdflash.outputs.metrics import check_installed
+from asyncdflash.outputs.trackers import check_installed
+
+__all__ = [
+    "Error",
+    "EvalResult",
+    "InputError",
+    "Interrupted",
+    "RunError",
+    "TrainResult",
+    "WarmupResult",
+    "evaluate",
+    "evaluate_async",
+    "make_compile_flags_thread_local",
+    "train",
+    "train_async",
+    "warmup",
+    "warmup_async",
+]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -74,7 +89,64 @@ class EvalResult:
     findings: tuple[str, ...] = ()  # why the acceptance length may mislead or disappoint
 
 
-def run_training(config: Config, out: Path) -> TrainResult:
+def _train(
+    config: _Place | None = None,
+    *,
+    target: _Place | None = None,
+    data: _Data | None = None,
+    out: _Place,
+    settings: _Settings | None = None,
+) -> Call[TrainResult]:
+    """Warm up, train, and leave a drafter in `out`. The same call again resumes."""
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError(
+            "under torchrun, start the command: torchrun --no-python asyncdflash train"
+        )
+    loaded = load_config(Path(config) if config else None, flags=_flags(settings, target, data))
+    check_installed(loaded.track)
+    return Call(_run_training, loaded, Path(out))
+
+
+def _warmup(
+    config: _Place | None = None, *, target: _Place | None = None, settings: _Settings | None = None
+) -> Call[WarmupResult]:
+    """Compile all that `train` will run, and store it. Needs only the target's config.json."""
+    loaded = load_config(Path(config) if config else None, flags=_flags(settings, target))
+    return Call(_run_warmup, loaded)
+
+
+def _evaluate(
+    drafter: _Place,
+    *,
+    data: _Data,
+    target: _Place | None = None,
+    limit: int | None = None,
+    settings: _Settings | None = None,
+) -> Call[EvalResult]:
+    """Measure a drafter by real speculative decoding of the first `limit` prompts."""
+    if limit is not None and limit < 1:
+        raise InputError(f"limit = {limit}: it should be 1 or more, or None for all")
+    loaded = load_eval_config([], _flags(settings, target, data))
+    return Call(_run_evaluation, loaded, os.fspath(drafter), limit)
+
+
+def _flags(
+    settings: _Settings | None, target: _Place | None, data: _Data | None = None
+) -> dict[str, object]:
+    """Turn the arguments into config keys, as the command does with its flags."""
+    given = {"target.model": target, "data.paths": data}
+    flags = {**(settings or {}), **{key: one for key, one in given.items() if one is not None}}
+    return {key: _as_in_toml(value) for key, value in flags.items()}
+
+
+def _as_in_toml(value: object) -> object:
+    """Give a value the type that it would have in a config file: a path becomes a string."""
+    if isinstance(value, list | tuple):
+        return [_as_in_toml(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _run_training(config: Config, out: Path) -> TrainResult:
     """Train or resume, and return the public part of the result."""
     from asyncdflash.launch.parent import train
 
@@ -85,14 +157,14 @@ def run_training(config: Config, out: Path) -> TrainResult:
     return with_fields_of(TrainResult, asdict(trained.summary) | added)
 
 
-def run_warmup(config: Config) -> WarmupResult:
+def _run_warmup(config: Config) -> WarmupResult:
     """Warm up, and return the public part of the result."""
     from asyncdflash.warmup import warmup
 
     return with_fields_of(WarmupResult, asdict(warmup(config)))
 
 
-def run_evaluation(config: Config, drafter: str, limit: int | None) -> EvalResult:
+def _run_evaluation(config: Config, drafter: str, limit: int | None) -> EvalResult:
     """Evaluate a drafter, and return the public part of the result."""
     from asyncdflash.evaluate import evaluate
 
@@ -100,7 +172,7 @@ def run_evaluation(config: Config, drafter: str, limit: int | None) -> EvalResul
     return with_fields_of(EvalResult, asdict(result) | {"findings": tuple(result.findings)})
 
 
-def blocking(start: Callable[P, Call[T]]) -> Callable[P, T]:
+def _blocking(start: Callable[P, Call[T]]) -> Callable[P, T]:
     """Make the function that starts the call and blocks until it has a result."""
 
     def function(*arguments: P.args, **options: P.kwargs) -> T:
@@ -117,7 +189,7 @@ def blocking(start: Callable[P, Call[T]]) -> Callable[P, T]:
     return function
 
 
-def awaitable(start: Callable[P, Call[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+def _awaitable(start: Callable[P, Call[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
     """Make the coroutine function that starts the call and leaves the event loop free."""
 
     async def function(*arguments: P.args, **options: P.kwargs) -> T:
@@ -153,63 +225,6 @@ def _describe(function: Any, start: Callable[..., Any], suffix: str) -> None:
     function.__module__, function.__doc__ = start.__module__, start.__doc__
 
 
-def _train(
-    config: _Place | None = None,
-    *,
-    target: _Place | None = None,
-    data: _Data | None = None,
-    out: _Place,
-    settings: _Settings | None = None,
-) -> Call[TrainResult]:
-    """Warm up, train, and leave a drafter in `out`. The same call again resumes."""
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise InputError(
-            "under torchrun, start the command: torchrun --no-python asyncdflash train"
-        )
-    loaded = load_config(Path(config) if config else None, flags=_flags(settings, target, data))
-    check_installed(loaded.track)
-    return Call(run_training, loaded, Path(out))
-
-
-def _warmup(
-    config: _Place | None = None, *, target: _Place | None = None, settings: _Settings | None = None
-) -> Call[WarmupResult]:
-    """Compile all that `train` will run, and store it. Needs only the target's config.json."""
-    loaded = load_config(Path(config) if config else None, flags=_flags(settings, target))
-    return Call(run_warmup, loaded)
-
-
-def _evaluate(
-    drafter: _Place,
-    *,
-    data: _Data,
-    target: _Place | None = None,
-    limit: int | None = None,
-    settings: _Settings | None = None,
-) -> Call[EvalResult]:
-    """Measure a drafter by real speculative decoding of the first `limit` prompts."""
-    if limit is not None and limit < 1:
-        raise InputError(f"limit = {limit}: it should be 1 or more, or None for all")
-    loaded = load_eval_config([], _flags(settings, target, data))
-    return Call(run_evaluation, loaded, os.fspath(drafter), limit)
-
-
-def _flags(
-    settings: _Settings | None, target: _Place | None, data: _Data | None = None
-) -> dict[str, object]:
-    """Turn the arguments into config keys, as the command does with its flags."""
-    given = {"target.model": target, "data.paths": data}
-    flags = {**(settings or {}), **{key: one for key, one in given.items() if one is not None}}
-    return {key: _as_in_toml(value) for key, value in flags.items()}
-
-
-def _as_in_toml(value: object) -> object:
-    """Give a value the type that it would have in a config file: a path becomes a string."""
-    if isinstance(value, list | tuple):
-        return [_as_in_toml(item) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-train, train_async = blocking(_train), awaitable(_train)
-warmup, warmup_async = blocking(_warmup), awaitable(_warmup)
-evaluate, evaluate_async = blocking(_evaluate), awaitable(_evaluate)
+train, train_async = _blocking(_train), _awaitable(_train)
+warmup, warmup_async = _blocking(_warmup), _awaitable(_warmup)
+evaluate, evaluate_async = _blocking(_evaluate), _awaitable(_evaluate)

@@ -22,7 +22,6 @@ from typing import Any, Generic, TypeVar
 
 from asyncdflash import process
 from asyncdflash.errors import Error, RunError, as_public
-from asyncdflash.process import logging_to
 
 T = TypeVar("T")
 
@@ -63,7 +62,7 @@ class Child:
         try:
             return self._connection.recv()
         except (EOFError, OSError):
-            ending = f"ended with status {self.process.wait()}"
+            ending = process.how_it_ended(self.process.wait())
             raise RunError(f"a child process {ending}; see its standard error") from None
 
     def kill(self) -> None:
@@ -192,7 +191,7 @@ def _make_call(
         try:
             threading.Thread(target=_obey, args=(parent, when_orphaned), daemon=True).start()
             function, arguments = pickle.loads(call)
-            with logging_to(caller, level):
+            with process.logging_to(caller, level):
                 outcome = function(*arguments)
         finally:
             for number in process.stop_signals():

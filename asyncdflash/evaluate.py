@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from asyncdflash.config import Config, GenerateConfig
+from asyncdflash.config import Config
 from asyncdflash.data.chat.ids import require_fit
 from asyncdflash.data.chat.template import Spanned
 from asyncdflash.data.read.conversation import Conversation
@@ -20,7 +20,7 @@ from asyncdflash.data.store.prompts import KEY, prompt_key, text_key
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.generate.batched import complete
 from asyncdflash.generate.dialogue import Request
-from asyncdflash.generate.prompts import Prompter, stop_tokens
+from asyncdflash.generate.prompts import Prompter
 from asyncdflash.generate.speculative import Draft, speculate
 from asyncdflash.model.drafter.folder import Saved, check_fits, load_drafter
 from asyncdflash.model.target.pretrained import load_model
@@ -78,14 +78,12 @@ def evaluate(
     check_devices([device])
     prompter = Prompter(config)
     check_fits(saved.spec, prompter.target)
-    options = prompter.sampling
     prompts, left_out = _read_prompts(config, prompter, limit, last_turn)
     try:
         with phase("loading the target"):
             model = load_model(config.target, device)
-        stop = stop_tokens(model.generation_config.eos_token_id, prompter.tokenizer)
         with torch.cuda.device(-1 if model.device.index is None else model.device):
-            return _measure(config, options, model, saved, prompts, stop, left_out)
+            return _measure(prompter, model, saved, prompts, left_out)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
@@ -103,7 +101,7 @@ def _read_prompts(
     skipped: Counter[str] = Counter()
     first: dict[str, str] = {}
     counts = Counts()
-    data = config.data.model_copy(update={"answer_last": False})  # Only the openings are decoded.
+    data = config.data.changed(answer_last=False)  # Only the openings are decoded.
     unfit = (
         f"prompts are over {prompter.longest:,} tokens (see data.max_length) "
         "or refused by the chat template"
@@ -152,20 +150,15 @@ def _prompt(conversation: Conversation, prompter: Prompter, last_turn: bool) -> 
 
 
 def _measure(
-    config: Config,
-    options: GenerateConfig,
-    model: Any,
-    saved: Saved,
-    prompts: list[_Prompt],
-    stop: list[int],
-    left_out: list[str],
+    prompter: Prompter, model: Any, saved: Saved, prompts: list[_Prompt], left_out: list[str]
 ) -> Evaluation:
     """Decode each prompt plainly and speculatively, and compare the two."""
+    config, options, stop = prompter.config, prompter.sampling, prompter.stop
     size = saved.spec.drafted + 1
     embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     weights = {name: weight.to(embedding) for name, weight in saved.weights.items()}
     # Untimed, so that neither side pays for first calls and for paging the weights in.
-    brief = options.model_copy(update={"max_new_tokens": min(3, options.max_new_tokens)})
+    brief = options.changed(max_new_tokens=min(3, options.max_new_tokens))
     speculate(model, Draft(saved.spec, weights, embedding, head), prompts[0].tokens, stop, brief, 0)
     complete(model, [prompts[0].tokens], stop, brief, [0])
 
@@ -193,10 +186,14 @@ def _measure(
             progress.advance(note=f"(acceptance length {length or 0:.2f})")
     tokens = sum(len(answer.tokens) for answer in answers)
     rounds = [count for answer in answers for count in answer.rounds]
-    figures = judge(answers)
     trained, doubts = _overlap(saved, prompts)
-    sources = apart(answers, [one.entry for one in prompts], [*dict.fromkeys(config.data.paths)])
+    figures = judge(answers)
+    figures.findings = left_out + doubts + figures.findings
+    figures.sampling = in_effect(options)
+    names = [*dict.fromkeys(config.data.paths)]
+    figures.by_source = apart(answers, [one.entry for one in prompts], names)
     return Evaluation(
+        **vars(figures),
         target=config.target.model,
         device=str(embedding.device),
         dtype=str(embedding.dtype).removeprefix("torch."),
@@ -204,9 +201,6 @@ def _measure(
         prompts=len(prompts),
         tokens=tokens,
         verifications=len(rounds),
-        acceptance_length=figures.acceptance_length,
-        acceptance_error=figures.acceptance_error,
-        lookup_acceptance_length=figures.lookup_acceptance_length,
         acceptance_by_slot=[fmean([n > slot for n in rounds] or [0]) for slot in range(1, size)],
         tokens_per_second=tokens / seconds,
         plain_tokens_per_second=plain_tokens / plain_seconds,
@@ -214,9 +208,6 @@ def _measure(
         identical=not differing if options.temperature == 0 else None,
         differing=differing,
         trained_prompts=trained,
-        findings=left_out + doubts + figures.findings,
-        by_source=sources,
-        sampling=in_effect(options),
         by_position=by_position(
             (len(one.tokens), answer.rounds) for one, answer in zip(prompts, answers, strict=True)
         ),

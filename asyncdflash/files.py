@@ -27,6 +27,7 @@ from asyncdflash_cache.files import PARTIAL as PARTIAL
 from asyncdflash_cache.files import PRIVATE as PRIVATE
 from asyncdflash_cache.files import SHARED as SHARED
 from asyncdflash_cache.files import create as create
+from asyncdflash_cache.files import replacing as replacing
 from asyncdflash_cache.files import sync as sync
 from asyncdflash_cache.files import write_atomically as write_atomically
 
@@ -37,7 +38,6 @@ T = TypeVar("T")
 Sign = Callable[[Path], bool]
 
 _HEAD_BYTES = 2**20
-_MOST_JSON_BYTES = 2**28
 # A model card from before cards had a checksum. The pattern covers the whole text, so that a card
 # which somebody has edited does not match.
 _CARD_WITHOUT_CHECKSUM = re.compile(
@@ -191,29 +191,22 @@ def never(_: Path) -> bool:
     return False
 
 
-def _head(path: Path, size: int = _HEAD_BYTES) -> bytes:
+def _head(path: Path) -> bytes:
     if not path.is_file():
         raise ValueError("it is not a file")
     with path.open("rb") as file:
-        return file.read(size)
+        return file.read(_HEAD_BYTES)
 
 
-def _json(path: Path) -> Any:
-    return orjson.loads(_head(path, min(path.stat().st_size, _MOST_JSON_BYTES)))
-
-
-def _with_fields(*names: str) -> Sign:
-    """Make the sign of a JSON object that has a `format` and these fields."""
-    return lambda path: type((values := _json(path))["format"]) is int and {*names} <= {*values}
-
-
-is_record = _with_fields("target", "began", "identity")
+def _is_record(path: Path) -> bool:
+    keys = {"format", "target", "began", "identity"}
+    return path.is_file() and keys <= orjson.loads(path.read_bytes()).keys()
 
 
 def is_run(folder: Path) -> bool:
     """Whether a folder is a run's. It is if it holds our mark, which is the run's record."""
     mark = folder / "run.json"
-    return os.path.lexists(mark) and not is_foreign(mark, is_record)
+    return os.path.lexists(mark) and not is_foreign(mark, _is_record)
 
 
 def is_report(path: Path) -> bool:
@@ -239,7 +232,7 @@ def is_drafter_config(path: Path) -> bool:
 
     transformers keeps our section when it saves a drafter, and adds its own version.
     """
-    values = _json(path)
+    values = orjson.loads(_head(path))
     return "format" in values["asyncdflash"] and "transformers_version" not in values
 
 

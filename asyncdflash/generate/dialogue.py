@@ -204,7 +204,7 @@ def sampling_for(request: Request, options: GenerateConfig) -> GenerateConfig:
     Prompts are always sampled, since greedy decoding would give only one.
     """
     changes = OFF | {"temperature": 1.0, "top_p": 0.95, "max_new_tokens": MAX_PROMPT_TOKENS}
-    return options if request.messages else options.model_copy(update=changes)
+    return options if request.messages else options.changed(**changes)
 
 
 def invitation(seed: int) -> list[Message]:

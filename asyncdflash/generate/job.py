@@ -36,7 +36,8 @@ from asyncdflash.generate.dialogue import (
     Seen,
     sampling_for,
 )
-from asyncdflash.generate.engines import END, Engine, SharedEngine, assist, engine_for
+from asyncdflash.generate.engines import Engine, engine_for
+from asyncdflash.generate.engines.shared import END, SharedEngine, assist
 from asyncdflash.generate.journal import (
     WEIGHTS,
     Author,
@@ -234,11 +235,18 @@ class _Job:
     def lines(self, total: int, with_sources: bool) -> Iterator[bytes]:
         """Yield the file's lines, and raise at the end if the file should not be kept."""
         changes = [self.author.differences(saved) for saved in self.journal.authors.values()]
+        deleted = self.journal.files and not self.journal.out.exists()
         if changes and all(changes):
             log.warning(
                 "the answers in %s were written with other %s, so the target answers anew; they "
                 "stay there, and are used again if you undo the change",
                 *(self.journal.path, " and ".join(changes[-1])),
+            )
+        elif deleted and WEIGHTS not in self.author.facts:
+            log.warning(
+                "%s is written again from the answers in %s. If the server has had other weights "
+                "since, under the same name, pass another --out",
+                *(self.journal.out, self.journal.path),
             )
         elif changes:
             log.info("resuming %s", self.journal.out)

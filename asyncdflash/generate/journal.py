@@ -116,7 +116,7 @@ class Journal:
         self.authors: dict[str, Author] = {}
         self.failed = 0  # rows that the newest file lacks
         self.defaults: dict[str, Any] = {}
-        self._files: set[str] = set()
+        self.files: set[str] = set()  # the checksums of those that were made from it
         self._offsets: dict[tuple[str, int], list[int]] = {}  # of replies, by a hash and a copy
         self.began = self._read_heading()
         line, offset = b"\n", file.tell()
@@ -130,7 +130,7 @@ class Journal:
     @property
     def is_empty(self) -> bool:
         """Tell whether it has neither an answer nor a file to its name."""
-        return not (self._offsets or self._files)
+        return not (self._offsets or self.files)
 
     def find(self, key: Key, author: Author, inventing: bool) -> Message | None:
         """Return the first answer that this author could have given to this request."""
@@ -169,7 +169,7 @@ class Journal:
         if (
             self.out.exists()
             and self.out.stat().st_size
-            and checksum_of(self.out) not in self._files
+            and checksum_of(self.out) not in self.files
         ):
             if self.is_empty:
                 raise InputError(
@@ -205,7 +205,7 @@ class Journal:
         if "author" in line:
             self.authors[line["by"]] = Author(**line["author"])
         elif "file" in line:
-            self._files.add(line["file"])
+            self.files.add(line["file"])
             self.failed = line["failed"]
         elif "defaults" in line:
             self.defaults = line["defaults"]

@@ -1,6 +1,6 @@
-"""The commands that serve a drafter beside its target, and what `bench` measured with them.
+"""How to serve a drafter: each server's command, and the speed-up that `bench` measured with it.
 
-It holds figures and findings, and none of the user's prompts, paths or addresses.
+What a run keeps of `bench` has none of the user's prompts, paths or addresses.
 """
 
 import json
@@ -116,9 +116,7 @@ def load_bench(run: Path) -> Bench | None:
 
 
 def _is_ours(path: Path) -> bool:
-    return (
-        path.read_bytes().startswith(b'{\n  "format": ') and b'"drafter_mark"' in path.read_bytes()
-    )
+    return {"format", "drafter_mark"} <= json.loads(path.read_bytes()).keys()
 
 
 def _mark(run: Path) -> str:

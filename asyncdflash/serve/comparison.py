@@ -24,10 +24,9 @@ from asyncdflash.model.target.sampling import PENALTIES_OFF, generation_config, 
 from asyncdflash.outputs.figures import NEW_TOKENS, agreement
 from asyncdflash.outputs.folder import as_trained, run_of
 from asyncdflash.outputs.history import read_entries, step_of
-from asyncdflash.serve.bench import SAME_MODEL, share_alike
 from asyncdflash.serve.server import Ask, Reply, Server, Tally
-from asyncdflash.training import holdout
-from asyncdflash.training.holdout import in_effect
+from asyncdflash.serve.timing import SAME_MODEL, share_alike
+from asyncdflash.training.holdout import in_effect, read_kept
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +78,7 @@ def read_training(drafter: str, asked: Config) -> Trained:
         trained.temperatures.append(load_config(run.config).generate.temperature)
         if (learned := load_prompts(run.prompts)) is not None:
             trained.prompts = {*learned.tolist()}
-    if run and (kept := holdout.read_kept(run.holdout)):
+    if run and (kept := read_kept(run.holdout)):
         temperature = kept.get("temperature", 0.0)
         trained.held_out = kept["prompts"]
         trained.held_out_sampling = kept.get("sampling", {"temperature": temperature})

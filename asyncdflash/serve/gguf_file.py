@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,12 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as ValueType
 from numpy.typing import NDArray
 
-from asyncdflash import files
 from asyncdflash.config import CacheConfig, Config, TargetConfig, load_config
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.store.prompts import load_prompts
 from asyncdflash.data.store.tokenise import TokenStore, open_data
 from asyncdflash.errors import InputError, RunError, first_line
-from asyncdflash.files import PARTIAL, as_name, expanded, sync
+from asyncdflash.files import as_name, expanded, replacing, require_ours
 from asyncdflash.model.drafter.folder import Saved, to_json
 from asyncdflash.model.target.families import LLAMA_CPP
 from asyncdflash.model.target.pretrained import load_tokenizer
@@ -54,7 +53,8 @@ def to_gguf(
 ) -> Sent:
     """Write a drafter for llama.cpp, in f16 or else in Q8_0, to be served beside `target_gguf`."""
     source, out, target_gguf = map(expanded, (source, out, target_gguf))
-    require_free(out)
+    cure = f"{out} is not a drafter that we exported, so move it or pass another --out"
+    require_ours({out: _is_ours}, cure)
     with opened(source, step) as (drafter, step, findings):
         tokens = covered = None
         target = TargetFile(target_gguf)
@@ -78,15 +78,9 @@ def to_gguf(
     return Sent(str(out), step, findings, {LLAMA_CPP: f"llama-server {files}{options}"}, covered)
 
 
-def require_free(out: Path) -> None:
-    """Refuse to replace anything but a GGUF file that we wrote."""
-
-    def is_ours(path: Path) -> bool:
-        with path.open("rb") as file:
-            return bool(_OURS.match(file.read(256)))
-
-    cure = f"{out} is not a drafter that we exported, so move it or pass another --out"
-    files.require_ours({out: is_ours}, cure)
+def _is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(_OURS.match(file.read(256)))
 
 
 def write_gguf(
@@ -146,23 +140,16 @@ def _add_matrices(writer: Any, matrices: Mapping[str, NDArray[Any]], wanted: Typ
 
 
 def _save(writer: Any, out: Path) -> None:
-    partial = out.with_name(f".{out.name}{PARTIAL}")  # The next export replaces what a kill leaves.
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        partial.unlink(missing_ok=True)
-        with closing(writer):
+        with replacing(out) as partial, closing(writer):
             writer.write_header_to_file(partial)
             writer.write_kv_data_to_file()
             writer.write_tensors_to_file()
-        sync(partial)
-        partial.replace(out)
     except OSError as error:
         raise RunError(
             f"cannot write {out} ({first_line(error)}); make room, or pass another --out"
         ) from None
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 class TargetFile:
@@ -261,7 +248,7 @@ def commonest_tokens(run: RunFolder, drafter: Saved, count: int) -> NDArray[np.i
             "drafter's folder inside it"
         )
     config, target = load_config(run.config), {"model": drafter.target, **drafter.target_keys}
-    tokenizer = load_tokenizer(config.target.model_copy(update=target))
+    tokenizer = load_tokenizer(config.target.changed(**target))
     template = ChatTemplate(tokenizer, config.data.thinking, vocab_size=size)
     try:
         store = _data_of(run, config, template)
@@ -300,7 +287,7 @@ def _data_of(run: RunFolder, config: Config, template: ChatTemplate) -> TokenSto
         data = answers_as_data(run.answers, data)
     else:
         paths = [_found(name, run) for name in data.paths]
-        data = data.model_copy(update={"paths": paths, "weights": {}})
+        data = data.changed(paths=paths, weights={})
     if not (cache.dir and cache.folder.is_dir()):
         cache = CacheConfig()
     return open_data(data, template, Cache(cache.folder).tokens, generated)

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import filelock
 import safetensors
@@ -63,15 +62,16 @@ def merge(config: Config, out: Path) -> Merged:
         raise InputError(f"{target.model} has no {ADAPTER_CONFIG}, so there is nothing to merge")
     if target.dtype in ("auto", "fastest"):
         is_wide = str(load_model_config(target).dtype).endswith("float32")
-        target = target.model_copy(update={"dtype": "float32" if is_wide else "bfloat16"})
+        target = target.changed(dtype="float32" if is_wide else "bfloat16")
     tokenizer = load_tokenizer(target)
     made_of = {
         "weights": weights_checksum(config),
         "tokenizer": ChatTemplate(tokenizer).fingerprint,
         "dtype": target.dtype,
     }
-    if _holds(out, made_of):
-        return Merged(str(out), target.dtype, written=False)
+    with suppress(OSError, Damaged):
+        if read_stored(out / _RECORD, FORMAT, "made_of")["made_of"] == made_of:
+            return Merged(str(out), target.dtype, written=False)
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"--out {out} holds something else; move that, or name a new folder")
     with _written_aside(out, _size(target)) as folder:
@@ -144,9 +144,3 @@ def _writing(out: Path) -> Iterator[None]:
             f"cannot write the model to {out} ({first_line(error)}); make room, or pass another "
             "--out"
         ) from None
-
-
-def _holds(out: Path, made_of: dict[str, Any]) -> bool:
-    with suppress(OSError, Damaged):
-        return read_stored(out / _RECORD, FORMAT, "made_of")["made_of"] == made_of
-    return False

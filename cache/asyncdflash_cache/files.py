@@ -3,8 +3,8 @@
 import fcntl
 import os
 import secrets
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -29,23 +29,29 @@ def create(path: Path, mode: int = SHARED) -> BinaryIO:
     return open(path, "x+b", opener=lambda name, flags: os.open(name, flags, mode))
 
 
-def write_atomically(
-    path: Path, content: bytes | Iterable[bytes], mode: int = SHARED, *, alone: bool = True
-) -> None:
-    """Replace `path` at once. The caller has made sure that what is there is ours.
+@contextmanager
+def replacing(path: Path, *, alone: bool = True) -> Iterator[Path]:
+    """Give a path to write to, whose file replaces `path` at once if the block ends well.
 
-    A writer that is `alone` reuses what a killed one left. Any other takes a name of its own.
+    A writer that is `alone` reuses the name that a killed one left. Any other takes its own.
     """
     writer = "" if alone else f".{secrets.token_hex(8)}"
     partial = path.with_name(f".{path.name}{writer}{PARTIAL}")
     try:
-        with create(partial, mode) as file:
-            file.writelines([content] if isinstance(content, bytes) else content)
+        yield partial
         sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
     sync(path.parent)
+
+
+def write_atomically(
+    path: Path, content: bytes | Iterable[bytes], mode: int = SHARED, *, alone: bool = True
+) -> None:
+    """Replace `path` at once. The caller has made sure that what is there is ours."""
+    with replacing(path, alone=alone) as partial, create(partial, mode) as file:
+        file.writelines([content] if isinstance(content, bytes) else content)
 
 
 def locked(path: Path, *, wait: bool = False) -> AbstractContextManager[object]:

@@ -119,8 +119,7 @@ class HttpStore(Store):
 
     def __init__(self, url: str, timeout_seconds: float) -> None:
         super().__init__(url)
-        # The caller's timeout comes first. This one ends the download that it abandons.
-        self._seconds = timeout_seconds + 1
+        self._seconds = timeout_seconds + 1  # The caller's own timeout comes first.
 
     def read(self, name: str, limit: int) -> bytes | None:
         """Download the start of a file, with one GET."""
@@ -129,7 +128,7 @@ class HttpStore(Store):
         logging.getLogger("httpx2").setLevel(logging.WARNING)  # It logs each URL with its query.
         url = urlsplit(self._url)
         url = url._replace(path=f"{url.path.rstrip('/')}/{name}")
-        content, end = bytearray(), time.monotonic() + self._seconds
+        content = bytearray()
         get = httpx2.stream("GET", url.geturl(), follow_redirects=True, timeout=self._seconds)
         with self._trying_to("read"), get as response:
             if response.status_code == 404:
@@ -140,8 +139,6 @@ class HttpStore(Store):
                 content += chunk
                 if len(content) >= limit:
                     break
-                if time.monotonic() > end:
-                    raise TimeoutError
         return bytes(memoryview(content)[:limit])
 
 

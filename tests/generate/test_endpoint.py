@@ -497,3 +497,18 @@ def test_a_password_that_cuts_the_url_short_is_refused_unquoted(server, cli, tmp
     url = f"http://127.0.0.1:{server.server_port}{mark}sesame@127.0.0.1/v1"
     done = cli(*arguments(tmp_path, url, questions(1)))
     assert (done.status, server.asked) == (2, []) and "sesame" not in done.err
+
+
+def test_a_prompt_in_a_lasting_refusal_stays_out_of_the_run(server, cli, tiny_run, tmp_path):
+    server.answer = lambda body: (403, {"error": f"flagged: {body['messages']}"})
+    write_rows(data := tmp_path / "private.jsonl", [{"prompt": "My secret"}] * 4)
+    done = cli(*tiny_run.but({"generate.endpoint": server.url}).arguments, "--data", data)
+    assert done.status == 2 and "flagged" in done.err
+    assert "flagged" not in done.err.rpartition("error: ")[2]
+
+
+def test_a_deleted_file_comes_back_from_the_journal_with_a_word_on_the_model(server, cli, tmp_path):
+    command = arguments(tmp_path, server.url, questions(2))
+    assert "other weights" not in cli(*command).err + cli(*command).err
+    (tmp_path / "out.jsonl").unlink()
+    assert "other weights" in cli(*command).err and len(server.asked) == 2

@@ -1,6 +1,5 @@
 """A run on answers that a server writes: what is lost is said, and nothing is asked for twice."""
 
-import re
 import shutil
 
 import pytest
@@ -57,18 +56,6 @@ def test_a_run_that_lost_most_rows_fails_and_goes_on_in_a_copy_with_other_settin
     assert run.but(harmless | {"train.lr": 0.001}, copy).train().summary["findings"] == []
     asked = sorted(int(body["messages"][-1]["content"].split()[1]) for *_, body in server.asked)
     assert asked == [*range(8, 20)]
-
-
-def test_a_refused_change_says_how_to_keep_the_answers(run, server, cli, tmp_path):
-    answering(server)
-    longer = broken_at(run, 4).but({"data.max_length": 128})
-    names = re.search(r"first copy (.*) into", cli(*longer.arguments).err)[1].split(" and ")
-    (new := tmp_path / "new").mkdir()
-    for name in names:
-        shutil.copy(name, new)
-    answering(server)
-    done = cli(*longer.but(out=new).arguments)
-    assert (done.status, server.asked) == (0, [])
 
 
 def test_a_finished_run_asks_for_nothing_once_its_answers_are_cleared(run, server, cli):

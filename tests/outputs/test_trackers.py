@@ -125,7 +125,7 @@ def test_a_tracker_that_joins_late_gets_the_earlier_steps(steps, tmp_path):
     ("source", "reason"),
     [
         ("raise OSError('no login')", "OSError: no login"),
-        ("import os; os.kill(os.getpid(), 9)", "its process ended with status -9"),
+        ("import os; os.kill(os.getpid(), 9)", "its process was killed by signal 9 (Killed)"),
         ("import ctypes; ctypes.PyDLL(None).sleep(600)", "it hung for 1 seconds"),
     ],
 )
@@ -140,14 +140,14 @@ def test_a_broken_one_is_named_once_while_training_goes_on(
         assert metrics.flush()
 
     broken_wandb(source)
-    monkeypatch.setattr("asyncdflash.outputs.metrics.HUNG_SECONDS", 1 if "hung" in reason else 60)
+    monkeypatch.setattr("asyncdflash.outputs.trackers.HUNG_SECONDS", 1 if "hung" in reason else 60)
     steps(1, 3, {"wandb": "drafters"}, then=until_warned)
     assert caplog.text.count("track.wandb") == caplog.text.count(f"stopped ({reason})") == 1
 
 
 def test_a_slow_one_holds_up_no_step_and_is_left_behind(steps, broken_wandb, monkeypatch, caplog):
     broken_wandb("import time; time.sleep(600)")
-    monkeypatch.setattr("asyncdflash.outputs.metrics.CLOSING_SECONDS", 0.1)
+    monkeypatch.setattr("asyncdflash.outputs.trackers.CLOSING_SECONDS", 0.1)
     steps(1, 3000, {"wandb": "drafters"})  # more than a pipe would hold
     assert caplog.text.count("track.wandb") == caplog.text.count("had not caught up") == 1
 

@@ -13,7 +13,7 @@ import pytest
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.outputs.serving import gain_in_words, load_bench
 from asyncdflash.serve import server as client
-from asyncdflash.serve.bench import choose
+from asyncdflash.serve.timing import choose
 from tests.runs import ROOT, Run, write_rows
 from tests.runtime.test_cluster import free_port
 from tests.serve.stand_in import Clock, Handler, Listener, StandIn

@@ -288,7 +288,9 @@ class ServerEngine:
             seconds = re.fullmatch(r"\d+(\.\d+)?", response.headers.get("Retry-After", ""))
             return Failure(reason, said, wait=float(seconds[0]) if seconds else 0)
         cure = CURES.get(status, "check the URL and the generate.* settings")
-        raise InputError(f"{self._shown} refused {request.source} ({reason}{said}); {cure}")
+        # Its words may quote the prompt, and an error is kept in a run's summary and report.
+        self._say(f"says{said}")
+        raise InputError(f"{self._shown} refused {request.source} ({reason}); {cure}")
 
 
 def _body(

@@ -10,7 +10,6 @@ from statistics import fmean
 from typing import Any
 
 import jinja2
-import numpy as np
 import orjson
 
 from asyncdflash import files
@@ -21,11 +20,12 @@ from asyncdflash.model.target.sampling import OFF
 from asyncdflash.outputs.figures import Figures
 from asyncdflash.outputs.folder import RunFolder
 from asyncdflash.outputs.report import charts
-from asyncdflash.outputs.report.facts import Course, Facts, read_facts, reading
+from asyncdflash.outputs.report.facts import KINDS_OF_EVENT, Course, Facts, read_facts, reading
 from asyncdflash.outputs.serving import Drafting, commands_for, gain_in_words
 
 # The loss chart is scaled without this first share of the run, which would flatten the rest.
 _OPENING = 0.03
+_MOST_EVENTS = 100
 _DATA, _WEIGHTS = "the data's checksum", "the target's checksum"
 # The settings in which runs must agree for a figure to mean the same in each.
 _MEASURED_ALIKE = {
@@ -38,9 +38,6 @@ _MEASURED_ALIKE = {
         *(f"generate.{key}" for key in OFF),
     ),
 }
-
-
-__all__ = ["Compared", "Reported", "write_comparison", "write_report"]
 
 
 @dataclass(frozen=True)
@@ -56,45 +53,68 @@ class Reported:
     cache: str | None
 
 
+@dataclass(frozen=True)
+class Compared:
+    """The page's path, each run's headline figures, and each run's value of what differs."""
+
+    report: str
+    runs: list[dict[str, Any]]
+    settings: dict[str, list[Any]]
+
+
 def write_report(folder: Path, out: Path | None = None, sample: bool = False) -> Reported:
     """Write a run's page to `out` or its `report.html`, unless somebody else's file is there.
 
     It holds none of the data's text, unless a held-out prompt and its answer are its `sample`.
     """
     run = RunFolder(folder)
-    path = free_path(out or run.path / "report.html")
+    path = _free_path(out or run.path / "report.html")
     facts = read_facts(run, sample)
     with reading(f"{run.metrics} or {run.config}", "is not as training left it"):
-        reported, values = headline(facts, path), _values(facts)
-    write_page(path, "page.html", values | {"head": reported}, sample)
+        reported, values = _headline(facts, path), _values(facts)
+    _write_page(path, "page.html", values | {"head": reported}, sample)
     return reported
 
 
-def free_path(path: Path) -> Path:
+def write_comparison(folders: Sequence[Path], out: Path, sample: bool = False) -> Compared:
+    """Write the page that compares these runs, unless somebody else's file is at `out`."""
+    path, runs = _free_path(out), _named(folders, sample)
+    rows, each = [], []
+    for facts in runs.values():
+        with reading(f"{facts.run.metrics} or {facts.run.config}", "is not as training left it"):
+            figures = {k: v for k, v in asdict(_headline(facts, path)).items() if k != "report"}
+            seconds = facts.course.throughput.weight
+            rows.append({"run": str(facts.run.path), **figures, "seconds": seconds})
+            each.append(_settings(facts))
+    table = {key: [one.get(key) for one in each] for one in each for key in one}
+    differing = {key: row for key, row in sorted(table.items()) if row.count(row[0]) < len(row)}
+    unlike = {what: [k for k in keys if k in differing] for what, keys in _MEASURED_ALIKE.items()}
+    values = {
+        "name": f"{len(runs)} runs",
+        "runs": list(zip(runs, runs.values(), rows, strict=True)),
+        "settings": {key: list(map(_written, row)) for key, row in differing.items()},
+        "unlike": {what: keys for what, keys in unlike.items() if keys},
+        "charts": _charts_together({name: facts.course for name, facts in runs.items()}),
+    }
+    _write_page(path, "comparison.html", values, sample)
+    return Compared(str(path), rows, differing)
+
+
+def _free_path(path: Path) -> Path:
     """Expand a page's path, and refuse it if what is there is not a report."""
     path = expanded(path)
     files.require_ours({path: files.is_report}, "move it, or pass another --out")
     return path
 
 
-def write_page(path: Path, template: str, values: dict[str, Any], private: bool) -> None:
-    """Fill a template in, and write it to `path`. Only its owner can read a `private` one."""
-    page = _template(template).render(values, now=time.time())
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, page.encode(), PRIVATE if private else SHARED)
-    except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror}") from None
-
-
-def loss_ceiling(losses: Iterable[list[charts.Point]], last_step: int) -> float:
+def _loss_ceiling(losses: Iterable[list[charts.Point]], last_step: int) -> float:
     """The highest loss that a chart should show. Every line's end is shown, however early."""
     opening = _OPENING * last_step
     shown = (value for one in losses for step, value in one if step >= min(opening, one[-1][0]))
     return max(shown, default=0.0)
 
 
-def headline(facts: Facts, path: Path) -> Reported:
+def _headline(facts: Facts, path: Path) -> Reported:
     """A run's main figures, for the page at `path`."""
     course = facts.course
     return Reported(
@@ -119,6 +139,7 @@ def _values(facts: Facts) -> dict[str, Any]:
         drafter["block_size"] - (not drafter.get("sample_from_anchor")),
         temperature > 0,
     )
+    events = sorted(course.events, key=lambda one: (KINDS_OF_EVENT.index(one.kind), one.time))
     return {
         "name": run.path.resolve().name,
         "facts": facts,
@@ -132,8 +153,8 @@ def _values(facts: Facts) -> dict[str, Any]:
         "positions": course.by_position,
         "charts": _charts(course),
         "devices": course.devices,
-        "events": course.events,
-        "events_left_out": course.events_left_out,
+        "events": sorted(events[-_MOST_EVENTS:]),
+        "events_left_out": len(events[:-_MOST_EVENTS]),
         "tokens": course.throughput.total,
         "seconds": course.throughput.weight,
         "exported": run.drafter.is_dir(),
@@ -146,74 +167,12 @@ def _charts(course: Course) -> dict[str, charts.Chart | None]:
     chart = partial(charts.chart, end=course.last_step)
     loss, devices = course.loss.means(), course.devices.items()
     return {
-        "loss": chart({"loss": loss}, ceiling=loss_ceiling([loss], course.last_step)),
+        "loss": chart({"loss": loss}, ceiling=_loss_ceiling([loss], course.last_step)),
         "acceptance": chart({"acceptance length": course.acceptance.means()}, floor=1.0),
         "throughput": chart({"tokens a second": course.throughput.means()}),
         "memory": chart({name: one.memory_gb.peaks() for name, one in devices}),
         "busy": chart({name: one.busy.means(100) for name, one in devices}, ceiling=100, unit="%"),
     }
-
-
-def _template(name: str) -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
-        autoescape=True,
-        # Escaping leaves control characters and direction overrides, which could disguise text.
-        finalize=lambda value: printable(as_text(value)) if type(value) is str else value,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"number": _number, "moment": _moment, "duration": _duration}
-    environment.globals["frame"] = charts
-    return environment.get_template(name)
-
-
-def _number(value: float | None, style: str = ",.0f", unit: str = "") -> str:
-    return "\N{EN DASH}" if value is None else f"{value:{style}}{unit}"
-
-
-def _moment(seconds: float) -> str:
-    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M} UTC"
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
-
-
-@dataclass(frozen=True)
-class Compared:
-    """The page's path, each run's headline figures, and each run's value of what differs."""
-
-    report: str
-    runs: list[dict[str, Any]]
-    settings: dict[str, list[Any]]
-
-
-def write_comparison(folders: Sequence[Path], out: Path, sample: bool = False) -> Compared:
-    """Write the page that compares these runs, unless somebody else's file is at `out`."""
-    path, runs = free_path(out), _named(folders, sample)
-    rows, each = [], []
-    for facts in runs.values():
-        with reading(f"{facts.run.metrics} or {facts.run.config}", "is not as training left it"):
-            figures = {k: v for k, v in asdict(headline(facts, path)).items() if k != "report"}
-            seconds = facts.course.throughput.weight
-            rows.append({"run": str(facts.run.path), **figures, "seconds": seconds})
-            each.append(_settings(facts))
-    table = {key: [one.get(key) for one in each] for one in each for key in one}
-    differing = {key: row for key, row in sorted(table.items()) if row.count(row[0]) < len(row)}
-    unlike = {what: [k for k in keys if k in differing] for what, keys in _MEASURED_ALIKE.items()}
-    values = {
-        "name": f"{len(runs)} runs",
-        "runs": list(zip(runs, runs.values(), rows, strict=True)),
-        "settings": {key: list(map(_written, row)) for key, row in differing.items()},
-        "unlike": {what: keys for what, keys in unlike.items() if keys},
-        "charts": _charts_together({name: facts.course for name, facts in runs.items()}),
-    }
-    write_page(path, "comparison.html", values, sample)
-    return Compared(str(path), rows, differing)
 
 
 def _named(folders: Sequence[Path], sample: bool) -> dict[str, Facts]:
@@ -255,8 +214,7 @@ def _charts_together(courses: dict[str, Course]) -> dict[str, list[charts.Chart 
     along, size = ("h", 3600) if longest >= 7200 else ("min", 60) if longest >= 120 else ("s", 1)
 
     def timed(name: str, points: list[charts.Point]) -> list[charts.Point]:
-        steps, seconds = zip((0, 0), *courses[name].throughput.running_weights(), strict=True)
-        return [(float(np.interp(step, steps, seconds)) / size, value) for step, value in points]
+        return [(courses[name].throughput.weight_by(step) / size, value) for step, value in points]
 
     def both(series: dict[str, list[charts.Point]], **scale: Any) -> list[charts.Chart | None]:
         by_time = {name: timed(name, points) for name, points in series.items()}
@@ -269,5 +227,44 @@ def _charts_together(courses: dict[str, Course]) -> dict[str, list[charts.Chart 
     acceptance = {name: course.acceptance.means() for name, course in courses.items()}
     return {
         "Acceptance length": both(acceptance, floor=1.0),
-        "Loss": both(loss, ceiling=loss_ceiling(loss.values(), last_step)),
+        "Loss": both(loss, ceiling=_loss_ceiling(loss.values(), last_step)),
     }
+
+
+def _write_page(path: Path, template: str, values: dict[str, Any], private: bool) -> None:
+    """Fill a template in, and write it to `path`. Only its owner can read a `private` one."""
+    page = _template(template).render(values, now=time.time())
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, page.encode(), PRIVATE if private else SHARED)
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _template(name: str) -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        # Escaping leaves control characters and direction overrides, which could disguise text.
+        finalize=lambda value: printable(as_text(value)) if type(value) is str else value,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"number": _number, "moment": _moment, "duration": _duration}
+    environment.globals["frame"] = charts
+    return environment.get_template(name)
+
+
+def _number(value: float | None, style: str = ",.0f", unit: str = "") -> str:
+    return "\N{EN DASH}" if value is None else f"{value:{style}}{unit}"
+
+
+def _moment(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M} UTC"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -1,9 +1,5 @@
-"""Reads what the report needs from a run's folder, whether the run is live, killed or ended.
+"""Reads what the report needs from a run's folder, whether the run is live, killed or ended."""
 
-The log is gathered in one pass and in bounded memory.
-"""
-
-import heapq
 import logging
 import tomllib
 from collections import defaultdict, deque
@@ -13,12 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from pydantic import BaseModel
-
 from asyncdflash.errors import InputError, first_line
-from asyncdflash.files import Damaged, read_stored
+from asyncdflash.files import Damaged, read_stored, with_fields_of
 from asyncdflash.model.target.served import Served
-from asyncdflash.outputs.folder import RunFolder
+from asyncdflash.outputs.folder import RunFolder, Summary
 from asyncdflash.outputs.history import Entry, device_use, read_entries, step_of
 from asyncdflash.outputs.report.charts import Series
 from asyncdflash.outputs.serving import Bench, load_bench
@@ -27,10 +21,9 @@ from asyncdflash_cache.files import is_held
 log = logging.getLogger(__name__)
 
 _RECENT_STEPS = 20
-_MOST_EVENTS = 100
 # When there are too many events, those of an earlier kind here are left out first.
-_KINDS = ("routine", "trouble", "beginning")
-M = TypeVar("M", bound=BaseModel)
+KINDS_OF_EVENT = ("routine", "trouble", "beginning")
+T = TypeVar("T")
 
 FORMAT = 1  # the newest format of summary.json and sample.json that the report reads
 
@@ -41,7 +34,7 @@ class Event(NamedTuple):
     step: int
     time: float
     text: str
-    kind: str  # one of _KINDS
+    kind: str  # one of KINDS_OF_EVENT
 
 
 @dataclass
@@ -64,14 +57,9 @@ class Course:
         self.holdout: Entry | None = None  # the served step's measurement, or else the latest
         self.by_position: list[Entry] = []  # measured after the last step
         self.cache: str | None = None  # at the latest start
-        self.last_step = self.events_left_out = 0
+        self.events: list[Event] = []
+        self.last_step = 0
         self._served_step = served_step
-        self._events: list[tuple[int, float, Event]] = []
-
-    @property
-    def events(self) -> list[Event]:
-        """The events to list, in the order of the steps. A long list keeps the weightier kinds."""
-        return sorted(event for _, _, event in self._events)
 
     def add(self, entry: Entry) -> None:
         """Take the log's next line."""
@@ -92,20 +80,16 @@ class Course:
         else:
             if entry["event"] in ("start", "resume"):
                 self.cache = entry["cache"]
-            event = Event(step, entry["time"], *_told(entry))
-            heapq.heappush(self._events, (_KINDS.index(event.kind), event.time, event))
-            if len(self._events) > _MOST_EVENTS:
-                heapq.heappop(self._events)
-                self.events_left_out += 1
+            self.events.append(Event(step, entry["time"], *_told(entry)))
 
     def _add_readings(self, step: int, monitor: Entry) -> None:
         for name, use in device_use(monitor).items():
             device = self.devices[name]
             for worker, share in use.workers.items():
                 device.workers[worker].add(step, share)
-            for reading in ("busy", "utilisation", "memory_gb"):
-                if (value := getattr(use, reading)) is not None:
-                    getattr(device, reading).add(step, value)
+            device.busy.add(step, use.busy)
+            device.utilisation.add(step, use.utilisation)
+            device.memory_gb.add(step, use.memory_gb)
 
 
 def _told(entry: Entry) -> tuple[str, str]:
@@ -129,32 +113,14 @@ def _told(entry: Entry) -> tuple[str, str]:
     return f"{name}: {', '.join(details)}", "routine"
 
 
-class Ending(BaseModel):
-    """The part of `summary.json` that the page shows."""
-
-    status: str
-    error: str | None = None
-    advice: str | None = None
-    findings: list[str] | None = None
-    best_step: int | None = None
-    compiles_after_warmup: int | None = None
-    seconds_to_first_step: float | None = None
-
-
-class Block(BaseModel):
-    """One verification in a sample answer: the accepted draft, then the target's own token."""
-
-    drafted: str
-    target: str
-
-
-class SampleAnswer(BaseModel):
+@dataclass(frozen=True)
+class SampleAnswer:
     """The held-out answer in `sample.json`, split into its blocks."""
 
     step: int
     prompt: str
     first: str
-    blocks: list[Block]
+    blocks: list[dict[str, str]]  # the text that was `drafted`, and then the `target`'s own token
 
 
 @dataclass(frozen=True)
@@ -162,11 +128,10 @@ class Facts:
     """All that the report has read from a run's folder."""
 
     run: RunFolder
-    target: str
     served: Served
     config: dict[str, Any]
     config_text: str
-    ending: Ending
+    ending: Summary
     course: Course
     sample: SampleAnswer | None
     bench: Bench | None
@@ -189,18 +154,17 @@ def read_facts(run: RunFolder, sample: bool = False) -> Facts:
         config = tomllib.loads(text)
     if sample and not run.sample.exists():
         log.warning("%s has measured no held-out answer, so it has no sample to show", run.path)
-    ending = _stored(run.summary, Ending)
+    ending = _stored(run.summary, Summary)
     course = Course(ending.best_step if ending else None)
     with reading(run.metrics, "is not as training left it"):
         for entry in read_entries(run.metrics):
             course.add(entry)
     return Facts(
         run,
-        served.model,
         served,
         config,
         text,
-        ending or Ending(status="running" if is_held(lock) else "killed"),
+        ending or Summary(status="running" if is_held(lock) else "killed"),
         course,
         _stored(run.sample, SampleAnswer) if sample else None,
         load_bench(run.path),
@@ -208,9 +172,9 @@ def read_facts(run: RunFolder, sample: bool = False) -> Facts:
     )
 
 
-def _stored(path: Path, model: type[M]) -> M | None:
+def _stored(path: Path, kind: type[T]) -> T | None:
     with reading(path), suppress(FileNotFoundError):
-        return model.model_validate(read_stored(path, FORMAT))
+        return with_fields_of(kind, read_stored(path, FORMAT))
     return None
 
 
