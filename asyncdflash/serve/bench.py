@@ -19,7 +19,7 @@ from asyncdflash.data.store.prompts import prompt_key
 from asyncdflash.errors import InputError
 from asyncdflash.generate.endpoint import Endpoint, sendable
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
-from asyncdflash.outputs.serving import NAME, Bench, require_free, save_bench
+from asyncdflash.outputs.speedup import NAME, Bench, require_free, save_bench
 from asyncdflash.progress import phase
 from asyncdflash.serve.server import Ask, Server
 from asyncdflash.serve.timing import SAME_MODEL, Best, Timing, best_drafted, share_alike, time_at

@@ -23,7 +23,8 @@ from asyncdflash.model.target.served import Served
 from asyncdflash.outputs.checkpoint import CURE, FEATURE_SCALE, Divergence, Record, blown_up
 from asyncdflash.outputs.figures import NEW_TOKENS, Figures
 from asyncdflash.outputs.folder import RunFolder, served_settings
-from asyncdflash.outputs.serving import gain_in_words, serving_commands
+from asyncdflash.outputs.serving import serving_commands
+from asyncdflash.outputs.speedup import gain_in_words
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from asyncdflash.errors import InputError
 from asyncdflash.outputs.figures import agreement
-from asyncdflash.outputs.serving import Load
+from asyncdflash.outputs.speedup import Load
 from asyncdflash.progress import phase
 from asyncdflash.serve.server import Ask, Server, Tally, Turn
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from asyncdflash.errors import InputError, printable
-from asyncdflash.outputs.serving import Bench
+from asyncdflash.outputs.speedup import Bench
 from asyncdflash_cli.options import Data, Json, Settings, print_result
 
 if TYPE_CHECKING:

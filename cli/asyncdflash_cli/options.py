@@ -10,7 +10,7 @@ import typer
 from asyncdflash.errors import printable
 from asyncdflash.files import as_text
 from asyncdflash.outputs.figures import Figures
-from asyncdflash.outputs.serving import Bench, gain_in_words
+from asyncdflash.outputs.speedup import Bench, gain_in_words
 
 ConfigFile = Annotated[
     Path | None,

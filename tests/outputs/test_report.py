@@ -5,7 +5,7 @@ import orjson
 import pytest
 
 from asyncdflash.outputs.folder import RunFolder
-from asyncdflash.outputs.serving import Bench, Load, save_bench
+from asyncdflash.outputs.speedup import Bench, Load, save_bench
 from tests.release.surface import FIXTURES
 from tests.runs import Run, contents, write_rows
 

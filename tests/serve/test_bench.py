@@ -11,7 +11,7 @@ import orjson
 import pytest
 
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
-from asyncdflash.outputs.serving import gain_in_words, load_bench
+from asyncdflash.outputs.speedup import gain_in_words, load_bench
 from asyncdflash.serve import server as client
 from asyncdflash.serve.timing import choose
 from tests.runs import ROOT, Run, write_rows

@@ -21,7 +21,8 @@ from asyncdflash.outputs.figures import Figures
 from asyncdflash.outputs.folder import RunFolder
 from asyncdflash.outputs.report import charts
 from asyncdflash.outputs.report.facts import KINDS_OF_EVENT, Course, Facts, read_facts, reading
-from asyncdflash.outputs.serving import Drafting, commands_for, gain_in_words
+from asyncdflash.outputs.serving import Drafting, commands_for
+from asyncdflash.outputs.speedup import gain_in_words
 
 # The loss chart is scaled without this first share of the run, which would flatten the rest.
 _OPENING = 0.03

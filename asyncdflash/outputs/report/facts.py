@@ -15,7 +15,7 @@ from asyncdflash.model.target.served import Served
 from asyncdflash.outputs.folder import RunFolder, Summary
 from asyncdflash.outputs.history import Entry, device_use, read_entries, step_of
 from asyncdflash.outputs.report.charts import Series
-from asyncdflash.outputs.serving import Bench, load_bench
+from asyncdflash.outputs.speedup import Bench, load_bench
 from asyncdflash_cache.files import is_held
 
 log = logging.getLogger(__name__)
