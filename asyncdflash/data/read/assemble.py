@@ -1,4 +1,8 @@
-"""This module puts the parts that a plan has found in a row together into a conversation."""
+"""This module puts the parts that a plan has found in a row together into a conversation.
+
+`Reading.conversation` is the way through: the prompt, the answer, and then what the row's facts say
+about them. Token ids and segments, which need no chat template, come last.
+"""
 
 import operator
 import re
@@ -123,11 +127,11 @@ class Reading(MessageReader):
             raise Malformed(f"the {self.plan.main} is not valid JSON; the log may have cut it")
         if role_of(prompt) or is_chat(prompt):
             return history + self.chat(prompt), True
-        several = isinstance(prompt, list) and all(isinstance(turn, str) for turn in prompt)
-        turns = [m for one in (prompt if several else [prompt]) for m in self.said("user", one)]
+        prompts = prompt if _are_texts(prompt) else [prompt]
+        turns = [message for one in prompts for message in self.said("user", one)]
         for path in self.plan.parts.get("input", ()):
             value, what = self.cells[path], f"{path!r}, unless you --set data.columns.input=,"
-            texts = [text_of(one, what) for one in (value if isinstance(value, list) else [value])]
+            texts = [text_of(one, what) for one in (value if _are_texts(value) else [value])]
             turns[-1]["content"] += "".join(f"\n\n{text}" for text in texts if text.strip())
         return history + turns, False
 
@@ -211,6 +215,10 @@ def _goes_on(asked: list[Message], turns: list[Any], structured: bool) -> bool:
         before, after = ([m["content"] for m in chat if m["role"] == "user"] for chat in chats)
         return after[: len(before)] == before if after else structured
     return False
+
+
+def _are_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
 def _numbers(value: Any, what: str, least: int) -> list[int]:

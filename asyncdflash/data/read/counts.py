@@ -1,20 +1,13 @@
 """This module counts what was kept, skipped, cut or changed, and where each first happened."""
 
 import shlex
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from enum import Enum
 from typing import Any, Self
 
 from asyncdflash.errors import printable
+from asyncdflash.files import with_fields_of
 
-_TOTALS = (
-    "conversations",
-    "sequences",
-    "prompts_only",
-    "tokens",
-    "supervised_tokens",
-    "cut_tokens",
-)
 _MOST = 20  # unread columns, and layouts of one source
 
 
@@ -126,7 +119,7 @@ class Counts:
 
     def add(self, later: "Counts") -> None:
         """Add the totals and the reasons of a later batch."""
-        for name in _TOTALS:
+        for name in (one.name for one in fields(self) if one.type is int):
             setattr(self, name, getattr(self, name) + getattr(later, name))
         for reason, tally in later.reasons.items():
             self.note(reason, tally.first, tally.count)
@@ -144,11 +137,9 @@ class Counts:
         ]
         if self.prompts_only:
             lines.append(f"{_many(self.prompts_only, 'prompt')} for the target to answer")
-        for reason in Reason:
-            if tally := self.reasons.get(reason):
-                lines.append(
-                    f"{tally.count:,} {reason.effect}: {reason.why} (first: {tally.first})"
-                )
+        for reason in filter(self.reasons.__contains__, Reason):
+            tally = self.reasons[reason]
+            lines.append(f"{tally.count:,} {reason.effect}: {reason.why} (first: {tally.first})")
         if self.cut_tokens:
             share = self.cut_tokens / (self.cut_tokens + self.supervised_tokens)
             lines.append(
@@ -176,9 +167,8 @@ class Counts:
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> Self:
         """Read back what `to_json` returned."""
-        totals = {name: value[name] for name in _TOTALS if name in value}
-        counts = cls(**totals, layouts=value.get("layouts", {}))
-        counts.unread = {column: Tally(**one) for column, one in value.get("unread", {}).items()}
+        counts = with_fields_of(cls, value | {"reasons": {}})
+        counts.unread = {column: Tally(**one) for column, one in value["unread"].items()}
         for name, one in value["reasons"].items():
             counts.note(Reason[name.upper()], one["first"], one["count"])
         return counts

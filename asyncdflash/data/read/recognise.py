@@ -242,9 +242,8 @@ class _Columns(dict[str, Column]):
         if _last(path) not in (*_ASKING, *ANSWER, *layouts.SYSTEM, "user"):
             return _last(path) in REPLY and not wraps
         if wraps and unpack is None:
-            plain = any(
-                self.has(p, Holds.TEXT) and self[p].is_worded for p in cells if p in _ASKING
-            )
+            prompts = cells.keys() & _ASKING
+            plain = any(self.has(p, Holds.TEXT) and self[p].is_worded for p in prompts)
             unpack = not plain or any(self.has(p, Holds.CHAT) for p in cells if p not in inside)
             notes.add(Reason.JSON_UNPACKED if unpack else Reason.JSON_AS_TEXT)
         return not (wraps and unpack)
@@ -315,7 +314,7 @@ class _Columns(dict[str, Column]):
         part, column = plan.used[path], self[path]
         rival = other.main if path == plan.main else other.parts.get(part, [""])[0]
         rival = rival if rival not in plan.used and self.has(rival) else ""
-        if path == plan.main and self.has(path, Holds.CHAT):
+        if path == plan.main and self.has(path, Holds.CHAT):  # Only a second chat can rival one.
             requests = {bool(layouts.A_REQUEST.search(one.root)) for one in (plan, other)}
             twins = plan.root and other.root and len(requests) == 1 and self.has(rival, Holds.CHAT)
             return bool(twins) and cells[path] != cells[rival]
@@ -329,6 +328,7 @@ class _Columns(dict[str, Column]):
             return False  # A problem's answer may be as short as an id.
         if path == "user" and "assistant" not in self:
             return bool(other.main) or column.wording < Wording.SENTENCE
+        # Beside any of these that has more of a text, the column may be a mere name or id.
         beside = [rival, plan.main] if part != "answer" or plan.main in layouts.TEXT else [rival]
         beside += [p for p in self if p not in plan.used] if path == "user" else []
         beside += plan.parts.get("input", []) if path == plan.main else []
@@ -339,6 +339,7 @@ class _Columns(dict[str, Column]):
             return False
         if rival in layouts.TEXT and "answer" not in plan.parts:
             return True  # The text could be the answer, or the whole.
+        # Of two prompts or two answers, the second gives way if it is a copy or a label.
         shorter, longer = sorted((repr(cells[p]).strip("'\" ") for p in (path, rival)), key=len)
         minor = column.is_worded and not self[rival].is_worded
         return not (shorter in longer or minor or _last(rival) in layouts.SECONDARY)

@@ -202,6 +202,11 @@ def test_a_column_is_judged_by_the_file_and_not_by_the_row(tmp_path):
     assert [one.messages for one in found] == [[user(text)] for text in (*pasted, Q)]
 
 
+def test_ids_are_no_text_even_in_a_column_of_texts(tmp_path):
+    rows = [{"prompt": Q, "context": context} for context in (S, [3, 1, 4])]
+    assert "line 2: 'context'" in refusal(tmp_path / "data.jsonl", rows)
+
+
 def test_a_column_that_gave_way_does_not_stand_in_for_a_missing_prompt(tmp_path):
     rows = [{"query": A}, {"question": "", "query": A}, *[{"question": Q, "query": A}] * 2]
     found = read(save(tmp_path / "data.jsonl", rows), counts=(counts := Counts()))
