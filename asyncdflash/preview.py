@@ -4,16 +4,14 @@ import bisect
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
-from datetime import date
 from typing import Any, TypeVar
 
 import psutil
 
 from asyncdflash.compile.compiler import remote_of
 from asyncdflash.config import Config
-from asyncdflash.data.store.tokenise import open_data
 from asyncdflash.errors import InputError
-from asyncdflash.model.target.pretrained import load_model_config, load_tokenizer
+from asyncdflash.model.target.pretrained import load_model_config
 from asyncdflash.model.target.quantised import as_if_trusted
 from asyncdflash.model.target.source import locate, pinned
 from asyncdflash.plan.estimate import Workload, estimate, expected_workload
@@ -23,7 +21,7 @@ from asyncdflash.plan.placement import DoesNotFit, gb
 from asyncdflash.plan.planner import Plan, plan_machine, trial_plan
 from asyncdflash.plan.recipe import recipe_for
 from asyncdflash.runtime.cluster import processes_started_here
-from asyncdflash.training.dataset import split, template_for
+from asyncdflash.training.dataset import prepare_dataset
 from asyncdflash_cache import Cache, key_of
 
 T = TypeVar("T")
@@ -84,15 +82,10 @@ def _memory(plan: Plan) -> dict[str, dict[str, Any]]:
 
 def workload(plan: Plan) -> Workload | None:
     """Read the run's data, and foresee any answers that it lacks. None if it was given no data."""
-    config, data = plan.config, plan.config.data
-    if not (data.paths or data.invent):
+    if not plan.config.data.entries:
         return None
-    if not (data.regenerate or data.invent):
-        template = template_for(plan, load_tokenizer(config.target), date.today())
-        store = open_data(data, template, Cache(config.cache.folder).tokens)
-        if not store.counts.prompts_only:
-            dataset = split(config, store)
-            return Workload(dataset.store, dataset.trained, dataset.steps)
+    if dataset := prepare_dataset(plan):
+        return Workload(dataset.store, dataset.trained, dataset.steps)
     return expected_workload(plan)
 
 

@@ -1,15 +1,14 @@
-"""What the host spends on a token at Qwen3-8B's shape, on a pretend H100, beside another commit.
+"""What the host spends on a token at Qwen3-8B's shape, on a pretend H100.
 
-python -m benchmarks.host train.jsonl --against FOLDER    with the Python of `make test-pretend`
+python -m benchmarks.host train.jsonl    with the Python of `make test-pretend`
 
 It runs the real `train` with the default recipe, on GSM8K's rows as they are and joined into long
-chats. FOLDER is a checkout of the other commit. The two take turns.
+chats.
 """
 
 import argparse
 import statistics
 import tempfile
-from collections import defaultdict
 from pathlib import Path
 
 import orjson
@@ -18,7 +17,7 @@ import transformers
 from benchmarks.shapes import qwen3_8b
 from benchmarks.workloads import SMOLLM2
 from tests.pretend.hollow import save_hollow
-from tests.pretend.machine import ROOT, rehearse
+from tests.pretend.machine import rehearse
 from tests.runs import chat, write_rows
 
 EXCHANGES = {"short": 1, "long": 12}
@@ -42,16 +41,13 @@ def write_chats(data: Path, exchanges: int, path: Path) -> Path:
     return write_rows(path, [chat(*turns[i : i + size]) for i in range(0, len(turns), size)])
 
 
-def measure(source: Path, target: Path, data: Path, settings: list[str]) -> list[float]:
+def measure(target: Path, data: Path, settings: list[str]) -> list[float]:
     """The figures of `COLUMNS`, over the measured steps of one run."""
     keys = ["drafter.mask_token_id=3", "data.holdout=0", "train.steps=20", *settings]
     with tempfile.TemporaryDirectory() as out:
         command = ["train", "--target", target, "--data", data, "--out", out]
         command += [word for key in keys for word in ("--set", key)]
-        # Release 0.1.0 would otherwise ask the hub for kernels.
-        steps, _ = rehearse(
-            command, "--stop-after", MEASURED.stop, source=source, USE_HUB_KERNELS="NO"
-        )
+        steps, _ = rehearse(command, "--stop-after", MEASURED.stop)
         lines = map(orjson.loads, Path(out, "metrics.jsonl").read_bytes().splitlines())
         thousands = sum(line["tokens"] for line in lines if line.get("step") in MEASURED) / 1000
     steps = [step for step in steps if step["step"] in MEASURED]
@@ -70,30 +66,19 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("data", type=Path)
-    parser.add_argument("--against", type=Path, required=True)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--set", action="append", default=[], help="a config key, as for train")
     options = parser.parse_args()
-    sources = {"this code": ROOT, options.against.name: options.against.absolute()}
-    print("| Chats | Code | " + " | ".join(COLUMNS) + " |\n" + "|---" * (2 + len(COLUMNS)) + "|")
-    ratios = {}
+    print("| Chats | " + " | ".join(COLUMNS) + " |\n" + "|---" * (1 + len(COLUMNS)) + "|")
     with tempfile.TemporaryDirectory() as folder:
         tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
         target = save_hollow(qwen3_8b(), Path(folder, "target"), tokenizer)
         for length, exchanges in EXCHANGES.items():
             data = write_chats(options.data, exchanges, Path(folder, f"{length}.jsonl"))
-            runs = defaultdict(list)
-            for _ in range(options.rounds):
-                for name, source in sources.items():
-                    runs[name].append(measure(source, target, data, options.set))
-            for name, results in runs.items():
-                means = map(statistics.mean, zip(*results, strict=True))
-                cells = map(str.format, COLUMNS.values(), means)
-                print(f"| {length} | {name} | " + " | ".join(cells) + " |", flush=True)
-            ratios[length] = [a[0] / b[0] for a, b in zip(*runs.values(), strict=True)]
-    for length, each in ratios.items():
-        print(f"\nGIL time over the other's, {length} chats:", *(f"{x:.2f}" for x in each), end="")
-    print()
+            results = [measure(target, data, options.set) for _ in range(options.rounds)]
+            means = map(statistics.mean, zip(*results, strict=True))
+            cells = map(str.format, COLUMNS.values(), means)
+            print(f"| {length} | " + " | ".join(cells) + " |", flush=True)
 
 
 if __name__ == "__main__":

@@ -84,7 +84,7 @@ class Bench:
 
     def read(self, settings: list[str]):
         plan = make_plan(load_config(None, [*self.options.set, *settings], self.flags))
-        return plan, prepare_dataset(plan, self.tokenizer)
+        return plan, prepare_dataset(plan)
 
     def output(self, recipe, sample: Sample):
         width = len(recipe.tapped) * recipe.spec.hidden_size

@@ -10,9 +10,9 @@ import torch
 import transformers
 
 from asyncdflash.config import load_config
-from asyncdflash.data.steps import Sample, Steps
+from asyncdflash.data.steps import Sample
 from asyncdflash.model.target.packing import PackedRow
-from asyncdflash.model.target.pretrained import load_model, load_tokenizer
+from asyncdflash.model.target.pretrained import load_model
 from asyncdflash.plan.planner import make_plan
 from asyncdflash.runtime import devices
 from asyncdflash.training.dataset import prepare_dataset
@@ -93,12 +93,10 @@ class Workload:
         self.device = torch.device(self.plan.placement.drafters[0])
         config = self.plan.config
         if name == "cpu":
-            tokenizer = load_tokenizer(config.target)
-            self.steps = prepare_dataset(self.plan, tokenizer).steps
+            self.steps = prepare_dataset(self.plan).steps
         else:
             made_up = Synthetic(64, config.data.max_length, self.plan.drafter.vocab_size)
-            sizes = {"step_tokens": config.train.step_tokens, "anchors": config.train.anchors}
-            self.steps = Steps(made_up, 64, seed=0, steps=total, epochs=None, **sizes)
+            self.steps = config.steps_over(made_up, 64)
 
     def load(self, device: str | torch.device) -> Any:
         if self.name == "cpu":

@@ -16,7 +16,7 @@ from dflash.model import DFlash2DraftModel, DFlashDraftModel
 from asyncdflash.model.drafter import initial
 from asyncdflash.model.drafter.folder import find_drafter, to_json
 from asyncdflash.model.drafter.initial import feature_scale, initial_weights, look_nearby
-from asyncdflash.model.target.pretrained import load_model, load_tokenizer
+from asyncdflash.model.target.pretrained import load_model
 from asyncdflash.plan.planner import make_plan
 from asyncdflash.training.dataset import prepare_dataset
 
@@ -103,7 +103,7 @@ def reference_losses(config, run):
     plan = make_plan(config)
     config = plan.config
     train, spec = config.train, find_drafter(str(run))[1]
-    dataset = prepare_dataset(plan, load_tokenizer(config.target))
+    dataset = prepare_dataset(plan)
     steps, vocabulary = dataset.steps, None
     if train.vocabulary == "seen":
         sequences = (dataset.store[index] for index in range(dataset.trained))

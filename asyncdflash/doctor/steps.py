@@ -74,6 +74,16 @@ _CURE = (
 )
 
 
+@dataclass(frozen=True)
+class Trial:
+    """What the steps computed."""
+
+    dtype: str
+    losses: list[float]
+    norms: list[float]  # of each step's gradients, before they are clipped
+    gradients: dict[str, Tensor]  # each tensor's running mean, as the optimiser keeps it
+
+
 def save_target(like: Any, folder: Path) -> Config:
     """Write a target with the kinds of layer and the heads of the config `like`, or else Qwen3's.
 
@@ -144,16 +154,6 @@ def micro_batches(step: int) -> list[list[Sample]]:
     return [[conversation(40 + 9 * step), conversation(150)], [conversation(_TOKENS - step)]]
 
 
-@dataclass(frozen=True)
-class Trial:
-    """What the steps computed."""
-
-    dtype: str
-    losses: list[float]
-    norms: list[float]  # of each step's gradients, before they are clipped
-    gradients: dict[str, Tensor]  # each tensor's running mean, as the optimiser keeps it
-
-
 def on_device(config: Config, device: str, compiled: bool) -> Config:
     """The same run, with a target and a drafter on this device."""
     workers = {"targets": [device], "drafters": [device]}
@@ -177,10 +177,7 @@ async def _steps(plan: Plan, compiler: Compiler | None) -> Trial:
         await assembly.add_targets(partial(load_model, plan.config.target))
         await assembly.add_drafters(spec)
         await assembly.warm_up()
-        orchestrator, state = (
-            assembly.orchestrator(0, lambda *_, **__: None),
-            first_state(spec),
-        )
+        orchestrator, state = assembly.orchestrator(0, lambda *_, **__: None), first_state(spec)
         await orchestrator.on_drafters("loading", lambda shard: shard.restore(state), None)
         await orchestrator.run(range(1, STEPS + 1), partial(_read, plan), after)
         (saved,) = await orchestrator.on_drafters("the checkpoint copy", Shard.snapshot, STEPS)

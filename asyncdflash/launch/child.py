@@ -4,7 +4,6 @@ import logging
 import shutil
 import signal
 import sys
-import warnings
 from pathlib import Path
 from typing import Any, TextIO, cast
 
@@ -18,7 +17,6 @@ def work(job: str, config: Config, out: Path) -> Any:
     """Do a job, which is to `prepare` a run or to `train` in it."""
     # A SIGINT sent to every process would otherwise count twice, with the parent's request.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    warnings.showwarning = cast(Any, _warn)
     sys.stderr = cast(TextIO, LineStream(sys.stderr, _print))
     from asyncdflash.train import prepare, train  # Only now, since importing torch may warn.
 
@@ -33,8 +31,3 @@ def vanish(folder: str) -> None:
 
 def _print(line: str) -> None:
     log.warning("%s", line, extra={"printed": True})
-
-
-def _warn(text: object, category: type[Warning], file: str, line: int, *_: Any) -> None:
-    built_in = next(base for base in category.__mro__ if base.__module__ == "builtins")
-    log.warning("%s", text, extra={"warned": (built_in, file, line)})

@@ -10,7 +10,6 @@ import sys
 import tempfile
 import threading
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -202,8 +201,6 @@ class Relay:
                 return
             if "printed" in extra:
                 print(text, file=sys.stderr)
-            elif "warned" in extra:
-                warnings.showwarning(text, *extra["warned"])
             elif (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
                 record.msg = f"process {rank}: {text}" if rank else text
                 logger.handle(record)

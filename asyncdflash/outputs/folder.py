@@ -1,4 +1,4 @@
-"""A run's folder: its paths, its lock, its record and its summary."""
+"""A run's folder: its paths, lock, record and summary, and what it tells about its drafter."""
 
 import errno
 import glob
@@ -133,7 +133,7 @@ class RunFolder:
     def require_ours(self, data: Iterable[Path]) -> None:
         """Refuse the folder if a run on this data would touch a file that is not ours."""
         names = [self._record, self.config, self.metrics, self.summary, self.traceback]
-        names += [self.holdout, self.sample, self.prompts, self.timeline, self._reserve]
+        names += [self.holdout, self.sample, self.prompts, self.timeline]
         names += [self.path / name for name in ("tensorboard.log", "wandb.log", "wandb.json")]
         signs: dict[Path, files.Sign]
         if self.begun:
@@ -203,7 +203,6 @@ class RunFolder:
                 restrict(path, self.mode)
             else:
                 path.unlink(missing_ok=True)
-        self._reserve.write_bytes(bytes(65536))
 
     def fail(self, summary: Summary, error: BaseException, stopped: bool) -> None:
         """Write the summary of a run that `error` ended, or that a signal `stopped`."""
@@ -219,7 +218,6 @@ class RunFolder:
 
     def _end(self, summary: Summary, trace: str) -> None:
         try:
-            self._reserve.unlink(missing_ok=True)
             mode = self.mode if summary.error else SHARED  # An error may quote the data.
             write_stored(self.summary, SUMMARY_FORMAT, asdict(summary), mode)
             if trace:
@@ -237,11 +235,6 @@ class RunFolder:
 
     def _read_summary(self) -> Summary:
         return with_fields_of(Summary, read_stored(self.summary, SUMMARY_FORMAT))
-
-    @property
-    def _reserve(self) -> Path:
-        """Room that is given back at the end, so that even a full disk gets a summary."""
-        return self.path / ".reserve"
 
 
 def _from_anywhere(config: Config) -> Config:
@@ -263,16 +256,16 @@ def _from_anywhere(config: Config) -> Config:
     return config.with_keys({key: anchored(value) for key, value in paths.items()})
 
 
-def learned_prompts(drafter: Path) -> Keys | None:
-    """The prompts that a drafter was trained on. They are known while it is in its run's folder."""
-    run = RunFolder(drafter.resolve().parent)
-    return load_prompts(run.prompts) if run.drafter == drafter.resolve() else None
-
-
 def run_of(drafter: Path) -> RunFolder | None:
     """The run whose `drafter/` folder this is, if it is one's."""
     run = RunFolder(drafter.resolve().parent)
     return run if run.drafter == drafter.resolve() and run.begun else None
+
+
+def learned_prompts(drafter: Path) -> Keys | None:
+    """The prompts that a drafter was trained on. They are known while it is in its run's folder."""
+    run = run_of(drafter)
+    return load_prompts(run.prompts) if run else None
 
 
 def served_settings(run: RunFolder) -> dict[str, dict[str, Any]]:

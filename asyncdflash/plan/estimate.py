@@ -61,6 +61,16 @@ class Workload:
     answers: Answers | None = None  # if so, the store is a sample, repeated, with filler in it
 
 
+@dataclass(frozen=True)
+class Estimate:
+    """What a run should cost. A time is None if it cannot be known, and `basis` then says why."""
+
+    generate_hours: float | None
+    train_hours: float | None
+    disk_gb: float
+    basis: str
+
+
 def expected_workload(plan: Plan) -> Workload:
     """Answer a sample of the data with filler of the greatest length, and scale that up."""
     config, prompter = plan.config, Prompter(plan.config)
@@ -116,16 +126,6 @@ def _sample(plan: Plan, made_up: Conversation) -> tuple[list[Conversation], int]
             elif (place := random.randrange(total)) < _SAMPLED:
                 sample[place] = one
     return sample, total
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """What a run should cost. A time is None if it cannot be known, and `basis` then says why."""
-
-    generate_hours: float | None
-    train_hours: float | None
-    disk_gb: float
-    basis: str
 
 
 def estimate(plan: Plan, work: Workload | None, rental: Rental | None = None) -> Estimate:

@@ -1,4 +1,4 @@
-"""The GPUs to plan for: those that NVML sees, common ones by name, and their rates."""
+"""The devices to plan for: a table of cards, the GPUs that are here or for rent, and rates."""
 
 import functools
 import logging
@@ -25,6 +25,42 @@ _MATMUL_SHARE_OF_PEAK = 0.8  # An H100's data sheet says 989 TFLOP/s, and a larg
 _GPU_SHARE, _CPU_SHARE = 0.55, 0.69
 _FLOAT32_SLOWDOWN = 15
 _IF_UNKNOWN = "A100"
+
+
+class Card(NamedTuple):
+    """A model of GPU."""
+
+    name: str
+    gb: int  # as it is sold
+    gib: float  # as its driver reports
+    tflops: int  # at the peak of a dense bf16 matmul that sums in float32
+    bandwidth: int  # of its memory, in GB/s
+    capability: tuple[int, int]
+
+
+CARDS = (
+    Card("B300", 288, 268.6, 2250, 8000, (10, 3)),
+    Card("B200", 180, 179.1, 2250, 7700, (10, 0)),
+    Card("H200", 141, 140.4, 989, 4800, (9, 0)),
+    Card("H100", 80, 79.6, 989, 3350, (9, 0)),
+    Card("H100-NVL", 94, 93.6, 835, 3900, (9, 0)),
+    Card("H100-PCIe", 80, 79.6, 756, 2000, (9, 0)),
+    Card("H800", 80, 79.6, 989, 3350, (9, 0)),
+    Card("A100", 80, 80.0, 312, 2039, (8, 0)),
+    Card("A100-40GB", 40, 40.0, 312, 1555, (8, 0)),
+    Card("A800", 80, 80.0, 312, 2039, (8, 0)),
+    Card("RTX-PRO-6000", 96, 95.6, 504, 1792, (12, 0)),
+    Card("H20", 96, 95.6, 148, 4000, (9, 0)),
+    Card("L40S", 48, 45.0, 362, 864, (8, 9)),
+    Card("L40", 48, 45.0, 181, 864, (8, 9)),
+    Card("A6000", 48, 45.0, 155, 768, (8, 6)),
+    Card("A40", 48, 45.0, 150, 696, (8, 6)),
+    Card("RTX-5090", 32, 31.8, 210, 1792, (12, 0)),
+    Card("RTX-4090", 24, 24.0, 165, 1008, (8, 9)),
+    Card("RTX-3090", 24, 24.0, 71, 936, (8, 6)),
+    Card("A10", 24, 22.5, 125, 600, (8, 6)),
+    Card("L4", 24, 22.5, 121, 300, (8, 9)),
+)
 
 
 @dataclass(frozen=True)
@@ -99,42 +135,6 @@ def _selected(uuids: list[str]) -> list[str]:
             break
         chosen += matches
     return chosen
-
-
-class Card(NamedTuple):
-    """A model of GPU."""
-
-    name: str
-    gb: int  # as it is sold
-    gib: float  # as its driver reports
-    tflops: int  # at the peak of a dense bf16 matmul that sums in float32
-    bandwidth: int  # of its memory, in GB/s
-    capability: tuple[int, int]
-
-
-CARDS = (
-    Card("B300", 288, 268.6, 2250, 8000, (10, 3)),
-    Card("B200", 180, 179.1, 2250, 7700, (10, 0)),
-    Card("H200", 141, 140.4, 989, 4800, (9, 0)),
-    Card("H100", 80, 79.6, 989, 3350, (9, 0)),
-    Card("H100-NVL", 94, 93.6, 835, 3900, (9, 0)),
-    Card("H100-PCIe", 80, 79.6, 756, 2000, (9, 0)),
-    Card("H800", 80, 79.6, 989, 3350, (9, 0)),
-    Card("A100", 80, 80.0, 312, 2039, (8, 0)),
-    Card("A100-40GB", 40, 40.0, 312, 1555, (8, 0)),
-    Card("A800", 80, 80.0, 312, 2039, (8, 0)),
-    Card("RTX-PRO-6000", 96, 95.6, 504, 1792, (12, 0)),
-    Card("H20", 96, 95.6, 148, 4000, (9, 0)),
-    Card("L40S", 48, 45.0, 362, 864, (8, 9)),
-    Card("L40", 48, 45.0, 181, 864, (8, 9)),
-    Card("A6000", 48, 45.0, 155, 768, (8, 6)),
-    Card("A40", 48, 45.0, 150, 696, (8, 6)),
-    Card("RTX-5090", 32, 31.8, 210, 1792, (12, 0)),
-    Card("RTX-4090", 24, 24.0, 165, 1008, (8, 9)),
-    Card("RTX-3090", 24, 24.0, 71, 936, (8, 6)),
-    Card("A10", 24, 22.5, 125, 600, (8, 6)),
-    Card("L4", 24, 22.5, 121, 300, (8, 9)),
-)
 
 
 class Rental(NamedTuple):

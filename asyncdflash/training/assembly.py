@@ -22,7 +22,6 @@ from asyncdflash.progress import phase
 from asyncdflash.runtime import devices
 from asyncdflash.runtime.cluster import Cluster, hand_over
 from asyncdflash.runtime.crew import Crew, OutOfMemory, Worker
-from asyncdflash.runtime.devices import reduce_with_nccl
 from asyncdflash.runtime.orchestrator import Extract, Orchestrator
 from asyncdflash.training.features import KeptFeatures
 from asyncdflash.training.optimiser import Shard, share_tensors
@@ -140,7 +139,7 @@ class Assembly:
         async def total(loss: float, step: int) -> float:
             return await self.exchange(partial(self.cluster.total, loss), step)
 
-        nccl = partial(reduce_with_nccl, shares) if workers.reduce == "nccl" else None
+        nccl = partial(devices.reduce_with_nccl, shares) if workers.reduce == "nccl" else None
         parts = self.crew, self.extractors(), self.shards
         return Orchestrator(*parts, self.plan.config.train.clip, updates, on_event, total, nccl)
 

@@ -14,6 +14,7 @@ from asyncdflash.data.steps import Mix, Steps
 from asyncdflash.data.store.prompts import NO_KEYS, Keys, choose_from_each, choose_held_out
 from asyncdflash.data.store.tokenise import TokenStore, open_data
 from asyncdflash.errors import InputError
+from asyncdflash.model.target.pretrained import load_tokenizer
 from asyncdflash.outputs.folder import HeldOutRows
 from asyncdflash.plan.planner import Plan
 from asyncdflash.plan.recipe import Recipe
@@ -47,16 +48,20 @@ class Dataset:
         return int(self.store.entries[self.store.conversation[index]])
 
 
-def prepare_dataset(plan: Plan, tokenizer: Any) -> Dataset:
-    """The dataset of a new run whose data has all its answers."""
-    data = plan.config.data
-    template = template_for(plan, tokenizer, date.today())
-    return split(plan.config, open_data(data, template, Cache(plan.config.cache.folder).tokens))
+def prepare_dataset(plan: Plan) -> Dataset | None:
+    """The dataset of a new run, or None if the target has answers to write first."""
+    config = plan.config
+    if config.data.regenerate or config.data.invent:
+        return None
+    store = open_data(
+        config.data, template_for(plan, date.today()), Cache(config.cache.folder).tokens
+    )
+    return None if store.counts.prompts_only else split(config, store)
 
 
-def template_for(plan: Plan, tokenizer: Any, today: date) -> ChatTemplate:
+def template_for(plan: Plan, today: date) -> ChatTemplate:
     """The chat template of a run that began on this day."""
-    size = plan.costs.target.vocab_size
+    tokenizer, size = load_tokenizer(plan.config.target), plan.costs.target.vocab_size
     return ChatTemplate(tokenizer, plan.config.data.thinking, today, vocab_size=size)
 
 

@@ -23,7 +23,7 @@ from torch import Tensor
 from asyncdflash.config import Config, GenerateConfig
 from asyncdflash.data.steps import Sample, possible_anchors
 from asyncdflash.errors import InputError
-from asyncdflash.files import PRIVATE, read_stored, write_stored
+from asyncdflash.files import read_stored, write_stored
 from asyncdflash.generate.batched import (
     PREFILL_TOKENS,
     complete,
@@ -40,6 +40,7 @@ from asyncdflash.outputs.figures import NEW_TOKENS, Answer, band_of, replay
 from asyncdflash.progress import phase
 from asyncdflash.training.dataset import Dataset
 from asyncdflash.training.replica import Accepts, if_likeliest
+from asyncdflash.training.start import Start
 
 FORMAT = 1
 _TEXT_PROMPT = 32  # plain text has no prompt, so its opening serves as one
@@ -82,32 +83,25 @@ def read_kept(path: Path) -> dict[str, Any]:
     return {}
 
 
-def answered(
-    dataset: Dataset,
-    model: Any,
-    tokenizer: Any,
-    max_length: int,
-    path: Path,
-    ours: bool,
-    options: GenerateConfig,
-    mode: int = PRIVATE,
-) -> HeldOut:
-    """The target's answers to the held-out prompts, from `path` or else written and kept there.
+def answered(start: Start, model: Any) -> HeldOut:
+    """The target's answers to the held-out prompts, from the run's folder or else written there.
 
-    Kept answers keep their sampling, so that all of a run's figures can be compared. `ours` says
-    that the target wrote the data's answers too.
+    Kept answers keep their sampling, so that all of a run's figures can be compared.
     """
+    dataset, config, path = start.dataset, start.plan.config, start.run.holdout
     prompts, given = _prompts_and_answers(dataset)
     if not prompts:
         return HeldOut()
-    kept = read_kept(path)
+    kept, options, max_length = read_kept(path), sampling(config), config.data.max_length
     if (kept.get("prompts"), kept.get("temperature", 0)) != (prompts, options.temperature):
         kept = {}
     if "foreign" not in kept:
         with phase(f"answering {len(prompts)} held-out prompts"):
-            kept = kept or _answer(model, tokenizer, prompts, min(NEW_TOKENS, max_length), options)
+            longest = min(NEW_TOKENS, max_length)
+            kept = kept or _answer(model, start.tokenizer, prompts, longest, options)
+            ours = config.data.regenerate and not config.generate.endpoint
             kept["foreign"] = not ours and are_foreign(model, prompts, given)
-        write_stored(path, FORMAT, kept, mode)
+        write_stored(path, FORMAT, kept, start.run.mode)
     # A file that does not state its sampling had no penalties, and its drafts had the filters.
     used = kept.get("sampling", in_effect(options.changed(**PENALTIES_OFF)))
     drafts = for_drafts(options) if "sampling" in kept else options

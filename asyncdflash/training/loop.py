@@ -39,8 +39,8 @@ from asyncdflash.training.start import Start
 log = logging.getLogger(__name__)
 
 MOST_SKIPS_IN_A_ROW = 5
+MOST_FAILURES_IN_A_ROW = 3  # of checkpoints
 _MEASUREMENTS, _LEAST_STEPS_BETWEEN = 5, 25
-MOST_FAILURES_IN_A_ROW = 3
 
 
 def read_step(plan: Plan, steps: Steps, cluster: Cluster, number: int) -> Step:

@@ -46,42 +46,36 @@ class Measurer:
         held_out: holdout.HeldOut,
     ) -> None:
         self._crew, self._orchestrator, self._replicas = crew, orchestrator, replicas
-        self._dataset, self._answered = start.dataset, held_out.samples
-        self._tokenizer, self._sample = start.tokenizer, start.run.sample
-        self._mode = start.run.mode
-        self._entries, self._accepts = held_out.entries, held_out.accepts
-        self._sampling = held_out.sampling
-        self._warm = bool(start.plan.config.drafter.init)
+        self._start, self._dataset, self._held_out = start, start.dataset, held_out
         self.initial = start.record.initial_acceptance_length if start.record else None
         self.doubts = doubts(start, held_out)
 
     async def before_training(self) -> float | None:
         """Measure the first weights, so that later figures can be set against them."""
-        if self._answered:
-            self.initial = round(
-                holdout.acceptance_length(await self._guesses(self._answered, 0, self._accepts)), 4
-            )
+        if self._held_out.samples:
+            guesses = await self._guesses(self._held_out.samples, 0, self._held_out.accepts)
+            self.initial = round(holdout.acceptance_length(guesses), 4)
             tell = partial(log.info, "held-out acceptance length %.2f before the first step")
             await self._crew.call(self._crew.recorder, "logging", partial(tell, self.initial))
         return self.initial
 
     async def held_out(self, step: int) -> tuple[Figures, list[float]]:
         """The figures of the weights as they are now, and the acceptance by slot."""
-        if not self._answered:
+        if not self._held_out.samples:
             return Figures(findings=self.doubts), []
-        guesses = await self._guesses(self._answered, step, self._accepts)
+        guesses = await self._guesses(self._held_out.samples, step, self._held_out.accepts)
         size = self._replicas[0].spec.drafted + 1
         length = round(holdout.acceptance_length(guesses), 4)
 
         def compare() -> Figures:
-            pairs = zip(self._answered, guesses, strict=True)
+            pairs = zip(self._held_out.samples, guesses, strict=True)
             answers = [holdout.replayed(*pair, size) for pair in pairs]
-            found = judge(answers, self.initial, self._warm)
+            found = judge(answers, self.initial, bool(self._start.init))
             error, lookup = (
                 value and round(value, 4)
                 for value in (found.acceptance_error, found.lookup_acceptance_length)
             )
-            sources = apart(answers, self._entries, [*self._dataset.sources])
+            sources = apart(answers, self._held_out.entries, [*self._dataset.sources])
             for name, one in self._dataset.sources.items():
                 share = one["share"] if one["weight"] is None else one["weight"]
                 sources[name]["share"] = round(share, 4)
@@ -92,16 +86,17 @@ class Measurer:
                 initial_acceptance_length=self.initial,
                 findings=self.doubts + found.findings,
                 by_source=sources,
-                sampling=self._sampling,
+                sampling=self._held_out.sampling,
             )
 
         def tell() -> None:
+            run = self._start.run
             log.info("held-out acceptance length %.2f after step %d", length, step)
-            shown = holdout.in_rounds(self._answered[0], guesses[0], self._tokenizer)
+            shown = holdout.in_rounds(self._held_out.samples[0], guesses[0], self._start.tokenizer)
             try:
-                write_json(self._sample, shown | {"step": step}, self._mode)
+                write_json(run.sample, shown | {"step": step}, run.mode)
             except OSError as error:
-                log.warning("cannot write %s: %s", self._sample, error.strerror)
+                log.warning("cannot write %s: %s", run.sample, error.strerror)
 
         await self._crew.call(self._crew.recorder, "logging", tell, step)
         figures = await self._crew.call(self._crew.recorder, "logging", compare, step)

@@ -35,8 +35,6 @@ _SCALE_CONVERSATIONS, _SCALE_TOKENS = 4, 4096
 async def load_targets(assembly: Assembly, start: Start) -> holdout.HeldOut:
     """Put the target on its workers. In the leader, it also answers the held-out prompts."""
     config, held_out = start.plan.config, holdout.HeldOut()
-    ours = config.data.regenerate and not config.generate.endpoint
-    options = holdout.sampling(config)
 
     def load(place: str) -> Any:
         nonlocal held_out
@@ -44,16 +42,7 @@ async def load_targets(assembly: Assembly, start: Start) -> holdout.HeldOut:
         model = load_model(config.target, place, config.depth, extras=bool(start.record))
         if assembly.cluster.leads:  # It answers now, while it still has all its layers.
             limit_threads(start.plan.cores)  # No other worker is running.
-            held_out = holdout.answered(
-                start.dataset,
-                model,
-                start.tokenizer,
-                config.data.max_length,
-                start.run.holdout,
-                ours,
-                options,
-                start.run.mode,
-            )
+            held_out = holdout.answered(start, model)
             limit_threads(start.plan.threads)
         return model
 

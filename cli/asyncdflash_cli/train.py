@@ -174,9 +174,7 @@ def train_command(
     if not result.was_finished:
         figures = replace(figures, findings=[])  # The run has just logged them.
     lines = [serving(str(result.drafter), figures, result.serve, load_bench(out))]
-    lines.append(
-        f"\nFor its charts and a sample answer: asyncdflash report {shlex.quote(str(out))}"
-    )
+    lines.append(f"\nFor its charts: asyncdflash report {shlex.quote(str(out))}")
     if result.was_finished:
         lines.append(
             f"\n{out} had already finished, and nothing was changed. To train further, pass a new "

@@ -14,7 +14,7 @@ LATIN = os.fsdecode(b"caf\xe9")
 SMALL = {"workers.targets": ["cpu"], "workers.drafters": ["cpu"], "data.max_length": 64}
 SMALL |= {"train.steps": 4, "train.checkpoint_every": 2, "data.holdout": 2}
 SMALL |= {"generate.max_new_tokens": 4}
-WITHOUT_TEXT = {".lock", ".reserve", "run.json", "config.toml", "metrics.jsonl", "README.md"}
+WITHOUT_TEXT = {".lock", "run.json", "config.toml", "metrics.jsonl", "README.md"}
 WITHOUT_TEXT |= {"checkpoint.json", "state.safetensors", "config.json", "model.safetensors"}
 
 
