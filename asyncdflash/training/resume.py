@@ -17,6 +17,7 @@ import orjson
 
 from asyncdflash.config import Config
 from asyncdflash.config.schema import ANSWERS, LOCAL, RESUME, known_keys
+from asyncdflash.data.read.sources import HubSet, find_sources
 from asyncdflash.data.store.file import TokenStore
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.files import as_text, expanded
@@ -25,6 +26,7 @@ from asyncdflash.outputs.checkpoint import Record
 from asyncdflash.outputs.folder import RunFolder, RunRecord, Summary
 from asyncdflash.plan.planner import Plan
 from asyncdflash.runtime.cluster import Cluster
+from asyncdflash_cache import redact
 
 
 @dataclass(frozen=True)
@@ -103,8 +105,13 @@ def of_settings(plan: Plan) -> dict[str, Any]:
 
 def of_answers(config: Config) -> dict[str, Any]:
     """What a run that trains on the target's answers must also agree on."""
-    columns = str(sorted(config.data.columns.items()))
-    return config.values_of(known_keys(ANSWERS)) | {"data.columns": columns}
+    data = config.data
+    sources = find_sources(data.paths).found if data.paths else []
+    on_hub = [(one.name, one.subset, one.split) for one in sources if isinstance(one, HubSet)]
+    return config.values_of(known_keys(ANSWERS)) | {
+        "data.columns": str(sorted(data.columns.items())),
+        "data.paths: on the hub": str(on_hub),
+    }
 
 
 def of_tokens(store: TokenStore) -> dict[str, Any]:
@@ -123,6 +130,7 @@ def of_process(plan: Plan, settings: Mapping[str, Any]) -> dict[str, Any]:
         "the number of workers.drafters": len(plan.placement.drafters),
         "the gradients' backend": plan.backend,
         **plan.config.values_of(key for key in known_keys() if key not in local),
+        "generate.endpoint": redact(plan.config.generate.endpoint or ""),
         **flatten(settings),
     }
 

@@ -171,8 +171,10 @@ def write_answers(setup: Setup) -> Answers:
         if not given.counts.prompts_only:
             return Answers(files, given)
     if saved := run.saved:
-        now = {"answers": resume.of_answers(config), "data.paths: files": files}
-        before = saved["identity"] | {"data.paths: files": saved["files"] or files}
+        now: dict[str, Any] = {"answers": resume.of_answers(config)}
+        if files and saved["files"]:  # A data set on the hub has no checksum.
+            now["data.paths: files"] = files
+        before = saved["identity"] | {"data.paths: files": saved["files"]}
         with cluster.together():
             resume.check_same(now, before, run.out)
         if run.finished or cluster.from_leader(answers.exists()):

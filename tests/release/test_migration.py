@@ -178,3 +178,18 @@ def test_the_advice_for_a_longer_max_length_keeps_a_releases_answers(cli, second
     assert done.status == 0, done.err
     assert written_again == []
     assert Path(new, "answers.jsonl").read_bytes() == Path("answered/answers.jsonl").read_bytes()
+
+
+def test_a_run_on_prompts_from_the_hub_resumes_and_then_knows_its_data_set(
+    cli, second, monkeypatch
+):
+    # For such a run, the releases kept a digest of the rows, which no file's checksum matches.
+    config = Path("answered/config.toml")
+    hub = re.sub(r"(?s)paths = \[.*?\]", 'paths = ["owner/prompts"]', config.read_text())
+    config.write_text(hub)
+    words = "train", config, "--out", "answered"
+    with monkeypatch.context() as patch:
+        inject("sum", 3, fail, patch.setattr)
+        assert "resuming after step 4" in cli(*words).err
+    assert "on the hub" in refused(cli, "answered", *words, "--data", "owner/other")
+    assert cli(*words).status == 0

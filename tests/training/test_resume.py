@@ -14,7 +14,9 @@ import torch
 
 from asyncdflash.config import load_config
 from asyncdflash.errors import InputError
+from asyncdflash.plan.planner import make_plan
 from asyncdflash.train import train
+from asyncdflash.training.resume import of_process
 from tests.faults import fail
 from tests.runs import Run, broken_at, chat, contents, follow_advice, write_chats, write_rows
 from tests.targets import CHAT_TEMPLATE, save_tiny_target, tiny_tokenizer
@@ -292,3 +294,9 @@ def test_a_longer_max_length_costs_no_answer_if_the_refusal_is_followed(
     monkeypatch.setattr("asyncdflash.generate.job._Job._save", fail)
     assert new.train().summary["status"] == "finished"
     assert (new.out / "answers.jsonl").read_bytes() == (run.out / "answers.jsonl").read_bytes()
+
+
+def test_processes_never_exchange_the_endpoints_password(tiny_run):
+    run = tiny_run.but({"generate.endpoint": "http://me:secret@127.0.0.1:1/v1"})
+    endpoint = of_process(make_plan(run.config), {})["generate.endpoint"]
+    assert "127.0.0.1" in endpoint and "secret" not in endpoint
