@@ -5,7 +5,6 @@ The defaults are the paper's sizes, scaled down for small targets.
 
 import dataclasses
 import math
-from types import SimpleNamespace
 from typing import Any
 
 from pydantic import Field, InstanceOf
@@ -138,12 +137,6 @@ def recipe_for(config: Config, model_config: Any) -> Recipe:
     objective = Objective(train.loss, train.gamma, spec.drafted + 1, train.objective, shaping)
     tables = dict(config.changed(data=data, train=train))
     return Recipe(**tables, spec=spec, objective=objective)
-
-
-def resolve(config: Config, model_config: Any) -> tuple[Recipe, Any]:
-    """The recipe, and its drafter under the name by which the drafter's tests take it."""
-    recipe = recipe_for(config, model_config)
-    return recipe, SimpleNamespace(drafter=recipe.spec)
 
 
 def _check_savings(train: TrainConfig, spec: DrafterSpec, optimizer: str) -> None:

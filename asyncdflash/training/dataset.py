@@ -2,19 +2,17 @@
 
 import logging
 from dataclasses import dataclass, field
-from datetime import date
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from asyncdflash.config import DataConfig
-from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.steps import Mix, Steps
 from asyncdflash.data.store.prompts import NO_KEYS, Keys, choose_from_each, choose_held_out
 from asyncdflash.data.store.tokenise import TokenStore, open_data
 from asyncdflash.errors import InputError
-from asyncdflash.model.target.pretrained import load_tokenizer
+from asyncdflash.model.target.pretrained import load_template
 from asyncdflash.outputs.folder import HeldOutRows
 from asyncdflash.plan.planner import Plan
 from asyncdflash.plan.recipe import Recipe
@@ -53,16 +51,8 @@ def prepare_dataset(plan: Plan) -> Dataset | None:
     config = plan.config
     if config.data.regenerate or config.data.invent:
         return None
-    store = open_data(
-        config.data, template_for(plan, date.today()), Cache(config.cache.folder).tokens
-    )
+    store = open_data(config.data, load_template(config), Cache(config.cache.folder).tokens)
     return None if store.counts.prompts_only else split(config, store)
-
-
-def template_for(plan: Plan, today: date) -> ChatTemplate:
-    """The chat template of a run that began on this day."""
-    tokenizer, size = load_tokenizer(plan.config.target), plan.costs.target.vocab_size
-    return ChatTemplate(tokenizer, plan.config.data.thinking, today, vocab_size=size)
 
 
 def answers_as_data(path: Path, data: DataConfig) -> DataConfig:

@@ -31,7 +31,7 @@ from asyncdflash.generate.batched import Capture
 from asyncdflash.generate.job import ForRun, findings_of, generate_together
 from asyncdflash.model.drafter.folder import Saved, load_drafter
 from asyncdflash.model.target.checksum import weights_checksum
-from asyncdflash.model.target.pretrained import require_libraries
+from asyncdflash.model.target.pretrained import load_template, require_libraries
 from asyncdflash.model.target.served import Served
 from asyncdflash.outputs import migration
 from asyncdflash.outputs.checkpoint import Record
@@ -40,7 +40,7 @@ from asyncdflash.plan.planner import Plan, make_plan, trial_plan
 from asyncdflash.runtime.cluster import claim_gpus
 from asyncdflash.runtime.signals import Interrupt
 from asyncdflash.training import resume
-from asyncdflash.training.dataset import Dataset, answers_as_data, split, template_for
+from asyncdflash.training.dataset import Dataset, answers_as_data, split
 from asyncdflash.training.features import KeptFeatures
 from asyncdflash.training.resume import Run
 from asyncdflash_cache import Cache
@@ -101,7 +101,7 @@ def plan_run(given: Config, run: Run) -> Setup:
             require_libraries(plan.config.target, plan.model_config)
         config, settings = plan.config, resume.of_settings(plan)
         served = Served.of(config.target, given.target)
-        template = template_for(plan, run.began)
+        template = load_template(config, run.began)
         init = load_drafter(config.drafter.init, adapt=True) if config.drafter.init else None
     if cluster.size > 1:
         cluster.agree(resume.of_process(plan, settings))

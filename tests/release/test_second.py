@@ -2,6 +2,7 @@
 
 import pytest
 
+from asyncdflash.outputs.folder import RunFolder
 from asyncdflash.outputs.serving import load_bench
 from tests.release import surface
 from tests.release.surface import SECOND, SECOND_RUNS
@@ -38,6 +39,8 @@ def test_a_new_run_with_every_setting_named_has_the_releases_losses(cli, second,
     assert cli("train", "stopped/config.toml", "--out", "named").status == 0
     losses = second_expected["losses"]["stopped"]
     assert surface.losses("named") == pytest.approx(losses, rel=ROUNDING)
+    ours, theirs = (RunFolder(second / name).record()["identity"] for name in ("named", "stopped"))
+    assert ours == theirs
 
 
 @pytest.mark.parametrize("name", ["half", "whole"])
