@@ -104,6 +104,7 @@ def _matches(name: str) -> list[Path]:
     matches = [*map(Path, sorted(glob.glob(str(path), recursive=True)))]
     if glob.has_magic(path.name):
         matches = [m for m in matches if not any(map(is_run, (m, *m.parents[: _depth(path, m)])))]
+        matches = [m for m in matches if m.suffix != ".journal"]  # `generate` keeps one by its file
     # `**` matches a folder and, again, all that is in it.
     return [match for match in matches if "**" not in name or not match.is_dir()] or matches
 

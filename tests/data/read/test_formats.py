@@ -258,6 +258,7 @@ def test_folders_globs_and_the_limit(tmp_path):
     def texts(*paths, **options):
         return [row.text for row in read(*paths, **options)]
 
+    (tmp_path / "b.jsonl.journal").write_text("not data")
     assert texts(tmp_path) == ["a[1].jsonl", "b.jsonl", "sub/c.json"]
     assert texts(tmp_path / "**/*.json", tmp_path / "a[1].jsonl") == ["sub/c.json", "a[1].jsonl"]
     assert texts(tmp_path / "[bs]*") == ["b.jsonl", "sub/c.json"]
