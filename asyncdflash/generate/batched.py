@@ -1,4 +1,4 @@
-"""This module completes many prompts at once, with no padding.
+"""Plain decoding: many prompts at once with no padding, and how each token is chosen.
 
 A batch holds prompts of similar length. They are read together as far as the shortest goes; from
 there each step feeds a row its next prompt token or, once those run out, the token it chose. That

@@ -1,4 +1,4 @@
-"""A dialogue decides which turns of a conversation to ask the target for, and collects them."""
+"""What the target is asked for: each turn of a conversation, and any made-up prompts."""
 
 import hashlib
 import re

@@ -96,19 +96,6 @@ class ForRun:
     capture: Capture | None  # receives the features that the target computes as it writes
 
 
-def findings_of(counts: Mapping[str, int]) -> list[str]:
-    """Say what a drafter misses that learns from answers with these counts. No row is named."""
-    rows = sum(counts.get(key, 0) for key in ("conversations", "failed", "skipped"))
-    lost = (key for key in ("failed", "skipped", "shortened") if counts.get(key))
-    found = [f"{counts[key]:,} of {rows:,} {NOTES[key]}." for key in lost]
-    if counts.get("cut"):
-        found.append(
-            f"{counts['cut']:,} of the {counts['answers']:,} answers were cut at the token limit, "
-            "so the drafter does not learn how they go on. Raise generate.max_new_tokens."
-        )
-    return found
-
-
 def generate(
     config: Config, out: Path, run: ForRun | None = None, cluster: Cluster | None = None
 ) -> Generated:
@@ -176,6 +163,19 @@ def generate_together(
             if isinstance(sys.exception(), Exception | None):
                 with suppress(RunError):  # If a process has died, the next exchange says so.
                     cluster.gather(END)
+
+
+def findings_of(counts: Mapping[str, int]) -> list[str]:
+    """Say what a drafter misses that learns from answers with these counts. No row is named."""
+    rows = sum(counts.get(key, 0) for key in ("conversations", "failed", "skipped"))
+    lost = (key for key in ("failed", "skipped", "shortened") if counts.get(key))
+    found = [f"{counts[key]:,} of {rows:,} {NOTES[key]}." for key in lost]
+    if counts.get("cut"):
+        found.append(
+            f"{counts['cut']:,} of the {counts['answers']:,} answers were cut at the token limit, "
+            "so the drafter does not learn how they go on. Raise generate.max_new_tokens."
+        )
+    return found
 
 
 def _refuse_input_as_output(data: DataConfig, files: list[Path], out: Path) -> None:

@@ -1,4 +1,7 @@
-"""Checkpoints: a folder per step, written aside and renamed, and checked whole before use."""
+"""Checkpoints: a folder per step, written aside and renamed, and checked before use.
+
+One is fit for use if its checksums hold, and if the run had not diverged by its step.
+"""
 
 import hashlib
 import itertools

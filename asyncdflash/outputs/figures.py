@@ -1,4 +1,4 @@
-"""The figures that go with an acceptance length, and the plain warnings that they call for."""
+"""An acceptance length with its error, prompt lookup's beside it, and reasons to doubt it."""
 
 import math
 from collections import defaultdict

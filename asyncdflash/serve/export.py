@@ -1,4 +1,7 @@
-"""`export`: a servable drafter, with its model card, from any checkpoint."""
+"""`export`: a servable drafter, with its model card, from any checkpoint.
+
+A GGUF file and an upload to the hub begin with the same drafter, which `opened` gives them.
+"""
 
 import logging
 import tempfile

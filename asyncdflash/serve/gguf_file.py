@@ -43,115 +43,6 @@ _TOKENS = "tokenizer.ggml.tokens"
 _STEP = 64  # llama.cpp's fast kernels take only matrices whose rows fill their tiles
 
 
-def to_gguf(
-    source: Path,
-    out: Path,
-    target_gguf: Path,
-    step: int | None = None,
-    quantize: bool = False,
-    draft_vocab: int | None = None,
-) -> Sent:
-    """Write a drafter for llama.cpp, in f16 or else in Q8_0, to be served beside `target_gguf`."""
-    source, out, target_gguf = map(expanded, (source, out, target_gguf))
-    cure = f"{out} is not a drafter that we exported, so move it or pass another --out"
-    require_ours({out: _is_ours}, cure)
-    with opened(source, step) as (drafter, step, findings):
-        tokens = covered = None
-        target = TargetFile(target_gguf)
-        target.check_fits(drafter)
-        if draft_vocab is not None:
-            run = run_of(source) or RunFolder(source)
-            tokens = commonest_tokens(run, drafter, draft_vocab)
-            covered = coverage(run, tokens)
-            findings.append(
-                "The run held nothing out, so how much of new answers the draft vocabulary covers "
-                "is not known."
-                if covered is None
-                else f"The draft vocabulary covers {covered:.1%} of the held-out answers."
-            )
-        write_gguf(drafter, target, out, quantize, tokens)
-    if "base" in drafter.target_keys:
-        findings.append("The target is an adapter: unless its file is merged, add --lora FILE.")
-    usual = serving_commands(Served("TARGET"), "DRAFTER", drafter.spec, drafter.temperature)
-    files = f"--model {quote(str(target_gguf))} --model-draft {quote(str(out))}"
-    options = usual[LLAMA_CPP].partition("--model-draft drafter.gguf")[2]
-    return Sent(str(out), step, findings, {LLAMA_CPP: f"llama-server {files}{options}"}, covered)
-
-
-def _is_ours(path: Path) -> bool:
-    with path.open("rb") as file:
-        return bool(_OURS.match(file.read(256)))
-
-
-def write_gguf(
-    drafter: Saved,
-    target: "TargetFile",
-    out: Path,
-    quantize: bool = False,
-    vocabulary: NDArray[np.int64] | None = None,
-) -> None:
-    """Write the drafter in f16, or else in Q8_0.
-
-    With a `vocabulary`, it gets those tokens' rows of the target's head, and drafts no others.
-    """
-    spec, config = drafter.spec, to_json(drafter.spec)
-    config |= config["dflash_config"] | spec.rope
-    if limits := gguf_layout.limits(config):
-        raise InputError(
-            f"llama.cpp cannot load this drafter: {'; '.join(limits)}. Serve it with vLLM or "
-            "SGLang, or train one with --set drafter.kind=dflash"
-        )
-    matrices, rest = (
-        {name: tensor.float().numpy() for name, tensor in tensors.items()}
-        for tensors in gguf_layout.matrices_and_rest(config, drafter.weights)
-    )
-    if vocabulary is not None:
-        matrices["output.weight"], rest["d2t"] = target.head_rows(vocabulary), vocabulary
-        if "markov_w2.weight" in matrices:
-            matrices["markov_w2.weight"] = matrices["markov_w2.weight"][vocabulary]
-
-    writer = gguf.GGUFWriter(None, gguf_layout.ARCHITECTURE)
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_uint32("asyncdflash.format", FORMAT)
-    writer.add_type(gguf.GGUFType.MODEL)
-    writer.add_name(f"{spec.kind.title} drafter")
-    writer.add_file_type(gguf.LlamaFileType["MOSTLY_Q8_0" if quantize else "MOSTLY_F16"])
-    for key, value in gguf_layout.keys(config, drafter.weights).items():
-        kind = ValueType.UINT32 if type(value) is int else ValueType.get_type(value)
-        writer.add_key_value(key, value, kind)
-    if target.size("rope.dimension_sections"):  # The drafter follows M-RoPE's time axis.
-        writer.add_rope_dimension_sections([spec.head_dim // 2, 0, 0, 0])
-    target.copy_tokenizer(writer)
-    writer.add_mask_token_id(spec.mask_token_id)
-    _add_matrices(writer, matrices, Type.Q8_0 if quantize else Type.F16)
-    for name, array in rest.items():
-        writer.add_tensor(name, array)
-    writer.add_size_label(gguf.size_label(*writer.get_total_parameter_count()))
-    _save(writer, out)
-
-
-def _add_matrices(writer: Any, matrices: Mapping[str, NDArray[Any]], wanted: Type) -> None:
-    block = gguf.GGML_QUANT_SIZES[wanted][0]
-    if uneven := [name for name, array in matrices.items() if array.shape[1] % block]:
-        log.warning("%s stay in f16, since Q8_0 needs rows in %ds", ", ".join(uneven), block)
-    for name, array in matrices.items():
-        kind = Type.F16 if name in uneven else wanted
-        writer.add_tensor(name, gguf.quants.quantize(array, kind), raw_dtype=kind)
-
-
-def _save(writer: Any, out: Path) -> None:
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(out) as partial, closing(writer):
-            writer.write_header_to_file(partial)
-            writer.write_kv_data_to_file()
-            writer.write_tensors_to_file()
-    except OSError as error:
-        raise RunError(
-            f"cannot write {out} ({first_line(error)}); make room, or pass another --out"
-        ) from None
-
-
 class TargetFile:
     """A target's GGUF file, opened for reading."""
 
@@ -232,6 +123,115 @@ class TargetFile:
                 "name a single file of the target, in f16 or a common quantisation"
             )
         return gguf.quants.dequantize(np.array(head.data[tokens]), head.tensor_type)
+
+
+def to_gguf(
+    source: Path,
+    out: Path,
+    target_gguf: Path,
+    step: int | None = None,
+    quantize: bool = False,
+    draft_vocab: int | None = None,
+) -> Sent:
+    """Write a drafter for llama.cpp, in f16 or else in Q8_0, to be served beside `target_gguf`."""
+    source, out, target_gguf = map(expanded, (source, out, target_gguf))
+    cure = f"{out} is not a drafter that we exported, so move it or pass another --out"
+    require_ours({out: _is_ours}, cure)
+    with opened(source, step) as (drafter, step, findings):
+        tokens = covered = None
+        target = TargetFile(target_gguf)
+        target.check_fits(drafter)
+        if draft_vocab is not None:
+            run = run_of(source) or RunFolder(source)
+            tokens = commonest_tokens(run, drafter, draft_vocab)
+            covered = coverage(run, tokens)
+            findings.append(
+                "The run held nothing out, so how much of new answers the draft vocabulary covers "
+                "is not known."
+                if covered is None
+                else f"The draft vocabulary covers {covered:.1%} of the held-out answers."
+            )
+        write_gguf(drafter, target, out, quantize, tokens)
+    if "base" in drafter.target_keys:
+        findings.append("The target is an adapter: unless its file is merged, add --lora FILE.")
+    usual = serving_commands(Served("TARGET"), "DRAFTER", drafter.spec, drafter.temperature)
+    files = f"--model {quote(str(target_gguf))} --model-draft {quote(str(out))}"
+    options = usual[LLAMA_CPP].partition("--model-draft drafter.gguf")[2]
+    return Sent(str(out), step, findings, {LLAMA_CPP: f"llama-server {files}{options}"}, covered)
+
+
+def _is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(_OURS.match(file.read(256)))
+
+
+def write_gguf(
+    drafter: Saved,
+    target: TargetFile,
+    out: Path,
+    quantize: bool = False,
+    vocabulary: NDArray[np.int64] | None = None,
+) -> None:
+    """Write the drafter in f16, or else in Q8_0.
+
+    With a `vocabulary`, it gets those tokens' rows of the target's head, and drafts no others.
+    """
+    spec, config = drafter.spec, to_json(drafter.spec)
+    config |= config["dflash_config"] | spec.rope
+    if limits := gguf_layout.limits(config):
+        raise InputError(
+            f"llama.cpp cannot load this drafter: {'; '.join(limits)}. Serve it with vLLM or "
+            "SGLang, or train one with --set drafter.kind=dflash"
+        )
+    matrices, rest = (
+        {name: tensor.float().numpy() for name, tensor in tensors.items()}
+        for tensors in gguf_layout.matrices_and_rest(config, drafter.weights)
+    )
+    if vocabulary is not None:
+        matrices["output.weight"], rest["d2t"] = target.head_rows(vocabulary), vocabulary
+        if "markov_w2.weight" in matrices:
+            matrices["markov_w2.weight"] = matrices["markov_w2.weight"][vocabulary]
+
+    writer = gguf.GGUFWriter(None, gguf_layout.ARCHITECTURE)
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.add_uint32("asyncdflash.format", FORMAT)
+    writer.add_type(gguf.GGUFType.MODEL)
+    writer.add_name(f"{spec.kind.title} drafter")
+    writer.add_file_type(gguf.LlamaFileType["MOSTLY_Q8_0" if quantize else "MOSTLY_F16"])
+    for key, value in gguf_layout.keys(config, drafter.weights).items():
+        kind = ValueType.UINT32 if type(value) is int else ValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
+    if target.size("rope.dimension_sections"):  # The drafter follows M-RoPE's time axis.
+        writer.add_rope_dimension_sections([spec.head_dim // 2, 0, 0, 0])
+    target.copy_tokenizer(writer)
+    writer.add_mask_token_id(spec.mask_token_id)
+    _add_matrices(writer, matrices, Type.Q8_0 if quantize else Type.F16)
+    for name, array in rest.items():
+        writer.add_tensor(name, array)
+    writer.add_size_label(gguf.size_label(*writer.get_total_parameter_count()))
+    _save(writer, out)
+
+
+def _add_matrices(writer: Any, matrices: Mapping[str, NDArray[Any]], wanted: Type) -> None:
+    block = gguf.GGML_QUANT_SIZES[wanted][0]
+    if uneven := [name for name, array in matrices.items() if array.shape[1] % block]:
+        log.warning("%s stay in f16, since Q8_0 needs rows in %ds", ", ".join(uneven), block)
+    for name, array in matrices.items():
+        kind = Type.F16 if name in uneven else wanted
+        writer.add_tensor(name, gguf.quants.quantize(array, kind), raw_dtype=kind)
+
+
+def _save(writer: Any, out: Path) -> None:
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(out) as partial, closing(writer):
+            writer.write_header_to_file(partial)
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+    except OSError as error:
+        raise RunError(
+            f"cannot write {out} ({first_line(error)}); make room, or pass another --out"
+        ) from None
 
 
 def commonest_tokens(run: RunFolder, drafter: Saved, count: int) -> NDArray[np.int64]:

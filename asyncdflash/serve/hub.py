@@ -15,10 +15,10 @@ from asyncdflash.files import expanded
 from asyncdflash.outputs.serving import quote
 from asyncdflash.serve.export import Sent, opened
 
+log = logging.getLogger(__name__)
+
 _CONFIG, _WEIGHTS, _CARD = "config.json", "model.safetensors", "README.md"
 _STAND_INS = {"target": "TARGET_FOLDER", "base": "BASE_FOLDER"}
-
-log = logging.getLogger(__name__)
 
 
 def to_hub(source: Path, name: str, step: int | None = None, public: bool = False) -> Sent:

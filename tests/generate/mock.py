@@ -11,7 +11,8 @@ KEY = "sk-made-up-for-tests"
 
 def completion(content, finish_reason="stop", **fields):
     choice = {"message": {"content": content, **fields}, "finish_reason": finish_reason}
-    return 200, {"choices": [choice], "usage": {"completion_tokens": 2}}
+    tokens = 512 if finish_reason == "length" else 2
+    return 200, {"choices": [choice], "usage": {"completion_tokens": tokens}}
 
 
 def echo(body):

@@ -512,3 +512,11 @@ def test_a_deleted_file_comes_back_from_the_journal_with_a_word_on_the_model(ser
     assert "other weights" not in cli(*command).err + cli(*command).err
     (tmp_path / "out.jsonl").unlink()
     assert "other weights" in cli(*command).err and len(server.asked) == 2
+
+
+def test_a_short_context_is_not_final_where_a_server_gives_no_ids(server, cli, tmp_path):
+    cut = completion("Re", "length")[1] | {"usage": {"completion_tokens": 40}}
+    command, server.answer = arguments(tmp_path, server.url, questions(5)), lambda _: (200, cut)
+    assert "context is too short" in cli(*command).err
+    server.answer = echo
+    assert cli(*command).status == 0 and read_rows(tmp_path / "out.jsonl") == answered(5)

@@ -52,6 +52,7 @@ log = logging.getLogger(__name__)
 # After this many failures in a row, a simple question tells whether the rows or the server are bad.
 STREAK = 16
 FIRST_DELAY, _LONGEST_RETRY_AFTER = 0.5, 120  # seconds
+_ROUGH_COUNT = 0.9  # A server's own count of an answer may leave out its special tokens.
 _SIMPLE = Request("simple", "a simple question", [{"role": "user", "content": "Say hello."}])
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum model length", re.IGNORECASE)
 _SHORT = "the server's context is too short"
@@ -204,10 +205,11 @@ class ServerEngine:
         if is_empty(answer := completion.answer(self.config.data.thinking)):
             return Failure("an empty answer", wait=0)
         limit, ids = sampling_for(request, self._options).max_new_tokens, completion.ids or []
-        if end == "length" and 0 < len(ids) < limit:
-            return Failure(f"{_SHORT}: it cut an answer at {len(ids):,} tokens", too_long=True)
+        count = len(ids) or completion.tokens or 0
+        if end == "length" and 0 < count < (limit if ids else _ROUGH_COUNT * limit):
+            return Failure(f"{_SHORT}: it cut an answer at {count:,} tokens", too_long=True)
         if request is not _SIMPLE:
-            self.tokens += len(ids) or completion.tokens or 0
+            self.tokens += count
         if not ids and self._takes_extensions:
             self._say("returns no token ids, so its answers will be tokenised from their text")
         return answer
@@ -226,6 +228,7 @@ class ServerEngine:
             names = await self._listed_names(client) if response.status_code == 404 else []
             if names and body["model"] != names[0]:
                 self._model = names[0]  # vLLM takes a name only as it was typed there.
+                self._say(f"is asked for {self._censor(self._model)}, its name for the target")
             elif refused and parsed and request.tools and _NO_TOOL_PARSER.search(response.text):
                 parsed = False
             elif refused and extended and not self._takes_extensions:

@@ -20,10 +20,11 @@ from asyncdflash_cache.files import is_held
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _RECENT_STEPS = 20
 # When there are too many events, those of an earlier kind here are left out first.
 KINDS_OF_EVENT = ("routine", "trouble", "beginning")
-T = TypeVar("T")
 
 FORMAT = 1  # the newest format of summary.json and sample.json that the report reads
 
