@@ -9,13 +9,12 @@ from typing import Any, Self
 
 from asyncdflash.config import Config, GenerateConfig
 from asyncdflash.data.chat.dialect import Dialect
-from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.read.conversation import Message, with_ids
 from asyncdflash.data.read.row import Malformed
 from asyncdflash.data.store.tokenise import default_max_length
 from asyncdflash.errors import InputError
 from asyncdflash.generate.dialogue import Request
-from asyncdflash.model.target.pretrained import load_model_config, load_tokenizer
+from asyncdflash.model.target.pretrained import load_model_config, load_template
 from asyncdflash.model.target.sampling import generation_config, with_defaults
 from asyncdflash.model.target.spec import TargetSpec
 
@@ -88,9 +87,8 @@ class Prompter:
             )
         # Training would cut off all of the answer to a prompt that fills data.max_length.
         self.longest = min(room, (config.data.max_length or default_max_length(model_config)) - 1)
-        self.tokenizer = load_tokenizer(config.target)
-        self.template = ChatTemplate(self.tokenizer, config.data.thinking, today)
-        self._dialect = Dialect(self.tokenizer, config.data.thinking, today)
+        self.template = load_template(config, today)
+        self.tokenizer = self.template.tokenizer
 
     @cached_property
     def sampling(self) -> GenerateConfig:
@@ -113,7 +111,7 @@ class Prompter:
             text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # half a character
         # A row's own template options, such as its thinking switch, may change the markers.
         options = request.options
-        markers = Markers.of(self._dialect.given(options)) if options else self.markers
+        markers = Markers.of(self.template.dialect.given(options)) if options else self.markers
         fields = markers.split(text, cut) if request.messages else {"content": text}
         message = {"role": "assistant", **fields, **({"finish_reason": "length"} if cut else {})}
         return with_ids(message, ids, self.config.data.thinking, self.template.vocabulary.name)
@@ -121,7 +119,7 @@ class Prompter:
     @cached_property
     def markers(self) -> Markers:
         """Return the markers of the chat template under the run's own options."""
-        return Markers.of(self._dialect)
+        return Markers.of(self.template.dialect)
 
     def render(self, request: Request) -> list[int]:
         """Return the request's prompt, of any length, or raise if the template refuses it."""

@@ -170,7 +170,7 @@ async def _template(server: Server, trained: Trained, asks: Sequence[Ask]) -> li
         return []
     template, count = trained.templates[0], f"{len(unlike):,} of {len(pairs):,} prompts differ"
     log.info("%s: %s", unlike[0][0].source, _differs(template, *unlike[0]))
-    if Dialect(template.tokenizer, None).has_thinking_switch:
+    if template.dialect.has_thinking_switch:
         for mode in (True, False):
             other = ChatTemplate(template.tokenizer, mode)
             if not any(_differs(other, *pair) for pair in unlike):

@@ -23,7 +23,7 @@ from asyncdflash.errors import InputError, RunError, first_line
 from asyncdflash.files import as_name, expanded, replacing, require_ours
 from asyncdflash.model.drafter.folder import Saved, to_json
 from asyncdflash.model.target.families import LLAMA_CPP
-from asyncdflash.model.target.pretrained import load_tokenizer
+from asyncdflash.model.target.pretrained import load_template, load_tokenizer
 from asyncdflash.model.target.served import Served
 from asyncdflash.outputs.folder import RunFolder, run_of
 from asyncdflash.outputs.serving import quote, serving_commands
@@ -248,8 +248,7 @@ def commonest_tokens(run: RunFolder, drafter: Saved, count: int) -> NDArray[np.i
             "drafter's folder inside it"
         )
     config, target = load_config(run.config), {"model": drafter.target, **drafter.target_keys}
-    tokenizer = load_tokenizer(config.target.changed(**target))
-    template = ChatTemplate(tokenizer, config.data.thinking, vocab_size=size)
+    template = load_template(config.changed(target=target))
     try:
         store = _data_of(run, config, template)
         trained = load_prompts(run.prompts)

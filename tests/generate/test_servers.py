@@ -180,5 +180,5 @@ def test_each_familys_answers_follow_the_prompts_that_llama_cpp_builds(gguf, fam
                 served = reply.json()["prompt"]
                 assert tokenizer.decode(prompt) in (served, served.removeprefix("<|im_start|>"))
                 text = tokenizer.decode(answer)
-                assert text.endswith(last) and answer[-1] in template._dialect.stop_tokens
+                assert text.endswith(last) and answer[-1] in template.dialect.stop_tokens
                 assert text.startswith(f"{opener}Hm") if thinking else "think>" not in text

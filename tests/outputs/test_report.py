@@ -268,6 +268,12 @@ def test_a_run_that_ended_before_its_second_step(run, page, status):
     assert (figures["status"], figures["steps"], "<circle" in html) == (status, 1, True)
 
 
+def test_an_error_that_quotes_a_row_is_shown_by_its_place_alone(run, page):
+    error = "chats.jsonl, line 1,207: the chat template refuses 'My\nsecret'"
+    change(run.out / "summary.json", status="failed", error=error)
+    assert "line 1,207 was refused" in (html := page()[1]) and "secret" not in html
+
+
 def test_a_long_run_makes_a_small_page_that_keeps_its_trouble(run, page):
     first = next(line for line in run.lines if "loss" in line)
     lines = [first | {"step": step} for step in range(1, 100_001)]

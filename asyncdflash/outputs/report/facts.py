@@ -1,6 +1,7 @@
 """Reads what the report needs from a run's folder, whether the run is live, killed or ended."""
 
 import logging
+import re
 import tomllib
 from collections import defaultdict, deque
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _RECENT_STEPS = 20
+_ABOUT_A_ROW = re.compile(r"(?s)(, (?:line|row|item) [\d,]+): .*")  # which it may then quote
 # When there are too many events, those of an earlier kind here are left out first.
 KINDS_OF_EVENT = ("routine", "trouble", "beginning")
 
@@ -156,6 +158,8 @@ def read_facts(run: RunFolder, sample: bool = False) -> Facts:
     if sample and not run.sample.exists():
         log.warning("%s has measured no held-out answer, so it has no sample to show", run.path)
     ending = _stored(run.summary, Summary)
+    if ending and ending.error:
+        ending.error = _ABOUT_A_ROW.sub(r"\1 was refused; summary.json says why", ending.error)
     course = Course(ending.best_step if ending else None)
     with reading(run.metrics, "is not as training left it"):
         for entry in read_entries(run.metrics):
