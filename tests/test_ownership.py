@@ -250,17 +250,16 @@ def test_prune_refuses_a_folder_that_is_not_a_cache(refused, tmp_path, name):
 def test_a_dry_run_lists_all_that_prune_removes(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     cache: Cache = build(tmp_path / "cache")
-    left = [f"tokens/{KEY}.tokens", f"tokens/{KEY}.partial"]
+    left = [f"locks/{KEY}.build", f"tokens/{KEY}.tokens", f"tokens/{KEY}.partial"]
     left += [
         f"bundles/.{KEY}.bundle.{'a' * 16}.partial",
         f"scratch/asyncdflash-scratch-{'b' * 16}/a",
     ]
     for name in left:
-        put(cache.root / name, b"half")
-    os.utime(cache.root / left[2], (0, 0))
+        put(cache.root / name, b"" if "locks" in name else b"half")
+    os.utime(cache.root / left[3], (0, 0))
     before, words = files(cache.root), ("cache", "prune", "--max-gb", 0, "--dir", cache.root)
     said, listed = cli(*words, "--dry-run").out, cli(*words, "--dry-run", "--json").json
     assert files(cache.root) == before
     assert all(name.removesuffix("/a") in said for name in left)
-    assert cli(*words, "--json").json == listed
-    assert not any(files(cache.root).values())  # Only the locks stay, which are empty.
+    assert (cli(*words, "--json").json, files(cache.root)) == (listed, {})

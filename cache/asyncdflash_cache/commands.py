@@ -13,7 +13,7 @@ from typing import Literal
 from asyncdflash_cache.bundle import KEY
 from asyncdflash_cache.cache import Cache
 from asyncdflash_cache.errors import InputError, Refused, StoreError
-from asyncdflash_cache.files import is_held
+from asyncdflash_cache.files import is_held, locked
 from asyncdflash_cache.remote import Remote, catalog
 from asyncdflash_cache.signing import Signer, fingerprint
 from asyncdflash_cache.store import FolderStore
@@ -126,7 +126,8 @@ def prune(
 
     _require_cache(cache)
     keys = select(prefixes, cache.keys(), cache.root) if prefixes else []
-    leftovers = cache.store.sweep(dry_run) + cache.scratch.sweep(dry_run)
+    leftovers = _sweep_locks(cache, dry_run) + cache.store.sweep(dry_run)
+    leftovers += cache.scratch.sweep(dry_run)
     bundles = describe(cache, [])
     result = Pruned([], 0, sum(one.bytes for one in bundles), [])
     result.other_paths = list(map(str, leftovers))
@@ -164,6 +165,18 @@ def _require_cache(cache: Cache) -> None:
     ours = cache.keys() or _named(cache.locks, _LOCK) or _named(cache.tokens, _TOKENS)
     if not ours and (others := [*cache.locks.glob("[!.]*"), *cache.tokens.glob("[!.]*")]):
         raise InputError(f"{cache.root} is not a cache, as {others[0]} shows: name one with --dir")
+
+
+def _sweep_locks(cache: Cache, dry_run: bool) -> list[Path]:
+    """Remove the lock files that nobody holds. Ours are always empty."""
+    gone = []
+    for lock in _named(cache.locks, _LOCK):
+        with suppress(OSError, StoreError):
+            if not lock.stat().st_size:
+                with locked(lock):
+                    _remove(lock, dry_run)
+                gone.append(lock)
+    return gone
 
 
 def _token_stores(cache: Cache) -> list[tuple[float, int, Path]]:

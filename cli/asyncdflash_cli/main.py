@@ -18,7 +18,7 @@ from asyncdflash.files import as_text
 from asyncdflash.process import LineStream, logging_to, quieten_libraries
 from asyncdflash_cli import cache, data, export, measure, train
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("asyncdflash")  # the logger whose records a command shows
 
 _COLOUR_OR_MOVE = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 

@@ -189,8 +189,7 @@ def test_pruning_and_pushing_leave_the_files_of_others(command, builder, store):
         os.utime(path, (0, 0))
     (store / "index.json").write_bytes(b'{"mine": 1}')
     assert command("push", store).status == 2 and contents(store)["index.json"] == b'{"mine": 1}'
-    assert command("prune", "--max-gb", 0).status == 0
-    assert contents(builder.root) == theirs | {f"locks/{KEY}.build": b""}
+    assert command("prune", "--max-gb", 0).status == 0 and contents(builder.root) == theirs
 
 
 def test_a_filesystem_that_needs_a_rename(command, team, tmp_path):
