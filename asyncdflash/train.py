@@ -12,7 +12,8 @@ from asyncdflash.config import Config
 from asyncdflash.errors import RunError
 from asyncdflash.outputs.folder import Summary
 from asyncdflash.outputs.metrics import Metrics, open_metrics
-from asyncdflash.outputs.serving import load_bench, serving_commands
+from asyncdflash.outputs.serving import serving_commands
+from asyncdflash.outputs.speedup import load_bench
 from asyncdflash.runtime.cluster import Cluster, joined
 from asyncdflash.runtime.signals import Signals
 from asyncdflash.serve.export import Diverged, export

@@ -10,7 +10,7 @@ import typer
 
 from asyncdflash.errors import first_line
 from asyncdflash.outputs.figures import Figures
-from asyncdflash.outputs.serving import load_bench
+from asyncdflash.outputs.speedup import load_bench
 from asyncdflash_cli.options import ConfigFile, Data, Json, Settings, Target, print_result, serving
 
 
@@ -158,7 +158,7 @@ def train_command(
       asyncdflash train --target Qwen/Qwen3-8B --data chats.jsonl --out runs/mine
     """
     from asyncdflash.config import load_config
-    from asyncdflash.outputs.metrics import check_installed
+    from asyncdflash.outputs.trackers import check_installed
 
     config = load_config(config_file, settings or [], {"target.model": target, "data.paths": data})
     check_installed(config.track)

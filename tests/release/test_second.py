@@ -3,7 +3,7 @@
 import pytest
 
 from asyncdflash.outputs.folder import RunFolder
-from asyncdflash.outputs.serving import load_bench
+from asyncdflash.outputs.speedup import load_bench
 from tests.release import surface
 from tests.release.surface import SECOND, SECOND_RUNS
 

@@ -5,7 +5,7 @@ from dataclasses import asdict
 import orjson
 import tomli_w
 
-from asyncdflash.outputs.serving import load_bench
+from asyncdflash.outputs.speedup import load_bench
 from tests.release import surface
 
 
