@@ -276,7 +276,7 @@ def answering(tiny_run, folder, name):
     return Run(tiny_run.target, name, folder / "run", changes)
 
 
-@pytest.mark.parametrize("pattern", ["", "**/*.jsonl"])
+@pytest.mark.parametrize("pattern", ["", "**/*.jsonl", "*"])
 def test_a_run_inside_its_datas_folder_never_reads_its_own_answers(tiny_run, tmp_path, pattern):
     run = answering(tiny_run, tmp_path / "data", tmp_path / "data" / pattern)
     answers = (broken_at(run, 4).out / "answers.jsonl").read_bytes()
