@@ -21,7 +21,6 @@ from asyncdflash.outputs.history import (
     step_of,
 )
 from asyncdflash.outputs.trackers import Tracker, wanted
-from asyncdflash.outputs.trackers import check_installed as check_installed
 
 log = logging.getLogger(__name__)
 

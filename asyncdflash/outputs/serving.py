@@ -11,7 +11,6 @@ from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.model.target.served import Served
 from asyncdflash.outputs.speedup import Bench
-from asyncdflash.outputs.speedup import load_bench as load_bench
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank takes, from 8
 # vLLM's least defaults on a GPU. With an adapter, a batch must hold every request's whole block.
