@@ -5,12 +5,12 @@ unexport PYTHONDONTWRITEBYTECODE
 # These packages are the judges in tests; their own pins would replace our torch.
 JUDGE := --no-deps --no-compile dflash==0.1.0 speculators==0.9.0 nvidia-modelopt==0.49.0
 OLDEST_TORCH := 2.11.0
-NEWEST_TORCH := 2.16.0
+NEWEST_TORCH := $(shell sed -n "s,^torch==,,p" requirements-newest.txt)
 # The oldest torch is tested with the oldest transformers.
 TRANSFORMERS = $(if $(filter 2.11.%,$*),'transformers==5.17.*')
 TORCH_TESTS ?= tests/compile/test_flags.py tests/compile/test_seal.py tests/compile/test_warmup.py tests/model
 
-.PHONY: setup quickstart test test-slow test-gpu test-pretend test-torch card lint picture answers peers servers
+.PHONY: setup quickstart test test-slow test-gpu test-pretend test-torch test-torch-oldest test-torch-newest card lint picture answers peers servers
 
 setup: .venv/.installed
 
@@ -53,7 +53,9 @@ test-pretend: .tools/torch-$(TORCH)/.installed
 	$(<D)/bin/python -m pytest -m '$(MARKS)' tests/pretend
 
 # The patch, the seal, a bundle and the models at both ends of the supported ranges.
-test-torch: test-torch-$(OLDEST_TORCH) test-torch-$(NEWEST_TORCH)
+test-torch: test-torch-oldest test-torch-newest
+test-torch-oldest: test-torch-$(OLDEST_TORCH)
+test-torch-newest: test-torch-$(NEWEST_TORCH)
 
 test-torch-%: .tools/torch-%/.installed
 	$(<D)/bin/python -m pytest $(TORCH_TESTS)

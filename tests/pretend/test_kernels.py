@@ -8,7 +8,7 @@ import pytest
 
 from tests.pretend.machine import ROOT, environment
 
-pytestmark = pytest.mark.slow
+SLOW = pytest.mark.slow
 
 
 @pytest.mark.timeout(2400)
@@ -16,12 +16,12 @@ pytestmark = pytest.mark.slow
     ("case", "tolerance", "templates"),
     [
         ("dflash2", 1e-4, 2),
-        ("dflash", 1e-4, 2),
-        ("dspark", 1e-4, 2),
-        ("lilicorr", 1e-4, 2),
-        ("qwen3", 1e-4, 1),
-        ("gemma3", 1e-4, 1),
-        ("half-attention", 2e-3, 2),
+        pytest.param("dflash", 1e-4, 2, marks=SLOW),
+        pytest.param("dspark", 1e-4, 2, marks=SLOW),
+        pytest.param("lilicorr", 1e-4, 2, marks=SLOW),
+        pytest.param("qwen3", 1e-4, 1, marks=SLOW),
+        pytest.param("gemma3", 1e-4, 1, marks=SLOW),
+        pytest.param("half-attention", 2e-3, 2, marks=SLOW),
     ],
 )
 def test_the_generated_kernels_give_what_the_cpu_gives(case, tolerance, templates, tmp_path):

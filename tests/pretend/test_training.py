@@ -78,7 +78,6 @@ def assert_sound(run, log, cards=2):
     assert max([int(spill[1]) for spill in spills if spill], default=0) <= 32
 
 
-@pytest.mark.slow
 def test_a_bundle_from_one_card_serves_one_and_then_four_in_another_home(run, store, tmp_path):
     home = tmp_path / "home"
     on_machine(home, "cache", "pull", store / "bundles", "--trust", store / "team.pub")
@@ -148,8 +147,7 @@ def test_one_process_trains_on_both_cards_with_few_launches_and_waits(run, tmp_p
         assert not counts["timings"] and not counts["module loaded"]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("started_by", ["torchrun", "train"])
+@pytest.mark.parametrize("started_by", [pytest.param("torchrun", marks=pytest.mark.slow), "train"])
 def test_a_process_for_each_card(run, tmp_path, started_by):
     command = [sys.executable, "-m", "asyncdflash_cli", *run.arguments]
     if started_by == "torchrun":
