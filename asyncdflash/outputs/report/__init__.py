@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any
 
 import jinja2
+import numpy as np
 import orjson
 
 from asyncdflash import files
@@ -20,13 +21,12 @@ from asyncdflash.model.target.sampling import OFF
 from asyncdflash.outputs.figures import Figures
 from asyncdflash.outputs.folder import RunFolder
 from asyncdflash.outputs.report import charts
-from asyncdflash.outputs.report.facts import KINDS_OF_EVENT, Course, Facts, read_facts, reading
+from asyncdflash.outputs.report.facts import Course, Facts, read_facts, reading
 from asyncdflash.outputs.serving import Drafting, commands_for
 from asyncdflash.outputs.speedup import gain_in_words
 
 # The loss chart is scaled without this first share of the run, which would flatten the rest.
 _OPENING = 0.03
-_MOST_EVENTS = 100
 _DATA, _WEIGHTS = "the data's checksum", "the target's checksum"
 # The settings in which runs must agree for a figure to mean the same in each.
 _MEASURED_ALIKE = {
@@ -140,7 +140,6 @@ def _values(facts: Facts) -> dict[str, Any]:
         drafter["block_size"] - (not drafter.get("sample_from_anchor")),
         temperature > 0,
     )
-    events = sorted(course.events, key=lambda one: (KINDS_OF_EVENT.index(one.kind), one.time))
     return {
         "name": run.path.resolve().name,
         "facts": facts,
@@ -154,8 +153,8 @@ def _values(facts: Facts) -> dict[str, Any]:
         "positions": course.by_position,
         "charts": _charts(course),
         "devices": course.devices,
-        "events": sorted(events[-_MOST_EVENTS:]),
-        "events_left_out": len(events[:-_MOST_EVENTS]),
+        "events": course.events,
+        "events_left_out": course.events_left_out,
         "tokens": course.throughput.total,
         "seconds": course.throughput.weight,
         "exported": run.drafter.is_dir(),
@@ -215,7 +214,8 @@ def _charts_together(courses: dict[str, Course]) -> dict[str, list[charts.Chart 
     along, size = ("h", 3600) if longest >= 7200 else ("min", 60) if longest >= 120 else ("s", 1)
 
     def timed(name: str, points: list[charts.Point]) -> list[charts.Point]:
-        return [(courses[name].throughput.weight_by(step) / size, value) for step, value in points]
+        steps, seconds = zip((0, 0), *courses[name].throughput.running_weights(), strict=True)
+        return [(float(np.interp(step, steps, seconds)) / size, value) for step, value in points]
 
     def both(series: dict[str, list[charts.Point]], **scale: Any) -> list[charts.Chart | None]:
         by_time = {name: timed(name, points) for name, points in series.items()}

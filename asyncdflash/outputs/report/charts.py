@@ -1,10 +1,9 @@
 """The geometry of a line chart. The template draws it as SVG, and so does all the escaping."""
 
+import itertools
 import math
-from array import array
-from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass
 
 Point = tuple[float, float]
 
@@ -35,28 +34,52 @@ class Chart:
     along: str  # "step", or a unit of time
 
 
+@dataclass(slots=True)
+class _Bucket:
+    """The values of some neighbouring steps, which are drawn as one point."""
+
+    step: int = 0  # the last
+    count: int = 0
+    total: float = 0.0
+    weight: float = 0.0
+    peak: float = -math.inf
+
+    def add(self, step: int, count: int, total: float, weight: float, peak: float) -> None:
+        """Take in a value, or another bucket's fields."""
+        self.step, self.count, self.peak = step, self.count + count, max(self.peak, peak)
+        self.total, self.weight = self.total + total, self.weight + weight
+
+
 class Series:
-    """Values over steps. A long series is drawn by groups of neighbouring steps."""
+    """Values over steps. Neighbours are merged as they come, so there are always few to draw."""
 
     def __init__(self) -> None:
-        self._steps, self._values, self._weights = array("q"), array("d"), array("d")
+        self._buckets: list[_Bucket] = []
+        self._width = 1
 
     def add(self, step: int, value: float | None, weight: float = 1.0) -> None:
         """Add a step's value, if it has one. A mean is the values' sum over the weights' sum."""
-        if value is not None:
-            self._steps.append(step)
-            self._values.append(value)
-            self._weights.append(weight)
+        if value is None:
+            return
+        buckets = self._buckets
+        if not buckets or buckets[-1].count == self._width:
+            if len(buckets) == _MOST_POINTS:
+                for left, right in zip(buckets[::2], buckets[1::2], strict=True):
+                    left.add(*astuple(right))
+                del buckets[1::2]
+                self._width *= 2
+            buckets.append(_Bucket())
+        buckets[-1].add(step, 1, value, weight, value)
 
     @property
     def total(self) -> float:
         """The sum of all the values."""
-        return sum(self._values)
+        return sum(one.total for one in self._buckets)
 
     @property
     def weight(self) -> float:
         """The sum of all the weights."""
-        return sum(self._weights)
+        return sum(one.weight for one in self._buckets)
 
     @property
     def mean(self) -> float | None:
@@ -66,29 +89,20 @@ class Series:
     @property
     def peak(self) -> float | None:
         """The largest value of all."""
-        return max(self._values, default=None)
+        return max((one.peak for one in self._buckets), default=None)
 
     def means(self, scale: float = 1.0) -> list[Point]:
-        """Return a point for the mean of each group."""
-        sums = (
-            (step, sum(self._values[at]), sum(self._weights[at])) for step, at in self._groups()
-        )
-        return [(step, scale * total / weight) for step, total, weight in sums if weight]
+        """Return a point for the mean of each group of neighbouring steps."""
+        return [(one.step, scale * one.total / one.weight) for one in self._buckets if one.weight]
+
+    def running_weights(self) -> list[Point]:
+        """Return a point for the sum of the weights up to the end of each group."""
+        sums = itertools.accumulate(one.weight for one in self._buckets)
+        return [(one.step, weight) for one, weight in zip(self._buckets, sums, strict=True)]
 
     def peaks(self) -> list[Point]:
-        """Return a point for the largest value in each group."""
-        return [(step, max(self._values[at])) for step, at in self._groups()]
-
-    def weight_by(self, step: float) -> float:
-        """Return the sum of the weights up to a step."""
-        return sum(self._weights[: bisect_right(self._steps, step)])
-
-    def _groups(self) -> Iterator[tuple[int, slice]]:
-        """Yield each group's last step, and its place in the series."""
-        width = len(self._steps) // _MOST_POINTS + 1
-        for start in range(0, len(self._steps), width):
-            at = slice(start, start + width)
-            yield self._steps[at][-1], at
+        """Return a point for the largest value in each group of neighbouring steps."""
+        return [(one.step, one.peak) for one in self._buckets]
 
 
 def chart(

@@ -1,5 +1,9 @@
-"""Reads what the report needs from a run's folder, whether the run is live, killed or ended."""
+"""Reads what the report needs from a run's folder, whether the run is live, killed or ended.
 
+The log is gathered in one pass and in bounded memory.
+"""
+
+import heapq
 import logging
 import re
 import tomllib
@@ -24,9 +28,10 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _RECENT_STEPS = 20
+_MOST_EVENTS = 100
 _ABOUT_A_ROW = re.compile(r"(?s)(, (?:line|row|item) [\d,]+): .*")  # which it may then quote
 # When there are too many events, those of an earlier kind here are left out first.
-KINDS_OF_EVENT = ("routine", "trouble", "beginning")
+_KINDS = ("routine", "trouble", "beginning")
 
 FORMAT = 1  # the newest format of summary.json and sample.json that the report reads
 
@@ -37,7 +42,7 @@ class Event(NamedTuple):
     step: int
     time: float
     text: str
-    kind: str  # one of KINDS_OF_EVENT
+    kind: str  # one of _KINDS
 
 
 @dataclass
@@ -60,9 +65,14 @@ class Course:
         self.holdout: Entry | None = None  # the served step's measurement, or else the latest
         self.by_position: list[Entry] = []  # measured after the last step
         self.cache: str | None = None  # at the latest start
-        self.events: list[Event] = []
-        self.last_step = 0
+        self.last_step = self.events_left_out = 0
         self._served_step = served_step
+        self._events: list[tuple[int, float, Event]] = []
+
+    @property
+    def events(self) -> list[Event]:
+        """The events to list, in the order of the steps. A long list keeps the weightier kinds."""
+        return sorted(event for _, _, event in self._events)
 
     def add(self, entry: Entry) -> None:
         """Take the log's next line."""
@@ -83,7 +93,11 @@ class Course:
         else:
             if entry["event"] in ("start", "resume"):
                 self.cache = entry["cache"]
-            self.events.append(Event(step, entry["time"], *_told(entry)))
+            event = Event(step, entry["time"], *_told(entry))
+            heapq.heappush(self._events, (_KINDS.index(event.kind), event.time, event))
+            if len(self._events) > _MOST_EVENTS:
+                heapq.heappop(self._events)
+                self.events_left_out += 1
 
     def _add_readings(self, step: int, monitor: Entry) -> None:
         for name, use in device_use(monitor).items():
