@@ -157,7 +157,7 @@ def test_a_call_whose_process_dies_is_an_error(tiny_run):
         os.kill(child.pid, signal.SIGKILL)
         await call
 
-    with pytest.raises(api.RunError, match="ended with status -9"):
+    with pytest.raises(api.RunError, match="killed by signal 9"):
         asyncio.run(main())
 
 

@@ -284,7 +284,7 @@ def test_token_rows_and_markers_with_their_own_tokenizer(tmp_path):
     store = prepare(case("text_stays_text"), chosen, 999, tmp_path, Counts())
     tokens, supervised = store[2]
     assert tokens[supervised].tolist().count(chosen.tokenizer.eos_token_id) == 2
-    assert reasons(store.counts) == {"MARKER": 1}
+    assert reasons(store.counts) == {"MARKER": 1, "TAG_AS_TEXT": 1}
 
 
 def test_token_rows_are_refused_by_another_tokenizer(tmp_path):

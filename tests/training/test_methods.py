@@ -103,7 +103,8 @@ def test_a_new_kind_is_decoded_as_it_was_measured_and_served_by_its_own_commands
         "model": str(trained.drafter),
         "num_speculative_tokens": tokens,
     }
-    assert sglang[-1] == str(tokens + 1) and method_name.upper() in sglang
+    assert sglang[sglang.index("--speculative-num-draft-tokens") + 1] == str(tokens + 1)
+    assert method_name.upper() in sglang
     assert llama[-3:] == [f"draft-{method_name}", "--spec-draft-n-max", str(tokens)]
     found = cli("eval", run.out, "--data", data, "--max-new-tokens", 30, "--json").json
     assert found["identical"] and found["acceptance_length"] > 1.1
@@ -216,6 +217,7 @@ def test_a_run_from_before_these_keys_resumes_only_as_it_began(tiny_run, changes
     run = broken_at(tiny_run.but({"train.checkpoint_every": 2}), 3)
     record = orjson.loads((run.out / "run.json").read_bytes())
     del record["identity"][next(iter(changes))]
+    record["format"] = 1
     (run.out / "run.json").write_bytes(orjson.dumps(record))
     with pytest.raises(InputError, match=f"{next(iter(changes))} is .* now, and was"):
         run.but(changes).train()

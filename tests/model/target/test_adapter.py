@@ -110,7 +110,7 @@ def test_an_adapter_with_no_tokenizer_gives_the_losses_of_its_merged_model(tiny_
     assert "--lora adapter.gguf" in (adapted.out / "report.html").read_text()
 
     edit(adapted.target / "adapter_config.json", lora_alpha=7)
-    with pytest.raises(InputError, match="target.model: weights"):
+    with pytest.raises(InputError, match=r"target\.model: weights"):
         adapted.train()
 
 
