@@ -13,9 +13,9 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Generic, TypeVar
@@ -42,12 +42,14 @@ class Child:
         self._connection, theirs = Pipe()
         self._sending = threading.Lock()
         import_path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        with theirs:
+        # Ctrl-C is for the parent, which then stops its child. A SIGINT that is sent to every
+        # process would count twice, so all the child's threads inherit a mask that blocks it.
+        with theirs, _blocked([signal.SIGINT]):
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"import {__name__} as child; child._main()"],
                 stdin=theirs.fileno(),
                 env=os.environ | import_path | (variables or {}),
-                start_new_session=True,  # Ctrl-C is for the parent, which then ends its child
+                start_new_session=True,
                 **options,
             )
         self.send((function, arguments))
@@ -81,6 +83,15 @@ class Child:
         """Kill the process, and wait until it has gone."""
         self.kill()
         self.leave()
+
+
+@contextmanager
+def _blocked(numbers: list[signal.Signals]) -> Iterator[None]:
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _main() -> None:
@@ -167,12 +178,8 @@ class _Caller(QueueHandler):
         """Send one whole message. It is dropped if the caller has gone, and the run still saves."""
         assert self.lock
         # A signal's handler may raise, and half a message would garble the rest.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, process.stop_signals())
-        try:
-            with self.lock, suppress(OSError):
-                self._parent.send(record)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        with _blocked(process.stop_signals()), self.lock, suppress(OSError):
+            self._parent.send(record)
 
 
 def _obey(parent: Connection, when_orphaned: Callable[[], None]) -> None:

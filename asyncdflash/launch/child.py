@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-import signal
 import sys
 from pathlib import Path
 from typing import Any, TextIO, cast
@@ -15,8 +14,6 @@ log = logging.getLogger(__name__)
 
 def work(job: str, config: Config, out: Path) -> Any:
     """Do a job, which is to `prepare` a run or to `train` in it."""
-    # A SIGINT sent to every process would otherwise count twice, with the parent's request.
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     sys.stderr = cast(TextIO, LineStream(sys.stderr, _print))
     from asyncdflash.train import prepare, train  # Only now, since importing torch may warn.
 
