@@ -176,15 +176,14 @@ def test_bad_data_is_refused_once_before_the_processes_start(tiny_run, cli, tmp_
 
 
 @pytest.mark.slow
-def test_the_api_has_the_answers_written_once_and_trains_in_two(tiny_run, tmp_path, caplog):
+def test_the_api_has_the_answers_written_once_and_trains_in_two(tiny_run, tmp_path):
     prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"Say {n}."} for n in range(20)])
     changes = {"generate.max_new_tokens": 24, "data.holdout": 2, "train.step_tokens": 300}
     one = Run(tiny_run.target, prompts, tmp_path / "one", changes).train()
     two = one.but(TWO, tmp_path / "two")
-    caplog.clear()
-    with caplog.at_level(logging.INFO, "asyncdflash"):
-        result = api.train(target=two.target, data=prompts, out=two.out, settings=two.values)
-    assert (result.steps, caplog.messages.count("writing answers")) == (8, 1)
+    result = api.train(target=two.target, data=prompts, out=two.out, settings=two.values)
+    written = (two.out / "answers.jsonl.journal").read_bytes().count(b'"reply":')
+    assert (result.steps, written) == (8, 20)
     assert all(len(line["slots_by_rank"]) == 2 for line in two.lines if "loss" in line)
     assert two.losses == pytest.approx(one.losses, rel=1e-5)
 

@@ -15,8 +15,8 @@ SLOW = pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "tolerance", "templates"),
     [
-        ("dflash2", 1e-4, 2),
-        pytest.param("dflash", 1e-4, 2, marks=SLOW),
+        pytest.param("dflash2", 1e-4, 2, marks=SLOW),
+        ("dflash", 1e-4, 2),
         pytest.param("dspark", 1e-4, 2, marks=SLOW),
         pytest.param("lilicorr", 1e-4, 2, marks=SLOW),
         pytest.param("qwen3", 1e-4, 1, marks=SLOW),

@@ -138,8 +138,9 @@ def test_at_a_million_steps_resuming_and_report_take_little_more_memory(tiny_run
         changes = ONE | {"train.steps": steps + 2, "train.checkpoint_every": 2}
         run = broken_at(tiny_run.but(changes | {"train.step_tokens": 1}, tmp_path / str(steps)), 4)
         saved = checkpoint.Checkpoints(run.out / "checkpoints")
-        record, tensors = saved.newest()
-        saved.save(checkpoint.Record(steps, steps, record.drafter, None), tensors, keep=1)
+        record = saved.newest()
+        later = checkpoint.Record(step=steps, updates=steps, drafter=record.drafter)
+        saved.save(later, saved.tensors(record.step), keep=1)
         lengthen(run, steps)
         peaks.append([megabytes(*run.arguments), megabytes("report", run.out)])
         assert run.summary["steps"] == steps + 2
