@@ -1,8 +1,9 @@
 """The journal beside a file of answers keeps every answer, under its prompt and its author.
 
-The engine, the dtype, the devices and the batches are no part of it, as they change only rounding.
+An author is a model with its sampling. The engine, the dtype, the devices and the batches are no
+part of one, as they change only rounding.
 
-It only grows, by a line of JSON at a time. After its heading, a line is one of these:
+The journal only grows, by a line of JSON at a time. After its heading, a line is one of these:
 
 - An `author`, with the short name that later lines know it `by`.
 - A `reply`, with its author and its `key`.
