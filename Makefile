@@ -10,7 +10,7 @@ NEWEST_TORCH := $(shell sed -n "s,^torch==,,p" requirements-newest.txt)
 TRANSFORMERS = $(if $(filter 2.11.%,$*),'transformers==5.17.*')
 TORCH_TESTS ?= tests/compile/test_flags.py tests/compile/test_seal.py tests/compile/test_warmup.py tests/model
 
-.PHONY: setup quickstart test test-slow test-gpu test-pretend test-torch test-torch-oldest test-torch-newest card lint picture answers peers servers
+.PHONY: setup setup-torch quickstart test test-slow test-gpu test-pretend test-torch test-torch-oldest test-torch-newest card lint picture answers peers servers
 
 setup: .venv/.installed
 
@@ -61,6 +61,8 @@ test-torch-%: .tools/torch-%/.installed
 	$(<D)/bin/python -m pytest $(TORCH_TESTS)
 
 # PyPI's builds of torch are for CUDA, and take about 6 GB each.
+setup-torch: .tools/torch-$(OLDEST_TORCH)/.installed .tools/torch-$(NEWEST_TORCH)/.installed
+
 .PRECIOUS: .tools/torch-%/.installed
 .tools/torch-%/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

@@ -57,7 +57,7 @@ class Child:
     def send(self, value: object) -> None:
         """Send the child a value. If it has died, `receive` says so."""
         with self._sending, suppress(OSError):
-            self._connection.send(value)
+            self._connection.send_bytes(pickle.dumps(value))
 
     def receive(self) -> Any:
         """Wait for the child's next value. Raises `RunError` if it has ended."""
@@ -179,7 +179,8 @@ class _Caller(QueueHandler):
         assert self.lock
         # A signal's handler may raise, and half a message would garble the rest.
         with _blocked(process.stop_signals()), self.lock, suppress(OSError):
-            self._parent.send(record)
+            # Plain pickle, since `send` would leave a tensor's memory in this process.
+            self._parent.send_bytes(pickle.dumps(record))
 
 
 def _obey(parent: Connection, when_orphaned: Callable[[], None]) -> None:

@@ -46,3 +46,13 @@ def test_a_call_that_is_asked_to_stop_at_once_still_unwinds():
     call.stop()
     with pytest.raises(Interrupted, match="SIGTERM"):
         call.result()
+
+
+def negated(value):
+    return -value
+
+
+def test_a_tensor_outlives_the_process_that_made_it():
+    import torch
+
+    assert Call(negated, torch.arange(3)).result().tolist() == [0, -1, -2]
