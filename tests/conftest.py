@@ -6,6 +6,7 @@ import orjson
 import pytest
 from hypothesis import settings
 
+from asyncdflash.files import as_text
 from asyncdflash_cli.main import run
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -84,3 +85,11 @@ def unbroken(tiny_target, chats, tmp_path_factory):
     from tests.runs import Run
 
     return Run(tiny_target, chats, tmp_path_factory.mktemp("unbroken")).train()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """xdist can send only UTF-8, and some tests log the names of folders that are not."""
+    report = yield
+    report.sections = [(name, as_text(text)) for name, text in report.sections]
+    return report

@@ -62,7 +62,7 @@ def eventful(run):
     sample = {"format": 1, "step": 8, "prompt": HOSTILE, "first": "\nSo", "blocks": blocks}
     write_rows(run.out / "sample.json", [sample])
     change(run.out / "summary.json", advice=HOSTILE, error=HOSTILE, best_step=4)
-    change(run.out / "run.json", target=HOSTILE)
+    change(run.out / "run.json", served={"model": HOSTILE})
     with (run.out / "config.toml").open("a") as config:
         config.write(f"# {HOSTILE}\n")
     first = {"concurrency": 1, "acceptance_length": 2.2, "tokens_per_second": 66.0}
