@@ -59,6 +59,7 @@ class HeldOut:
     entries: list[int] = field(default_factory=list)  # the source of each sample
     accepts: list[Accepts] = field(default_factory=list)  # the test of each sample's drafts
     sampling: dict[str, float] = field(default_factory=dict)  # with which they were answered
+    doubts: list[str] = field(default_factory=list)  # about any figure that is measured on them
 
 
 def sampling(config: Config) -> GenerateConfig:

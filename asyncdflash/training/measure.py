@@ -48,7 +48,6 @@ class Measurer:
         self._crew, self._orchestrator, self._replicas = crew, orchestrator, replicas
         self._start, self._dataset, self._held_out = start, start.dataset, held_out
         self.initial = start.record.initial_acceptance_length if start.record else None
-        self.doubts = doubts(start, held_out)
 
     async def before_training(self) -> float | None:
         """Measure the first weights, so that later figures can be set against them."""
@@ -62,7 +61,7 @@ class Measurer:
     async def held_out(self, step: int) -> tuple[Figures, list[float]]:
         """The figures of the weights as they are now, and the acceptance by slot."""
         if not self._held_out.samples:
-            return Figures(findings=self.doubts), []
+            return Figures(findings=self._held_out.doubts), []
         guesses = await self._guesses(self._held_out.samples, step, self._held_out.accepts)
         size = self._replicas[0].spec.drafted + 1
         length = round(holdout.acceptance_length(guesses), 4)
@@ -84,7 +83,7 @@ class Measurer:
                 acceptance_error=error,
                 lookup_acceptance_length=lookup,
                 initial_acceptance_length=self.initial,
-                findings=self.doubts + found.findings,
+                findings=self._held_out.doubts + found.findings,
                 by_source=sources,
                 sampling=self._held_out.sampling,
             )

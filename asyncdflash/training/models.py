@@ -27,6 +27,7 @@ from asyncdflash.runtime.devices import limit_threads
 from asyncdflash.runtime.orchestrator import Orchestrator
 from asyncdflash.training import holdout
 from asyncdflash.training.assembly import Assembly
+from asyncdflash.training.measure import doubts
 from asyncdflash.training.start import Start
 
 _SCALE_CONVERSATIONS, _SCALE_TOKENS = 4, 4096
@@ -47,7 +48,9 @@ async def load_targets(assembly: Assembly, start: Start) -> holdout.HeldOut:
         return model
 
     await assembly.add_targets(load)
-    return held_out
+    crew, find = assembly.crew, partial(doubts, start, held_out)
+    found = await crew.call(crew.reader, "reading", find, slow=True)
+    return dataclasses.replace(held_out, doubts=found)
 
 
 async def drafter_spec(assembly: Assembly, start: Start) -> DrafterSpec:
