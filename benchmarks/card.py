@@ -20,7 +20,7 @@ import orjson
 
 TESTS = ["-m", "pytest", "-m", "gpu", "tests/test_gpu.py", "tests/test_evaluate.py"]
 _SECONDS = 530
-_CORES_FOR_A_GROUP = 3
+_CORES_FOR_A_GROUP = 2
 
 
 def run(name: str, arguments: list[str], folder: Path, deadline: float) -> dict[str, Any]:
