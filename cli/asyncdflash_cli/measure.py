@@ -12,6 +12,10 @@ from asyncdflash_cli.options import Data, Json, Settings, print_result
 if TYPE_CHECKING:
     from asyncdflash.evaluate import Evaluation
 
+MaxNewTokens = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Per answer. Default: 128.")
+]
+
 
 def eval_command(
     drafter: Annotated[
@@ -25,9 +29,7 @@ def eval_command(
     limit: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Use only the first N prompts.")
     ] = None,
-    max_new_tokens: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Per answer. Default: 128.")
-    ] = None,
+    max_new_tokens: MaxNewTokens = None,
     temperature: Annotated[
         float | None,
         typer.Option(metavar="T", help="0 is greedy. Default: the run's serve.temperature."),
@@ -148,9 +150,7 @@ def bench_command(
         int | None,
         typer.Option(min=1, metavar="N", help="Prompts. Default: 32, or 8 per request in flight."),
     ] = None,
-    max_new_tokens: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Per answer. Default: 128.")
-    ] = None,
+    max_new_tokens: MaxNewTokens = None,
     temperature: Annotated[
         float | None,
         typer.Option(metavar="T", help="0 is greedy. Default: --drafter's, or else 0."),
