@@ -8,11 +8,13 @@ If the wait is interrupted or cancelled, the call is asked to save and stop, and
 more. If that wait is interrupted too, the call is killed.
 """
 
+import importlib
 import inspect
 import os
+import time
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, get_args
 
@@ -21,22 +23,42 @@ import anyio.to_thread
 
 from asyncdflash import make_compile_flags_thread_local
 from asyncdflash.child import Call
-from asyncdflash.config import Config, load_config, load_eval_config
+from asyncdflash.config import Config, load_config, load_eval_config, load_generate_config
 from asyncdflash.errors import Error, InputError, Interrupted, RunError
-from asyncdflash.files import with_fields_of
+from asyncdflash.outputs.results import (
+    EvalResult,
+    ExportResult,
+    GenerateResult,
+    PlanResult,
+    Summary,
+    WarmupResult,
+)
+from asyncdflash.outputs.speedup import Bench as BenchResult
 from asyncdflash.outputs.trackers import check_installed
 
 __all__ = [
+    "BenchResult",
     "Error",
     "EvalResult",
+    "ExportResult",
+    "GenerateResult",
     "InputError",
     "Interrupted",
+    "PlanResult",
     "RunError",
     "TrainResult",
     "WarmupResult",
+    "bench",
+    "bench_async",
     "evaluate",
     "evaluate_async",
+    "export",
+    "export_async",
+    "generate",
+    "generate_async",
     "make_compile_flags_thread_local",
+    "plan",
+    "plan_async",
     "train",
     "train_async",
     "warmup",
@@ -51,42 +73,37 @@ _Data = _Place | Sequence[_Place]
 _Settings = Mapping[str, object]
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrainResult:
+@dataclass(kw_only=True)
+class TrainResult(Summary):
     """What `train` returns: where the drafter is, how good it is, and how to serve it."""
 
     drafter: Path
-    steps: int
-    acceptance_length: float | None  # held-out; None if nothing was held out
     serve: dict[str, str]  # a command for each server
-    acceptance_error: float | None = None
-    findings: tuple[str, ...] = ()  # why the acceptance length may mislead or disappoint
 
 
-@dataclass(frozen=True, kw_only=True)
-class WarmupResult:
-    """What `warmup` returns: the bundle's key, and whether the cache already held it."""
+def _plan(
+    config: _Place | None = None,
+    *,
+    target: _Place | None = None,
+    data: _Data | None = None,
+    gpus: str | None = None,
+    settings: _Settings | None = None,
+) -> Call[PlanResult]:
+    """Say whether a run fits and what it will cost, here or on `gpus` such as "8xH100"."""
+    return Call(_run_plan, load_config(_path(config), flags=_flags(settings, target, data)), gpus)
 
-    key: str
-    cache: str  # "hit" or "miss"
-    graphs: int
-    seconds: float
 
-
-@dataclass(frozen=True, kw_only=True)
-class EvalResult:
-    """What `evaluate` returns: how the drafter did in real speculative decoding."""
-
-    acceptance_length: float | None  # None if every answer ended at its first token
-    lookup_acceptance_length: float | None
-    acceptance_by_slot: list[float]
-    speedup: float
-    prompts: int
-    identical: bool | None  # None when sampling
-    by_source: dict[str, dict[str, Any]] = field(default_factory=dict)
-    by_position: list[dict[str, Any]] = field(default_factory=list)
-    acceptance_error: float | None = None
-    findings: tuple[str, ...] = ()  # why the acceptance length may mislead or disappoint
+def _generate(
+    *,
+    target: _Place | None = None,
+    data: _Data | None = None,
+    out: _Place,
+    endpoint: str | None = None,
+    settings: _Settings | None = None,
+) -> Call[GenerateResult]:
+    """Have the target write the answers into the file `out`. The same call again resumes."""
+    flags = _flags(settings, target, data, endpoint)
+    return Call(_run, "generate.job", "generate", load_generate_config([], flags), Path(out))
 
 
 def _train(
@@ -96,23 +113,30 @@ def _train(
     data: _Data | None = None,
     out: _Place,
     settings: _Settings | None = None,
+    from_run: _Place | None = None,
 ) -> Call[TrainResult]:
-    """Warm up, train, and leave a drafter in `out`. The same call again resumes."""
+    """Warm up, train, and leave a drafter in `out`. The same call again resumes.
+
+    `from_run` is an earlier run, whose settings and drafter this one takes.
+    """
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise InputError(
             "under torchrun, start the command: torchrun --no-python asyncdflash train"
         )
-    loaded = load_config(Path(config) if config else None, flags=_flags(settings, target, data))
+    if config and from_run:
+        raise InputError("from_run takes the place of a config file; pass one of the two")
+    flags = _flags(settings, target, data)
+    loaded = load_config(_path(config), flags=flags)
     check_installed(loaded.track)
-    return Call(_run_training, loaded, Path(out))
+    return Call(_run_training, loaded, Path(out), time.time(), _path(from_run), flags)
 
 
 def _warmup(
     config: _Place | None = None, *, target: _Place | None = None, settings: _Settings | None = None
 ) -> Call[WarmupResult]:
     """Compile all that `train` will run, and store it. Needs only the target's config.json."""
-    loaded = load_config(Path(config) if config else None, flags=_flags(settings, target))
-    return Call(_run_warmup, loaded)
+    loaded = load_config(_path(config), flags=_flags(settings, target))
+    return Call(_run, "warmup", "warmup", loaded)
 
 
 def _evaluate(
@@ -122,19 +146,70 @@ def _evaluate(
     target: _Place | None = None,
     limit: int | None = None,
     settings: _Settings | None = None,
+    against: _Place | None = None,
+    last_turn: bool = False,
 ) -> Call[EvalResult]:
-    """Measure a drafter by real speculative decoding of the first `limit` prompts."""
-    if limit is not None and limit < 1:
-        raise InputError(f"limit = {limit}: it should be 1 or more, or None for all")
-    loaded = load_eval_config([], _flags(settings, target, data))
-    return Call(_run_evaluation, loaded, os.fspath(drafter), limit)
+    """Measure a drafter by real speculative decoding, alone or `against` another."""
+    _require_positive(limit=limit)
+    loaded, other = load_eval_config([], _flags(settings, target, data)), _name(against)
+    return Call(_run_evaluation, loaded, os.fspath(drafter), limit, last_turn, other)
+
+
+def _export(
+    run: _Place,
+    *,
+    out: _Place | None = None,
+    step: int | None = None,
+    target_gguf: _Place | None = None,
+    quantize: str | None = None,
+    draft_vocab: int | None = None,
+    hub: str | None = None,
+    public: bool = False,
+) -> Call[ExportResult]:
+    """Write a run's drafter to a folder or a GGUF file, or upload it to the hub."""
+    options = _path(out), step, _path(target_gguf), quantize, draft_vocab, hub, public
+    return Call(_run, "serve.destination", "export_to", Path(run), *options)
+
+
+def _bench(
+    *,
+    endpoint: str,
+    data: _Data,
+    baseline: str | None = None,
+    drafter: _Place | None = None,
+    concurrency: int | Sequence[int] = 1,
+    limit: int | None = None,
+    settings: _Settings | None = None,
+) -> Call[BenchResult]:
+    """Measure the running server at `endpoint`, beside a `baseline` that has no drafter."""
+    loads = [concurrency] if isinstance(concurrency, int) else [*concurrency]
+    _require_positive(limit=limit, concurrency=min(loads, default=0))
+    loaded = load_eval_config([], _flags(settings, None, data, endpoint))
+    return Call(_run, "serve.bench", "bench", loaded, baseline, _name(drafter), loads, limit)
+
+
+def _require_positive(**numbers: int | None) -> None:
+    for name, number in numbers.items():
+        if number is not None and number < 1:
+            raise InputError(f"{name} = {number}: it should be 1 or more")
+
+
+def _path(place: _Place | None) -> Path | None:
+    return Path(place) if place else None
+
+
+def _name(place: _Place | None) -> str | None:
+    return None if place is None else os.fspath(place)
 
 
 def _flags(
-    settings: _Settings | None, target: _Place | None, data: _Data | None = None
+    settings: _Settings | None,
+    target: _Place | None,
+    data: _Data | None = None,
+    endpoint: str | None = None,
 ) -> dict[str, object]:
     """Turn the arguments into config keys, as the command does with its flags."""
-    given = {"target.model": target, "data.paths": data}
+    given = {"target.model": target, "data.paths": data, "generate.endpoint": endpoint}
     flags = {**(settings or {}), **{key: one for key, one in given.items() if one is not None}}
     return {key: _as_in_toml(value) for key, value in flags.items()}
 
@@ -146,30 +221,38 @@ def _as_in_toml(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _run_training(config: Config, out: Path) -> TrainResult:
-    """Train or resume, and return the public part of the result."""
+def _run(module: str, function: str, *arguments: Any) -> Any:
+    """Call a function of the trainer, which is imported only now."""
+    return getattr(importlib.import_module(f"asyncdflash.{module}"), function)(*arguments)
+
+
+def _run_plan(config: Config, gpus: str | None) -> PlanResult:
+    from asyncdflash.plan.gpus import Rental
+    from asyncdflash.preview import preview
+
+    return PlanResult(**preview(config, None if gpus is None else Rental.parse(gpus)))
+
+
+def _run_training(
+    config: Config, out: Path, began: float, earlier: Path | None, flags: _Settings
+) -> TrainResult:
     from asyncdflash.launch.parent import train
+    from asyncdflash.training.refresh import refreshed
 
-    trained = train(config, out)
+    trained = train(refreshed(earlier, out, [], flags) if earlier else config, out, began)
     assert trained  # Only a process under torchrun gets no result, and the API refuses those.
-    findings = tuple(trained.summary.findings)
-    added = {"drafter": trained.drafter, "serve": trained.serve, "findings": findings}
-    return with_fields_of(TrainResult, asdict(trained.summary) | added)
+    return _sealed(
+        TrainResult(**vars(trained.summary), drafter=trained.drafter, serve=trained.serve)
+    )
 
 
-def _run_warmup(config: Config) -> WarmupResult:
-    """Warm up, and return the public part of the result."""
-    from asyncdflash.warmup import warmup
-
-    return with_fields_of(WarmupResult, asdict(warmup(config)))
+def _run_evaluation(*arguments: Any) -> EvalResult:
+    return _sealed(_run("evaluate", "evaluate", *arguments))
 
 
-def _run_evaluation(config: Config, drafter: str, limit: int | None) -> EvalResult:
-    """Evaluate a drafter, and return the public part of the result."""
-    from asyncdflash.evaluate import evaluate
-
-    result = evaluate(config, drafter, limit)
-    return with_fields_of(EvalResult, asdict(result) | {"findings": tuple(result.findings)})
+def _sealed(result: Any) -> Any:
+    """The API gives the findings of a run or of `evaluate` as a tuple."""
+    return replace(result, findings=tuple(result.findings))
 
 
 def _blocking(start: Callable[P, Call[T]]) -> Callable[P, T]:
@@ -225,6 +308,10 @@ def _describe(function: Any, start: Callable[..., Any], suffix: str) -> None:
     function.__module__, function.__doc__ = start.__module__, start.__doc__
 
 
+plan, plan_async = _blocking(_plan), _awaitable(_plan)
+generate, generate_async = _blocking(_generate), _awaitable(_generate)
 train, train_async = _blocking(_train), _awaitable(_train)
 warmup, warmup_async = _blocking(_warmup), _awaitable(_warmup)
 evaluate, evaluate_async = _blocking(_evaluate), _awaitable(_evaluate)
+export, export_async = _blocking(_export), _awaitable(_export)
+bench, bench_async = _blocking(_bench), _awaitable(_bench)

@@ -2,8 +2,7 @@
 
 import logging
 import time
-from collections import Counter
-from dataclasses import dataclass
+from collections import Counter, defaultdict
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -18,40 +17,21 @@ from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.store.prompts import KEY, prompt_key, text_key
 from asyncdflash.errors import InputError, RunError
-from asyncdflash.generate.batched import complete
+from asyncdflash.generate.batched import complete, for_drafts
 from asyncdflash.generate.dialogue import Request
 from asyncdflash.generate.prompts import Prompter
-from asyncdflash.generate.speculative import Draft, speculate
+from asyncdflash.generate.speculative import Draft, features_along, redraft, speculate
 from asyncdflash.model.drafter.folder import Saved, check_fits, load_drafter
 from asyncdflash.model.target.pretrained import load_model
-from asyncdflash.outputs.figures import Answer, Figures, apart, by_position, judge, pooled, replay
+from asyncdflash.outputs.figures import Answer, apart, by_position, compare, judge, pooled, replay
 from asyncdflash.outputs.folder import as_trained, learned_prompts
+from asyncdflash.outputs.results import EvalResult
 from asyncdflash.progress import phase
 from asyncdflash.runtime.devices import check_devices, default_devices, is_out_of_memory
-from asyncdflash.training.holdout import in_effect
+from asyncdflash.training.holdout import bars, if_above, in_effect
+from asyncdflash.training.replica import Accepts, if_likeliest
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(kw_only=True)
-class Evaluation(Figures):
-    """This is the result of `eval`."""
-
-    target: str
-    device: str
-    dtype: str
-    block_size: int
-    prompts: int
-    tokens: int
-    verifications: int
-    acceptance_by_slot: list[float]  # from slot 1: the share of verifications that committed it
-    tokens_per_second: float
-    plain_tokens_per_second: float
-    speedup: float
-    identical: bool | None  # None when sampling
-    differing: list[str]  # the sources of the prompts whose outputs differ
-    trained_prompts: int | None  # how many the drafter was trained on; None if that is not known
-    by_position: list[dict[str, Any]]  # in the conversation
 
 
 class _Prompt(NamedTuple):
@@ -64,26 +44,35 @@ class _Prompt(NamedTuple):
 
 
 def evaluate(
-    config: Config, drafter: str, limit: int | None = None, last_turn: bool = False
-) -> Evaluation:
+    config: Config,
+    drafter: str,
+    limit: int | None = None,
+    last_turn: bool = False,
+    against: str | None = None,
+) -> EvalResult:
     """Decode the first `limit` prompts of `config.data`, by default as the drafter was trained.
 
-    A conversation's prompt ends before its first answer, or with `last_turn` before its last.
+    A conversation's prompt ends before its first answer, or with `last_turn` before its last. The
+    drafter that it is set `against` is measured on the same answers.
     """
     if config.generate.endpoint:
         raise InputError("eval needs the target's features, so it cannot use generate.endpoint")
-    saved = load_drafter(drafter)
+    saved, other = load_drafter(drafter), None if against is None else load_drafter(against)
     config = as_trained(saved.folder, config)
     device = (config.workers.targets or default_devices())[0]
     check_devices([device])
     prompter = Prompter(config)
-    check_fits(saved.spec, prompter.target)
+    for one in filter(None, (saved, other)):
+        check_fits(one.spec, prompter.target)
     prompts, left_out = _read_prompts(config, prompter, limit, last_turn)
     try:
         with phase("loading the target"):
             model = load_model(config.target, device)
         with torch.cuda.device(-1 if model.device.index is None else model.device):
-            return _measure(prompter, model, saved, prompts, left_out)
+            result, answers = _measure(prompter, model, saved, prompts, left_out)
+            if other:
+                _set_against(result, prompter, model, [saved, other], prompts, answers)
+            return result
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
@@ -151,7 +140,7 @@ def _prompt(conversation: Conversation, prompter: Prompter, last_turn: bool) -> 
 
 def _measure(
     prompter: Prompter, model: Any, saved: Saved, prompts: list[_Prompt], left_out: list[str]
-) -> Evaluation:
+) -> tuple[EvalResult, list[Answer]]:
     """Decode each prompt plainly and speculatively, and compare the two."""
     config, options, stop = prompter.config, prompter.sampling, prompter.stop
     size = saved.spec.drafted + 1
@@ -192,7 +181,7 @@ def _measure(
     figures.sampling = in_effect(options)
     names = [*dict.fromkeys(config.data.paths)]
     figures.by_source = apart(answers, [one.entry for one in prompts], names)
-    return Evaluation(
+    result = EvalResult(
         **vars(figures),
         target=config.target.model,
         device=str(embedding.device),
@@ -212,6 +201,47 @@ def _measure(
             (len(one.tokens), answer.rounds) for one, answer in zip(prompts, answers, strict=True)
         ),
     )
+    return result, answers
+
+
+def _set_against(
+    result: EvalResult,
+    prompter: Prompter,
+    model: Any,
+    both: list[Saved],
+    prompts: list[_Prompt],
+    answers: list[Answer],
+) -> None:
+    """Have both drafters draft along the answers, with the same luck if the drafts are sampled."""
+    options, layers = prompter.sampling, sorted({n for one in both for n in one.spec.target_layers})
+    embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    weights = [{name: w.to(embedding) for name, w in one.weights.items()} for one in both]
+    counts: dict[int, Any] = defaultdict(int)  # Copies of a prompt are one piece of evidence.
+    with phase("comparing the drafters", len(prompts), "prompts") as progress:
+        for prompt, answer in zip(prompts, answers, strict=True):
+            tokens, start = [*prompt.tokens, *answer.tokens], len(prompt.tokens)
+            features = features_along(model, layers, tokens[:-1])
+            accepts: Accepts = if_likeliest
+            if options.temperature:
+                heights = bars(model, options, prompt.tokens, tokens[start:])
+                accepts = if_above(for_drafts(options), start, heights)
+            along = features, tokens, start, start + options.max_new_tokens, accepts
+            ours, theirs = (
+                redraft(Draft(one.spec, own, embedding, head), *along)
+                for one, own in zip(both, weights, strict=True)
+            )
+            counts[prompt.key] += np.array([sum(ours), len(ours), len(theirs)])
+            progress.advance()
+    result.difference, result.difference_error, result.verdict = compare(
+        one.tolist() for one in counts.values()
+    )
+    committed, _, verifications = np.sum([*counts.values()], 0).tolist()
+    result.other_acceptance_length = committed / verifications if verifications else None
+    if met := _overlap(both[1], prompts)[0]:
+        result.findings.append(
+            f"The other drafter's figure is too high for new prompts: it was trained on {met:,} of "
+            f"these {len(prompts):,}."
+        )
 
 
 def _overlap(saved: Saved, prompts: list[_Prompt]) -> tuple[int | None, list[str]]:

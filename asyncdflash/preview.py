@@ -1,9 +1,11 @@
 """`plan`: what a run would do and cost, or else the least changes that would make it fit."""
 
 import bisect
+import logging
+import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 import psutil
@@ -11,12 +13,14 @@ import psutil
 from asyncdflash.compile.compiler import remote_of
 from asyncdflash.config import Config
 from asyncdflash.errors import InputError
+from asyncdflash.generate.recorded import Recorded
 from asyncdflash.model.target.pretrained import load_model_config
 from asyncdflash.model.target.quantised import as_if_trusted
 from asyncdflash.model.target.source import locate, pinned
-from asyncdflash.plan.estimate import Workload, estimate, expected_workload
-from asyncdflash.plan.gpus import CARDS, PER_MACHINE, Rental
+from asyncdflash.plan.estimate import Estimator, Workload, expected_workload
+from asyncdflash.plan.gpus import CARDS, PER_MACHINE, Rental, visible_gpus
 from asyncdflash.plan.memory import OUTSIDE_TORCH
+from asyncdflash.plan.minutes import FEWEST_ANSWERS, Prices, compiled_if_worth_it
 from asyncdflash.plan.placement import DoesNotFit, gb
 from asyncdflash.plan.planner import Plan, plan_machine, trial_plan
 from asyncdflash.plan.recipe import recipe_for
@@ -24,7 +28,11 @@ from asyncdflash.runtime.cluster import processes_started_here
 from asyncdflash.training.dataset import prepare_dataset
 from asyncdflash_cache import Cache, key_of
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
+
+# Tokens of answers from which a new drafter clearly beats prompt lookup, as docs/evidence.md shows.
+_ENOUGH = 250_000
 
 # Keys that can cost memory, and whose defaults learn the same drafter.
 _LAYOUT_KEYS = (
@@ -41,9 +49,11 @@ _SIZE_KEYS = {"train.anchors": 32, "data.max_length": 256, "drafter.mlp_size": 5
 
 def preview(config: Config, rental: Rental | None = None) -> dict[str, Any]:
     """Return the plan as `plan --json` prints it, for this machine or for one of a `rental`."""
-    plan = plan_or_cure(config, rental)
+    plan = compiled_if_worth_it(plan_or_cure(config, rental))
     config, placement, placements = plan.config, plan.placement, plan.machine_placements
-    work = workload(plan)
+    estimator = Estimator(plan, rental)
+    work = workload(estimator)
+    tokens = work and int(work.store.supervised_counts()[: work.trained].sum())
     return {
         "processes": (not rental and processes_started_here()) or plan.processes,
         "why_processes": plan.why,
@@ -54,13 +64,18 @@ def preview(config: Config, rental: Rental | None = None) -> dict[str, Any]:
         "devices": _memory(plan),
         "dtype": config.target.dtype,
         "drafter": config.drafter.model_dump(exclude_none=True),
+        "drafter_parameters": plan.costs.parameters,
+        "descends_from": config.origin and config.origin.credit,
         "micro_tokens": placement.budget.tokens,
         "checkpoint_activations": placement.checkpointing,
         "compile_target": config.compile.target,
         "shapes": {"tokens": placement.shapes.tokens, "slots": placement.shapes.slots},
-        "steps": work.steps.total if work and not work.answers else config.train.steps,
+        "steps": work.steps.total if work else config.train.steps,
+        "answers_to_write": work and round(work.answers.count if work.answers else 0),
+        "answer_tokens": tokens,
         **_cache(plan, rental),
-        "estimate": asdict(estimate(plan, work, rental)),
+        "estimate": asdict(estimator.estimate(work)),
+        "findings": _too_little(work, tokens) if work and tokens else [],
     }
 
 
@@ -80,13 +95,51 @@ def _memory(plan: Plan) -> dict[str, dict[str, Any]]:
     return devices
 
 
-def workload(plan: Plan) -> Workload | None:
-    """Read the run's data, and foresee any answers that it lacks. None if it was given no data."""
-    if not plan.config.data.entries:
+def workload(estimator: Estimator) -> Workload | None:
+    """Read the run's data, and foresee its answers and steps. None if it was given no data."""
+    plan, data = estimator.plan, estimator.plan.config.data
+    if not data.entries:
         return None
-    if dataset := prepare_dataset(plan):
-        return Workload(dataset.store, dataset.trained, dataset.steps)
-    return expected_workload(plan)
+    # With no weights to test them by, only the answers that `generate` has marked count as its own.
+    doubtful = data.regenerate == "auto" and bool(Recorded.of(data).unmarked)
+    if doubtful:
+        log.info(
+            "this plan takes it that the target rewrites the data's answers. If they are its own, "
+            "train finds that out and keeps them; --set data.regenerate=false prices that"
+        )
+    if not doubtful and (dataset := prepare_dataset(plan)):
+        work = Workload(dataset.store, dataset.trained, plan.config, mix=dataset.mix)
+    else:
+        work = expected_workload(plan, data.rewrites or doubtful)
+    affordable = None
+    if minutes := plan.config.train.minutes:
+        prices, seconds = Prices.of(estimator, work), 60 * minutes
+        if work.answers:
+            work = work.resized(max(FEWEST_ANSWERS, prices.more(seconds, 0)))
+        affordable = prices.affordable(
+            seconds - bool(work.answers) * len(work.store) * prices.writing
+        )
+    tokens = int(work.store.lengths[: work.trained].sum())
+    work = replace(work, recipe=work.recipe.for_data(tokens, affordable))
+    if affordable is None:
+        return work
+    steps = min(work.steps.total, max(1, work.steps.for_tokens(affordable)))
+    return replace(work, recipe=work.recipe.changed(train={"steps": steps, "epochs": None}))
+
+
+def _too_little(work: Workload, tokens: int) -> list[str]:
+    """The finding of a new drafter that has too few answers to learn from."""
+    recipe, short = work.recipe, _ENOUGH / tokens
+    if recipe.origin or short <= 1:
+        return []
+    enough = f"About {float(f'{len(work.store) * short:.2g}'):,.0f} conversations would be enough"
+    if recipe.train.minutes and work.answers:
+        enough += f", which would take about {math.ceil(recipe.train.minutes * short):,} minutes"
+    return [
+        f"The run learns from only {tokens:,} tokens of answers, so its drafter may do little "
+        f"better than prompt lookup. {enough}. That holds for prompts of one kind, and varied ones "
+        "take many times more. A warm start, with drafter.init, needs fewer."
+    ]
 
 
 def _cache(plan: Plan, rental: Rental | None) -> dict[str, Any]:
@@ -107,7 +160,9 @@ def plan_or_cure(config: Config, rental: Rental | None) -> Plan:
     try:
         return _within_the_host(plan_machine(config, rental.gpus if rental else None), rental)
     except DoesNotFit as error:
-        config = config.changed(target=pinned(config.target))
+        # A published drafter that did not fit has been given up already.
+        init = config.drafter.init if config.drafter.warm else "none"
+        config = config.changed(target=pinned(config.target), drafter={"init": init})
         searches = _packed_weights, _other_settings, _other_cards
         if cures := [cure for search in searches for cure in search(config, rental)]:
             listed = "".join(f"\n  {cure}" for cure in cures)
@@ -164,7 +219,7 @@ def _other_settings(config: Config, rental: Rental | None) -> Iterator[str]:
         for changes in [*filter(fits, layouts)] or [together]:
             yield f"leave {' and '.join(changes)} unset"
         return
-    recipe = recipe_for(config, load_model_config(config.target))
+    recipe = recipe_for(config, load_model_config(config.target), bool(rental or visible_gpus()))
     ladders = [[{"drafter.layers": n} for n in range(recipe.spec.layers - 1, 0, -1)]]
     for key, whole in recipe.values_of(_SIZE_KEYS).items():
         halves = (whole >> times for times in range(1, 16))

@@ -46,6 +46,8 @@ def set_up() -> None:
     # Changing shapes fragment CUDA's allocator otherwise. torch may read this as it is imported.
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    # On a CPU each large tensor is new memory, whose small pages can cost a quarter of a step.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # From 2.13 torch builds some eager CUDA kernels as it meets their sizes, which is after warmup.
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
     # Unwind as on Ctrl-C, so that locks and partial files are cleaned up.

@@ -2,7 +2,6 @@
 
 import re
 import time
-from dataclasses import dataclass
 from typing import Any
 
 import anyio
@@ -12,23 +11,13 @@ from asyncdflash.compile.compiler import Compiler
 from asyncdflash.config import Config
 from asyncdflash.errors import InputError
 from asyncdflash.model.target.pretrained import empty_model
+from asyncdflash.outputs.results import WarmupResult
 from asyncdflash.plan.planner import Plan, plan_machine
 from asyncdflash.runtime.cluster import Cluster
 from asyncdflash.training.assembly import assembled, compiler_for
 
 
-@dataclass(frozen=True)
-class Warmed:
-    """The result of `warmup`."""
-
-    key: str
-    cache: str
-    graphs: int
-    seconds: float
-    compile_seconds: float
-
-
-def warmup(config: Config) -> Warmed:
+def warmup(config: Config) -> WarmupResult:
     """Compile and store the bundle. Where `train` starts several processes, it serves them all."""
     started = time.monotonic()
     if not config.compile.enabled:
@@ -40,7 +29,9 @@ def warmup(config: Config) -> Warmed:
         cache, compiling = anyio.run(_warm, plan, compiler)
     torch.set_num_threads(cores)  # The plan's cores are only one process's share.
     seconds = time.monotonic() - started
-    return Warmed(compiler.key, cache, compiler.graphs, round(seconds, 2), round(compiling, 2))
+    return WarmupResult(
+        compiler.key, cache, compiler.graphs, round(seconds, 2), round(compiling, 2)
+    )
 
 
 async def _warm(plan: Plan, compiler: Compiler) -> tuple[str, float]:

@@ -14,14 +14,14 @@ from pathlib import Path
 from asyncdflash.config import load_config
 from asyncdflash.outputs.folder import RunFolder
 from asyncdflash.outputs.history import read_entries
-from asyncdflash.plan.estimate import estimate
+from asyncdflash.plan.estimate import Estimator
 from asyncdflash.plan.planner import plan_machine
 from asyncdflash.preview import workload
 
 
 def answering_seconds(run: RunFolder) -> float | None:
     """From the birth of the answers' journal to their last write, if the file system tells."""
-    journal = run.answers.with_name(f".{run.answers.name}.generate")
+    journal = run.answers.with_name(f"{run.answers.name}.journal")
     if not journal.exists():
         return None
     born = int(subprocess.check_output(["stat", "--format=%W", journal]))
@@ -36,7 +36,7 @@ def main() -> None:
     arguments = parser.parse_args()
     run = RunFolder(arguments.run)
     plan = plan_machine(load_config(run.config))
-    expected = estimate(plan, workload(plan))
+    expected = (estimator := Estimator(plan)).estimate(workload(estimator))
     steps = [entry["seconds"] for entry in read_entries(run.metrics) if "loss" in entry]
     answering = (
         60 * arguments.answer_minutes if arguments.answer_minutes else answering_seconds(run)

@@ -23,7 +23,8 @@ from benchmarks.workloads import Workload
 class Ours:
     def __init__(self, workload: Workload, assembly: Assembly) -> None:
         self.workload, self.assembly = workload, assembly
-        self.read = partial(read_step, workload.plan, workload.steps, assembly.cluster)
+        schedule = workload.plan.config.schedule(workload.steps.total)
+        self.read = partial(read_step, workload.plan, workload.steps, schedule, assembly.cluster)
         self.orchestrator = assembly.orchestrator(0, print)
 
     async def orchestrated(self, numbers: range) -> dict[int, float]:

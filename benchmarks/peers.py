@@ -19,10 +19,11 @@ from torch.nn.utils.rnn import pad_sequence
 from asyncdflash.data.batch import Batch
 from asyncdflash.model.drafter.attention import GroupedAttention, Visibility
 from asyncdflash.model.drafter.backbone import Blocks, Drafter
-from asyncdflash.model.drafter.folder import to_json
+from asyncdflash.model.drafter.config_file import to_json
 from asyncdflash.model.drafter.initial import initial_weights
 from asyncdflash.model.drafter.layers import Kernels
 from asyncdflash.model.drafter.sparse_attention import SparseAttention
+from asyncdflash.model.drafter.spec import View
 from benchmarks.clock import Clock
 from benchmarks.workloads import Workload
 
@@ -32,14 +33,17 @@ SPECFORGE = Path(__file__).parents[1] / ".tools" / "specforge" / "specforge"
 Peer = tuple[list[torch.Tensor], Callable[..., torch.Tensor]]
 
 
-def specforge(workload: Workload, target: Any, clock: Clock, **options: Any) -> Peer:
+def specforge_family() -> Any:
     # Its packages' own __init__ files import servers, so empty packages stand in for them.
     for name in ("", "core", "modeling", "modeling/draft", "algorithms", "algorithms/common"):
         package = types.ModuleType(".".join(("specforge", *Path(name).parts)))
         package.__path__ = [str(SPECFORGE / name)]
         sys.modules[package.__name__] = package
-    family = importlib.import_module("specforge.algorithms.common.dflash_family_model")
-    plan, device = workload.plan, workload.device
+    return importlib.import_module("specforge.algorithms.common.dflash_family_model")
+
+
+def specforge(workload: Workload, target: Any, clock: Clock, **options: Any) -> Peer:
+    family, plan, device = specforge_family(), workload.plan, workload.device
     backend = "flex_attention" if device.type == "cuda" else "sdpa"
     config = transformers.Qwen3Config.from_dict(to_json(plan.drafter), attn_implementation=backend)
     with device:
@@ -95,7 +99,7 @@ def plain(workload: Workload, target: Any, clock: Clock) -> Peer:
             attention = GroupedAttention(seen, device)
         every = torch.arange(len(positions), device=device)
         anchors = ids[0, positions[:: spec.block_size]]
-        blocks = Blocks(spec.block_size, anchors, positions, every, {None: attention})
+        blocks = Blocks(spec.block_size, anchors, positions, every, {View(): attention})
         hidden = drafter(features[0], torch.arange(length, device=device), blocks)
         slot = every % spec.block_size
         weight = decay[slot] * (slot > 0) * (positions < length)

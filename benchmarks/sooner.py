@@ -1,9 +1,7 @@
-"""Whole runs, side by side: the defaults against the paper's recipe, and a warm start against none.
+"""Whole runs, side by side: the defaults against the paper's recipe, on the target's own answers.
 
-python -m benchmarks.sooner paper answers.jsonl [--conversations 120]
-python -m benchmarks.sooner warm DRAFTER train.jsonl
+python -m benchmarks.sooner answers.jsonl [--conversations 120]
 
-`paper` trains on the target's own answers. `warm` first fine-tunes the drafter's target on GSM8K.
 Runs are uncompiled, and timed by their steps, which include the target's passes.
 """
 
@@ -12,12 +10,8 @@ import tempfile
 from pathlib import Path
 
 import orjson
-import torch
 
-from asyncdflash.config import TargetConfig, load_config
-from asyncdflash.generate.job import generate
-from asyncdflash.model.drafter.folder import find_drafter
-from asyncdflash.model.target.pretrained import load_model, load_tokenizer
+from asyncdflash.config import load_config
 from asyncdflash.train import train
 from benchmarks.workloads import PLAIN, SMOLLM2
 
@@ -42,56 +36,15 @@ def paper(options: argparse.Namespace, work: Path) -> None:
     run("paper", values | PLAIN | {"train.epochs": 6, "train.lr": 6e-4}, work)
 
 
-def fine_tune(name: str, rows: list[dict], folder: Path) -> None:
-    """The last ten layers, on the data set's own answers, a conversation a step."""
-    named = TargetConfig(model=name)
-    model, tokenizer = load_model(named, "cpu"), load_tokenizer(named)
-    optimiser = torch.optim.Adam(model.model.layers[-10:].requires_grad_().parameters(), 2e-4)
-    for row in rows:
-        turns = zip(("user", "assistant"), (row["question"], row["answer"]), strict=True)
-        messages = [{"role": role, "content": text} for role, text in turns]
-        ids = tokenizer.apply_chat_template(messages, return_tensors="pt")["input_ids"]
-        model(ids, labels=ids).loss.backward()
-        optimiser.step()
-        optimiser.zero_grad()
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-
-
-def warm(options: argparse.Namespace, work: Path) -> None:
-    _, spec, base = find_drafter(options.drafter)
-    rows = [orjson.loads(line) for line in options.data.read_bytes().splitlines()]
-    fine_tune(base, rows[-200:-184], work / "tuned")
-    values = {"target.model": str(work / "tuned"), "generate.max_new_tokens": 128}
-    prompts = {"data.paths": [str(options.data)], "data.limit": 80, "data.regenerate": True}
-    generate(load_config(flags=values | prompts), work / "answers.jsonl")
-    values |= {"data.paths": [str(work / "answers.jsonl")], "data.holdout": 16}
-    run(
-        "warm",
-        values | {"drafter.init": options.drafter, "train.steps": 6, "train.holdout_every": 2},
-        work,
-    )
-    sizes = {f"drafter.{key}": getattr(spec, key) for key in ("layers", "block_size", "mlp_size")}
-    sizes["drafter.target_layers"] = list(spec.target_layers)
-    run("fresh", values | sizes | {"train.steps": 30, "train.holdout_every": 10}, work)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    commands = parser.add_subparsers(required=True)
-    first, second = commands.add_parser("paper"), commands.add_parser("warm")
-    first.add_argument("answers")
-    first.add_argument("--conversations", type=int, default=80)
-    first.add_argument("--epochs", type=int, default=2, help="of the defaults; the paper's are 6")
-    first.set_defaults(go=paper)
-    second.add_argument("drafter")
-    second.add_argument("data", type=Path)
-    second.set_defaults(go=warm)
-    options = parser.parse_args()
+    parser.add_argument("answers")
+    parser.add_argument("--conversations", type=int, default=80)
+    parser.add_argument("--epochs", type=int, default=2, help="of the defaults; the paper's are 6")
     with tempfile.TemporaryDirectory() as work:
-        options.go(options, Path(work))
+        paper(parser.parse_args(), Path(work))
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ PLAIN = {
     "train.optimizer": "adamw",
     "train.vocabulary": "full",
     "train.keep_features_gb": 0.0,
+    "train.lr_hold": 0.0,
 }
 # What a large target gets when no key is set.
 DEFAULT = {"drafter.kind": "dflash2", "train.loss": "dpace"}
@@ -37,8 +38,10 @@ CPU = {
     "target.model": SMOLLM2,
     "target.dtype": "float32",
     "drafter.layers": 2,
+    "drafter.mlp_size": 1536,
     "drafter.block_size": 16,
     "drafter.target_layers": [1, 27],
+    "data.regenerate": False,
     "data.holdout": 0,
     "data.limit": 400,
     "train.anchors": 32,
@@ -88,7 +91,7 @@ class Workload:
         else:
             (qwen3_8b() if name == "gpu" else _tiny()).save_pretrained(self._folder.name)
             self.values = {"target.model": self._folder.name} | (PAPER if name == "gpu" else TINY)
-        self.values |= PLAIN | {"train.steps": total} | (changes or {})
+        self.values |= PLAIN | {"drafter.init": "none", "train.steps": total} | (changes or {})
         self.plan = make_plan(load_config(flags=self.values))
         self.device = torch.device(self.plan.placement.drafters[0])
         config = self.plan.config

@@ -24,6 +24,14 @@ def shared_cache(tmp_path_factory):
         yield Path(folder)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def nothing_is_published():
+    """A target of a real shape would otherwise have its drafter looked up on the real hub."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("asyncdflash.model.drafter.published.TABLE", ())
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     folder = Path(__file__).parents[2] / "shared" / "data"

@@ -35,6 +35,12 @@ def _alone(distribution, name, **siblings):
     return module
 
 
+def speculators_dflash():
+    """Its drafter's module. The package also imports its trainer, for a type's name."""
+    sys.modules["speculators.train.data"] = mock.Mock(BatchType=dict)
+    return importlib.import_module("speculators.models.dflash.core")
+
+
 def speculators_losses():
     return _alone("speculators", "speculators.losses.eager")
 
@@ -55,6 +61,20 @@ def dspark_heads(spec):
 
 def _modelopt(name, **siblings):
     return _alone("nvidia-modelopt", f"modelopt.torch.speculative.plugins.{name}", **siblings)
+
+
+def modelopt_dflash():
+    """ModelOpt's drafter, the method that makes its mask when it drafts, and its exporter."""
+    drafter = _modelopt("modeling_dflash", **{".dflash_flex_attention": None})
+    drafter.is_block_mask = lambda mask: False
+    siblings = [".dflash_flex_attention", ".modeling_dflash", ".modeling_fakebase"]
+    siblings = dict.fromkeys([*siblings, ".modeling_final_norm", "..dflash.conversion"])
+    with mock.patch("unittest.mock.Mock.__call__", lambda *_, **__: lambda cls: cls):
+        trainer = _modelopt("hf_dflash", **siblings, **{"..dflash.dflash_model": "DFlashModel"})
+    siblings = dict.fromkeys(["..quant_aware_conversion", ".hf_spec_configs"])
+    export = _alone("nvidia-modelopt", "modelopt.torch.export.plugins.hf_spec_export", **siblings)
+    mask_of = trainer.HFDFlashModel._build_generate_swa_mask
+    return drafter.DFlashModule, mask_of, export.DFlashExporter
 
 
 def _lilicorr():

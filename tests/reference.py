@@ -14,7 +14,8 @@ import transformers
 from dflash.model import DFlash2DraftModel, DFlashDraftModel
 
 from asyncdflash.model.drafter import initial
-from asyncdflash.model.drafter.folder import find_drafter, to_json
+from asyncdflash.model.drafter.config_file import to_json
+from asyncdflash.model.drafter.folder import find_drafter
 from asyncdflash.model.drafter.initial import feature_scale, initial_weights, look_nearby
 from asyncdflash.model.target.pretrained import load_model
 from asyncdflash.plan.planner import make_plan
@@ -52,8 +53,9 @@ def block_hidden(model, target, features, tokens, anchors):
     context = model.hidden_norm(model.fc(features[None])).expand(len(anchors), -1, -1)
     angles = model.rotary_emb(hidden, positions)
     for layer in model.layers:
-        distance = (slots[:, :, None] - positions[:, None]).abs()
-        mask = visible[:, None] & (distance < (layer.self_attn.sliding_window or math.inf))
+        distance = slots[:, :, None] - positions[:, None]
+        mask = visible[:, None] & (distance.abs() < (layer.self_attn.sliding_window or math.inf))
+        mask &= (distance >= 0) | (not layer.self_attn.is_causal)
         hidden = layer(context, hidden, mask[:, None], position_embeddings=angles)
     return model.norm(hidden)
 
@@ -130,8 +132,10 @@ def reference_losses(config, run):
     ]
 
     losses, rising = [], math.ceil(steps.total * train.lr_warmup)
+    lacking = spec.block_size - dataset.recipe.train.first_block_size
     for step in range(1, steps.total + 1):
-        parts = []
+        growing = max(0, 1 - (step - 1) / (0.8 * steps.total)) * (step < steps.total)
+        model.block_size, parts = spec.block_size - round(lacking * growing), []
         for sample in steps.samples(step):
             features = features_of(target, sample.tokens, spec.target_layers) * scale
             parts.append(
@@ -141,7 +145,8 @@ def reference_losses(config, run):
         model.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), train.clip)
-        angle = math.pi * (step - rising) / (steps.total - rising + 1)
+        held = rising + int((steps.total - rising) * train.lr_hold)
+        angle = math.pi * max(0, step - held) / (steps.total - held + 1)
         for group in (group for one in optimisers for group in one.param_groups):
             group["lr"] = train.lr * (
                 step / rising if step <= rising else (1 + math.cos(angle)) / 2

@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[1]
 TINY = {
     "data.max_length": 256,
     "data.holdout": 0,
+    "data.regenerate": False,
     "train.micro_tokens": 256,
     "train.step_tokens": 500,
     "train.anchors": 16,

@@ -120,13 +120,17 @@ def test_the_commands_run_in_order(page, cli, unbroken, tmp_path, monkeypatch):
     shutil.copytree(unbroken.out / "drafter", "drafters/base")
     if not any(words[0] == "train" and "runs/mine" in words for words in commands(page)):
         shutil.copytree(unbroken.out, "runs/mine")
-    small = unbroken.but({"train.steps": 2, "generate.max_new_tokens": 8}).settings[2:]
+    small = {"train.steps": 2, "generate.max_new_tokens": 8, "data.regenerate": None}
+    small = unbroken.but(small).settings[2:]
+    monkeypatch.setattr("asyncdflash.plan.minutes.Prices.more", lambda *_: 0)  # Nobody has an hour.
     stand_ins = {"Qwen/Qwen3-8B": "models/mine", "MODEL": "models/mine", "2000": "2"}
+    stand_ins["train.epochs=12"] = "train.steps=3"
     runnable = [words for words in commands(page) if not NOT_RUN.search(" ".join(words))]
     assert runnable
     for words in runnable:
         settings = [] if words[0] in ("report", "export") else small
-        if "--gpus" in words:  # The small settings place the workers on the CPU.
+        # The small settings place the workers on the CPU, and a run's own config has them.
+        if {"--gpus", "runs/mine/config.toml"} & {*words}:
             settings = []
         done = cli(*(stand_ins.get(word, word) for word in words), *settings)
         assert done.status == 0 and done.out, (words, done.err)

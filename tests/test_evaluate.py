@@ -4,12 +4,12 @@ import orjson
 import pytest
 import torch
 
-from asyncdflash.evaluate import Evaluation
 from asyncdflash.model.drafter.folder import save_drafter
 from asyncdflash.model.drafter.initial import initial_weights
 from asyncdflash.model.drafter.kinds import DFlash
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.pretrained import auto_class
+from asyncdflash.outputs.results import EvalResult
 from asyncdflash_cli.measure import describe
 from tests.targets import save_tiny_target, tiny_config, tiny_tokenizer
 
@@ -109,7 +109,7 @@ def test_a_wrong_verifier_is_reported(made, cli, monkeypatch):
     monkeypatch.setattr("asyncdflash.generate.speculative.agreement", lambda a, b: len(a))
     result = cli(*arguments(made[0]), "--max-new-tokens", 12, "--json").json
     assert result["identical"] is False
-    assert "differs from plain greedy decoding" in describe(Evaluation(**result))
+    assert "differs from plain greedy decoding" in describe(EvalResult(**result))
 
 
 def test_prompts_that_are_too_long_are_a_finding(made, cli):
@@ -120,7 +120,7 @@ def test_prompts_that_are_too_long_are_a_finding(made, cli):
 
 
 def test_the_text_admits_a_slowdown(made, cli):
-    result = Evaluation(**cli(*arguments(made[0]), "--max-new-tokens", 2, "--json").json)
+    result = EvalResult(**cli(*arguments(made[0]), "--max-new-tokens", 2, "--json").json)
     assert "slower" in describe(dataclasses.replace(result, speedup=0.8))
     assert "slower" not in describe(dataclasses.replace(result, speedup=1.2))
 

@@ -98,7 +98,8 @@ def stopped(tiny_target, chats, tmp_path_factory):
 def test_foreign_files_of_our_names_are_never_changed(cli, command, stopped, unbroken, tmp_path):
     rng, cache = random.Random(command), build(tmp_path / "cache")
     prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "a"}])
-    answering = [*stopped.settings, "--data", prompts, "--set", "generate.max_new_tokens=2"]
+    answering = stopped.but({"data.regenerate": None, "generate.max_new_tokens": 2}).settings
+    answering += ["--data", prompts]
     words, ours = {
         "train": (lambda out: stopped.but(out=out).arguments, stopped.out),
         "export": (lambda out: ["export", unbroken.out, "--out", out], unbroken.out / "drafter"),

@@ -55,8 +55,9 @@ def test_the_targets_penalty_gives_transformers_answers_in_train_and_in_eval(cli
     lookup = pooled([replay(*pair, 8) for pair in zip(prompts.tolist(), theirs, strict=True)])
     result = evaluated(cli, run, run.out, tmp_path)
     assert result["identical"] and result["lookup_acceptance_length"] == pytest.approx(lookup)
-    for figure in ("acceptance_length", "lookup_acceptance_length"):
-        assert run.summary[figure] == pytest.approx(result[figure], abs=1e-3)
+    assert run.summary["lookup_acceptance_length"] == pytest.approx(lookup, abs=1e-3)
+    # The export is in bfloat16, which can turn one near tie among these 120 guesses.
+    assert run.summary["acceptance_length"] == pytest.approx(result["acceptance_length"], abs=0.01)
     assert "(greedy, repetition_penalty 1.5," in (run.out / "drafter/README.md").read_text()
 
 

@@ -60,9 +60,16 @@ def load_config(
     path: Path | None = None,
     settings: Sequence[str] = (),
     flags: Mapping[str, Any] | None = None,
+    under: Mapping[str, Any] | None = None,
 ) -> Config:
-    """Read the file, then each `KEY=VALUE` setting, then the given flags. Later ones win."""
+    """Read the file or else the keys `under`, then each `KEY=VALUE` setting, then the given flags.
+
+    Later ones win.
+    """
     tree = _read(expanded(path)) if path else {}
+    for key, value in (under or {}).items():
+        if value is not None:
+            _assign(tree, key, value)
     overrides = dict(_parse(setting) for setting in settings)
     overrides |= {key: value for key, value in (flags or {}).items() if value not in (None, [])}
     for key, other in _EITHER.items():
@@ -82,6 +89,14 @@ def load_eval_config(settings: Sequence[str], flags: Mapping[str, Any]) -> Confi
     config = load_config(None, ["generate.max_new_tokens=128", *settings], flags)
     if not config.data.paths:
         raise InputError("no prompts: pass --data PATH, with some that the drafter never saw")
+    return config
+
+
+def load_generate_config(settings: Sequence[str], flags: Mapping[str, Any]) -> Config:
+    """Load the config for `generate`, which rewrites every answer."""
+    config = load_config(None, ["data.regenerate=true", *settings], flags)
+    if not config.data.rewrites:
+        raise InputError("generate always rewrites the answers; drop data.regenerate")
     return config
 
 
@@ -186,9 +201,9 @@ def _meant(problem: Any) -> Any:
     if not isinstance(value, str):
         return None
     text = value.strip().lower()
-    if kind == "literal_error":
+    if kind == "literal_error" and not (text in ("true", "false") and "True" in problem["msg"]):
         return next((c for c in (text, _DTYPES.get(text)) if repr(c) in problem["msg"]), None)
-    if kind == "bool_type":
+    if kind in ("bool_type", "literal_error"):
         return {"true": True, "false": False}.get(text)
     if kind == "int_type" and re.fullmatch(r"[-+]?\d{1,18}", text):
         return int(text)

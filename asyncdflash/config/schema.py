@@ -51,6 +51,11 @@ def _home(path: str) -> str:
     return as_name(path)
 
 
+def _start(name: str) -> str:
+    word = name.strip().lower() or "none"
+    return word if word in ("auto", "none") else name
+
+
 def _same_path(name: str) -> str:
     return os.path.normpath(os.path.expanduser(name))
 
@@ -119,6 +124,9 @@ class DrafterConfig(Section):
     layers: Annotated[int | None, Field(gt=0, le=256), RESUME] = None
     block_size: Annotated[int | None, Field(ge=2, le=128), RESUME] = None
     target_layers: Annotated[list[Count] | None, Field(min_length=1), RESUME] = None
+    heads: Annotated[int | None, Field(gt=0, le=1024), RESUME] = None
+    kv_heads: Annotated[int | None, Field(gt=0, le=1024), RESUME] = None
+    head_dim: Annotated[int | None, Field(ge=2, le=1024, multiple_of=2), RESUME] = None
     mlp_size: Annotated[int | None, Field(gt=0, le=2**20), RESUME] = None
     selector_rank: Annotated[int | None, Field(gt=0, le=2**14), RESUME] = None
     markov_rank: Annotated[int | None, Field(gt=0, le=2**14), RESUME] = None
@@ -127,7 +135,13 @@ class DrafterConfig(Section):
     mask_token_id: Count | None = None
     sliding_window: Annotated[Size | None, RESUME] = None
     sliding_layers: Annotated[list[Count] | None, RESUME] = None
-    init: Annotated[str | None, RESUME, LOCAL, PATH] = None
+    causal: Annotated[bool | None, RESUME] = None
+    init: Annotated[str, AfterValidator(_start), RESUME, LOCAL, PATH] = "auto"
+
+    @property
+    def warm(self) -> bool:
+        """Whether `init` names a drafter."""
+        return self.init not in ("auto", "none")
 
 
 class DataConfig(Section):
@@ -136,7 +150,7 @@ class DataConfig(Section):
     paths: Annotated[Strings, LOCAL, PATH] = []
     max_length: Annotated[int | None, Field(ge=4, le=10**9), RESUME] = None
     limit: Annotated[Positive | None, ANSWERS] = None
-    regenerate: Annotated[bool, RESUME] = False
+    regenerate: Annotated[Literal["auto", True, False], RESUME] = "auto"
     invent: Annotated[Count, RESUME] = 0
     holdout: Count | None = None
     columns: Annotated[dict[str, str], ANSWERS] = {}
@@ -146,6 +160,11 @@ class DataConfig(Section):
     answer_last: bool = True
     learn_once: bool = True
     unpack_json: bool | None = None
+
+    @property
+    def rewrites(self) -> bool:
+        """Whether the answers are to be rewritten, whoever wrote them."""
+        return self.regenerate is True
 
     @property
     def entries(self) -> list[str]:
@@ -211,6 +230,7 @@ class TrainConfig(Section):
 
     steps: Annotated[Positive | None, RESUME] = None
     epochs: Annotated[Positive | None, RESUME] = None
+    minutes: Annotated[float | None, Field(gt=0, le=10**7), RESUME] = None
     step_tokens: Annotated[Positive | None, RESUME] = None
     micro_tokens: Annotated[Size | None, LOCAL] = None
     anchors: Annotated[Size | None, RESUME] = None
@@ -226,6 +246,7 @@ class TrainConfig(Section):
     muon_rows: Annotated[Size | None, RESUME] = None
     lr: Annotated[float | None, Field(gt=0, le=1), RESUME] = None
     lr_warmup: Annotated[float, Field(ge=0, lt=1), RESUME] = 0.04
+    lr_hold: Annotated[float | None, Field(ge=0, lt=1), RESUME] = None
     weight_decay: Annotated[float, Field(ge=0, le=100), RESUME] = 0.0
     clip: Annotated[float, Field(ge=1e-9, le=10**12), RESUME] = 1.0
     checkpoint_every: Count = 1000
@@ -313,15 +334,23 @@ class Config(Section):
         return self
 
     def with_defaults(self, **sections: dict[str, Any]) -> Self:
-        """A copy in which the given values fill the keys that are still `None`."""
+        """A copy in which the given values fill the keys that are not set, or are `None`."""
         for name, values in sections.items():
             table = getattr(self, name)
-            sections[name] = {key: values[key] for key in values if getattr(table, key) is None}
+            given = {key for key in table.model_fields_set if getattr(table, key) is not None}
+            sections[name] = {key: value for key, value in values.items() if key not in given}
         return self.changed(**sections)
 
     def values_of(self, keys: Iterable[str]) -> dict[str, Any]:
         """The values of these keys, each named as `--set` takes it."""
         return {key: attrgetter(key)(self) for key in keys}
+
+    @property
+    def asked(self) -> list[str]:
+        """The keys that were given, as `known_keys` names them."""
+        tables = self.model_dump(exclude_unset=True)
+        keys = (key.partition(".") for key in known_keys())
+        return [a + dot + b for a, dot, b in keys if a in tables and (not b or b in tables[a])]
 
     def with_keys(self, values: Mapping[str, Any]) -> Self:
         """As `changed`, for keys of the form `section.key`."""

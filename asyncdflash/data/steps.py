@@ -103,9 +103,16 @@ class Steps:
         counted = min(epochs, most)
         self._count_while(lambda: len(self._before) <= counted, slow=False)
         self.total = steps or self._before[-1] * epochs // counted
-        self.single_epoch = self.total <= self._before[1] and not (
-            mix and mix.epoch(1).max() >= count
-        )
+        self._in_an_epoch = self._before[1]
+
+    def single_epoch(self, total: int) -> bool:
+        """Say whether a run of so many steps meets no conversation twice."""
+        repeats = self._mix and self._mix.epoch(1).max() >= len(self._lengths)
+        return total <= self._in_an_epoch and not repeats
+
+    def for_tokens(self, tokens: float) -> int:
+        """Return about how many steps go through this many tokens."""
+        return int(tokens / self._lengths.sum() * self._in_an_epoch)
 
     def epoch(self, step: int) -> int:
         """Return the epoch that a step is in. Steps and epochs both count from 1."""

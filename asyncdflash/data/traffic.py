@@ -70,7 +70,7 @@ def differences(config: Config, tokenizer: Any) -> list[str]:
             f"serve, --set serve.temperature={logged:g}"
         )
     long, most = traffic.answer_tokens.get("p90", 0), config.generate.max_new_tokens
-    if config.data.regenerate and long > most:
+    if config.data.rewrites and long > most:
         found.append(
             f"a tenth of the log's answers have {long:,} tokens or more, and the target's are cut "
             f"at {most:,}; to learn their ends, --set generate.max_new_tokens={long}"

@@ -30,6 +30,7 @@ from asyncdflash.model.target.pretrained import load_model
 from asyncdflash.model.target.spec import TargetSpec
 from asyncdflash.outputs.checkpoint import FEATURE_SCALE
 from asyncdflash.plan.planner import Plan, make_plan
+from asyncdflash.plan.recipe import recipe_for
 from asyncdflash.process import how_it_ended, kill_own_group
 from asyncdflash.progress import phase
 from asyncdflash.runtime.cluster import Cluster
@@ -48,6 +49,7 @@ _CEILINGS = {
 }
 # The recipe of a large target, at a small size.
 _RECIPE = {
+    "drafter.init": "none",
     "data.max_length": _TOKENS,
     "drafter.layers": 2,
     "drafter.block_size": 16,
@@ -101,8 +103,11 @@ def save_target(like: Any, folder: Path) -> Config:
     # So that every device holds exactly the same weights.
     model.to(torch.bfloat16).save_pretrained(folder / "target")
     places = {"target.model": str(folder / "target"), "cache.dir": str(folder / "cache")}
-    layers = {"drafter.target_layers": [0, small.num_hidden_layers - 2]}
-    return load_config(flags=_RECIPE | places | layers)
+    # These are named, since a CPU would otherwise get a narrower drafter than a GPU.
+    drafter = recipe_for(load_config(flags=_RECIPE), small, on_gpus=True).drafter
+    shape = {f"drafter.{key}": value for key, value in drafter}
+    shape["drafter.target_layers"] = [0, small.num_hidden_layers - 2]
+    return load_config(flags=_RECIPE | places | shape)
 
 
 def _shrunk(text: Any) -> Any:

@@ -80,14 +80,16 @@ def complete(
     on_step: Callable[[int, int], None] = lambda read, written: None,
     tap: Tap | None = None,
     on_features: Callable[[int, list[int], torch.Tensor], None] = lambda *_: None,
+    planned: bool = False,
 ) -> list[list[int]]:
     """Return each prompt's new tokens, with the stop token if it was reached.
 
     `on_step` hears how many tokens each forward pass read and wrote, and may raise to end the work.
     With a `tap`, `on_features` gets each prompt's index, and then its tokens and their features.
+    If the caller has `planned` the memory, the prompts are taken to fit.
     """
     answers: list[list[int]] = [[] for _ in prompts]
-    fit = rows_that_fit(model) if len(prompts) > 1 else None
+    fit = rows_that_fit(model) if len(prompts) > 1 and not planned else None
     waiting = plan_batches([len(prompt) for prompt in prompts], options, fit)
     while waiting:
         batch = waiting.pop()
@@ -141,9 +143,9 @@ def rows_that_fit(model: Any, tapped: int = 0, lanes: int = 1) -> Callable[[int]
     """Return a function from a row's positions to the number of such rows that a batch may hold.
 
     A host that runs out of memory kills the process with no error to catch, so this is planned.
-    Rows get half of what is free, and a pass's activations the rest. `lanes` batches share the
-    host, which also keeps the features of `tapped` layers. The number is a power of two or 0, so
-    that it seldom changes with the free memory.
+    Rows get three quarters of what is free, and a pass's activations the rest. `lanes` batches
+    share the host, which also keeps the features of `tapped` layers. The number is rounded down to
+    two binary digits, so that it seldom changes with the free memory.
     """
     spec, size = TargetSpec.of(model.config), model.dtype.itemsize
     head = max(spec.head_dim, getattr(model.config.get_text_config(), "qk_head_dim", 0))
@@ -156,7 +158,9 @@ def rows_that_fit(model: Any, tapped: int = 0, lanes: int = 1) -> Callable[[int]
         row = cached * (length + SPARE_POSITIONS) + _BYTES_PER_LOGIT * spec.vocab_size
         features = kept * length
         rows = min(room // row, host // max(features, 1)) if cards else room // (row + features)
-        return 2 ** (rows.bit_length() - 2) if rows > 1 else 0
+        rows = 3 * rows // 4
+        coarse = max(0, rows.bit_length() - 2)
+        return rows >> coarse << coarse
 
     return fit
 

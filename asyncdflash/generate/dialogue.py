@@ -15,6 +15,7 @@ from asyncdflash.model.target.sampling import OFF
 
 MAX_PROMPT_TOKENS = 256
 TRIES_PER_PROMPT = 20
+_VARIED_TEMPERATURE = 0.7  # of a further answer to a prompt that has its greedy one
 
 # An endpoint cannot be given half a user turn to continue, so it is asked for one. Asked the same
 # way each time, a model repeats itself.
@@ -64,7 +65,7 @@ class Request:
     tools: list[dict[str, Any]] | None = None
     last: bool = False  # whether the answer ends its conversation
     options: dict[str, Any] = field(default_factory=dict)  # the row's own, for the chat template
-    copy: int = 0  # how many earlier rows have the same prompt
+    copy: int = 0  # how many earlier rows have the same prompt; negative for a varied answer
     prompt: list[int] | None = None  # its tokens, unless only a server knows them
     saved: bool = False  # whether the journal has its reply
 
@@ -96,10 +97,13 @@ class Dialogue:
 
     Until it is `finished`, send its `request()` to an engine and `accept` the reply. With
     `regenerate`, recorded answers are written again; without it, only missing ones are written.
+    `varied` answers are sampled, although the target will be served greedily.
     """
 
-    def __init__(self, name: str, conversation: Conversation, regenerate: bool) -> None:
-        self.name, self.conversation = name, conversation
+    def __init__(
+        self, name: str, conversation: Conversation, regenerate: bool, varied: bool = False
+    ) -> None:
+        self.name, self.conversation, self.varied = name, conversation, varied
         self.messages: list[Message] = []
         self.events: list[str] = []  # what to count: "answers", "copied" or a key of `job.NOTES`
         self.failure: Failure | None = None
@@ -122,6 +126,13 @@ class Dialogue:
     def finished(self) -> bool:
         """Tell whether no turn is left for the target to write."""
         return not self._pending
+
+    @property
+    def as_served(self) -> bool:
+        """Tell whether the target has written all its answers, with the job's own sampling."""
+        answers = sum(message["role"] == "assistant" for message in self.messages)
+        whole = answers == self.events.count("answers") and not self.conversation.verbatim
+        return whole and not self.varied
 
     def request(self) -> Request:
         """Make the request for the next turn that the target must write."""
@@ -199,10 +210,12 @@ class Dialogue:
 
 
 def sampling_for(request: Request, options: GenerateConfig) -> GenerateConfig:
-    """Return the settings to decode a request with: the user's, unless it is for a made-up prompt.
+    """Return the settings to decode a request with: as a rule, the user's.
 
-    Prompts are always sampled, since greedy decoding would give only one.
+    Made-up prompts and varied answers are sampled, since greedy decoding would give only one.
     """
+    if request.copy < 0:
+        return options.changed(temperature=_VARIED_TEMPERATURE)
     changes = OFF | {"temperature": 1.0, "top_p": 0.95, "max_new_tokens": MAX_PROMPT_TOKENS}
     return options if request.messages else options.changed(**changes)
 

@@ -5,16 +5,17 @@ into the journal. The file is put in place at the end, so it is either whole or 
 """
 
 import hashlib
+import heapq
 import logging
 import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, count, islice
 from pathlib import Path
 
 import orjson
@@ -46,10 +47,13 @@ from asyncdflash.generate.journal import (
     author_of,
     journal_of,
     open_journal,
+    read_journal,
 )
 from asyncdflash.generate.migration import migrate
 from asyncdflash.generate.prompts import Prompter, prompter_for
+from asyncdflash.generate.recorded import with_length
 from asyncdflash.model.target.checksum import weights_checksum
+from asyncdflash.outputs.results import GenerateResult
 from asyncdflash.progress import Phase, phase
 from asyncdflash.runtime.cluster import Cluster
 
@@ -73,32 +77,22 @@ NOTES = {
 
 
 @dataclass(frozen=True)
-class Generated:
-    """This is the result of `generate`. It counts the whole file, whichever runs answered it."""
-
-    out: str
-    conversations: int
-    answers: int  # turns that the target wrote
-    copied: int  # conversations that were taken over as they were
-    invented: int  # conversations whose prompt the target made up
-    notes: dict[str, int]  # by the keys of NOTES
-    tokens: int  # written by this run alone
-    seconds: float
-    failed: list[str]  # the source of each row that failed
-    findings: list[str]
-
-
-@dataclass(frozen=True)
 class ForRun:
     """This is what a run that will learn from the answers shares with the job."""
 
     weights: Callable[[], str]  # returns the checksum of the target's weights
     capture: Capture | None  # receives the features that the target computes as it writes
+    rewrites: bool  # whether the data's answers are written again
+    # Given the counts so far, it says how many conversations to take next, if time is limited.
+    more: Callable[[Mapping[str, int]], int] | None
+    counts: Counter[str]  # the job keeps its counts here
+    keeps: Collection[int] = ()  # the sources whose answers are not written again all the same
+    earlier: Path | None = None  # another file of answers, whose journal may have some of these
 
 
 def generate(
     config: Config, out: Path, run: ForRun | None = None, cluster: Cluster | None = None
-) -> Generated:
+) -> GenerateResult:
     """Write the target's answers to `out`, and ask only for those that its journal lacks."""
     began, data, out = time.monotonic(), config.data, expanded(out)
     if not (config.target.model or (config.generate.endpoint and config.generate.endpoint_model)):
@@ -111,30 +105,34 @@ def generate(
     sources = find_sources(data.paths).found if data.paths else []
     _refuse_input_as_output(data, [one for one in sources if isinstance(one, Path)], out)
     mode = mode_like([*sources, *filter(os.path.exists, (out, journal_of(out)))], out.parent)
-    with open_journal(out, mode) as journal:
+    with open_journal(out, mode) as journal, read_journal(run.earlier if run else None) as earlier:
         migrate(config, journal)
         journal.require_ours()
         config = config.with_defaults(generate=journal.defaults)
         prompter = prompter_for(config, journal.began)
+        if (sized := with_length(config, prompter)) is not config:
+            config, prompter = sized, Prompter(sized, journal.began)
         engine = engine_for(config, prompter, run.capture if run else None)
         # A server has its own template and context. Ours count only if a run learns the file.
         strict = bool(prompter and (run or not config.generate.endpoint))
-        total = _check_input(config, prompter if strict else None)
-        weights = run.weights if run else partial(weights_checksum, config)
-        author = author_of(config, prompter, weights)
+        shared = run or ForRun(
+            partial(weights_checksum, config), None, data.rewrites, None, Counter()
+        )
+        rows = _check_input(config, prompter if strict else None, shared)
+        author = author_of(config, prompter, shared.weights)
         if cluster and cluster.size > 1 and not config.generate.endpoint:
             engine = SharedEngine(engine, cluster, config, author.facts[WEIGHTS])
-        job = _Job(config, prompter, strict, author, engine, journal)
+        job = _Job(config, prompter, strict, author, engine, journal, earlier, shared, rows)
         with closing(engine):
             # Rows record their source, so that a run can weigh the sources.
-            lines = job.lines(total, with_sources=bool(run) and len(data.entries) > 1)
+            lines = job.lines(with_sources=bool(run) and len(data.entries) > 1)
             write_atomically(out.resolve(), lines, mode)
     counts = job.counts
     notes = {key: counts[key] for key in NOTES if key in counts}
-    for key, count in notes.items():
+    for key, number in notes.items():
         level = logging.INFO if key == "kept_calls" else logging.WARNING
-        log.log(level, "%s %s (first: %s)", f"{count:,}", NOTES[key], job.first[key])
-    return Generated(
+        log.log(level, "%s %s (first: %s)", f"{number:,}", NOTES[key], job.first[key])
+    return GenerateResult(
         out=str(out),
         conversations=counts["conversations"],
         answers=counts["answers"],
@@ -150,7 +148,7 @@ def generate(
 
 def generate_together(
     cluster: Cluster, config: Config, out: Path, run: ForRun | None = None
-) -> Generated | None:
+) -> GenerateResult | None:
     """Run `generate` in the leader, which gets its result, with every process writing answers."""
     with cluster.together():
         if not cluster.leads:
@@ -190,17 +188,21 @@ def _refuse_input_as_output(data: DataConfig, files: list[Path], out: Path) -> N
         raise InputError(f"--out {out} is among the files that --data names; write it elsewhere")
 
 
-def _dialogues(data: DataConfig, counts: Counts) -> Iterator[Dialogue]:
+def _dialogues(
+    data: DataConfig, counts: Counts, run: ForRun, again: bool = False
+) -> Iterator[Dialogue]:
     conversations = read_conversations(data, counts) if data.paths else ()
     for number, conversation in enumerate(conversations):
-        yield Dialogue(str(number), conversation, data.regenerate)
+        rewrites = again or (run.rewrites and conversation.entry not in run.keeps)
+        yield Dialogue(str(number), conversation, rewrites)
 
 
-def _check_input(config: Config, prompter: Prompter | None) -> int:
-    """Count the rows to write. A bad one fails now, and not hours into the job."""
-    counts, total = Counts(), 0
+def _check_input(config: Config, prompter: Prompter | None, run: ForRun) -> Counter[int]:
+    """Count each source's rows. A bad one fails now, and not hours into the job."""
+    counts, total, rows = Counts(), 0, Counter[int]()
     with phase("checking the prompts", unit="conversations") as progress:
-        for total, dialogue in enumerate(_dialogues(config.data, counts), 1):
+        for total, dialogue in enumerate(_dialogues(config.data, counts, run), 1):
+            rows[dialogue.conversation.entry] += 1
             if prompter and not dialogue.finished:
                 prompter.tokens(dialogue.rehearse())
             if total % 100 == 0:
@@ -211,7 +213,7 @@ def _check_input(config: Config, prompter: Prompter | None) -> int:
         raise InputError(f"found no prompts in {', '.join(config.data.paths)}")
     if prompter and config.data.invent:
         prompter.render(Request("", "data.invent", []))
-    return total + config.data.invent
+    return rows
 
 
 @dataclass
@@ -224,15 +226,18 @@ class _Job:
     author: Author
     engine: Engine
     journal: Journal
+    earlier: Journal | None
+    run: ForRun
+    rows: Counter[int]  # how many each source has
 
     def __post_init__(self) -> None:
-        self.counts: Counter[str] = Counter()
+        self.counts = self.run.counts
         self.first: dict[str, str] = {}  # the source of each count's first case
         self.failed: list[tuple[str, Failure]] = []
         self._copies: Counter[str] = Counter()  # of each prompt so far
         self._seen, self._began = Seen(), time.monotonic()
 
-    def lines(self, total: int, with_sources: bool) -> Iterator[bytes]:
+    def lines(self, with_sources: bool) -> Iterator[bytes]:
         """Yield the file's lines, and raise at the end if the file should not be kept."""
         changes = [self.author.differences(saved) for saved in self.journal.authors.values()]
         deleted = self.journal.files and not self.journal.out.exists()
@@ -250,15 +255,20 @@ class _Job:
             )
         elif changes:
             log.info("resuming %s", self.journal.out)
-        checksum = hashlib.sha256()
-        with phase("writing answers", total, "conversations") as progress:
-            for dialogue in chain(self._answered(progress), self._invented(progress)):
+        checksum, total = hashlib.sha256(), self.rows.total() + self.config.data.invent
+        with phase(
+            "writing answers", None if self.run.more else total, "conversations"
+        ) as progress:
+            stages = [self._answered(self._in_order(), progress), self._invented(progress)]
+            stages += [self._answered(self._again(), progress)] if self.run.more else []
+            for dialogue in chain(*stages):
                 if row := self._counted(dialogue):
                     row |= {ENTRY: dialogue.conversation.entry} if with_sources else {}
                     line = orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
                     checksum.update(line)
                     yield line
-        self._require_enough(total - self.counts["copied"])
+        self.counts["untaken"] = max(0, total - self.counts["taken"])
+        self._require_enough(self.counts["taken"] - self.counts["copied"])
         self.journal.require_ours()  # Hours may have passed.
         # Noted before the file is in place, so that it is known as ours after a kill.
         self.journal.note(file=checksum.hexdigest(), failed=len(self.failed))
@@ -270,6 +280,7 @@ class _Job:
         for event in dialogue.events + ["conversations"] * bool(row):
             self.counts[event] += 1
             self.first.setdefault(event, source)
+        self.counts["mixed"] += not dialogue.as_served
         if failure := dialogue.failure:
             self.failed.append((source, failure))
             if len(self.failed) <= _MOST_NAMED:
@@ -293,10 +304,38 @@ class _Job:
                 "raise data.max_length, or lower generate.max_new_tokens"
             )
 
-    def _answered(self, progress: Phase) -> Iterator[Dialogue]:
-        """Yield the input's dialogues, finished and in order."""
-        dialogues = _dialogues(self.config.data, Counts())
-        while window := list(islice(dialogues, self.engine.window)):
+    def _in_order(self, again: bool = False) -> Iterator[Dialogue]:
+        """The input's dialogues. If time may run out, the sources take turns by their sizes."""
+        read = partial(_dialogues, self.config.data, run=self.run, again=again)
+        if not self.run.more:
+            return read(Counts())
+
+        def of(entry: int, rows: int) -> Iterator[tuple[float, int, Dialogue]]:
+            own = (one for one in read(Counts()) if one.conversation.entry == entry)
+            return ((n / rows, entry, one) for n, one in zip(range(rows), own, strict=False))
+
+        return (one for *_, one in heapq.merge(*(of(*pair) for pair in self.rows.items())))
+
+    def _again(self) -> Iterator[Dialogue]:
+        """The input's prompts over and over, each time for another sampled answer."""
+        names, sampled = count(self.rows.total()), bool(self.config.generate.temperature)
+        any_left = self.counts["taken"] >= self.rows.total()  # New prompts come first.
+        while any_left:
+            any_left = False
+            for one in self._in_order(again=True):
+                if not one.finished:
+                    any_left = True
+                    yield Dialogue(str(next(names)), one.conversation, True, varied=not sampled)
+
+    def _more(self, otherwise: int) -> int:
+        """How many conversations to take next."""
+        self.counts["tokens"] = self.engine.tokens
+        return self.run.more(self.counts) if self.run.more else otherwise
+
+    def _answered(self, dialogues: Iterator[Dialogue], progress: Phase) -> Iterator[Dialogue]:
+        """Yield these dialogues, finished and in order, for as long as there is time."""
+        most = self.engine.window
+        while window := list(islice(dialogues, min(self._more(most), most))):
             if self.config.data.invent:
                 for dialogue in window:
                     self._seen.add(dialogue.conversation.messages)
@@ -313,12 +352,14 @@ class _Job:
                     f"data.invent: {tries:,} tries gave only {wanted - missing:,} whole, distinct "
                     f"prompts of {wanted:,}; lower it, or pass prompts of your own with --data"
                 )
+            if not (now := min(missing, self._more(missing))):
+                return
             # Some will be repeats or cut off, and a spare try costs less than a further round.
-            numbers = range(tries, tries + min(missing + missing // 4 + 4, _MOST_TRIES))
+            numbers = range(tries, tries + min(now + now // 4 + 4, _MOST_TRIES))
             requests = [Request(f"prompt {n}", f"made-up prompt {n + 1}", []) for n in numbers]
             made = {one.key: self._saved(one) for one in map(self._with_prompt, requests)}
             window: list[Dialogue] = []
-            while requests and len(window) < missing:
+            while requests and len(window) < now:
                 if not made[requests[0].key]:
                     with phase("making up prompts", len(numbers), "tries") as trying:
                         for replies in self._ask([*requests]):
@@ -339,19 +380,21 @@ class _Job:
 
     def _finish(self, window: list[Dialogue], progress: Phase) -> None:
         """Finish these dialogues. Each pass answers one turn of each."""
+        self.counts["taken"] += len(window)
         progress.advance(sum(dialogue.finished for dialogue in window))
         while window := [dialogue for dialogue in window if not dialogue.finished]:
-            requests = [self._numbered(dialogue.request()) for dialogue in window]
+            requests = [*map(self._next_request, window)]
             waiting = {request.key: one for request, one in zip(requests, window, strict=True)}
             for replies in self._ask(requests):
                 for key, reply in replies.items():
                     waiting[key].accept(reply)
                 progress.advance(sum(waiting[key].finished for key in replies), self._speed())
 
-    def _numbered(self, request: Request) -> Request:
-        digest = request.digest
+    def _next_request(self, dialogue: Dialogue) -> Request:
+        digest = (request := dialogue.request()).digest
         self._copies[digest] += 1
-        return replace(request, copy=self._copies[digest] - 1)
+        copies = self._copies[digest]
+        return replace(request, copy=-copies if dialogue.varied else copies - 1)
 
     def _ask(self, requests: list[Request]) -> Iterator[Replies]:
         """Yield each request's reply, from the journal, or from the engine once it is saved."""
@@ -368,6 +411,7 @@ class _Job:
                     yield replace(request, saved=True)
                 else:
                     asked[request.key] = request
+                    self.counts["asked"] += request.last
                     yield request
 
         pending = prepared()
@@ -403,7 +447,11 @@ class _Job:
         return Key(request.tokens_digest, request.digest, thinking, request.copy, limit)
 
     def _saved(self, request: Request) -> Message | Failure | None:
-        return self.journal.find(self._key(request), self.author, inventing=not request.messages)
+        key, inventing = self._key(request), not request.messages
+        found = self.journal.find(key, self.author, inventing)
+        if not found and self.earlier and (found := self.earlier.find(key, self.author, inventing)):
+            self.journal.add(key, self.author, found)
+        return found
 
     def _save(self, request: Request, reply: Message | Failure | None) -> None:
         if isinstance(reply, dict):

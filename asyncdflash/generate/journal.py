@@ -19,7 +19,7 @@ import logging
 import os
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -125,7 +125,7 @@ class Journal:
             with suppress(ValueError, TypeError, KeyError):
                 self._index(orjson.loads(line), offset)
             offset += len(line)
-        if not line.endswith(b"\n"):
+        if not line.endswith(b"\n") and file.writable():
             file.write(b"\n")
 
     @property
@@ -232,6 +232,16 @@ def checksum_of(path: Path) -> str:
     """Return the checksum by which a journal knows a file."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def read_journal(out: Path | None) -> Iterator[Journal | None]:
+    """Open another file's journal, only to find answers in it. Yield None if it cannot be read."""
+    with ExitStack() as stack:
+        journal = None
+        with suppress(OSError, InputError, ValueError):
+            journal = Journal(out, stack.enter_context(journal_of(out).open("rb"))) if out else None
+        yield journal
 
 
 @contextmanager

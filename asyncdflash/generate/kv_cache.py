@@ -5,7 +5,8 @@ import inspect
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from asyncdflash.errors import InputError
@@ -70,6 +71,25 @@ class KVCache:
                 layer.reorder_cache(on(self.device)[0])
             elif layer.is_initialized:
                 layer.select(*on(layer.keys.device))
+
+
+def with_onednn(model: Any) -> Any:
+    """Have oneDNN multiply a model's float32 layers on the CPU, if torch has it.
+
+    torch would call MKL, which on AMD's CPUs takes twice as long for the few rows of a batch.
+    """
+    for layer in model.modules() if torch.backends.mkldnn.is_available() else ():
+        plain = type(layer) is nn.Linear and "forward" not in vars(layer)
+        if plain and layer.weight.is_cpu and layer.weight.dtype == torch.float32:
+            layer.forward = functools.partial(_by_onednn, layer.weight, layer.bias)
+    return model
+
+
+def _by_onednn(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    if not x.numel():  # An expert may get no token.
+        return F.linear(x, weight, bias)
+    rows = x.reshape(-1, x.shape[-1]).contiguous().to_mkldnn()
+    return F.linear(rows, weight, bias).to_dense().view(*x.shape[:-1], -1)
 
 
 class InPlaceLayer(DynamicLayer):  # type: ignore[misc]

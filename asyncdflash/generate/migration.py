@@ -65,12 +65,14 @@ def migrate(config: Config, journal: Journal) -> None:
 
 def _take_over(config: Config, journal: Journal, state: dict[str, Any], folder: Path) -> None:
     out, settings, entries = journal.out, state["settings"], _entries(folder / "journal")
+    defaults = {"max_new_tokens": settings["generate.max_new_tokens"]}
     if "generate.min_p" not in settings:  # Format 1 took no sampling from the target's files.
         off = {"top_p": 1.0} if settings[ALIAS] else OFF
         if settings[ALIAS]:
             settings["generate.top_k"] = settings["generate.top_k"] or None
         settings = {f"generate.{key}": value for key, value in off.items()} | settings
-        journal.note(defaults=off)
+        defaults |= off
+    journal.note(defaults=defaults)
     if state["format"] == 1 or state["undigested_data"]:
         entries = chain(_of_format_1(config, out, state, folder), entries)
     author, copies, vouched = _author(config, out, settings, state), Counter[str](), set()

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from random import Random
@@ -29,7 +29,7 @@ from asyncdflash.model.drafter.backbone import Blocks, Drafter
 from asyncdflash.model.drafter.kind import Guessing
 from asyncdflash.model.drafter.layers import Kernels
 from asyncdflash.model.drafter.loss import Head
-from asyncdflash.model.drafter.spec import DrafterSpec
+from asyncdflash.model.drafter.spec import DrafterSpec, View
 from asyncdflash.model.target.features import Tap
 from asyncdflash.outputs.figures import agreement
 
@@ -92,11 +92,11 @@ class Draft:
         size = self.spec.kind.first_guess + guesses
         positions = np.arange(self.length, self.length + size)
         attention = {}
-        for window in set(self.spec.windows):
+        for window, causal in set(self.spec.views):
             held = min(self.length, window or self.length)  # A sliding layer keeps no more.
             first = positions - window + 1 - (self.length - held) if window else 0 * positions
-            seen = Visibility(np.maximum(first, 0), np.full(size, held), size, size, held)
-            attention[window] = GroupedAttention(seen, self.device)
+            seen = Visibility(np.maximum(first, 0), np.full(size, held), size, size, held, causal)
+            attention[View(window, causal)] = GroupedAttention(seen, self.device)
         blocks = Blocks(
             size=size,
             anchors=torch.tensor([anchor_token], device=self.device),
@@ -145,6 +145,48 @@ def speculate(
             tokens += new[:count]
             rounds.append(count)
     return Decoded(tokens, rounds)
+
+
+@torch.inference_mode()
+def features_along(model: Any, layers: Sequence[int], tokens: list[int]) -> dict[int, Tensor]:
+    """These layers' outputs at each of the tokens, [tokens, H]."""
+    cache, parts = KVCache(model), []
+    with closing(Tap(model, layers)) as tap:
+        for start in range(0, len(tokens), PREFILL_TOKENS):
+            cache.extend([tokens[start : start + PREFILL_TOKENS]])
+            parts.append(tap.take()[0])
+    return dict(zip(layers, torch.cat(parts).chunk(len(layers), 1), strict=True))
+
+
+@torch.inference_mode()
+def redraft(
+    draft: Draft,
+    by_layer: Mapping[int, Tensor],
+    tokens: list[int],
+    start: int,
+    end: int,
+    accepts: Callable[..., Tensor],
+) -> list[int]:
+    """The rounds in which `speculate` would have written the `tokens` from `start` on.
+
+    The answer was not to go past position `end`. `accepts` tells which drafts stay, from their
+    logits, the true tokens and their positions.
+    """
+    features = torch.cat([by_layer[layer] for layer in draft.spec.target_layers], 1)
+    rounds, anchor = [], start
+    while truth := tokens[anchor + 1 : anchor + 1 + draft.spec.drafted]:
+        draft.extend(features[draft.length : anchor])
+        size, path = min(draft.spec.drafted + 1, end - anchor), ([one] for one in truth)
+        _, logits = draft.propose(tokens[anchor], size, functools.partial(_next_of, path))
+        positions = anchor + 1 + np.arange(len(truth))
+        right = accepts(logits[: len(truth)], torch.tensor(truth, device=draft.device), positions)
+        rounds.append(min(int(right.cumprod(0).sum()) + 1, len(tokens) - 1 - anchor))
+        anchor += rounds[-1]
+    return rounds
+
+
+def _next_of(path: Iterator[list[int]], _: Tensor) -> list[int]:
+    return next(path, [0])  # Past the answer's end, any token will do.
 
 
 def accept(

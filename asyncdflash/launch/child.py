@@ -12,12 +12,13 @@ from asyncdflash.process import LineStream, kill_own_group
 log = logging.getLogger(__name__)
 
 
-def work(job: str, config: Config, out: Path) -> Any:
+def work(job: str, config: Config, out: Path, *arguments: Any) -> Any:
     """Do a job, which is to `prepare` a run or to `train` in it."""
     sys.stderr = cast(TextIO, LineStream(sys.stderr, _print))
     from asyncdflash.train import prepare, train  # Only now, since importing torch may warn.
 
-    return (train if job == "train" else prepare)(config, out)
+    function: Any = train if job == "train" else prepare
+    return function(config, out, *arguments)
 
 
 def vanish(folder: str) -> None:

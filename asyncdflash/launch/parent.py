@@ -32,6 +32,7 @@ from asyncdflash.runtime.cluster import MEETING_PLACE, Echo
 from asyncdflash.runtime.devices import visible_names
 from asyncdflash.runtime.signals import NOTICE, Signals
 from asyncdflash.train import Trained
+from asyncdflash.training.resume import as_stored, lengthens
 
 log = logging.getLogger(__name__)
 
@@ -41,19 +42,24 @@ _SECONDS_TO_NOTICE, _SECONDS_TO_STOP = 10.0, 60.0
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def train(config: Config, out: Path) -> Trained | None:
+def train(config: Config, out: Path, began: float | None = None) -> Trained | None:
     """Train, or resume. Under torchrun, only the process that wrote `out` gets a result."""
-    if under_torchrun(config) or not _may_be_several(config) or RunFolder(out).finished():
-        return one_process.train(config, out)
+    began, folder = began or time.time(), RunFolder(out)
+    if (
+        under_torchrun(config)
+        or not _may_be_several(config)
+        or (folder.finished() and not lengthens(config, folder.record()))
+    ):
+        return one_process.train(config, out, began)
     signals = Signals()
     with signals.handled():
         with silence():  # The processes that train will say the same.
-            plan = plan_machine(config)
+            plan = plan_machine(as_stored(config, folder))
         plan.check_runnable()
         if plan.processes > 1:
             with signals.deferred():
-                return _launch(config, out, plan, signals)
-    return one_process.train(config, out)
+                return _launch(config, out, plan, signals, began)
+    return one_process.train(config, out, began)
 
 
 def _may_be_several(config: Config) -> bool:
@@ -64,28 +70,28 @@ def _may_be_several(config: Config) -> bool:
     return not (workers.targets or workers.drafters) and torch.cuda.device_count() > 1
 
 
-def _launch(config: Config, out: Path, plan: Plan, signals: Signals) -> Trained:
+def _launch(config: Config, out: Path, plan: Plan, signals: Signals, began: float) -> Trained:
     """Prepare the run in one child process, then train in `plan.processes` of them."""
     count, names = plan.processes, visible_names() if plan.gpus else []
     folder, each = RunFolder(out), len(names) // count
     relay = Relay(each)
     log.info("training in %d processes: %s", count, plan.why)
 
-    def run(job: str, config: Config, environments: list[dict[str, str]]) -> Any:
+    def run(job: str, config: Config, environments: list[dict[str, str]], *more: Any) -> Any:
         signals.raise_if_received()
-        ended = _run_group((job, config, out), environments, signals, partial(relay.show, job))
+        request = job, config, out, began, *more
+        ended = _run_group(request, environments, signals, partial(relay.show, job))
         _raise_the_cause(ended, signals, folder)
         return next(filter(None, (call.result() for call in ended.values())), None)
 
     # One process checks the input and writes any answers, with all the GPUs and all the cores. It
     # is not this one, which would keep some memory on each GPU for as long as it lives.
-    if not folder.checkpoints.steps():
-        run("prepare", _in_one(config, plan), [{}])
+    choice = None if folder.checkpoints.steps() else run("prepare", _in_one(config, plan), [{}])
     cores = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(plan.cores))
     shares = [",".join(names[rank * each : (rank + 1) * each]) for rank in range(count)]
     environments = [cores | {"CUDA_VISIBLE_DEVICES": share} for share in shares]
     # The run's config.toml names one process's devices, so it must also say how many there are.
-    return run("train", config.changed(workers={"processes": count}), environments)
+    return run("train", _placed(config, processes=count), environments, choice)
 
 
 def _in_one(config: Config, plan: Plan) -> Config:
@@ -93,11 +99,18 @@ def _in_one(config: Config, plan: Plan) -> Config:
     placements = plan.machine_placements if plan.gpus else [plan.placement]
     targets = [place for placement in placements for place in placement.targets]
     drafters = [place for placement in placements for place in placement.drafters]
-    return config.changed(workers={"targets": targets, "drafters": drafters})
+    return _placed(config, targets=targets, drafters=drafters)
+
+
+def _placed(config: Config, **keys: Any) -> Config:
+    """The config with these `workers.*` keys, which do not count as set by the user."""
+    workers = config.workers
+    placed = workers.model_construct(workers.model_fields_set, **dict(workers) | keys)
+    return config.changed(workers=placed)
 
 
 def _run_group(
-    request: tuple[str, Config, Path],
+    request: tuple[Any, ...],
     environments: list[dict[str, str]],
     signals: Signals,
     show: Callable[[int, logging.LogRecord], None],

@@ -1,6 +1,7 @@
 """Checkpoints: a folder per step, written aside and renamed, and checked before use.
 
-One is fit for use if its checksums hold, and if the run had not diverged by its step.
+One is fit for use if its checksums hold, and if the run had not diverged by its step. A warm start
+also keeps its first weights, as step 0. No run resumes from those, but they may be its best.
 """
 
 import hashlib
@@ -63,6 +64,7 @@ class Record(Figures):
     memorised: float | None = None  # in the last one; see `Measurer.memorised`
     # The step's epoch, and the steps before that epoch, so that a resume need not count them.
     place: list[int] | None = None
+    verifications: list[int] | None = None  # of each held-out answer, at step 0
 
 
 class Checkpoints:
@@ -73,10 +75,10 @@ class Checkpoints:
 
     def path(self, step: int) -> Path:
         """The folder of one step's checkpoint."""
-        return self.folder / f"step-{step:08d}"
+        return self.folder / (f"step-{step:08d}" if step else "start")
 
     def steps(self) -> list[int]:
-        """The steps that have a checkpoint, whole or not, in order."""
+        """The steps from 1 that have a checkpoint, whole or not, in order."""
         names = (
             re.fullmatch(r"step-(\d{8}|[1-9]\d{8,})", path.name)
             for path in self.folder.glob("step-*")
@@ -121,16 +123,20 @@ class Checkpoints:
 
     def records(self) -> list[Record]:
         """The records that are whole, the oldest first."""
-        records = []
-        for step in self.steps():
+        records, steps = [], self.steps()
+        for step in [0, *steps] if steps else ():
             with suppress(Damaged):
                 records.append(self._record(step)[0])
         return records
 
     def best(self) -> Record | None:
-        """The record with the highest held-out acceptance length, or the later of a tie."""
+        """Of the records that are not worse than the start, the best, or the later of a tie."""
         scored = [record for record in self.records() if record.acceptance_length is not None]
-        return max(scored, key=lambda one: (one.acceptance_length, one.step), default=None)
+        return max(
+            scored,
+            key=lambda one: ((one.gain or 0) >= 0, one.acceptance_length, one.step),
+            default=None,
+        )
 
     def verified(self, step: int) -> Record:
         """The record of a checkpoint, once its tensors have been found whole."""

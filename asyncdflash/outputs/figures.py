@@ -14,7 +14,7 @@ _FIRST_BAND = 256  # of positions; each later band ends twice as far in
 _LOOP_RUN = 8
 _LOOP_SHARE = 1 / 3
 _INFLATED = 1.05  # loops are named if they raise the acceptance length by more than this factor
-_GAIN = 1.02  # a warm start must raise it by at least this factor
+_SEED_ERROR = 0.012  # of the acceptance length: what training with another seed typically changes
 
 
 class Answer(NamedTuple):
@@ -36,6 +36,10 @@ class Figures:
     acceptance_error: float | None = None  # its standard error over the prompts
     lookup_acceptance_length: float | None = None
     initial_acceptance_length: float | None = None  # before the first step
+    # Against the drafter that a run started from, on the prompts that neither has learned.
+    gain: float | None = None
+    gain_error: float | None = None
+    verdict: str | None = None
     findings: list[str] = field(default_factory=list)  # why the figure may mislead or disappoint
     by_source: dict[str, dict[str, Any]] = field(default_factory=dict)  # see `apart`
     sampling: dict[str, float] = field(default_factory=dict)  # the temperature, and what else acts
@@ -59,25 +63,58 @@ class Figures:
             "prompt lookup": self.lookup_acceptance_length,
             "before the first step": self.initial_acceptance_length,
         }
-        return [f"{name} {value:.2f}" for name, value in known.items() if value is not None]
+        words = [f"{name} {value:.2f}" for name, value in known.items() if value is not None]
+        if self.gain is not None:
+            words.append(
+                f"against its start: {Difference(self.gain, self.gain_error, self.verdict)}"
+            )
+        return words
 
 
-def judge(answers: Sequence[Answer], initial: float | None = None, warm: bool = False) -> Figures:
-    """Pool the answers into figures, and add a finding for each reason to doubt them.
+class Difference(NamedTuple):
+    """One drafter's acceptance length less another's, on the same answers."""
 
-    `initial` is the acceptance length before the first step, and `warm` says whether the run began
-    from an existing drafter.
+    value: float | None = None
+    error: float | None = None  # its standard error over the prompts
+    verdict: str | None = None  # "better", "worse" or "same"
+
+    def __str__(self) -> str:
+        error = "" if self.error is None else f" with a standard error of {self.error:.2f}"
+        return f"{self.verdict}, {self.value:+.2f}{error}"
+
+    def as_gain(self) -> dict[str, Any]:
+        """The difference under the names that `Figures` has for it."""
+        value, error = (one and round(one, 4) for one in self[:2])
+        return {"gain": value, "gain_error": error, "verdict": self.verdict}
+
+
+def compare(prompts: Iterable[Sequence[int]]) -> Difference:
+    """Compare two drafters, given each prompt's committed tokens and each drafter's verifications.
+
+    Most of a figure's error is the prompts' own, and cancels in a pair. A difference counts if it
+    is outside the 95% interval of Student's t, for that error together with the luck of a seed.
     """
+    if not (rows := [row for row in prompts if row[0]]):
+        return Difference()
+    tokens, ours, theirs = map(sum, zip(*rows, strict=True))
+    length, other, free = tokens / ours, tokens / theirs, len(rows) - 1
+    if not free:
+        return Difference(length - other, None, "same")
+    shares = ((n - length * a) / ours - (n - other * b) / theirs for n, a, b in rows)
+    error = math.sqrt(sum(share**2 for share in shares) * len(rows) / free)
+    quantile = 1.96 + 2.4 / free + 2.5 / free**2 + 5.85 / free**4  # within 3% for any number
+    if abs(length - other) <= quantile * math.hypot(error, _SEED_ERROR * other):
+        return Difference(length - other, error, "same")
+    return Difference(length - other, error, "better" if length > other else "worse")
+
+
+def judge(answers: Sequence[Answer]) -> Figures:
+    """Pool the answers into figures, and add a finding for each reason to doubt them."""
     lookup = pooled([answer.lookup_rounds for answer in answers])
     answers = [answer for answer in answers if answer.rounds]
     if (length := pooled([answer.rounds for answer in answers])) is None:
         return Figures(lookup_acceptance_length=lookup)
     findings = against_lookup(length, lookup)
-    if warm and initial is not None and length < _GAIN * initial:
-        findings.append(
-            f"The warm start gained nothing: drafter.init gave {initial:.2f} before the first "
-            f"step, and this drafter gives {length:.2f}."
-        )
     if sound := [answer.rounds for answer in answers if not loops(answer.tokens)]:
         if (without := pooled(sound)) and length > _INFLATED * without:
             findings.append(
@@ -93,7 +130,6 @@ def judge(answers: Sequence[Answer], initial: float | None = None, warm: bool = 
         acceptance_length=length,
         acceptance_error=_error(answers, length),
         lookup_acceptance_length=lookup,
-        initial_acceptance_length=initial,
         findings=findings,
     )
 

@@ -4,11 +4,12 @@ import errno
 import glob
 import logging
 import os
+import shutil
 import stat
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -34,13 +35,12 @@ from asyncdflash.files import (
 )
 from asyncdflash.outputs import migration
 from asyncdflash.outputs.checkpoint import Checkpoints
-from asyncdflash.outputs.figures import Figures
+from asyncdflash.outputs.results import SUMMARY_FORMAT, Summary
 from asyncdflash_cache.files import locked
 
 log = logging.getLogger(__name__)
 
-SUMMARY_FORMAT = 1
-FORMAT = 3  # of run.json
+FORMAT = 4  # of run.json
 _CURE = "move what is in the way, or pass another --out"
 
 
@@ -51,6 +51,16 @@ class HeldOutRows(TypedDict):
     withheld: list[int]  # those, and the other copies of their prompts
 
 
+class Decided(TypedDict):
+    """What a run has decided from the target's weights, the hub, the free disk or the clock."""
+
+    origin: dict[str, Any] | None  # an `Origin`
+    answers: dict[str, Any] | None  # a `Choice`
+    keep_features_gb: float | None
+    legs: list[list[int]]  # of its schedule
+    seconds: float  # of its `train.minutes` that are spent
+
+
 class RunRecord(TypedDict):
     """What a resume goes by, as `run.json` holds it. The file also marks the folder as a run's."""
 
@@ -58,32 +68,13 @@ class RunRecord(TypedDict):
     served: dict[str, Any]  # a `Served`
     began: str  # the date that a chat template prints
     identity: dict[str, Any]
+    asked: list[str]  # the keys that the user set, which `train --from` takes over
     defaults: dict[str, Any]  # `data.*` keys that the run keeps, whatever a config says
     # The rest are known once the data has been tokenised.
     files: str | None  # a checksum of the data's files
     held_out: HeldOutRows | None
     answers: dict[str, int]  # how many the target wrote, failed on, cut and so on
-
-
-@dataclass
-class Summary(Figures):
-    """How an invocation of `train` ended, as `summary.json` holds it."""
-
-    status: str = "failed"
-    steps: int = 0
-    cache: str = "off"
-    compiles_after_warmup: int = 0
-    seconds_to_first_step: float | None = None
-    skipped_steps: int = 0
-    out_of_memory_replays: int = 0
-    best_step: int | None = None
-    advice: str | None = None
-    error: str | None = None
-    format: int = SUMMARY_FORMAT
-
-    def take_figures(self, holder: Figures) -> None:
-        """Take the held-out figures of a checkpoint, an export or a measurement."""
-        vars(self).update(vars(Figures.of(holder)))
+    decided: Decided
 
 
 class RunFolder:
@@ -196,7 +187,9 @@ class RunFolder:
         self._record.unlink(missing_ok=True)
 
     def begin(self, config: Config, resumes: bool) -> None:
-        """Store the resolved config. A run that starts over keeps no earlier held-out answers."""
+        """Store the resolved config. A run that starts over keeps no earlier measurement."""
+        if not resumes:
+            shutil.rmtree(self.checkpoints.path(0), ignore_errors=True)
         write_atomically(self.config, dump_config(_from_anywhere(config)).encode())
         for path in (self.holdout, self.sample):
             if resumes:
@@ -252,8 +245,9 @@ def _from_anywhere(config: Config) -> Config:
             return as_text(os.path.join(glob.escape(os.getcwd()), value))
         return as_text(value)
 
-    paths = config.values_of(known_keys(PATH))
-    return config.with_keys({key: anchored(value) for key, value in paths.items()})
+    paths = {key: anchored(value) for key, value in config.values_of(known_keys(PATH)).items()}
+    paths["drafter.init"] = as_text(config.drafter.init)  # The plan has settled it already.
+    return config.with_keys(paths)
 
 
 def run_of(drafter: Path) -> RunFolder | None:

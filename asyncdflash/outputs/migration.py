@@ -1,6 +1,6 @@
 """Runs that earlier releases stored. No other module knows how a run used to be kept.
 
-Format 1 of `run.json` is release 0.1.0's, and format 2 the next one's. Checkpoints are the same.
+Format 1 of `run.json` is release 0.1.0's, and the others are later ones'. Checkpoints are alike.
 Any reader gets the record `upgraded`. `train` then has it `completed` from the data, and stores it
 with one rename, under the folder's lock. So a migration that is cut short has changed nothing.
 """
@@ -18,7 +18,7 @@ from typing import Any
 
 import orjson
 
-from asyncdflash.config import Config, DataConfig, TargetConfig
+from asyncdflash.config import Config, DataConfig, TargetConfig, known_keys
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.data.read.sources import find_sources
 from asyncdflash.data.store.file import TokenStore, description
@@ -42,16 +42,65 @@ _FIRST_IDENTITY = {
     "data.weights": None,
 }
 _FIRST_DEFAULTS = {"answer_last": False, "learn_once": False}
+_ATTENTION = {
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+}
 # These choose what is learned. The other data.* keys may be needed now to read the same rows.
 _CHOICES = ("limit", "thinking", "answer_last", "learn_once")
+_WORKED_OUT = re.compile(
+    r"workers\.(targets|drafters|processes)|compile\.target|target\.dtype|data\.(holdout|regenerate)"
+    r"|train\.(lr|vocabulary|optimizer|muon_rows|first_block_size|step_tokens|micro_tokens"
+    r"|checkpoint_activations|keep_features_gb)"
+)
 _PLAIN_PAIRS = [("prompt", "response"), ("prompt", "completion"), ("question", "answer")]
 
 
 def upgraded(stored: dict[str, Any], run: Path) -> Any:
     """A run's record in today's format, as far as its folder alone can tell."""
     version = stored.pop("format")
-    if version > 2:
-        return stored
+    if version < 3:
+        stored = _with_inputs(stored, version, run)
+    return _with_recipe(stored, run) if version < 4 else stored
+
+
+def _with_recipe(stored: dict[str, Any], run: Path) -> dict[str, Any]:
+    """Spell out what a run did without a key, since today's defaults would do otherwise."""
+    identity, config = stored["identity"], _read(run / "config.toml")
+    saved = (_read(path).get("drafter") for path in run.glob("checkpoints/step-*/checkpoint.json"))
+    drafter = next(filter(None, saved), None) or _read(run / "drafter/config.json")
+    like = {} if identity["drafter.init"] else identity["target.model"]
+    was = {f"drafter.{k}": drafter.get(name, like.get(k)) for k, name in _ATTENTION.items()} | {
+        "drafter.causal": False,
+        "train.lr_hold": 0.0,
+        "train.first_block_size": identity.get("drafter.block_size"),
+        "train.muon_rows": 10**9 if identity.get("train.optimizer") == "muon" else None,
+    }
+    identity = identity | {key: value for key, value in was.items() if not identity.get(key)}
+    origin = {"source": config.get("drafter", {}).get("init") or str(run), "config": drafter}
+    decided: dict[str, Any] = {
+        "origin": origin if identity["drafter.init"] and drafter else None,
+        "answers": None,
+        "keep_features_gb": config.get("train", {}).get("keep_features_gb"),
+        "legs": [],
+        "seconds": 0.0,
+    }
+    return stored | {"identity": identity, "decided": decided, "asked": _asked(config)}
+
+
+def _asked(config: dict[str, Any]) -> list[str]:
+    """The keys of a stored config that its user may have set, which the releases did not note."""
+    keys = ["seed"] * ("seed" in config)
+    for key, default in Config().values_of(known_keys()).items():
+        section, _, name = key.partition(".")
+        if name and config.get(section, {}).get(name, default) != default:
+            keys += [] if _WORKED_OUT.fullmatch(key) else [key]
+    return keys
+
+
+def _with_inputs(stored: dict[str, Any], version: int, run: Path) -> dict[str, Any]:
+    """Add what the first two formats left to other files."""
     identity, defaults = dict(stored["identity"]), {}
     if version == 1:
         identity, defaults = _FIRST_IDENTITY | identity, _FIRST_DEFAULTS
@@ -64,6 +113,8 @@ def upgraded(stored: dict[str, Any], run: Path) -> Any:
     if (run / "answers.jsonl").exists() and config:
         kept = {f"generate.{key}": generate.get(key) for key in ("max_new_tokens", "temperature")}
         identity["answers"] = kept | {"data.limit": data.get("limit")}
+    elif length := state.get("settings", {}).get("generate.max_new_tokens"):
+        identity["answers"] = {"generate.max_new_tokens": length}
     files = state.get("settings", {}).get("data.paths")
     return stored | {
         "served": stored.get("served", {}) | {"model": stored["target"]},

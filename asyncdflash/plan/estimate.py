@@ -7,6 +7,7 @@ import importlib.util
 import itertools
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from random import Random
 from statistics import fmean
 
@@ -15,18 +16,21 @@ import numpy as np
 from asyncdflash.data.read.conversation import Conversation
 from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.read.reader import read_conversations
-from asyncdflash.data.steps import Sample, Steps
+from asyncdflash.data.steps import Mix, Steps
+from asyncdflash.data.store.prompts import usual_holdout
 from asyncdflash.data.store.tokenise import TokenStore, prepare
 from asyncdflash.errors import InputError
 from asyncdflash.generate.dialogue import Dialogue
 from asyncdflash.generate.engines.vllm_engine import cards_per_copy
 from asyncdflash.generate.prompts import Prompter
+from asyncdflash.generate.recorded import with_length
 from asyncdflash.model.target.features import devices_of
 from asyncdflash.model.target.source import locate
 from asyncdflash.outputs.figures import agreement
 from asyncdflash.plan.gpus import Rental, cpu_rates, gpu_rates
 from asyncdflash.plan.placement import MOST_GIL_SHARE, host_ms
 from asyncdflash.plan.planner import Plan
+from asyncdflash.plan.recipe import Recipe
 from asyncdflash.progress import phase
 from asyncdflash_cache import Cache
 
@@ -53,12 +57,27 @@ class Answers:
 
 @dataclass(frozen=True)
 class Workload:
-    """A run's tokens, of which it trains on the first `trained` sequences in these `steps`."""
+    """A run's tokens, of which it trains on the first `trained` sequences."""
 
     store: TokenStore
     trained: int
-    steps: Steps
+    recipe: Recipe
     answers: Answers | None = None  # if so, the store is a sample, repeated, with filler in it
+    mix: Mix | None = None
+
+    @cached_property
+    def steps(self) -> Steps:
+        """The steps of the run."""
+        return self.recipe.steps_over(self.store, self.trained, self.mix)
+
+    def resized(self, count: int) -> "Workload":
+        """The same work on so many sequences, of which as many are held out as before."""
+        store = self.store.reordered(np.resize(np.arange(len(self.store)), count))
+        held_out = min(len(self.store) - self.trained, count // (5 if self.recipe.origin else 10))
+        answers = self.answers and replace(
+            self.answers, count=self.answers.count * count / len(self.store)
+        )
+        return Workload(store, count - held_out, self.recipe, answers)
 
 
 @dataclass(frozen=True)
@@ -71,20 +90,23 @@ class Estimate:
     basis: str
 
 
-def expected_workload(plan: Plan) -> Workload:
-    """Answer a sample of the data with filler of the greatest length, and scale that up."""
-    config, prompter = plan.config, Prompter(plan.config)
-    filler, length = (
-        prompter.tokenizer.encode(_FILLER, add_special_tokens=False),
-        config.generate.max_new_tokens,
-    )
+def expected_workload(plan: Plan, rewrites: bool) -> Workload:
+    """Answer a sample of the data with filler, and scale that up.
+
+    The filler has all of a length that the user or the time has set, and half of any other.
+    """
+    config = with_length(plan.config, Prompter(plan.config), plan.config.longest_answer)
+    prompter, length = Prompter(config), config.generate.max_new_tokens
+    if config is not plan.config and length < config.longest_answer:
+        length //= 2
+    filler = prompter.tokenizer.encode(_FILLER, add_special_tokens=False)
     made_up = prompter.tokenizer.decode(np.resize(filler, _MADE_UP_PROMPT).tolist())
     sample, total = _sample(
         plan, Conversation([{"role": "user", "content": made_up}], "data.invent")
     )
     prompts, answered = [], []
     for conversation in sample:
-        dialogue = Dialogue("", conversation, config.data.regenerate)
+        dialogue = Dialogue("", conversation, rewrites)
         while not dialogue.finished:
             request, reply = dialogue.request(), None
             if prompt := prompter.tokens(request):
@@ -104,12 +126,13 @@ def expected_workload(plan: Plan) -> Workload:
         )
     scale = total / len(sample)
     store = store.reordered(np.resize(np.arange(len(store)), round(len(store) * scale)))
-    trained = max(1, len(store) - (config.data.holdout or 0))
+    usual = usual_holdout(len(store), bool(config.origin))
+    trained = max(1, len(store) - (usual if config.data.holdout is None else config.data.holdout))
     count, prompts = len(prompts) * scale, prompts or [[]]
     # The stand-ins for made-up prompts are all alike, and real ones are not.
     shared = 0 if config.data.invent else agreement(min(prompts), max(prompts))
     answers = Answers(count, length, sum(map(len, prompts)) / len(prompts), shared)
-    return Workload(store, trained, config.steps_over(store, trained), answers)
+    return Workload(store, trained, config, answers)
 
 
 def _sample(plan: Plan, made_up: Conversation) -> tuple[list[Conversation], int]:
@@ -128,16 +151,12 @@ def _sample(plan: Plan, made_up: Conversation) -> tuple[list[Conversation], int]
     return sample, total
 
 
-def estimate(plan: Plan, work: Workload | None, rental: Rental | None = None) -> Estimate:
-    """Estimate a run on this machine or on a `rental`."""
-    return _Estimator(plan, rental).estimate(work)
-
-
-class _Estimator:
+class Estimator:
     """Holds the sizes and rates that the parts of an estimate share."""
 
-    def __init__(self, plan: Plan, rental: Rental | None) -> None:
-        self.plan, self.machines = plan, rental.machines if rental else 1
+    def __init__(self, plan: Plan, rental: Rental | None = None, machines: int = 1) -> None:
+        """`machines` counts those that each run the whole plan, unless there is a `rental`."""
+        self.plan, self.machines = plan, rental.machines if rental else machines
         costs, spec, options = plan.costs, plan.drafter, plan.config.generate
         self.rates = {
             device: gpu_rates(gpu.name, plan.dtype) for device, gpu in plan.machine_gpus.items()
@@ -149,6 +168,10 @@ class _Estimator:
         self.by_vllm = options.engine == "vllm" or (
             options.engine == "auto"
             and bool(self.on_gpus and installed and not locate(plan.config.target).adapter)
+        )
+        # Whether features are kept as the answers are written.
+        self.captures = bool(plan.config.train.keep_features_gb) and not (
+            self.by_vllm or options.endpoint or plan.processes * self.machines > 1
         )
         self.weights = costs.need("", [""], [""], plan.placement.shapes, False).loading
         self.layer_flops = costs.target_flops() / plan.config.depth
@@ -182,23 +205,28 @@ class _Estimator:
 
     def _writing_hours(self, answers: Answers, basis: list[str]) -> float | None:
         basis.append(
-            f"It takes {answers.count:,.0f} answers to have all the {answers.tokens:,} tokens of "
-            "generate.max_new_tokens, so shorter ones cost less."
+            f"It takes {answers.count:,.0f} answers to have {answers.tokens:,} tokens each. If you "
+            "know their usual length, set generate.max_new_tokens to that here."
         )
         if self.plan.config.generate.endpoint:
             basis.append("A server writes them, at a speed that is not known here.")
             return None
-        hours = self._decoding_seconds(answers, self.by_vllm) / 3600
-        if self.by_vllm:
-            slow = self._decoding_seconds(answers, False) / 3600
-            basis.append(f"vLLM writes them; transformers would take {slow:,.1f} hours.")
+        hours = self.decoding_seconds(answers) / 3600
+        if self.by_vllm and hours:
+            slow = self.decoding_seconds(answers, slowly=True) / 3600
+            basis.append(
+                f"vLLM writes them; transformers would take {slow / hours:.0f} times as long."
+            )
         else:
             basis.append("transformers writes them.")
         return hours
 
-    def _decoding_seconds(self, answers: Answers, by_vllm: bool) -> float:
-        """Each step reads the weights and its answers' keys and values, and does its matmuls."""
-        plan, target = self.plan, self.plan.costs.target
+    def decoding_seconds(self, answers: Answers, slowly: bool = False) -> float:
+        """Each step reads the weights and its answers' keys and values, and does its matmuls.
+
+        `slowly` prices transformers, even where vLLM would write.
+        """
+        plan, target, by_vllm = self.plan, self.plan.costs.target, self.by_vllm and not slowly
         gpus = list(plan.machine_gpus.values()) if self.on_gpus else []
         rates = min(self.rates[device] for device in (plan.machine_gpus if gpus else ["cpu"]))
         per_position = 2 * target.kv_heads * target.head_dim * plan.dtype.itemsize
@@ -232,21 +260,31 @@ class _Estimator:
         tokens = int(work.store.lengths[: work.trained].sum())
         in_all = steps.total * fmean(sum(len(one.tokens) for one in step) for step in sampled)
         features = tokens * len(plan.config.tapped) * spec.hidden_size * plan.dtype.itemsize
-        kept = min(1, plan.config.train.keep_features_gb * 2**30 / features) * (
-            not steps.single_epoch
-        )
-        computed = 1 - kept + kept * min(1, tokens / in_all)
-        times = np.array([self._step_seconds(step, computed) for step in sampled])
+        captured = bool(work.answers) and self.captures
+        kept = min(1, (plan.config.train.keep_features_gb or 0) * 2**30 / features)
+        kept *= captured or not steps.single_epoch(steps.total)
+        computed = 1 - kept + kept * (not captured) * min(1, tokens / in_all)
+        block_size = work.recipe.schedule(steps.total).mean_block_size(0)
+        slots = (block_size * sum(len(one.anchors) for one in step) for step in sampled)
+        sizes = [(len(step), sum(len(one.tokens) for one in step)) for step in sampled]
+        pairs = zip(sizes, slots, strict=True)
+        times = np.array([self._step_seconds(*size, own, computed) for size, own in pairs])
         seconds = float(times.max(1).mean())
         limit = "the interpreter" if times.sum(0).argmax() else "arithmetic"
         basis.append(f"Training is {steps.total:,} steps of {seconds:.2f} s, limited by {limit}.")
         return steps.total * seconds / 3600, kept * features
 
-    def _step_seconds(self, step: list[Sample], computed: float) -> tuple[float, float]:
+    def learning_seconds(self, tokens: float, answer: float, computed: float) -> float:
+        """One epoch on a conversation, if the target is run for a `computed` share of them."""
+        recipe, many = self.plan.config, 4096
+        slots = min(answer, recipe.train.anchors) * recipe.spec.block_size
+        return max(self._step_seconds(many, many * tokens, many * slots, computed)) / many
+
+    def _step_seconds(
+        self, count: int, tokens: float, slots: float, computed: float
+    ) -> tuple[float, float]:
         """A step's matmuls over the devices' rate, and its launches over the interpreters'."""
         plan, placement, recipe = self.plan, self.plan.placement, self.plan.config
-        tokens = sum(len(one.tokens) for one in step)
-        slots = sum(len(one.anchors) for one in step) * plan.drafter.block_size
         vocabulary = plan.drafter.vocab_size
         if recipe.train.vocabulary == "seen":
             vocabulary = min(_SEEN_TOKENS, vocabulary)
@@ -259,9 +297,9 @@ class _Estimator:
 
         def shared(flops: float, places: list[str]) -> float:
             """Workers on one device share it, and a conversation is never split."""
-            count = self.machines if "cpu" in places else processes * len({*places})
+            lanes = self.machines if "cpu" in places else processes * len({*places})
             rate = min(self.rates[devices_of(place)[0]].flops for place in places)
-            return flops / rate * math.ceil(len(step) / count) / len(step)
+            return flops / rate * math.ceil(count / lanes) / count
 
         roles = shared(target, placement.targets), shared(drafter, placement.drafters)
         arithmetic = sum(roles) if {*placement.targets} & {*placement.drafters} else max(roles)

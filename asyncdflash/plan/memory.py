@@ -63,7 +63,12 @@ class Costs:
         self.target, self.drafter = TargetSpec.of(model_config), recipe.spec
         self._bytes = dtype.itemsize
         self.parameters = sum(map(math.prod, recipe.spec.shapes().values()))  # the drafter's
-        self.checkpoint_bytes = 12 * self.parameters  # float32 weights and their two moments
+        tables = sum(math.prod(recipe.spec.shapes()[name]) for name in recipe.spec.kind.tables)
+        # For each parameter. AdamW keeps two moments, and Muon one for all but the tables.
+        self._moment_bytes = (
+            8 if recipe.train.optimizer == "adamw" else 4 + 4 * tables / self.parameters
+        )
+        self.checkpoint_bytes = 12 * self.parameters  # at most: float32 weights and two moments
         # A run holds the kept ones, the best, and the one that is being written.
         self.all_checkpoints_bytes = (recipe.train.keep_checkpoints + 2) * self.checkpoint_bytes
 
@@ -118,9 +123,9 @@ class Costs:
         features = shapes.tokens * taps * spec.hidden_size * size
         waiting = lookahead(len(targets), len(drafters)) * len(drafters) / len(targets)
         target_pass = self._target_pass(shapes.tokens)
-        # Compute weights and float32 gradients, then a share of the two moments, of the masters,
+        # Compute weights and float32 gradients, then a share of the moments, of the masters,
         # and of the copy from which other replicas take the new weights.
-        owned = 8 + (4 if size < 4 else 0) + (size if len(drafters) > 1 else 0)
+        owned = self._moment_bytes + (4 if size < 4 else 0) + (size if len(drafters) > 1 else 0)
         state = size + 4 + owned / len(drafters)
         tables = 2 * spec.vocab_size * spec.hidden_size * size
         return Need(

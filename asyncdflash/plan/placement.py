@@ -14,7 +14,7 @@ from asyncdflash.errors import InputError
 from asyncdflash.model.target.features import devices_of
 from asyncdflash.plan.gpus import Gpu, gpu_rates
 from asyncdflash.plan.memory import Costs, Need
-from asyncdflash.plan.recipe import Recipe
+from asyncdflash.plan.recipe import MOST_STEP_TOKENS, Recipe
 from asyncdflash.runtime.devices import cpu_lanes
 
 _SLOTS_PER_TOKEN = 4  # so that many short conversations cannot outgrow one long one
@@ -218,7 +218,7 @@ def pace_of(
 ) -> Pace:
     """The pace of one of `processes` that each have this placement and a `compiled` target."""
     slots = recipe.slots_per_token
-    share = recipe.train.step_tokens / (processes * len(placement.drafters))
+    share = (recipe.train.step_tokens or MOST_STEP_TOKENS) / (processes * len(placement.drafters))
     tokens = min(placement.budget.tokens, placement.shapes.slots / slots, share)
     flops_a_ms = gpu_rates(gpu, costs.dtype).flops / 1000
     per_token, per_slot = costs.drafter_flops()

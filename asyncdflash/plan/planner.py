@@ -13,13 +13,14 @@ from asyncdflash.config import Config
 from asyncdflash.errors import InputError
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target import quantised
-from asyncdflash.model.target.families import servers_for
+from asyncdflash.model.target.families import LLAMA_CPP, servers_for
 from asyncdflash.model.target.features import devices_of, why_never_packed
 from asyncdflash.model.target.pretrained import dtype_for, load_model_config
 from asyncdflash.model.target.source import pinned
 from asyncdflash.model.target.spec import TargetSpec
-from asyncdflash.plan.gpus import Gpu, visible_gpus
+from asyncdflash.plan.gpus import Gpu, gpu_rates, visible_gpus
 from asyncdflash.plan.memory import Costs
+from asyncdflash.plan.origin import afresh, started
 from asyncdflash.plan.placement import DoesNotFit, Pace, Placement, check_free, pace_of, place
 from asyncdflash.plan.recipe import Recipe, recipe_for
 from asyncdflash.runtime import devices
@@ -28,6 +29,8 @@ from asyncdflash.runtime.cluster import claim_gpus, processes_started_here
 log = logging.getLogger(__name__)
 
 _WORTH_MORE_PROCESSES = 1.05
+_READ_RATE = 5e8  # bytes of kept features a second, for each GPU
+_MOST_KEPT_GB = 256.0
 
 
 @dataclass(frozen=True)
@@ -135,7 +138,6 @@ class _Planner:
             raise InputError("cache.require needs compile.enabled = true; drop one of the two")
         config = config.changed(target=pinned(config.target))
         self.model_config = model_config or load_model_config(config.target)
-        self.config = recipe_for(config, self.model_config)
         self.target = TargetSpec.of(self.model_config)
         self.named = [*(config.workers.targets or []), *(config.workers.drafters or [])]
         on_cpu = self.named and "cuda" not in "".join(self.named)
@@ -146,7 +148,33 @@ class _Planner:
         self.dtype = dtype_for(config.target, torch.device("cuda" if self.gpus else "cpu"))
         capabilities = (gpu.capability for gpu in self.gpus.values())
         quantised.expand_for(self.model_config, min(capabilities, default=(0, 0)))
-        self.costs = Costs(self.model_config, self.config, self.dtype)
+        chosen = started(config, self.target)
+        optional = chosen is not config and chosen.origin and chosen.origin.automatic
+        try:
+            self._take(chosen)
+            if optional:
+                self.plan(config.workers.processes or 1)
+        except InputError as error:
+            if not optional:
+                raise
+            why = getattr(error, "shortfall", error)
+            self._take(afresh(config, f"{chosen.drafter.init} does not suit this run: {why}"))
+
+    def _take(self, config: Config) -> None:
+        recipe = recipe_for(config, self.model_config, bool(self.gpus))
+        self.costs = Costs(self.model_config, recipe, self.dtype)
+        self.config = recipe.with_defaults(train={"keep_features_gb": self._worth_keeping(recipe)})
+
+    def _worth_keeping(self, recipe: Recipe) -> float:
+        """The GiB of features to keep, which is none if reading them is slower than the target."""
+        size = len(recipe.tapped) * self.target.hidden_size * self.dtype.itemsize
+        for gpu in self.gpus.values():
+            if (
+                self.costs.target_flops() / gpu_rates(gpu.name, self.dtype).flops
+                < size / _READ_RATE
+            ):
+                return 0.0
+        return _MOST_KEPT_GB
 
     def choose(self) -> tuple[int, str]:
         """The fewest processes that run about as fast as any number that fits, and the reason."""
@@ -186,6 +214,13 @@ class _Planner:
             only = " and ".join(servers)
             log.info(
                 "only %s can run a DFlash drafter for a %s target", only, self.target.model_type
+            )
+        if about := self.config.about_origin:
+            log.info("%s", about)
+        if self.config.spec.causal is None and LLAMA_CPP in servers:
+            log.warning(
+                "only this drafter's sliding layers are causal inside the block, which llama.cpp "
+                "cannot run; to serve it there, set drafter.causal = false"
             )
         plan = self.plan(processes)
         for rank in range(processes):

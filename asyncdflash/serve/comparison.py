@@ -85,8 +85,8 @@ def read_training(drafter: str, asked: Config) -> Trained:
         trained.answers = kept.get("plain", [] if temperature else kept["answers"])
         summary = run.finished()
         for entry in read_entries(run.metrics):
-            if summary and entry.get("event") == "holdout" and step_of(entry) == summary.best_step:
-                trained.by_slot = entry.get("by_slot") or []
+            if summary and "by_slot" in entry and step_of(entry) == summary.best_step:
+                trained.by_slot = entry["by_slot"]
     if not trained.answers:
         log.warning(
             "%s has no greedy answers to held-out prompts beside it, so `bench` cannot tell "
@@ -132,7 +132,7 @@ async def differences(
         findings.append(
             f"The traffic is unlike the training data: the acceptance length is {tally.length:.2f} "
             f"on these prompts, and {here:.2f} on the run's held-out ones in the same server. "
-            "Train further on prompts like these, with drafter.init naming this drafter."
+            "Refresh it on prompts like these, with `train --from`."
         )
     return findings
 

@@ -7,56 +7,33 @@ import logging
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from asyncdflash import files
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.files import Damaged, as_text, expanded, with_checksum, write_atomically
-from asyncdflash.model.drafter.folder import (
-    Saved,
-    from_json,
-    load_drafter,
-    save_drafter,
-    weights_file,
-)
+from asyncdflash.model.drafter.config_file import from_json
+from asyncdflash.model.drafter.folder import Saved, load_drafter, save_drafter, weights_file
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.served import Served
 from asyncdflash.outputs.checkpoint import CURE, FEATURE_SCALE, Divergence, Record, blown_up
 from asyncdflash.outputs.figures import NEW_TOKENS, Figures
 from asyncdflash.outputs.folder import RunFolder, served_settings
+from asyncdflash.outputs.results import ExportResult
 from asyncdflash.outputs.serving import serving_commands
 from asyncdflash.outputs.speedup import gain_in_words
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(kw_only=True)
-class Exported(Figures):
-    """A drafter that was written, with the figures of its step."""
-
-    drafter: str
-    step: int
-    serve: dict[str, str]
-
-
-@dataclass(frozen=True)
-class Sent:
-    """Where a drafter went. Its `step` is known only if it came from a run."""
-
-    drafter: str
-    step: int | None
-    findings: list[str]
-    serve: dict[str, str]
-    coverage: float | None = None  # of the held-out answers, by a draft vocabulary
-
-
 class Diverged(InputError):
     """The checkpoint is from a run that had diverged by then."""
 
 
-def export(run: RunFolder, out: Path, step: int | None = None, anyway: bool = False) -> Exported:
+def export(
+    run: RunFolder, out: Path, step: int | None = None, anyway: bool = False
+) -> ExportResult:
     """Write a drafter from the checkpoint of `step`, or else from the one that `train` reports.
 
     One that had diverged is refused, unless it is wanted `anyway`. Its card then says so.
@@ -87,11 +64,11 @@ def export(run: RunFolder, out: Path, step: int | None = None, anyway: bool = Fa
     # Weights with no config are ours if this very export was killed after writing them.
     _require_free(out, lambda path: path.read_bytes() == weights_file(spec, weights))
     target, temperature = Served.recorded(about), about["identity"].get("serve.temperature", 0.0)
-    settings = served_settings(run)
+    settings, credit = served_settings(run), (about["decided"]["origin"] or {}).get("credit")
     figures.sampling = figures.sampling or {"temperature": temperature}
     try:
-        save_drafter(out, spec, weights, target.model, target.keys, temperature, settings)
-        card = model_card(target, spec, about["identity"], record.step, figures)
+        save_drafter(out, spec, weights, target.model, target.keys, temperature, settings, credit)
+        card = model_card(target, spec, about["identity"], record.step, figures, credit)
         write_atomically(out / "README.md", card.encode())
     except OSError as error:
         raise RunError(
@@ -101,7 +78,7 @@ def export(run: RunFolder, out: Path, step: int | None = None, anyway: bool = Fa
     if as_text(place := str(out.absolute())) != place:
         log.warning("vLLM and SGLang cannot load %s until it is moved to a path in UTF-8", place)
     commands = serving_commands(target, place, spec, temperature)
-    return Exported(drafter=str(out), step=record.step, serve=commands, **vars(figures))
+    return ExportResult(drafter=str(out), step=record.step, serve=commands, **vars(figures))
 
 
 def _best(run: RunFolder) -> Record:
@@ -140,7 +117,12 @@ def opened(source: Path, step: int | None) -> Iterator[tuple[Saved, int | None, 
 
 
 def model_card(
-    served: Served, spec: DrafterSpec, identity: Mapping[str, Any], step: int, figures: Figures
+    served: Served,
+    spec: DrafterSpec,
+    identity: Mapping[str, Any],
+    step: int,
+    figures: Figures,
+    credit: Mapping[str, Any] | None = None,
 ) -> str:
     """The README of the drafter that a run had after `step`."""
     measured = "Not measured at this step. Use `asyncdflash eval`."
@@ -166,12 +148,20 @@ def model_card(
     ]
     target = served.model
     base = [] if Path(target).is_absolute() else [f"base_model: {target}"]
+    descent = []
+    if credit:
+        licence = f"`{credit['licence']}`" if credit["licence"] else "stated on its page"
+        descent.append(
+            f"Its weights descend from `{credit['name']}` at commit `{credit['revision']}`, whose "
+            f"licence is {licence}.\n"
+        )
     card = "\n".join(
         [
             *("---", *base, "tags: [dflash, speculative-decoding]", "---\n"),
             f"# A {spec.kind.title} drafter for `{target}`\n",
             f"Trained with asyncdflash for {step:,} steps. It drafts "
             f"{spec.drafted} tokens at a time, and works only beside its target.\n",
+            *descent,
             f"## Acceptance length\n\n{measured}\n",
             f"## Serving\n\n{gain_in_words(None)}\n",
             *commands,

@@ -21,14 +21,16 @@ from asyncdflash.data.store.prompts import load_prompts
 from asyncdflash.data.store.tokenise import TokenStore, open_data
 from asyncdflash.errors import InputError, RunError, first_line
 from asyncdflash.files import as_name, expanded, replacing, require_ours
-from asyncdflash.model.drafter.folder import Saved, to_json
+from asyncdflash.model.drafter.config_file import to_json
+from asyncdflash.model.drafter.folder import Saved
 from asyncdflash.model.target.families import LLAMA_CPP
 from asyncdflash.model.target.pretrained import load_template, load_tokenizer
 from asyncdflash.model.target.served import Served
 from asyncdflash.outputs.folder import RunFolder, run_of
+from asyncdflash.outputs.results import ExportResult
 from asyncdflash.outputs.serving import quote, serving_commands
 from asyncdflash.serve import gguf_layout
-from asyncdflash.serve.export import Sent, opened
+from asyncdflash.serve.export import opened
 from asyncdflash.training.dataset import answers_as_data
 from asyncdflash.training.holdout import read_kept
 from asyncdflash_cache import Cache
@@ -132,7 +134,7 @@ def to_gguf(
     step: int | None = None,
     quantize: bool = False,
     draft_vocab: int | None = None,
-) -> Sent:
+) -> ExportResult:
     """Write a drafter for llama.cpp, in f16 or else in Q8_0, to be served beside `target_gguf`."""
     source, out, target_gguf = map(expanded, (source, out, target_gguf))
     cure = f"{out} is not a drafter that we exported, so move it or pass another --out"
@@ -157,7 +159,10 @@ def to_gguf(
     usual = serving_commands(Served("TARGET"), "DRAFTER", drafter.spec, drafter.temperature)
     files = f"--model {quote(str(target_gguf))} --model-draft {quote(str(out))}"
     options = usual[LLAMA_CPP].partition("--model-draft drafter.gguf")[2]
-    return Sent(str(out), step, findings, {LLAMA_CPP: f"llama-server {files}{options}"}, covered)
+    serve = {LLAMA_CPP: f"llama-server {files}{options}"}
+    return ExportResult(
+        drafter=str(out), step=step, findings=findings, serve=serve, coverage=covered
+    )
 
 
 def _is_ours(path: Path) -> bool:
@@ -181,7 +186,7 @@ def write_gguf(
     if limits := gguf_layout.limits(config):
         raise InputError(
             f"llama.cpp cannot load this drafter: {'; '.join(limits)}. Serve it with vLLM or "
-            "SGLang, or train one with --set drafter.kind=dflash"
+            "SGLang" + ", or train one with --set drafter.kind=dflash" * (spec.causal is not None)
         )
     matrices, rest = (
         {name: tensor.float().numpy() for name, tensor in tensors.items()}

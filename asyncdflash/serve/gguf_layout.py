@@ -62,7 +62,7 @@ def keys(config: Mapping[str, Any], weights: Mapping[str, Tensor]) -> dict[str, 
     """The keys that describe a drafter. `config` has all of config.json's keys at one level."""
     own: dict[str, Any] = {key: config[name] for key, name in _COUNTS.items() if config.get(name)}
     own |= {key: float(config[name]) for key, name in _REALS.items() if config.get(name)}
-    own["attention.causal"] = False
+    own["attention.causal"] = config["is_causal"]
     own["target_layers"] = [index + 1 for index in config["target_layer_ids"]]
     if config.get("factor"):
         own["rope.scaling.type"] = "yarn"
@@ -101,6 +101,8 @@ def limits(config: Mapping[str, Any]) -> list[str]:
     width, depth = config["hidden_size"], config["num_hidden_layers"]
     count = config.get("selector_top_k") or config.get("lilicorr_candidate_topk", 0)
     found = {
+        "only its sliding layers are causal inside the block, and llama.cpp has one switch for all "
+        "(`train --from RUN --set drafter.causal=false` adapts it)": "is_causal" not in config,
         f"ranking {count} candidates needs a target that is at least {count * (count + 1)} wide, "
         f"and this one is {width}": width < count * (count + 1),
         f"its LiLiCorr head has more layers than its backbone's {depth}": (

@@ -12,8 +12,9 @@ from huggingface_hub.utils import validate_repo_id
 from asyncdflash import files
 from asyncdflash.errors import Error, InputError, RunError, first_line
 from asyncdflash.files import expanded
+from asyncdflash.outputs.results import ExportResult
 from asyncdflash.outputs.serving import quote
-from asyncdflash.serve.export import Sent, opened
+from asyncdflash.serve.export import opened
 
 log = logging.getLogger(__name__)
 
@@ -21,11 +22,12 @@ _CONFIG, _WEIGHTS, _CARD = "config.json", "model.safetensors", "README.md"
 _STAND_INS = {"target": "TARGET_FOLDER", "base": "BASE_FOLDER"}
 
 
-def to_hub(source: Path, name: str, step: int | None = None, public: bool = False) -> Sent:
+def to_hub(source: Path, name: str, step: int | None = None, public: bool = False) -> ExportResult:
     """Publish a drafter and its model card, in a repository that is private unless `public`."""
     _check_name(name)
     with opened(expanded(source), step) as (drafter, step, findings):
-        return Sent(_upload(drafter.folder, name, public), step, findings, {})
+        address = _upload(drafter.folder, name, public)
+    return ExportResult(drafter=address, step=step, findings=findings)
 
 
 def _check_name(name: str) -> None:

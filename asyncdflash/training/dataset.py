@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,32 +10,48 @@ import numpy as np
 
 from asyncdflash.config import DataConfig
 from asyncdflash.data.steps import Mix, Steps
-from asyncdflash.data.store.prompts import NO_KEYS, Keys, choose_from_each, choose_held_out
+from asyncdflash.data.store.prompts import (
+    NO_KEYS,
+    Keys,
+    choose_from_each,
+    choose_held_out,
+    usual_holdout,
+)
 from asyncdflash.data.store.tokenise import TokenStore, open_data
 from asyncdflash.errors import InputError
+from asyncdflash.files import expanded
 from asyncdflash.model.target.pretrained import load_template
-from asyncdflash.outputs.folder import HeldOutRows
+from asyncdflash.outputs.folder import HeldOutRows, learned_prompts
 from asyncdflash.plan.planner import Plan
 from asyncdflash.plan.recipe import Recipe
 from asyncdflash_cache import Cache
 
 log = logging.getLogger(__name__)
 
-_USUAL_HOLDOUT = 16
-_MOST_SOURCES = 4  # a mix holds out the usual number for each source, up to this many
-
 
 @dataclass(frozen=True)
 class Dataset:
     """A run's tokens, with those that it trains on first and those that it holds out last."""
 
+    recipe: Recipe  # with the defaults that follow from the data
     store: TokenStore
-    steps: Steps
+    mix: Mix | None
     trained: int  # how many of the store's sequences, from the first
     held_out: list[int]  # among the rest, the first sequence of each conversation that is measured
     rows: HeldOutRows
     sources: dict[str, dict[str, Any]] = field(default_factory=dict)  # if there are several
     findings: list[str] = field(default_factory=list)  # about the answers that the target wrote
+    counts: dict[str, int] = field(default_factory=dict)  # of those answers
+    affordable: float | None = None  # the tokens that there should be time to train on
+
+    @cached_property
+    def steps(self) -> Steps:
+        """The steps of the run."""
+        return self.steps_of(self.recipe)
+
+    def steps_of(self, recipe: Recipe) -> Steps:
+        """The steps that a run with this recipe would take."""
+        return recipe.steps_over(self.store, self.trained, self.mix)
 
     @property
     def trained_prompts(self) -> Keys:
@@ -47,12 +64,18 @@ class Dataset:
 
 
 def prepare_dataset(plan: Plan) -> Dataset | None:
-    """The dataset of a new run, or None if the target has answers to write first."""
+    """The dataset of a new run, on the data as it is, or None if answers must be written first."""
     config = plan.config
-    if config.data.regenerate or config.data.invent:
+    if config.data.rewrites or config.data.invent:
         return None
     store = open_data(config.data, load_template(config), Cache(config.cache.folder).tokens)
-    return None if store.counts.prompts_only else split(config, store)
+    return None if store.counts.prompts_only else split(config, store, learned=inherited(config))
+
+
+def inherited(recipe: Recipe) -> Keys:
+    """The prompts that the drafter which a run starts from has learned, where they are known."""
+    learned = learned_prompts(expanded(recipe.origin.source)) if recipe.origin else None
+    return NO_KEYS if learned is None else learned
 
 
 def answers_as_data(path: Path, data: DataConfig) -> DataConfig:
@@ -69,7 +92,11 @@ def answers_as_data(path: Path, data: DataConfig) -> DataConfig:
 
 
 def split(
-    recipe: Recipe, store: TokenStore, rows: HeldOutRows | None = None, learned: Keys = NO_KEYS
+    recipe: Recipe,
+    store: TokenStore,
+    rows: HeldOutRows | None = None,
+    learned: Keys = NO_KEYS,
+    affordable: float | None = None,
 ) -> Dataset:
     """Hold out these `rows`, or else some prompts that are not among the `learned` ones."""
     data = recipe.data
@@ -84,7 +111,7 @@ def split(
         raise InputError(
             f"data.holdout = {data.holdout} leaves none of {count} conversations; lower it"
         )
-    rows = rows or _choose_rows(store, data.holdout, shares, learned)
+    rows = rows or _choose_rows(recipe, store, learned)
     # The trained sequences come first, then the held-out ones, then those of weight 0.
     group = np.isin(store.conversation, rows["withheld"]).astype(np.int8)
     if shares:
@@ -94,7 +121,8 @@ def split(
     numbers, firsts = np.unique(store.conversation, return_index=True)
     held_out = firsts[numbers.searchsorted(rows["measured"])].tolist()
     mix = _mix(data, store, trained, shares, recipe.seed) if shares else None
-    return Dataset(store, recipe.steps_over(store, trained, mix), trained, held_out, rows)
+    recipe = recipe.for_data(int(store.lengths[:trained].sum()), affordable)
+    return Dataset(recipe, store, mix, trained, held_out, rows)
 
 
 def _mix(data: DataConfig, store: TokenStore, trained: int, shares: list[float], seed: int) -> Mix:
@@ -108,15 +136,13 @@ def _mix(data: DataConfig, store: TokenStore, trained: int, shares: list[float],
     return Mix(entries, store.supervised_counts()[:trained], shares, seed)
 
 
-def _choose_rows(
-    store: TokenStore, holdout: int | None, shares: list[float] | None, learned: Keys
-) -> HeldOutRows:
+def _choose_rows(recipe: Recipe, store: TokenStore, learned: Keys) -> HeldOutRows:
     """Choose some prompts, and withhold all their copies."""
+    holdout, shares = recipe.data.holdout, recipe.data.shares
     distinct = len(np.unique(store.prompts))
     if holdout is None:
-        holdout = min(
-            _USUAL_HOLDOUT * min(sum(map(bool, shares or [1])), _MOST_SOURCES), distinct // 10
-        )
+        holdout = usual_holdout(distinct, bool(recipe.origin), sum(map(bool, shares or [1])))
+        holdout = min(holdout, len(np.setdiff1d(store.prompts, learned)) or holdout)
     elif holdout >= distinct:
         log.warning(
             "data.holdout = %d, but only %d prompts are distinct; holding out %d",

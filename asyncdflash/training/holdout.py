@@ -6,7 +6,6 @@ replayed. When sampling, a token to which the target gives p and the drafter q w
 with chance min(1, q / p). So it counts if q is above a bar, drawn once between 0 and p.
 """
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -25,15 +23,14 @@ from asyncdflash.data.steps import Sample, possible_anchors
 from asyncdflash.errors import InputError
 from asyncdflash.files import read_stored, write_stored
 from asyncdflash.generate.batched import (
-    PREFILL_TOKENS,
     complete,
     for_drafts,
     penalised,
     probabilities,
     tally,
 )
-from asyncdflash.generate.kv_cache import KVCache
 from asyncdflash.generate.prompts import stop_tokens
+from asyncdflash.generate.recorded import are_foreign, first_exchange, logits_along
 from asyncdflash.model.target.sampling import OFF, PENALTIES_OFF, generation_config, with_defaults
 from asyncdflash.model.transfer import upload
 from asyncdflash.outputs.figures import NEW_TOKENS, Answer, band_of, replay
@@ -43,11 +40,7 @@ from asyncdflash.training.replica import Accepts, if_likeliest
 from asyncdflash.training.start import Start
 
 FORMAT = 1
-_TEXT_PROMPT = 32  # plain text has no prompt, so its opening serves as one
 _PLAIN, _PLAIN_TOKENS = 8, 48  # answers that are also written with plain greedy decoding
-_JUDGED = 16  # of the data's answers, for whether the target wrote them
-_LEAST_EXCESS = 0.1  # of surprise, in nats a token; rounding and tokenising again add less
-_ERRORS = 3  # standard errors by which the mean excess must be above zero
 
 
 @dataclass(frozen=True)
@@ -55,8 +48,11 @@ class HeldOut:
     """The held-out prompts with the target's answers."""
 
     samples: list[Sample] = field(default_factory=list)
+    # For each, the data's own sequence if that begins with it, since its features may be kept.
+    read_as: list[Sample] = field(default_factory=list)
     foreign: bool = False  # whether the data's own answers are unlike any that the target writes
     entries: list[int] = field(default_factory=list)  # the source of each sample
+    unlearned: list[bool] = field(default_factory=list)  # by this run, and by its start
     accepts: list[Accepts] = field(default_factory=list)  # the test of each sample's drafts
     sampling: dict[str, float] = field(default_factory=dict)  # with which they were answered
     doubts: list[str] = field(default_factory=list)  # about any figure that is measured on them
@@ -90,8 +86,8 @@ def answered(start: Start, model: Any) -> HeldOut:
     Kept answers keep their sampling, so that all of a run's figures can be compared.
     """
     dataset, config, path = start.dataset, start.plan.config, start.run.holdout
-    prompts, given = _prompts_and_answers(dataset)
-    if not prompts:
+    given = [first_exchange(dataset.store, index) for index in dataset.held_out]
+    if not (prompts := [prompt for prompt, _ in given]):
         return HeldOut()
     kept, options, max_length = read_kept(path), sampling(config), config.data.max_length
     if (kept.get("prompts"), kept.get("temperature", 0)) != (prompts, options.temperature):
@@ -99,20 +95,27 @@ def answered(start: Start, model: Any) -> HeldOut:
     if "foreign" not in kept:
         with phase(f"answering {len(prompts)} held-out prompts"):
             longest = min(NEW_TOKENS, max_length)
-            kept = kept or _answer(model, start.tokenizer, prompts, longest, options)
+            ready = [answer for _, answer in given] if _as_written(start, options) else []
+            kept = kept or _answer(model, start.tokenizer, prompts, longest, options, ready)
             ours = config.data.regenerate and not config.generate.endpoint
-            kept["foreign"] = not ours and are_foreign(model, prompts, given)
+            kept["foreign"] = not ours and are_foreign(model, given, config.generate.temperature)
         write_stored(path, FORMAT, kept, start.run.mode)
     # A file that does not state its sampling had no penalties, and its drafts had the filters.
     used = kept.get("sampling", in_effect(options.changed(**PENALTIES_OFF)))
     drafts = for_drafts(options) if "sampling" in kept else options
     held_out = HeldOut(foreign=kept["foreign"], sampling=used)
+    learned = np.isin(dataset.store.prompts[dataset.held_out], start.trained_prompts)
     for number, (prompt, answer) in enumerate(zip(prompts, kept["answers"], strict=True)):
         tokens = np.array(prompt + answer, np.int32)[:max_length]
         supervised = np.arange(len(tokens)) >= len(prompt)
         if len(anchors := possible_anchors(supervised)):
             held_out.samples.append(Sample(tokens, supervised, anchors))
+            whole = Sample(*dataset.store[dataset.held_out[number]], anchors)
+            same = np.array_equal(whole.tokens[: len(tokens)], tokens)
+            same &= bool(whole.supervised[len(prompt) : len(tokens)].all())
+            held_out.read_as.append(whole if same else held_out.samples[-1])
             held_out.entries.append(dataset.entry(dataset.held_out[number]))
+            held_out.unlearned.append(not learned[number])
             held_out.accepts.append(
                 if_above(drafts, len(prompt), kept["bars"][number])
                 if options.temperature
@@ -121,27 +124,34 @@ def answered(start: Start, model: Any) -> HeldOut:
     return held_out
 
 
-def _prompts_and_answers(dataset: Dataset) -> tuple[list[list[int]], list[list[int]]]:
-    prompts, answers = [], []
-    for index in dataset.held_out:
-        tokens, supervised = dataset.store[index]
-        start = int(supervised.argmax())
-        start = start if start > 1 else min(_TEXT_PROMPT, len(tokens) // 2)
-        prompts.append(tokens[:start].tolist())
-        answers.append(tokens[start:][np.logical_and.accumulate(supervised[start:])].tolist())
-    return prompts, answers
+def _as_written(start: Start, options: GenerateConfig) -> bool:
+    """Whether the run's own answers are the very ones that the held-out prompts would get."""
+    how, answers = start.plan.config.generate, start.identity.get("answers", {})
+    return (
+        start.dataset.counts.get("mixed") == 0
+        and answers["generate.max_new_tokens"] >= NEW_TOKENS
+        and not (options.temperature or how.temperature or how.endpoint)
+    )
 
 
 def _answer(
-    model: Any, tokenizer: Any, prompts: list[list[int]], longest: int, options: GenerateConfig
+    model: Any,
+    tokenizer: Any,
+    prompts: list[list[int]],
+    longest: int,
+    options: GenerateConfig,
+    ready: list[list[int]],
 ) -> dict[str, Any]:
+    """What `answered` stores. The target need not write the answers that are `ready`."""
     stop = stop_tokens(model.generation_config.eos_token_id, tokenizer)
 
     def write(prompts: list[list[int]], how: GenerateConfig, most: int) -> list[list[int]]:
         how = how.changed(max_new_tokens=most, batch_size=16)
         return complete(model, prompts, stop, how, list(range(len(prompts))))
 
-    answers = write(prompts, options, longest)
+    ends = (next((n for n, token in enumerate(one, 1) if token in stop), None) for one in ready)
+    answers = [one[:end][:longest] for one, end in zip(ready, ends, strict=True)]
+    answers = answers or write(prompts, options, longest)
     kept: dict[str, Any] = {"prompts": prompts, "answers": answers, "sampling": in_effect(options)}
     if options.temperature:
         kept["temperature"] = options.temperature
@@ -152,38 +162,9 @@ def _answer(
     return kept
 
 
-@torch.inference_mode()
-def _logits_along(model: Any, prompt: list[int], answer: list[int]) -> Tensor:
-    """The target's logits before each token of an answer, [len(answer), V]."""
-    cache = KVCache(model)
-    for start in range(0, len(prompt) - 1, PREFILL_TOKENS):
-        cache.extend([prompt[:-1][start : start + PREFILL_TOKENS]])
-    return cache.extend([prompt[-1:] + answer[:-1]], keep=len(answer))[0]
-
-
-def are_foreign(model: Any, prompts: list[list[int]], answers: list[list[int]]) -> bool:
-    """Whether these answers surprise the target clearly more than its own would.
-
-    A token that a model samples is on average as surprising to it as its own entropy, and one that
-    it chooses greedily is less so. Text by a person or another model is more surprising than that.
-    """
-    excess: list[float] = []
-    for prompt, whole in zip(prompts[:_JUDGED], answers, strict=False):
-        if answer := whole[:NEW_TOKENS]:
-            chances = _logits_along(model, prompt, answer).float().log_softmax(-1)
-            # Not torch.special.entr, which on a GPU compiles its kernel at the first call.
-            entropy = -(chances.exp() * chances).nansum(-1)
-            chosen = chances.gather(1, torch.tensor(answer, device=chances.device)[:, None])[:, 0]
-            excess += (-chosen - entropy).tolist()
-    if len(excess) < 2:
-        return False
-    error = float(np.std(excess, ddof=1)) / math.sqrt(len(excess))
-    return float(np.mean(excess)) > max(_LEAST_EXCESS, _ERRORS * error)
-
-
 def bars(model: Any, options: GenerateConfig, prompt: list[int], answer: list[int]) -> list[float]:
     """For each token of a sampled answer, the chance that a drafter must exceed to draft it."""
-    logits = _logits_along(model, prompt, answer)
+    logits = logits_along(model, prompt, answer)
     logits = penalised(logits, (tally(prompt, answer[:n]) for n in range(len(answer))), options)
     chances = probabilities(logits, options)[range(len(answer)), answer].cpu().numpy()
     return (chances * np.random.RandomState(prompt + answer).rand(len(answer))).tolist()

@@ -18,22 +18,25 @@ from asyncdflash.config import TrainConfig
 from asyncdflash.data.steps import Steps, share_out
 from asyncdflash.errors import Interrupted, RunError
 from asyncdflash.files import sync
-from asyncdflash.model.drafter.folder import to_json
+from asyncdflash.model.drafter.config_file import to_json
 from asyncdflash.outputs.checkpoint import FEATURE_SCALE, Divergence, Record
 from asyncdflash.outputs.figures import Figures
-from asyncdflash.outputs.folder import RunFolder, Summary
+from asyncdflash.outputs.folder import RunFolder
 from asyncdflash.outputs.metrics import Metrics
+from asyncdflash.outputs.results import Summary
 from asyncdflash.plan.planner import Plan
+from asyncdflash.plan.schedule import Schedule
 from asyncdflash.progress import Phase, phase
 from asyncdflash.runtime.cluster import Cluster
 from asyncdflash.runtime.crew import Crew
 from asyncdflash.runtime.orchestrator import Outcome, Step
 from asyncdflash.runtime.signals import Signals
 from asyncdflash.training.assembly import Assembly
+from asyncdflash.training.clock import Stretches
 from asyncdflash.training.holdout import HeldOut
 from asyncdflash.training.measure import Measurer
 from asyncdflash.training.monitor import Monitor, Timeline
-from asyncdflash.training.optimiser import Shard, learning_rate
+from asyncdflash.training.optimiser import Shard
 from asyncdflash.training.start import Start
 
 log = logging.getLogger(__name__)
@@ -43,15 +46,16 @@ MOST_FAILURES_IN_A_ROW = 3  # of checkpoints
 _MEASUREMENTS, _LEAST_STEPS_BETWEEN = 5, 25
 
 
-def read_step(plan: Plan, steps: Steps, cluster: Cluster, number: int) -> Step:
+def read_step(plan: Plan, steps: Steps, schedule: Schedule, cluster: Cluster, number: int) -> Step:
     """This process's part of a step. Every process works the whole step out in the same way."""
     recipe, placement, size = plan.config, plan.placement, cluster.size
-    missing = recipe.missing_slots(number, steps.total)
+    missing = schedule.missing_slots(number)
     samples = [replace(sample, missing_slots=missing) for sample in steps.samples(number)]
     block_size = plan.drafter.drafted + 1 - missing
-    shares = share_out(
-        samples, size * len(placement.drafters), placement.budget, plan.costs.anchor_cost
-    )
+    # Shorter blocks leave room for more of them.
+    room = placement.shapes.slots // (plan.drafter.block_size - missing)
+    budget = replace(placement.budget, anchors=room)
+    shares = share_out(samples, size * len(placement.drafters), budget, plan.costs.anchor_cost)
     slots = np.zeros((size, block_size - 1), np.int64)
     for replica, share in enumerate(shares):
         for sample in itertools.chain(*share):
@@ -66,7 +70,7 @@ def read_step(plan: Plan, steps: Steps, cluster: Cluster, number: int) -> Step:
         number,
         shares[cluster.rank :: size],
         weight=float(slots.sum(0) @ recipe.objective.shares()[: block_size - 1]),
-        rate=learning_rate(number, steps.total, recipe.train.lr, recipe.train.lr_warmup),
+        rate=schedule.rate(number),
         facts=facts | ({"slots_by_rank": slots.sum(1).tolist()} if size > 1 else {}),
     )
 
@@ -85,6 +89,7 @@ class Loop:
     ) -> None:
         """The loop goes on from the step that `summary` names, and keeps `summary` current."""
         self._assembly, self._steps, run = assembly, start.dataset.steps, start.run
+        self._start, self._schedule = start, start.schedule
         self._metrics, self._summary = metrics, summary
         self._signals, self._cluster = signals, assembly.cluster
         crew, recipe = assembly.crew, assembly.plan.config
@@ -97,11 +102,16 @@ class Loop:
         replicas = [shard.replica for shard in assembly.shards]
         self._measurer = Measurer(crew, self.orchestrator, replicas, start, held_out)
         self._divergence: Divergence | None = Divergence(replicas[0].spec, start.identity)
-        every = recipe.train.holdout_every
+        self._skips, self._has_held_out = 0, bool(held_out.samples)
+        self._measuring = self._paused = 0.0  # seconds: of the latest pause, and of them all
+
+    def _periods(self, step: int) -> list[int]:
+        """Every so many steps, there is a measurement and a checkpoint."""
+        train, leg = self._assembly.plan.config.train, self._schedule.leg(step)
+        every = train.holdout_every
         if every is None:
-            every = max(math.ceil(self._steps.total / _MEASUREMENTS), _LEAST_STEPS_BETWEEN)
-        self._periods = [recipe.train.checkpoint_every, every if start.dataset.held_out else 0]
-        self._skips = 0
+            every = max(math.ceil((leg.total - leg.origin) / _MEASUREMENTS), _LEAST_STEPS_BETWEEN)
+        return [*filter(None, (train.checkpoint_every, every * bool(self._start.dataset.held_out)))]
 
     def event(self, name: str, **facts: Any) -> None:
         """Add an event to metrics.jsonl."""
@@ -109,31 +119,72 @@ class Loop:
         entry = {"event": name, "after_step": self._summary.steps, "time": time.time()}
         self._metrics.add(entry | facts)
 
-    async def measure_first_weights(self) -> None:
-        """Measure the drafter before step 1. Every process must call this."""
-        if self._cluster.leads and (initial := await self._measurer.before_training()):
-            self._summary.initial_acceptance_length = initial
-            self.event("initial", acceptance_length=initial)
+    async def measure_other_weights(self) -> float:
+        """In the leader, the figure of weights that are only a bar for the first weights."""
+        length = await self._measurer.of_other_weights() if self._has_held_out else 0.0
         await self._assembly.exchange(self._cluster.barrier, 0, slow=True)
+        return length
+
+    async def measure_first_weights(self, feature_scale: Tensor, bar: float) -> bool:
+        """Measure the drafter before step 1, and say if it is over the bar. Every process must."""
+        began, over = time.monotonic(), True
+        if self._has_held_out:  # Only the leader has.
+            figures, by_slot, verifications = await self._measurer.before_training()
+            self._measuring = time.monotonic() - began
+            self._summary.initial_acceptance_length = figures.acceptance_length
+            self.event("initial", **vars(figures), by_slot=by_slot)
+            over = (figures.acceptance_length or 0) > round(bar, 4)
+            if verifications and over:
+                drafter = to_json(self._assembly.shards[0].replica.spec)
+                record = Record(0, 0, drafter, verifications=verifications, **vars(figures))
+                await self._saver.take_turn(final=True)
+                await self._saver.save(record, await self._tensors(feature_scale, 0), True, True)
+        return await self._assembly.exchange(partial(self._cluster.from_leader, over), 0, slow=True)
 
     async def run(self, feature_scale: Tensor, started: float) -> None:
         """Take the remaining steps. `started` is when this invocation of `train` began."""
         self._feature_scale, self._started = feature_scale, started
         self._crew.on_job = self._timeline.add if self._timeline else None
-        done, total = self._summary.steps, self._steps.total
+        start, schedule, summary = self._start, self._schedule, self._summary
+        size = start.plan.costs.checkpoint_bytes
+        stretches = Stretches(start.clock, schedule, self._steps.total, size)
         self._last_step = time.monotonic()
-        with phase("training", total, "steps", done) as progress:
+        with phase("training", schedule.total, "steps", summary.steps) as progress:
             async with anyio.create_task_group() as writes:
-                read = partial(read_step, self._assembly.plan, self._steps, self._cluster)
+                read = partial(read_step, self._assembly.plan, self._steps, schedule, self._cluster)
                 after = partial(self._after, writes, progress)
-                await self.orchestrator.run(range(done + 1, total + 1), read, after)
+                while (done := summary.steps) < schedule.total:
+                    end = stretches.next_end(done) if start.timed else schedule.total
+                    steps = range(done + 1, await self._agreed(end) + 1)
+                    began = time.monotonic() - self._paused
+                    await self.orchestrator.run(steps, read, after)
+                    if summary.steps < schedule.total:
+                        await self._move_the_end(stretches, steps, began)
+                        progress.total = schedule.total
+
+    async def _agreed(self, number: int) -> int:
+        """The leader's number, which its clock may have decided."""
+        if not self._start.timed:
+            return number
+        job = partial(self._cluster.from_leader, number)
+        return await self._assembly.exchange(job, self._summary.steps)
+
+    async def _move_the_end(self, stretches: Stretches, steps: range, began: float) -> None:
+        """Fit the steps that are left to the time, and store that before any of them is taken."""
+        schedule, done = self._schedule, steps[-1]
+        seconds = time.monotonic() - self._paused - began
+        pauses = sum((schedule.total - done) // every for every in self._periods(done + 1))
+        total = await self._agreed(stretches.total(steps, seconds, self._measuring, pauses))
+        if total != schedule.total:
+            schedule.end_at(total, done)
+        await self._crew.call(self._crew.recorder, "logging", self._start.save_schedule, done)
 
     async def _after(
         self, writes: TaskGroup, progress: Phase, step: Step, outcome: Outcome
     ) -> None:
         announce = self._note(step, outcome, progress)
         number = step.number
-        last = number == self._steps.total
+        last = number == self._schedule.total
         logged = await self._record(announce, sample=last or self._monitor.due)
         if self._skips >= MOST_SKIPS_IN_A_ROW or (last and not self.orchestrator.updates):
             raise RunError(
@@ -144,15 +195,18 @@ class Loop:
         cluster, exchange = self._cluster, self._assembly.exchange
         wishes = [self._signals.received or 0, int(cluster.leads and self._saver.overdue)]
         signal, overdue = await exchange(partial(cluster.highest, wishes), number)
-        planned = last or any(every and number % every == 0 for every in self._periods)
+        planned = last or any(number % every == 0 for every in self._periods(number))
         if not (planned or signal or overdue):
             return
+        began = time.monotonic()
         if cluster.leads:
             # Only planned ones are measured, so that the best is the same however the run went.
             record = await self._describe(step, measure=planned)
             await self._checkpoint(writes, record, logged, final=last or bool(signal))
         # The others wait here, so that they neither take the pause for a hang nor exit first.
         await exchange(cluster.barrier, number, slow=True)
+        self._paused += (pause := time.monotonic() - began)
+        self._measuring = pause if planned else self._measuring
         if signal and not last:
             raise Interrupted(signal, f"step {number} is saved; run the same command to go on")
 
@@ -163,7 +217,7 @@ class Loop:
             figures, by_slot = await self._measurer.held_out(number)
         if figures.acceptance_length is not None:
             self._summary.take_figures(figures)
-            last = number == self._steps.total
+            last = number == self._schedule.total
             deep = {"by_position": await self._measurer.by_position(number)} if last else {}
             self.event("holdout", **vars(figures), by_slot=by_slot, **deep)
             await self._record(lambda: None, sample=False)
@@ -182,16 +236,19 @@ class Loop:
         self, writes: TaskGroup, record: Record, logged: bool, final: bool
     ) -> None:
         await self._saver.take_turn(final)
-        tensors = {FEATURE_SCALE: self._feature_scale}
-        for part in await self.orchestrator.on_drafters(
-            "the checkpoint copy", Shard.snapshot, record.step
-        ):
-            tensors |= part
+        tensors = await self._tensors(self._feature_scale, record.step)
         if final:
             await self._saver.save(record, tensors, logged, final)
             await self._record(lambda: None, sample=False)
         else:
             writes.start_soon(self._saver.save, record, tensors, logged, final)
+
+    async def _tensors(self, feature_scale: Tensor, step: int) -> dict[str, Tensor]:
+        """A copy of the drafter's state. Before the first step there are no moments to keep."""
+        parts = await self.orchestrator.on_drafters("the checkpoint copy", Shard.snapshot, step)
+        tensors = {name: tensor for part in parts for name, tensor in part.items()}
+        wanted = (name for name in tensors if step or name.startswith("weights/"))
+        return {FEATURE_SCALE: feature_scale} | {name: tensors[name] for name in wanted}
 
     def _note(self, step: Step, outcome: Outcome, progress: Phase) -> Callable[[], None]:
         """Count the step. Returns the job that tells the user, since a terminal can block."""
@@ -220,7 +277,7 @@ class Loop:
 
         def announce() -> None:
             extra = {"step": step.number} if outcome.finite else {}
-            log.log(level, "step=%d/%d %s", step.number, self._steps.total, text, extra=extra)
+            log.log(level, "step=%d/%d %s", step.number, self._schedule.total, text, extra=extra)
             if diverged:
                 log.warning(
                     "the run is diverging: %s. Unless it recovers, lower train.lr", diverged

@@ -1,34 +1,40 @@
 """Measuring the drafter between steps, with the doubts and the advice that go with its figure."""
 
 import logging
+import shlex
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import anyio
 import numpy as np
 
-from asyncdflash.config import DataConfig
-from asyncdflash.data.read.conversation import WRITTEN
-from asyncdflash.data.read.counts import Counts
-from asyncdflash.data.read.reader import read_conversations
+from asyncdflash.config import load_config
 from asyncdflash.data.steps import Sample
-from asyncdflash.errors import InputError
 from asyncdflash.files import write_json
+from asyncdflash.generate.recorded import Recorded
 from asyncdflash.model.target.sampling import generation_config
 from asyncdflash.outputs.checkpoint import Record
-from asyncdflash.outputs.figures import FEWEST_PROMPTS, Figures, apart, by_position, judge
+from asyncdflash.outputs.figures import (
+    FEWEST_PROMPTS,
+    Answer,
+    Difference,
+    Figures,
+    apart,
+    by_position,
+    compare,
+    judge,
+)
 from asyncdflash.runtime.crew import Crew
 from asyncdflash.runtime.orchestrator import Orchestrator
 from asyncdflash.training import holdout
-from asyncdflash.training.replica import Accepts, Replica
+from asyncdflash.training.replica import Accepts, Replica, if_likeliest
+from asyncdflash.training.resume import LENGTH, successor
 from asyncdflash.training.start import Start
 
 log = logging.getLogger(__name__)
 
 _MOST_COMPARED = 32
-_MARKED_ROWS = 256  # of each of data.paths, in which to look for marks
 # Smaller differences are within the noise of a few dozen conversations.
 _FALL = 0.98
 _MEMORISED = 1.15
@@ -48,45 +54,30 @@ class Measurer:
         self._crew, self._orchestrator, self._replicas = crew, orchestrator, replicas
         self._start, self._dataset, self._held_out = start, start.dataset, held_out
         self.initial = start.record.initial_acceptance_length if start.record else None
+        self._known: dict[tuple[Any, ...], list[int]] = {}  # the guesses of the latest step
+        self._at_first = start.first_verifications
 
-    async def before_training(self) -> float | None:
-        """Measure the first weights, so that later figures can be set against them."""
-        if self._held_out.samples:
-            guesses = await self._guesses(self._held_out.samples, 0, self._held_out.accepts)
-            self.initial = round(holdout.acceptance_length(guesses), 4)
-            tell = partial(log.info, "held-out acceptance length %.2f before the first step")
-            await self._crew.call(self._crew.recorder, "logging", partial(tell, self.initial))
-        return self.initial
+    async def of_other_weights(self) -> float:
+        """The acceptance length of weights that the run will not train."""
+        return holdout.acceptance_length(await self._held_out_guesses(-1))
+
+    async def before_training(self) -> tuple[Figures, list[float], list[int] | None]:
+        """As `held_out` for the first weights, and each answer's verifications in a warm start."""
+        guesses = await self._held_out_guesses(0)
+        self.initial = round(holdout.acceptance_length(guesses), 4)
+        if self._start.plan.config.origin:
+            self._at_first = [len(holdout.rounds(right)) for right in guesses]
+        tell = partial(log.info, "held-out acceptance length %.2f before the first step")
+        await self._crew.call(self._crew.recorder, "logging", partial(tell, self.initial))
+        job = partial(self._figures, guesses, self.initial, 0)
+        return *await self._crew.call(self._crew.recorder, "logging", job), self._at_first
 
     async def held_out(self, step: int) -> tuple[Figures, list[float]]:
         """The figures of the weights as they are now, and the acceptance by slot."""
         if not self._held_out.samples:
             return Figures(findings=self._held_out.doubts), []
-        guesses = await self._guesses(self._held_out.samples, step, self._held_out.accepts)
-        size = self._replicas[0].spec.drafted + 1
+        guesses = await self._held_out_guesses(step)
         length = round(holdout.acceptance_length(guesses), 4)
-
-        def compare() -> Figures:
-            pairs = zip(self._held_out.samples, guesses, strict=True)
-            answers = [holdout.replayed(*pair, size) for pair in pairs]
-            found = judge(answers, self.initial, bool(self._start.init))
-            error, lookup = (
-                value and round(value, 4)
-                for value in (found.acceptance_error, found.lookup_acceptance_length)
-            )
-            sources = apart(answers, self._held_out.entries, [*self._dataset.sources])
-            for name, one in self._dataset.sources.items():
-                share = one["share"] if one["weight"] is None else one["weight"]
-                sources[name]["share"] = round(share, 4)
-            return Figures(
-                acceptance_length=length,
-                acceptance_error=error,
-                lookup_acceptance_length=lookup,
-                initial_acceptance_length=self.initial,
-                findings=self._held_out.doubts + found.findings,
-                by_source=sources,
-                sampling=self._held_out.sampling,
-            )
 
         def tell() -> None:
             run = self._start.run
@@ -98,8 +89,47 @@ class Measurer:
                 log.warning("cannot write %s: %s", run.sample, error.strerror)
 
         await self._crew.call(self._crew.recorder, "logging", tell, step)
-        figures = await self._crew.call(self._crew.recorder, "logging", compare, step)
-        return figures, holdout.by_slot(guesses, size)
+        job = partial(self._figures, guesses, length, step)
+        return await self._crew.call(self._crew.recorder, "logging", job, step)
+
+    def _figures(
+        self, guesses: list[list[int]], length: float, step: int
+    ) -> tuple[Figures, list[float]]:
+        held_out, size = self._held_out, self._replicas[0].spec.drafted + 1
+        answers = [
+            holdout.replayed(*two, size) for two in zip(held_out.samples, guesses, strict=True)
+        ]
+        found, sources = judge(answers), apart(answers, held_out.entries, [*self._dataset.sources])
+        for entry, (name, one) in enumerate(self._dataset.sources.items()):
+            sources[name]["share"] = round(one["share" if one["weight"] is None else "weight"], 4)
+            sources[name] |= self._gain(answers, entry).as_gain() if self._at_first else {}
+        gain = self._gain(answers, None)
+        error, lookup = (
+            value and round(value, 4)
+            for value in (found.acceptance_error, found.lookup_acceptance_length)
+        )
+        return Figures(
+            acceptance_length=length,
+            acceptance_error=error,
+            lookup_acceptance_length=lookup,
+            initial_acceptance_length=self.initial,
+            **gain.as_gain(),
+            findings=held_out.doubts + found.findings + _about_gain(gain, sources, step),
+            by_source=sources,
+            sampling=held_out.sampling,
+        ), holdout.by_slot(guesses, size)
+
+    def _gain(self, answers: Sequence[Answer], entry: int | None) -> Difference:
+        """Over the run's start, on one source or on all."""
+        held_out = self._held_out
+        return compare(
+            (sum(answers[n].rounds), len(answers[n].rounds), before)
+            for n, before in enumerate(self._at_first or ())
+            if held_out.unlearned[n] and entry in (None, held_out.entries[n])
+        )
+
+    async def _held_out_guesses(self, step: int) -> list[list[int]]:
+        return await self._guesses(self._held_out.read_as, step, self._held_out.accepts)
 
     async def memorised(self, step: int) -> float:
         """The acceptance length on trained conversations over that on held-out ones.
@@ -128,20 +158,37 @@ class Measurer:
     ) -> list[list[int]]:
         drafters = self._crew.drafters
         guesses: list[list[int]] = [[] for _ in samples]
+        known = self._known = {key: one for key, one in self._known.items() if key[0] == step}
 
         async def share(first: int) -> None:
             worker = drafters[first]
             for index in range(first, len(samples), len(drafters)):
-                (output,) = await self._orchestrator.features([samples[index]], worker, step)
-                job = partial(
-                    self._replicas[first].guess, samples[index], output, *accepts[index : index + 1]
-                )
-                guesses[index] = await self._crew.call(worker, "the held-out pass", job, step)
+                sample, test = samples[index], accepts[index] if accepts else if_likeliest
+                key = step, test, sample.tokens.tobytes(), sample.anchors.tobytes()
+                if key not in known:
+                    (output,) = await self._orchestrator.features([sample], worker, step)
+                    job = partial(self._replicas[first].guess, sample, output, test)
+                    known[key] = await self._crew.call(worker, "the held-out pass", job, step)
+                guesses[index] = known[key]
 
         async with anyio.create_task_group() as tasks:
             for first in range(len(drafters)):
                 tasks.start_soon(share, first)
         return guesses
+
+
+def _about_gain(gain: Difference, sources: dict[str, dict[str, Any]], step: int) -> list[str]:
+    """The findings of a warm start. They reach its card, and so name no source."""
+    if not gain.verdict:
+        return []
+    if gain.verdict != "better":
+        how = f"it is {gain}" if step else "no step did better, so this is that drafter unchanged"
+        return [f"The warm start gained nothing that can be measured against its start: {how}."]
+    worse = sum(source["verdict"] == "worse" for source in sources.values())
+    return [
+        f"The drafter is worse than its start on {worse} of the {len(sources)} sources, which the "
+        "report names. If that traffic matters, give it more data or a higher data.weights."
+    ] * bool(worse)
 
 
 def doubts(start: Start, held_out: holdout.HeldOut) -> list[str]:
@@ -174,7 +221,9 @@ def doubts(start: Start, held_out: holdout.HeldOut) -> list[str]:
             "The figure keeps the sampling that the run began with, which is not how the target "
             "will now be served. Run `asyncdflash eval` for the figure in serving."
         )
-    marks = _marked_weights(config.data) if held_out.samples else set()
+    marks = (
+        Recorded.of(config.data).marks if held_out.samples and not config.data.regenerate else set()
+    )
     if held_out.foreign or marks - {start.identity["target.model: weights"]}:
         found.append(
             "The data's answers are not the target's own, so what the drafter gains on them will "
@@ -184,34 +233,42 @@ def doubts(start: Start, held_out: holdout.HeldOut) -> list[str]:
     return found
 
 
-def _marked_weights(data: DataConfig) -> set[str]:
-    """The checksums of the weights for which `generate` wrote the data's first answers.
-
-    A neighbouring checkpoint's answers hardly surprise the target, so only this mark shows them.
-    """
-    marks, limit = set(), min(data.limit or _MARKED_ROWS, _MARKED_ROWS)
-    for path in [] if data.regenerate else data.paths:
-        first = DataConfig(paths=[path], limit=limit, skip_malformed=True)
-        with suppress(InputError):  # It needs data.columns, so `generate` did not write it.
-            for row in read_conversations(first, Counts()):
-                marks |= {one.get(WRITTEN, {}).get("weights") for one in row.messages}
-    return marks - {None}
-
-
-def advise(last: Record, best: Record) -> str | None:
-    """Whether more data or more epochs would help."""
+def advise(start: Start, last: Record, best: Record) -> str | None:
+    """Whether more data or more epochs would help, with the command that does that."""
     if not (last.acceptance_length and best.acceptance_length and last.memorised):
         return None
     if last.acceptance_length < _FALL * best.acceptance_length:
         return (
             f"More data would help, and more epochs would not: the held-out acceptance length "
             f"fell from {best.acceptance_length:.2f} at step {best.step} to "
-            f"{last.acceptance_length:.2f}."
+            f"{last.acceptance_length:.2f}. {_with_more_data(start)}"
         )
     gap = (
         f"the acceptance length on trained conversations is {last.memorised:.2f} times that on "
         "held-out ones"
     )
     if last.memorised > _MEMORISED:
-        return f"More data would help more than more epochs: {gap}."
-    return f"More epochs would still help, and so would more data: {gap}."
+        return f"More data would help more than more epochs: {gap}. {_with_more_data(start)}"
+    return (
+        f"More epochs would still help, and so would more data: {gap}. To go on for as long again:"
+        f"\n  {_command(start)} {shlex.quote(str(start.run.path.absolute()))} {_twice(start)}"
+    )
+
+
+def _with_more_data(start: Start) -> str:
+    new, copy = successor(start.run.path)
+    command = f"{copy}{' && ' * bool(copy)}{_command(start)} {new}"
+    if start.dataset.counts.get("untaken"):
+        return f"To answer more of your prompts, in a new run:\n  {command} {_twice(start)}"
+    paths = [*load_config(start.run.config).data.paths, "more.jsonl"]
+    data = shlex.join(word for path in paths for word in ("--data", path))
+    return f"With further prompts in more.jsonl, this makes a new run:\n  {command} {data}"
+
+
+def _command(start: Start) -> str:
+    return f"asyncdflash train {shlex.quote(str(start.run.config.absolute()))} --out"
+
+
+def _twice(start: Start) -> str:
+    limits = start.plan.config.values_of(LENGTH).items()
+    return " ".join(f"--set {key}={2 * value}" for key, value in limits if value)

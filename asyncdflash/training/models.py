@@ -11,7 +11,7 @@ from torch import Tensor
 
 from asyncdflash.data.steps import seen_tokens
 from asyncdflash.model.drafter import initial
-from asyncdflash.model.drafter.folder import from_json
+from asyncdflash.model.drafter.config_file import from_json
 from asyncdflash.model.drafter.initial import (
     feature_scale,
     first_usable_row,
@@ -69,14 +69,19 @@ async def drafter_spec(assembly: Assembly, start: Start) -> DrafterSpec:
     return dataclasses.replace(spec, mask_token_id=token)
 
 
-async def load_weights(assembly: Assembly, orchestrator: Orchestrator, start: Start) -> Tensor:
-    """Give every drafter the checkpoint's state or a new run's. Returns the features' scale."""
+async def load_weights(
+    assembly: Assembly, orchestrator: Orchestrator, start: Start, fresh: bool = False
+) -> Tensor:
+    """Give every drafter the checkpoint's state or a new run's. Returns the features' scale.
+
+    `fresh` weights are those of a run that has no drafter to start from.
+    """
     crew, dataset, state = assembly.crew, start.dataset, {}
     if assembly.cluster.leads and start.record:
         read = partial(start.run.checkpoints.tensors, start.record.step)
         state = await crew.call(crew.reader, "reading", read, slow=True)
     elif assembly.cluster.leads:
-        state = await _first_state(assembly, orchestrator, start)
+        state = await _first_state(assembly, orchestrator, start, fresh)
     share = partial(assembly.cluster.share_tensors, state)
     state = await crew.call(crew.network, "sharing the weights", share, slow=True)
     await orchestrator.on_drafters("loading", lambda shard: shard.restore(state), None)
@@ -88,10 +93,11 @@ async def load_weights(assembly: Assembly, orchestrator: Orchestrator, start: St
 
 
 async def _first_state(
-    assembly: Assembly, orchestrator: Orchestrator, start: Start
+    assembly: Assembly, orchestrator: Orchestrator, start: Start, fresh: bool
 ) -> dict[str, Tensor]:
     crew, dataset, spec = assembly.crew, start.dataset, assembly.shards[0].replica.spec
-    copies = not start.init and initial.can_copy(spec)
+    origin = None if fresh else start.plan.config.origin
+    copies = not origin and initial.can_copy(spec)
     count = min(initial.CONVERSATIONS if copies else _SCALE_CONVERSATIONS, dataset.trained)
     tokens, features = [torch.empty(0)] * count, [torch.empty(0)] * count
 
@@ -113,16 +119,19 @@ async def _first_state(
                 tasks.start_soon(read, first)
 
     def make() -> dict[str, Tensor]:
+        limit_threads(start.plan.cores)  # No other worker is running.
         scale, target = feature_scale(features[:_SCALE_CONVERSATIONS]), assembly.target
         weights = initial_weights(spec, target.head, start.plan.config.seed)
-        if start.init:
-            weights |= {name: weight.float() for name, weight in start.init.weights.items()}
+        if origin:
+            saved = start.init or origin.load()  # as when all of a run's checkpoints are damaged
+            weights |= {name: weight.float() for name, weight in saved.weights.items()}
             weights["fc.weight"] = weights["fc.weight"] / scale
         else:
             scaled = [one * scale for one in features]
             look_nearby(weights, spec, target.embedding, scaled[:_SCALE_CONVERSATIONS])
             if copies:
                 initial.copy_earlier(weights, spec, target.embedding, tokens, scaled)
+        limit_threads(start.plan.threads)
         return {FEATURE_SCALE: scale} | {f"weights/{name}": w for name, w in weights.items()}
 
     return await crew.alone(crew.targets[0], "loading", make)

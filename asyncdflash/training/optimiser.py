@@ -25,14 +25,6 @@ _ITERATIONS = 5
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
 
 
-def learning_rate(step: int, total: int, peak: float, warmup_share: float) -> float:
-    """A linear rise, then a cosine that would reach zero one step after the last."""
-    rising = math.ceil(total * warmup_share)
-    if step <= rising:
-        return peak * step / rising
-    return peak * (1 + math.cos(math.pi * (step - rising) / (total - rising + 1))) / 2
-
-
 def share_tensors(shapes: Mapping[str, tuple[int, ...]], owners: int) -> list[list[str]]:
     """The names that each owner gets, balanced by size."""
     shares: list[list[str]] = [[] for _ in range(owners)]
@@ -113,7 +105,9 @@ class Shard:
         """Apply the `number`-th update, counting from 1."""
         device = self.replica.device
         for name in self._by_muon:
-            master = self._masters[name].mul_(1 - rate * self._weight_decay)
+            master = self._masters[name]
+            if self._weight_decay:
+                master.mul_(1 - rate * self._weight_decay)
             gradient = self.replica.gradients[name].mul_(gradient_scale)
             momentum = self._parts[PARTS[1]][name]
             dtype, rows = self.replica.weights[name].dtype, self._muon_rows or len(master)
@@ -170,24 +164,48 @@ class Shard:
 def muon(
     weight: Tensor, gradient: Tensor, momentum: Tensor, rate: float, dtype: torch.dtype, rows: int
 ) -> None:
-    """Update `weight` and `momentum` in place. The step is of AdamW's size, so one rate serves.
+    """Update `weight` and `momentum` in place, and use up the `gradient`.
 
-    So many `rows` are made orthogonal together, at a cost that grows with their number.
-    `torch.optim.Muon` is the same rule, but it always iterates in bf16, which most CPUs emulate.
+    The step is of AdamW's size, so one rate serves. So many `rows` are made orthogonal together,
+    at a cost that grows with their number. `torch.optim.Muon` is the same rule, but it always
+    iterates in bf16, which most CPUs emulate.
     """
     momentum.lerp_(gradient, 1 - MOMENTUM)
-    ahead = gradient.lerp(momentum, MOMENTUM)
-    for part, direction in zip(weight.split(rows), ahead.split(rows), strict=True):
-        part.add_(_orthogonal(direction, dtype), alpha=-rate * 0.2 * max(part.shape) ** 0.5)
+    ahead, rows = gradient.lerp_(momentum, MOMENTUM), min(rows, len(weight))
+    whole = len(weight) - len(weight) % rows
+    for part, direction in zip(weight.split(whole), ahead.split(whole), strict=True):
+        shape = -1, min(rows, len(part)), part.shape[1]
+        part, direction = part.view(shape), direction.view(shape)
+        if shape[1] > shape[2]:
+            part, direction = part.mT, direction.mT
+        size = -rate * 0.2 * max(shape) ** 0.5
+        if dtype == torch.float32:
+            part.baddbmm_(_whitening(direction @ direction.mT), direction, alpha=size)
+        else:
+            part.add_(_orthogonal(direction, dtype), alpha=size)
 
 
-def _orthogonal(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if tall else matrix
-    x = (x / x.norm().clamp(min=1e-7)).to(dtype)
+def _orthogonal(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Take the singular values of each of x [count, rows, columns] to about 1."""
+    x = (x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)).to(dtype)
     for _ in range(_ITERATIONS):
-        gram = x @ x.T
-        x = torch.addmm(
-            x, torch.addmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC), x, beta=_LINEAR
-        )
-    return x.T if tall else x
+        x = torch.baddbmm(x, _higher_terms(x @ x.mT), x, beta=_LINEAR)
+    return x
+
+
+def _whitening(gram: Tensor) -> Tensor:
+    """The matrix that does to x what `_orthogonal` does, from x's small Gram matrix alone.
+
+    That reads x twice and not ten times, but bfloat16 is too coarse for it.
+    """
+    square = gram.diagonal(0, 1, 2).sum(1).clamp(min=1e-14)[:, None, None]
+    one = torch.eye(gram.shape[1], device=gram.device)
+    gram, product = gram / square, one * square.rsqrt()
+    for _ in range(_ITERATIONS):
+        turn = _higher_terms(gram) + _LINEAR * one
+        gram, product = turn @ gram @ turn, turn @ product
+    return product
+
+
+def _higher_terms(gram: Tensor) -> Tensor:
+    return torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)

@@ -18,7 +18,7 @@ from asyncdflash.model.drafter.kind import Guessing
 from asyncdflash.model.drafter.layers import Attention, Kernels
 from asyncdflash.model.drafter.loss import Objective
 from asyncdflash.model.drafter.sparse_attention import SparseAttention
-from asyncdflash.model.drafter.spec import DrafterSpec
+from asyncdflash.model.drafter.spec import DrafterSpec, View
 from asyncdflash.model.transfer import TargetOutput, receive, upload
 from asyncdflash.training.scoring import Loss, Scorer, gradients
 
@@ -158,16 +158,16 @@ class Replica:
         padding = parts[0].new_zeros(tokens - len(held), parts[0].shape[1])
         context = torch.cat((*parts, padding)).to(self.feature_scale.dtype).mul_(self.feature_scale)
 
-        def seen(window: int | None) -> Visibility:
-            first, stop = held.searchsorted(batch.first(window)), held.searchsorted(batch.stop)
-            return Visibility(first, stop, size, rows, tokens)
+        def seen(view: View) -> Visibility:
+            first, stop = held.searchsorted(batch.first(view.window)), held.searchsorted(batch.stop)
+            return Visibility(first, stop, size, rows, tokens, view.causal)
 
         blocks = Blocks(
             size=size,
             anchors=upload(batch.anchor_tokens, self.device),
             positions=upload(batch.slot_positions, self.device),
             wanted=upload(wanted, self.device),
-            attention={window: attention(seen(window)) for window in set(spec.windows)},
+            attention={view: attention(seen(view)) for view in set(spec.views)},
         )
         padded = np.pad(np.concatenate(positions), (0, len(padding)))
         hidden, mixed = drafter(context, upload(padded, self.device), blocks)

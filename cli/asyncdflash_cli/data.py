@@ -72,7 +72,7 @@ def data_command(
         lengths = dict(zip(_PERCENTILES, map(int, values), strict=True))
         spread = ", ".join(f"{name} {value:,}" for name, value in lengths.items())
         lines.append(f"lengths in tokens: {spread} (data.max_length is {max_length:,})")
-    if data.regenerate:
+    if data.rewrites:
         lines.append(
             "these are the files' answers; data.regenerate will have the target rewrite them"
         )
@@ -140,13 +140,10 @@ def generate_command(
     Example:
       asyncdflash generate --target Qwen/Qwen3-8B --data chats.jsonl --out answers.jsonl
     """
-    from asyncdflash.config import load_config
-    from asyncdflash.errors import InputError
+    from asyncdflash.config import load_generate_config
 
     flags = {"target.model": target, "data.paths": data, "generate.endpoint": endpoint}
-    config = load_config(None, ["data.regenerate=true", *(settings or [])], flags)
-    if not config.data.regenerate:
-        raise InputError("generate always rewrites the answers; drop data.regenerate=false")
+    config = load_generate_config(settings or [], flags)
 
     from asyncdflash.generate.job import generate_together
     from asyncdflash.runtime.cluster import claim_gpus, joined

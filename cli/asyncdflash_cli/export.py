@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 
 import typer
 
-from asyncdflash.errors import InputError
 from asyncdflash_cli.options import Json, Settings, print_result, serving
 
 
@@ -49,35 +48,16 @@ def export_command(
       asyncdflash export runs/mine --out drafter.gguf --target-gguf target.gguf
       asyncdflash export runs/mine --hub me/my-drafter
     """
-    is_gguf = out is not None and out.suffix.lower() == ".gguf"
-    faults = {
-        "pass either --out PATH or --hub OWNER/NAME": (out is None) == (hub is None),
-        "--public needs --hub OWNER/NAME": public and hub is None,
-        "--out FILE.gguf needs --target-gguf FILE, for its tokenizer": is_gguf and not target_gguf,
-        "--target-gguf, --quantize and --draft-vocab need --out FILE.gguf": not is_gguf
-        and (target_gguf, quantize, draft_vocab) != (None, None, None),
-    }
-    if fault := next((text for text, holds in faults.items() if holds), None):
-        raise InputError(fault)
+    from asyncdflash.serve.destination import export_to
 
-    from asyncdflash.outputs.folder import RunFolder
-    from asyncdflash.serve import gguf_file
-    from asyncdflash.serve.export import export
-    from asyncdflash.serve.hub import to_hub
-
-    if out and not is_gguf:
-        done = export(RunFolder(run), out, step, anyway=step is not None)
-        text = f"step: {done.step}\n" + serving(done.drafter, done, done.serve)
-        print_result(done, text, as_json)
-        return
-    if out and target_gguf:
-        sent = gguf_file.to_gguf(run, out, target_gguf, step, quantize == "q8_0", draft_vocab)
+    done = export_to(run, out, step, target_gguf, quantize, draft_vocab, hub, public)
+    lines = [] if done.step is None else [f"step: {done.step}"]
+    if out and not target_gguf:
+        lines.append(serving(done.drafter, done, done.serve))
     else:
-        sent = to_hub(run, hub or "", step, public)
-    lines = [f"step: {sent.step}"] if sent.step else []
-    lines += [f"drafter: {sent.drafter}", *sent.findings]
-    lines += [f"\n{server}:\n  {words}" for server, words in sent.serve.items()]
-    print_result(sent, "\n".join(lines), as_json)
+        lines += [f"drafter: {done.drafter}", *done.findings]
+        lines += [f"\n{server}:\n  {words}" for server, words in done.serve.items()]
+    print_result(done, "\n".join(lines), as_json)
 
 
 def merge_command(

@@ -1,16 +1,15 @@
 """The commands that say how good a drafter is: `eval`, `bench` and `report`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from asyncdflash.errors import InputError, printable
+from asyncdflash.outputs.figures import Difference
+from asyncdflash.outputs.results import EvalResult
 from asyncdflash.outputs.speedup import Bench
 from asyncdflash_cli.options import Data, Json, Settings, print_result
-
-if TYPE_CHECKING:
-    from asyncdflash.evaluate import Evaluation
 
 MaxNewTokens = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Per answer. Default: 128.")
@@ -22,6 +21,10 @@ def eval_command(
         str, typer.Argument(metavar="DRAFTER", help="A drafter's folder or hub name, or a run.")
     ],
     data: Data = None,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="OTHER", help="A second drafter, to measure on the same answers."),
+    ] = None,
     target: Annotated[
         str | None,
         typer.Option("--target", metavar="MODEL", help="Default: the drafter's recorded target."),
@@ -52,8 +55,9 @@ def eval_command(
     Each prompt is also decoded plainly, to compare the speed and the output.
 
     \b
-    Example:
+    Examples:
       asyncdflash eval runs/mine/drafter --data held_out.jsonl --limit 50
+      asyncdflash eval runs/next --against runs/mine --data held_out.jsonl
     """
     from asyncdflash.config import load_eval_config
 
@@ -69,11 +73,11 @@ def eval_command(
 
     from asyncdflash.evaluate import evaluate
 
-    result = evaluate(config, drafter, limit, last_turn)
+    result = evaluate(config, drafter, limit, last_turn, against)
     print_result(result, describe(result), as_json)
 
 
-def describe(result: "Evaluation") -> str:
+def describe(result: EvalResult) -> str:
     """Write an evaluation out as the text that the command prints."""
 
     def length(value: float | None) -> str:
@@ -105,6 +109,11 @@ def describe(result: "Evaluation") -> str:
         f"tok/s; plain decoding {result.plain_tokens_per_second:,.1f})",
         "Output": output,
     }
+    if result.verdict:
+        rows["The other drafter"] = length(result.other_acceptance_length)
+        rows["Verdict"] = str(
+            Difference(result.difference, result.difference_error, result.verdict)
+        )
     lines = [f"{name:<19}{value}" for name, value in rows.items()]
     for name, source in result.by_source.items() if len(result.by_source) > 1 else ():
         error, count = source["acceptance_error"], source["prompts"]

@@ -2,16 +2,22 @@
 
 import shlex
 import textwrap
+import time
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from asyncdflash.errors import first_line
+from asyncdflash.errors import InputError, first_line
 from asyncdflash.outputs.figures import Figures
 from asyncdflash.outputs.speedup import load_bench
 from asyncdflash_cli.options import ConfigFile, Data, Json, Settings, Target, print_result, serving
+
+Minutes = Annotated[
+    float | None,
+    typer.Option("--minutes", metavar="N", help="Aim at the best drafter that this time allows."),
+]
 
 
 def doctor_command(target: Target = None, as_json: Json = False) -> None:
@@ -46,6 +52,7 @@ def plan_command(
     config_file: ConfigFile = None,
     target: Target = None,
     data: Data = None,
+    minutes: Minutes = None,
     settings: Settings = None,
     gpus: Annotated[
         str | None,
@@ -55,8 +62,8 @@ def plan_command(
 ) -> None:
     """Show whether a run fits, and what it will cost.
 
-    That is its processes, workers, memory, shapes and steps, whether the cache will hit, and an
-    estimate of its hours and disk. No weights are loaded.
+    That is its processes, workers, memory, shapes, answers and steps, whether the cache will hit,
+    an estimate of its hours and disk, and whether the data is enough. No weights are loaded.
 
     \b
     Examples:
@@ -65,7 +72,8 @@ def plan_command(
     """
     from asyncdflash.config import load_config
 
-    config = load_config(config_file, settings or [], {"target.model": target, "data.paths": data})
+    flags = {"target.model": target, "data.paths": data, "train.minutes": minutes}
+    config = load_config(config_file, settings or [], flags)
 
     from asyncdflash.plan.gpus import Rental
     from asyncdflash.preview import preview
@@ -76,15 +84,19 @@ def plan_command(
 
 def _text(plan: dict[str, Any]) -> str:
     drafter, shapes = plan["drafter"], plan["shapes"]
+    about = "about " * bool(plan["answers_to_write"])
     rows = {
-        "drafter": f"{drafter['layers']} layers, blocks of {drafter['block_size']}, target layers "
-        f"{drafter['target_layers']}, {plan['dtype']}",
+        "drafter": f"{plan['drafter_parameters']:,} parameters in {drafter['layers']} layers, "
+        f"blocks of {drafter['block_size']}, target layers {drafter['target_layers']}, "
+        f"{plan['dtype']}",
+        "start": "fresh weights" if drafter["init"] == "none" else drafter["init"],
         "micro-batch": f"{plan['micro_tokens']:,} tokens; shapes up to {shapes['tokens']:,} tokens "
         f"and {shapes['slots']:,} slots",
         "processes": f"{plan['processes']}: {plan['why_processes']}",
         "activations": "recomputed" if plan["checkpoint_activations"] else "kept",
         "target": "compiled" if plan["compile_target"] else "eager",
-        "steps": f"{plan['steps']:,}" if plan["steps"] else "known once the data has its answers",
+        "answers": _answers(plan["answers_to_write"], plan["answer_tokens"]),
+        "steps": f"{about}{plan['steps']:,}" if plan["steps"] else "these depend on the data",
         "cache": plan["cache"] + (f": {plan['why']}" if plan["why"] else ""),
     }
     for device, use in plan["devices"].items():
@@ -104,9 +116,19 @@ def _text(plan: dict[str, Any]) -> str:
         "answering": _time(estimate["generate_hours"]),
         "training": _time(estimate["train_hours"]),
         "disk": f"about {estimate['disk_gb']:,.1f} GB",
-        "basis": f"\n{'':13}".join(textwrap.wrap(estimate["basis"], 87, break_on_hyphens=False)),
     }
-    return "\n".join(f"{name:<12} {value}" for name, value in rows.items())
+    texts = [("basis", estimate["basis"]), *(("finding", one) for one in plan["findings"])]
+    wrapped = [(name, textwrap.wrap(text, 87, break_on_hyphens=False)) for name, text in texts]
+    lines = [*rows.items(), *((name, f"\n{'':13}".join(parts)) for name, parts in wrapped)]
+    return "\n".join(f"{name:<12} {value}" for name, value in lines)
+
+
+def _answers(written: int | None, tokens: int | None) -> str:
+    if written is None:
+        return "these depend on the data"
+    if not written:
+        return f"the data's own, with {tokens:,} tokens to learn from"
+    return f"the target writes or rewrites {written:,}, with about {tokens:,} tokens to learn from"
 
 
 def _time(hours: float | None) -> str:
@@ -118,6 +140,7 @@ def _time(hours: float | None) -> str:
 def warmup_command(
     config_file: ConfigFile = None,
     target: Target = None,
+    minutes: Minutes = None,
     settings: Settings = None,
     as_json: Json = False,
 ) -> None:
@@ -129,7 +152,8 @@ def warmup_command(
     """
     from asyncdflash.config import load_config
 
-    config = load_config(config_file, settings or [], {"target.model": target})
+    flags = {"target.model": target, "train.minutes": minutes}
+    config = load_config(config_file, settings or [], flags)
 
     from asyncdflash.warmup import warmup
 
@@ -148,25 +172,40 @@ def train_command(
             "--out", metavar="DIR", help="The run's folder. Default: runs/<target's name>."
         ),
     ] = None,
+    earlier: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="RUN", help="Take this run's settings and drafter."),
+    ] = None,
+    minutes: Minutes = None,
     settings: Settings = None,
     as_json: Json = False,
 ) -> None:
     """Warm up, train, and leave a drafter in DIR/drafter. The same command again resumes.
 
     \b
-    Example:
-      asyncdflash train --target Qwen/Qwen3-8B --data chats.jsonl --out runs/mine
+    Examples:
+      asyncdflash train --target Qwen/Qwen3-8B --data chats.jsonl --out runs/mine --minutes 60
+      asyncdflash train --from runs/mine --data more.jsonl --out runs/next
     """
+    began = time.time()
+
     from asyncdflash.config import load_config
     from asyncdflash.outputs.trackers import check_installed
 
-    config = load_config(config_file, settings or [], {"target.model": target, "data.paths": data})
+    flags = {"target.model": target, "data.paths": data, "train.minutes": minutes}
+    config = load_config(config_file, settings or [], flags)
+    if earlier:
+        if config_file or not out:
+            raise InputError("--from needs a new --out, and takes the place of a config file")
+        from asyncdflash.training.refresh import refreshed
+
+        config = refreshed(earlier, out, settings or [], flags)
     check_installed(config.track)
 
     from asyncdflash.launch.parent import train
 
     out = out or Path("runs", Path(config.target.model).absolute().name)
-    result = train(config, out)
+    result = train(config, out, began)
     if result is None:
         return
     out = result.drafter.parent
@@ -177,8 +216,8 @@ def train_command(
     lines.append(f"\nFor its charts: asyncdflash report {shlex.quote(str(out))}")
     if result.was_finished:
         lines.append(
-            f"\n{out} had already finished, and nothing was changed. To train further, pass a new "
-            f"--out and --set drafter.init={result.drafter}"
+            f"\n{out} had already finished, and nothing was changed. To train further, raise "
+            "train.epochs, train.steps or --minutes"
         )
     value = asdict(result.summary) | {"drafter": str(result.drafter), "serve": result.serve}
     print_result(value, "\n".join(lines), as_json)

@@ -5,7 +5,7 @@ It is only a log handler, so the library draws nothing and never knows that it i
 
 import logging
 from collections import deque
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -101,7 +101,13 @@ class View(logging.Handler):
         note = "" if phase.unit == "steps" else printable(phase.note)
         count = phase.count if phase.unit else ""
         if phase in self._tasks:
-            self._bars.update(self._tasks[phase], completed=phase.done, count=count, note=note)
+            now: dict[str, Any] = {
+                "total": phase.total,
+                "completed": phase.done,
+                "count": count,
+                "note": note,
+            }
+            self._bars.update(self._tasks[phase], **now)
             return
         self._tasks[phase] = self._bars.add_task(
             printable(phase.name), total=phase.total, completed=phase.done, count=count, note=note

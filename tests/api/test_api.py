@@ -5,6 +5,7 @@ import logging
 import os
 import pickle
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,19 +18,22 @@ import pytest
 
 import asyncdflash
 from asyncdflash import api
-from tests.runs import ROOT
+from asyncdflash.files import as_text
+from tests.runs import ROOT, write_rows
 
 SIGNATURES = {
-    "train": "(config=None, *, target=None, data=None, out, settings=None)",
+    "plan": "(config=None, *, target=None, data=None, gpus=None, settings=None)",
+    "generate": "(*, target=None, data=None, out, endpoint=None, settings=None)",
+    "train": "(config=None, *, target=None, data=None, out, settings=None, from_run=None)",
     "warmup": "(config=None, *, target=None, settings=None)",
-    "evaluate": "(drafter, *, data, target=None, limit=None, settings=None)",
+    "evaluate": "(drafter, *, data, target=None, limit=None, settings=None, against=None, "
+    "last_turn=False)",
+    "export": "(run, *, out=None, step=None, target_gguf=None, quantize=None, draft_vocab=None, "
+    "hub=None, public=False)",
+    "bench": "(*, endpoint, data, baseline=None, drafter=None, concurrency=1, limit=None, "
+    "settings=None)",
 }
-RESULTS = {
-    "TrainResult": "drafter steps acceptance_length serve acceptance_error findings",
-    "WarmupResult": "key cache graphs seconds",
-    "EvalResult": "acceptance_length lookup_acceptance_length acceptance_by_slot speedup prompts "
-    "identical by_source by_position acceptance_error findings",
-}
+RESULTS = [f"{n}Result" for n in ("Plan", "Generate", "Train", "Warmup", "Eval", "Export", "Bench")]
 ERRORS = ["Error", "InputError", "Interrupted", "RunError"]
 ENDLESS = {"train.steps": 100_000}
 
@@ -64,31 +68,40 @@ def test_the_public_surface_is_frozen_and_documented():
         found = inspect.signature(getattr(api, name)).parameters.values()
         bare = inspect.Signature([one.replace(annotation=one.empty) for one in found])
         assert str(bare) == SIGNATURES[name.removesuffix("_async")] and str(bare) in page
-    for name, fields in RESULTS.items():
-        assert [field.name for field in dataclasses.fields(getattr(api, name))] == fields.split()
-        assert all(f"`{field}`" in page for field in fields.split())
 
 
-def test_the_manuals_script_runs_and_its_process_never_imports_torch(tiny_run, unbroken, tmp_path):
-    script = re.search(r"```python\n(.*?)```", (ROOT / "docs/reference.md").read_text(), re.S)[1]
-    for theirs, ours in {
-        '"Qwen/Qwen3-8B"': repr(str(tiny_run.target)),
-        '{"data.regenerate": True}': repr(tiny_run.values),
-        "limit=100": "limit=2",
-    }.items():
-        assert theirs in script
-        script = script.replace(theirs, ours)
-    for name in ("chats.jsonl", "held_out.jsonl"):
-        (tmp_path / name).symlink_to(tiny_run.data)
+def test_each_result_is_its_commands_json(cli, tiny_run, unbroken, tmp_path):
+    def assert_same(result, *words, but=()):
+        printed, returned = cli(*words, "--json").json, as_text(dataclasses.asdict(result))
+        assert printed.keys() == returned.keys()
+        assert all(printed[key] == returned[key] for key in printed.keys() - {*but}), words
+
+    run, answers, drafter = tiny_run.but({"data.regenerate": None}), tmp_path / "a", tmp_path / "d"
+    inputs = {"target": run.target, "data": run.data}
+    planned = api.plan(**inputs, gpus="2xH100")
+    assert_same(planned, "plan", "--target", run.target, "--data", run.data, "--gpus", "2xH100")
+    written = api.generate(**inputs, out=answers, settings={"generate.max_new_tokens": 4})
+    words = "--target", run.target, "--data", run.data, "--set=generate.max_new_tokens=4"
+    assert_same(written, "generate", *words, "--out", answers, but=["tokens", "seconds"])
+    exported = api.export(unbroken.out, out=drafter)
+    assert_same(exported, "export", unbroken.out, "--out", drafter)
+
+
+def test_the_guides_weekly_job_runs_and_its_process_never_imports_torch(unbroken, tmp_path):
+    script = re.search(r"```python\n(.*?)```", (ROOT / "docs/fine-tune.md").read_text(), re.S)[1]
+    assert len(script.strip().splitlines()) <= 10
+    shutil.copytree(unbroken.target, tmp_path / "models/next")
+    unbroken.but({"generate.max_new_tokens": 8, "data.holdout": 4}, tmp_path / "runs/mine").train()
+    write_rows(tmp_path / "more.jsonl", [{"prompt": f"count to {n}"} for n in range(12)])
+    write_rows(tmp_path / "held_out.jsonl", [{"prompt": "count"}, {"prompt": "go on"}])
     script += (
         "import sys\n"
         "assert 'torch' not in sys.modules\n"
-        "assert (trained.steps, measured.prompts, measured.identical) == (8, 2, True)\n"
+        "assert (new.steps, check.prompts, check.identical) == (8, 2, True)\n"
+        "assert new.verdict and check.verdict and 'vllm serve' in new.serve['vLLM']\n"
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
-    assert b"step=8/8" in done.stderr and b"vllm serve" in done.stdout
-    assert tiny_run.but(out=tmp_path / "runs/mine").losses == pytest.approx(unbroken.losses, 1e-4)
 
 
 def test_warmup_names_the_bundle_that_it_leaves(tiny_run, shared_cache):

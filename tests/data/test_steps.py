@@ -3,7 +3,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncdflash.data.steps import Budget, Steps, share_out
-from asyncdflash.training.optimiser import learning_rate
 
 
 class Numbered:
@@ -72,10 +71,3 @@ def test_shares_hold_every_sample_once_within_the_budget(lengths, replicas, toke
     for micro in micros:
         assert len(micro) == 1 or sum(len(s.context) for s in micro) <= tokens
         assert sum(len(s.anchors) for s in micro) <= anchors
-
-
-def test_the_rate_rises_to_its_peak_then_falls_without_reaching_zero():
-    rates = [learning_rate(step, 100, 2.0, 0.04) for step in range(1, 101)]
-    assert rates[:4] == [0.5, 1.0, 1.5, 2.0]
-    assert rates[3:] == sorted(rates[3:], reverse=True)
-    assert 0 < rates[-1] < 0.001

@@ -103,7 +103,7 @@ def test_each_failure_names_its_cure(quick, tmp_path, monkeypatch):
     )
     monkeypatch.setenv("ASYNCDFLASH_CACHE_DIR", str(tmp_path / "config.json" / "cache"))
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**34))
-    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=2**34))
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=2**32))
     checks = quick("--target", tmp_path)
     cures = {
         "versions": ["pip install 'transformers>="],

@@ -292,7 +292,7 @@ def test_a_batch_fits_the_memory_whatever_its_size(run, tmp_path, monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=free))
     monkeypatch.setattr(transformers_engine, "cpu_lanes", lambda _: ["cpu", "cpu"])
     run("generate.batch_size=1000")
-    assert free / 16 < 2 * max(sizes) <= free / 2
+    assert free / 4 < max(sizes) <= 3 * free / 4  # One lane takes all that there is
     assert read_rows(tmp_path / "out.jsonl") == read_rows(tmp_path / "whole.jsonl")
 
 

@@ -291,3 +291,14 @@ def test_a_count_whose_share_does_not_fit_is_never_the_default(plan, monkeypatch
 def test_a_count_that_cannot_work_is_refused(plan, size, settings, message):
     done = plan([(H100, size)] * 4, *settings)
     assert (done.status, message in done.err) == (2, True), done.err
+
+
+def test_several_processes_follow_one_clock_and_can_go_on(tiny_run, cli, tmp_path):
+    """With too few minutes to start, the clock's every decision is the least that it allows."""
+    tiny_run.data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": str(n)} for n in range(50)])
+    keys = TWO | {"data.regenerate": None, "generate.max_new_tokens": 8, "train.steps": None}
+    assert cli(*tiny_run.but(keys).arguments, "--minutes", 0.001, "--json").json["steps"] == 3
+    assert len((tiny_run.out / "answers.jsonl").read_bytes().splitlines()) == 20
+    longer = tiny_run.but(keys | {"train.steps": 6})
+    assert cli(*longer.arguments, "--minutes", 30, "--json").json["steps"] == 6
+    assert all(len(line["slots_by_rank"]) == 2 for line in longer.lines if "loss" in line)

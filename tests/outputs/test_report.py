@@ -169,7 +169,7 @@ def test_runs_side_by_side_in_a_browser(cli, eventful, slower, tmp_path):
             ["train.loss", "decay", "dpace"],
             ["train.lr", "0.5", "0.01"],
         ]
-        assert [row[:4] for row in cells(tab, "#runs")[1:]] == [
+        assert [row[:3] + row[4:5] for row in cells(tab, "#runs")[1:]] == [
             ["slower", "finished", "\N{EN DASH}", "\N{EN DASH}"],
             [eventful.out.name, "finished", "2.25", "1.32 in vLLM, 1 at once"],
         ]
@@ -197,7 +197,7 @@ def test_a_released_run_beside_a_new_one_of_the_same_name_that_has_no_step(cli, 
     assert settings["drafter.kind"] == ["dflash", "dflash2"]
     assert all(settings["the data's checksum"])
     html = out.read_text()
-    assert all(text in html for text in (">old/run<", ">new/run<", "acceptance lengths may not"))
+    assert all(text in html for text in (">old/run<", ">new/run<", "losses may not"))
 
 
 def test_out_replaces_only_a_report(cli, run, slower, tmp_path):

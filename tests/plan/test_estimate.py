@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from asyncdflash.config import load_config
-from asyncdflash.plan.estimate import estimate
+from asyncdflash.plan.estimate import Estimator
 from asyncdflash.plan.gpus import CARDS, Rental, card_of, gpu_rates
 from asyncdflash.plan.planner import plan_machine
 from asyncdflash.preview import workload
@@ -48,11 +48,13 @@ def priced(target, prompts):
     """The estimate for 20,000 answers of 500 tokens, whose data is read only once."""
     given = {"target.model": str(target), "data.paths": [str(prompts)]}
     given |= {"generate.max_new_tokens": 500}
-    work = workload(plan_machine(load_config(flags=given), Rental.parse("H100").gpus))
+    given |= {"train.vocabulary": "full", "train.first_block_size": 16}
+    work = workload(Estimator(plan_machine(load_config(flags=given), Rental.parse("H100").gpus)))
 
     def price(gpus, *settings):
         rental = Rental.parse(gpus)
-        return estimate(plan_machine(load_config(None, settings, given), rental.gpus), work, rental)
+        plan = plan_machine(load_config(None, settings, given), rental.gpus)
+        return Estimator(plan, rental).estimate(work)
 
     return price
 
@@ -88,7 +90,8 @@ def test_kept_features_cost_disk_and_save_time(priced):
 
 
 def test_gsm8k_with_its_own_answers(plan, shared_data):
-    done = plan("--gpus 8xH100 --set data.limit=500 --data", shared_data / "gsm8k_train.jsonl").json
+    words = "--gpus 8xH100 --set data.limit=500 --set data.regenerate=false --data"
+    done = plan(words, shared_data / "gsm8k_train.jsonl").json
     assert done["processes"] > 1 and len(done["devices"]) == 8 and done["steps"] > 0
     assert done["estimate"]["generate_hours"] == 0 < done["estimate"]["train_hours"]
     assert "estimate" in done["estimate"]["basis"] and done["key"] is None
@@ -104,7 +107,7 @@ def test_the_foreseen_answers_are_those_that_a_run_then_writes(tiny_run, tmp_pat
     rows = [chat(f"ask {n}") for n in range(12)] + [chat("given", "an answer")] * 4
     run = tiny_run.but({"generate.max_new_tokens": 12, "train.steps": None, "train.epochs": 2})
     run.data = write_rows(tmp_path / "mixed.jsonl", rows)
-    work = workload(plan_machine(run.config))
+    work = workload(Estimator(plan_machine(run.config)))
     steps = [line for line in run.train().lines if "loss" in line]
     assert (work.answers.count, work.steps.total) == (12, len(steps))
     tokens = sum(step["tokens"] for step in steps)
@@ -114,7 +117,7 @@ def test_the_foreseen_answers_are_those_that_a_run_then_writes(tiny_run, tmp_pat
 def test_each_turn_and_each_made_up_prompt_counts(tiny_run, tmp_path):
     run = tiny_run.but({"data.regenerate": True, "data.invent": 5, "generate.max_new_tokens": 8})
     run.data = write_rows(tmp_path / "turns.jsonl", [chat("a", "b", "c", "d")] * 3)
-    assert workload(plan_machine(run.config)).answers.count == 3 * 2 + 5
+    assert workload(Estimator(plan_machine(run.config))).answers.count == 3 * 2 + 5
 
 
 def cures(done):
@@ -124,10 +127,10 @@ def cures(done):
 
 def test_each_cure_fits_and_a_lesser_one_does_not(plan):
     smaller, more, larger = cures(plan("--gpus 1xL4"))
-    assert (more, larger) == ("--gpus 4xL4", "--gpus 1xL40S")
+    assert (more, larger) == ("--gpus 3xL4", "--gpus 1xA100-40GB")
     assert [plan(f"--gpus L4 {cure}").status for cure in (smaller, more, larger)] == [0] * 3
-    assert [plan(f"--gpus {gpus}").status for gpus in ("3xL4", "RTX-5090")] == [2, 2]
-    assert "--set drafter.layers=4" in cures(plan("--gpus A100-40GB"))
+    assert [plan(f"--gpus {gpus}").status for gpus in ("2xL4", "RTX-5090")] == [2, 2]
+    assert "--set drafter.layers=4" in cures(plan("--gpus A100-40GB --set train.optimizer=adamw"))
 
 
 def test_a_key_that_is_the_cause_is_named_in_place_of_a_smaller_drafter(plan):
@@ -187,7 +190,7 @@ def test_a_run_too_large_for_the_host_is_refused(plan, monkeypatch):
     monkeypatch.setattr("asyncdflash.plan.planner.visible_gpus", dict)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=16 * 2**30))
     done = plan("")
-    assert "this machine has 16.0 GB" in done.err and cures(done) == ["--gpus 1xL40S"]
+    assert "this machine has 16.0 GB" in done.err and cures(done) == ["--gpus 1xA100-40GB"]
     assert plan("--gpus 1xL40S").status == 0
 
 

@@ -145,7 +145,7 @@ def half_attention():
 CASES = {
     "dflash2": lambda: drafter(kind="dflash2", sliding_window=140, sliding_layers=[0]),
     "dflash": lambda: drafter(layers=3),
-    "dspark": lambda: drafter("l1", kind="dspark", layers=1),
+    "dspark": lambda: drafter("l1", kind="dspark", layers=1, causal=True),
     # Its transformer learns only where the true token is among the 8 likeliest, so words are few.
     "lilicorr": lambda: drafter("lk", 16, kind="lilicorr", layers=1, block_size=4),
     "qwen3": lambda: target("qwen3"),

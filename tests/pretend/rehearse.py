@@ -66,7 +66,7 @@ def skip_first_weights():
 
     zero = torch.zeros(())
     initial.initial_weights = lambda spec, *_: {n: zero.expand(s) for n, s in spec.shapes().items()}
-    initial.look_nearby = lambda *_: None
+    initial.look_nearby = initial.copy_earlier = lambda *_: None
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from tests.runs import Run, chat, write_rows
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 GIB = 2**30
+ADAMW = {"train.optimizer": "adamw", "train.vocabulary": "full"}  # which take more memory
 
 
 @pytest.fixture
@@ -22,6 +23,7 @@ def run(tmp_path):
     target = save_hollow(qwen3_8b(), tmp_path / "target")
     run = Run(target, ROOT / "configs/quickstart/answers.jsonl", tmp_path / "run")
     run.values = {"drafter.mask_token_id": 3, "data.holdout": 0, "train.steps": 5}
+    run.values |= {"train.step_tokens": 32768, "train.first_block_size": 16}  # as with much data
     return run
 
 
@@ -37,7 +39,7 @@ def run(tmp_path):
     ids=["default", "uncompiled", "recomputed", "dspark", "lilicorr"],
 )
 def test_the_plan_leaves_room_beside_the_allocators_peak_and_no_more_than_that(run, changes):
-    run = run.but(changes)
+    run = run.but(changes and changes | ADAMW)
     command = [sys.executable, "-m", "asyncdflash_cli", "plan", *run.settings, "--json"]
     card = orjson.loads(subprocess.check_output(command, env=environment()))["devices"]["cuda:0"]
     steps, _ = rehearse(run.arguments, "--stop-after", 3)
@@ -50,7 +52,7 @@ def test_the_plan_leaves_room_beside_the_allocators_peak_and_no_more_than_that(r
 def test_conversations_of_32768_tokens_train_within_the_plan(run, changes, tmp_path):
     rows = [chat("ab"[n % 2] * asked, "c" * 40000) for n, asked in enumerate((9, 20000, 32000, 70))]
     run.data = write_rows(tmp_path / "long.jsonl", [*rows, chat("d" * 5000, "e" * 9000)])
-    run = run.but({"data.max_length": 32768, **changes})
+    run = run.but({"data.max_length": 32768, **changes} | ADAMW)
     command = [sys.executable, "-m", "asyncdflash_cli", "plan", *run.settings, "--json"]
     card = orjson.loads(subprocess.check_output(command, env=environment()))["devices"]["cuda:0"]
     steps, printed = rehearse(run.arguments, "--stop-after", 5)

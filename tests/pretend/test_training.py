@@ -6,16 +6,23 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import orjson
 import pytest
+import torch
 
+from asyncdflash.model.drafter.folder import find_drafter, save_drafter
+from asyncdflash.model.target.pretrained import load_model_config
+from asyncdflash.plan.recipe import recipe_for
+from tests.hub import stand_in_hub
+from tests.model.drafter.parts import random_weights, spec_for
 from tests.pretend.hollow import save_hollow
 from tests.pretend.machine import ROOT, environment, rehearse
 from tests.runs import Run
 from tests.targets import tiny_config
 
-# The narrowest target that gets the recipe of a large one.
+# A target that is quick to compile, and whose drafter is nearly the published one.
 SIZES = {"hidden_size": 1024, "intermediate_size": 256, "head_dim": 128, "num_hidden_layers": 8}
 STEPS = 4
 
@@ -91,6 +98,37 @@ def test_a_bundle_from_one_card_serves_one_and_then_four_in_another_home(run, st
         assert_sound(there, log, cards)
 
 
+def test_a_warm_start_with_a_causal_window_needs_no_other_bundle(run, tmp_path):
+    spec = recipe_for(run.config, load_model_config(run.config.target), on_gpus=True).spec
+    spec = replace(spec, windows=(64, *spec.windows[1:]), causal=None)
+    weights = {name: torch.zeros(shape) for name, shape in spec.shapes().items()}
+    save_drafter(tmp_path / "theirs", spec, weights, str(run.target))
+    run, log = run.but({"drafter.init": str(tmp_path / "theirs")}), tmp_path / "log"
+    on_machine(tmp_path / "home", *run.arguments, FAKE_LOG=log)
+    assert_sound(run, log, cards=1)
+    assert run.summary["verdict"] == "same" and find_drafter(str(run.out))[1] == spec
+
+
+@pytest.mark.slow
+def test_a_useless_published_drafter_leaves_the_card_to_a_fresh_run(target, tmp_path, monkeypatch):
+    """Whatever a pretend card computes is zero, so no drafter measures better than another."""
+    run = Run(tmp_path / "Qwen3-8B", ROOT / "configs/quickstart/answers.jsonl", tmp_path / "run")
+    run.target.symlink_to(target)
+    run.values = {"drafter.mask_token_id": 3, "data.holdout": 2, "train.steps": 2}
+    run.values |= {"compile.enabled": False, "data.regenerate": False, "data.limit": 20}
+    spec = spec_for(load_model_config(run.config.target), layers=1)
+    save_drafter(tmp_path / "theirs", spec, random_weights(spec), str(run.target))
+    with stand_in_hub(tmp_path / "hub", monkeypatch) as hub:
+        name, commit = "z-lab/Qwen3-8B-DFlash-b16", "a" * 40
+        hub.commits[commit], hub.models[name] = tmp_path / "theirs", {"main": commit}
+        hub.cards[name] = {}
+        on_machine(tmp_path / "home", *run.arguments, HF_HUB_OFFLINE=0)
+    assert "model.safetensors" in str(hub.heard) and run.steps == [1, 2]
+    assert find_drafter(str(run.out))[1].kind.name == "dflash2"
+    words = "--against", tmp_path / "theirs", "--data", run.data, "--limit", 2
+    assert on_machine(tmp_path / "home", "eval", run.out, *words, "--max-new-tokens", 8)["verdict"]
+
+
 @pytest.mark.slow
 def test_a_bundle_from_the_second_card_serves_the_first(target, tmp_path):
     def warm_up(card, log):
@@ -131,15 +169,17 @@ def test_each_method_compiles_and_tunes_nothing_after_warmup(target, tmp_path, k
 
 def test_one_process_trains_on_both_cards_with_few_launches_and_waits(run, tmp_path):
     log = tmp_path / "log"
-    steps, printed = rehearse(run.but({"workers.processes": 1}).arguments, cards=2, FAKE_LOG=log)
+    much_data = {"train.step_tokens": 32768, "train.first_block_size": 12}
+    run = run.but(much_data | {"workers.processes": 1})
+    steps, printed = rehearse(run.arguments, cards=2, FAKE_LOG=log)
     assert_sound(run, log)
     assert "eagerly" not in printed
     tokens = {line["step"]: line["tokens"] for line in run.lines if "loss" in line}
     # The first step's counts hold the warmup, and the targets have nothing left to do in the last.
     for step in steps[1:-1]:
         counts, thousands = Counter(step["counts"]), tokens[step["step"]] / 1000
-        assert min(counts["launches on card 0"], counts["launches on card 1"]) > 100 * thousands
-        assert counts["launches"] < 750 * thousands
+        assert min(counts["launches on card 0"], counts["launches on card 1"]) > 50 * thousands
+        assert counts["launches"] < 400 * thousands
         assert counts["launches with the GIL held"] < 2 * thousands
         assert counts["peer copy"] == 4  # gradients and weights, each way
         assert counts["sync stream"] == 2 and not counts["sync device"]

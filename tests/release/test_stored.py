@@ -58,6 +58,8 @@ def test_a_drafter_decodes_as_it_did_and_starts_a_new_run(cli, copy, expected, k
 
     words = surface.FINISHED if kind == "dflash" else surface.STOPPED
     warm = ["--set", f"drafter.init=drafters/{kind}", "--set", "train.steps=1"]
+    if kind == "dflash2":  # The losses can be compared only on the same answers and softmax.
+        warm += ["--set", "data.regenerate=false", "--set", "train.vocabulary=seen"]
     assert cli(*words, *warm, "--out", "warm").status == 0
     from_scratch = expected["losses"]["finished" if kind == "dflash" else "stopped"]
     assert surface.losses("warm")[0] < from_scratch[0]

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 import orjson
 import pytest
 
+from asyncdflash import api
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.outputs.speedup import gain_in_words, load_bench
 from asyncdflash.serve import server as client
@@ -88,6 +89,14 @@ def bench(cli, finished, tmp_path, monkeypatch):
         monkeypatch.setattr(client, "perf_counter", lambda: bench.clock.now)
         monkeypatch.setattr(client.Server, "take_turn", with_streams_known)
         yield bench
+
+
+def test_the_python_function_gives_the_commands_fields(bench):
+    server = bench.start(VLLM)
+    result = api.bench(endpoint=server.url, data=bench.data, drafter=bench.run, limit=4)
+    printed = bench.ask(server.url, "--limit", 4, "--json").json
+    assert vars(result).keys() == printed.keys() and load_bench(bench.run) == result
+    assert (result.server, result.prompts) == (VLLM, 4) and result.acceptance_length > 1
 
 
 def named(result, *starts):

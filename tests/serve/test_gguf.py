@@ -1,6 +1,7 @@
 """`export --out FILE.gguf`. `test_servers.py` has the tests against llama.cpp itself."""
 
 import shutil
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -8,7 +9,7 @@ import orjson
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from asyncdflash.model.drafter.folder import load_drafter
+from asyncdflash.model.drafter.folder import load_drafter, save_drafter
 from tests.runs import Run, chat, write_rows
 from tests.targets import SIZES, tiny_tokenizer
 
@@ -62,6 +63,18 @@ def export(cli, run, tmp_path):
         return cli("export", source, "--out", out, "--target-gguf", file, *flags)
 
     return call
+
+
+@pytest.mark.parametrize("causal", [False, True, None])
+def test_causal_blocks_are_written_or_else_refused(export, run, tmp_path, causal):
+    saved = load_drafter(str(run.out))
+    spec = replace(saved.spec, windows=(16, None), causal=causal)
+    save_drafter(tmp_path / "theirs", spec, saved.weights, saved.target)
+    done = export("--json", source=tmp_path / "theirs")
+    if causal is None:
+        assert done.status == 2 and "drafter.causal=false" in done.err
+    else:
+        assert read(done.json["drafter"])[0]["dflash.attention.causal"] == causal
 
 
 def test_a_run_and_its_drafter_give_the_same_file_with_the_targets_tokenizer(export, run, tmp_path):

@@ -164,7 +164,7 @@ def test_several_in_a_row_end_the_run(tiny_run, monkeypatch):
 
 
 def test_weights_that_overflow_never_reach_a_checkpoint(tiny_run, monkeypatch):
-    monkeypatch.setattr("asyncdflash.training.loop.learning_rate", lambda *_: 1e300)
+    monkeypatch.setattr("asyncdflash.plan.schedule.Schedule.rate", lambda *_: 1e300)
     with pytest.raises(RunError, match="not finite after step 1"):
         tiny_run.but({"train.steps": 1}).train()
     assert tiny_run.checkpoints == []

@@ -227,16 +227,22 @@ def test_a_real_target_tells_its_own_answers_from_peoples(shared_data):
     from asyncdflash.config import GenerateConfig, TargetConfig
     from asyncdflash.generate.batched import complete
     from asyncdflash.generate.prompts import stop_tokens
+    from asyncdflash.generate.recorded import are_foreign
     from asyncdflash.model.target.pretrained import load_model, load_tokenizer
-    from asyncdflash.training.holdout import are_foreign
 
     target = TargetConfig(model=SMOLLM2)
     model, tokenizer = load_model(target, "cpu"), load_tokenizer(target)
     lines = (shared_data / "gsm8k_train.jsonl").read_bytes().splitlines()[:8]
     rows, template = list(map(orjson.loads, lines)), ChatTemplate(tokenizer)
     prompts = [template.prompt(chat(row["question"])["messages"]) for row in rows]
-    assert are_foreign(model, prompts, [tokenizer.encode(row["answer"]) for row in rows])
-    for temperature in (0.0, 1.0):
+    answers = [tokenizer.encode(row["answer"]) for row in rows]
+    assert are_foreign(model, zip(prompts, answers, strict=True), 1.0)
+    # Plain prose is about as likely to the target as its own samples at a temperature of 1.
+    prose = orjson.loads((shared_data / "alpaca_layout_self_instruct.json").read_bytes())[:190:12]
+    asked = (chat(f"{row['instruction']}\n\n{row['input']}".strip())["messages"] for row in prose)
+    said = (tokenizer.encode(row["output"]) for row in prose)
+    assert are_foreign(model, zip(map(template.prompt, asked), said, strict=True), 0.0)
+    for temperature, assumed in ((0.0, 0.0), (0.7, 0.0), (1.0, 1.0)):
         options = GenerateConfig(max_new_tokens=48, temperature=temperature)
         own = complete(
             model,
@@ -245,4 +251,4 @@ def test_a_real_target_tells_its_own_answers_from_peoples(shared_data):
             options,
             list(range(8)),
         )
-        assert not are_foreign(model, prompts, own)
+        assert not are_foreign(model, zip(prompts, own, strict=True), assumed)

@@ -1,10 +1,13 @@
 """Held-out acceptance along the way, the best drafter, and the advice."""
 
+from types import SimpleNamespace
+
 import orjson
 import pytest
 
 from asyncdflash.model.target.pretrained import load_tokenizer
 from asyncdflash.outputs.checkpoint import Record
+from asyncdflash.outputs.folder import RunFolder
 from asyncdflash.training.holdout import acceptance_length, by_slot, rounds
 from asyncdflash.training.measure import advise
 from tests.runs import Run, broken_at, chat, write_rows
@@ -25,7 +28,7 @@ def test_a_run_is_measured_along_the_way_and_an_interruption_changes_nothing(tin
     for one in (whole, run):
         assert [event["after_step"] for event in one.events("holdout")] == [3, 6, 8]
     assert run.result == whole.result
-    assert run.summary["advice"] == whole.summary["advice"] is not None
+    assert run.summary["advice"] == whole.summary["advice"].replace(str(whole.out), str(run.out))
 
 
 def test_a_drafter_that_has_memorised_its_data_is_told_to_get_more(tmp_path):
@@ -59,7 +62,8 @@ def test_a_drafter_that_has_memorised_its_data_is_told_to_get_more(tmp_path):
         (1.8, 1.02, "fell from 2.00 at step 5 to 1.80"),
     ],
 )
-def test_advice(last, memorised, words):
-    assert words in advise(
-        Record(9, 9, {}, memorised, acceptance_length=last), Record(5, 5, {}, acceptance_length=2.0)
-    )
+def test_advice(unbroken, last, memorised, words):
+    start = SimpleNamespace(run=RunFolder(unbroken.out), plan=unbroken)
+    start.dataset, best = SimpleNamespace(counts={}), Record(5, 5, {}, acceptance_length=2.0)
+    advice = advise(start, Record(9, 9, {}, memorised, acceptance_length=last), best)
+    assert words in advice and ("more.jsonl" in advice) == ("More epochs would" not in advice)

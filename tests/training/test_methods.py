@@ -89,6 +89,8 @@ def test_a_new_kind_is_decoded_as_it_was_measured_and_served_by_its_own_commands
     data = write_rows(tmp_path / "data.jsonl", [chat(f"Go on, {'so ' * n}.") for n in range(6)])
     changes = {
         "train.steps": 20,
+        "train.first_block_size": 4,
+        "train.lr_hold": 0.0,
         "generate.max_new_tokens": 30,
         "data.max_length": 90,
         "data.holdout": 1,
@@ -187,7 +189,7 @@ def test_the_serving_temperature_reaches_the_answers_the_figures_the_commands_an
     whole = run.but({}, tmp_path / "whole").train()
     assert broken_at(run, 2).train().result == whole.result
     stored = load_config(run.out / "config.toml")
-    assert (stored.generate.temperature, stored.train.objective) == (0.7, "lk")
+    assert (stored.generate.temperature, stored.train.objective) == (0.7, "kl")
     greedy = run.but({"serve.temperature": None}, tmp_path / "greedy").train()
     answers = [
         orjson.loads((one.out / "holdout.json").read_bytes())["answers"] for one in (run, greedy)

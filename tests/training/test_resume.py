@@ -112,7 +112,7 @@ def test_the_runs_own_config_resumes_it(tiny_run, unbroken):
 
 def test_a_change_that_would_alter_the_run_is_refused_by_name(tiny_run, tmp_path):
     before = contents(broken_at(tiny_run.but(EVERY_2), 4).out)
-    changes = {"seed": 1, "train.lr": 0.5, "train.steps": 9, "train.step_tokens": 99}
+    changes = {"seed": 1, "train.lr": 0.5, "train.steps": 7, "train.step_tokens": 99}
     changes |= {"drafter.layers": 3, "drafter.block_size": 4, "drafter.mask_token_id": 9}
     changes |= {"data.holdout": 1, "data.max_length": 200, "train.anchors": 3}
     changes |= {"drafter.kind": "dflash", "drafter.selector_rank": 8, "train.loss": "decay"}
@@ -155,7 +155,7 @@ def test_a_finished_run_is_left_alone_and_can_be_trained_further(tiny_run, cli, 
     before = contents(tiny_run.train().out)
     again = cli(*tiny_run.arguments)
     assert again.status == 0
-    assert f"drafter.init={tiny_run.out / 'drafter'}" in again.out
+    assert "To train further, raise train.epochs" in again.out
     assert contents(tiny_run.out) == before
 
     further = tiny_run.but({"drafter.init": str(tiny_run.out / "drafter")}, tmp_path / "further")

@@ -21,7 +21,10 @@ def test_a_short_block_gives_the_step_of_a_drafter_with_that_block(tiny_run, tmp
     run = tiny_run.but(method | {"train.loss": "decay", "train.gamma": 2.0})
     growing = run.but(GROWING).train()
     short, whole = (
-        run.but({"drafter.block_size": size}, tmp_path / str(size)).train() for size in (3, 8)
+        run.but(
+            {"drafter.block_size": size, "train.first_block_size": size}, tmp_path / str(size)
+        ).train()
+        for size in (3, 8)
     )
     steps = [[line for line in one.lines if "loss" in line] for one in (growing, short, whole)]
     for key in ("loss", "grad_norm", "slots"):
@@ -32,9 +35,13 @@ def test_a_short_block_gives_the_step_of_a_drafter_with_that_block(tiny_run, tmp
 
 def test_blocks_grow_evenly_and_the_last_fifth_of_the_steps_has_them_whole(tiny_run):
     recipe = make_plan(tiny_run.but(GROWING).config).config
-    assert [8 - recipe.missing_slots(step, 100) for step in (1, 17, 49, 81, 100)] == [3, 4, 6, 8, 8]
-    assert recipe.missing_slots(1, 1) == 0
-    assert recipe.changed(train={"first_block_size": None}).missing_slots(1, 100) == 0
+    sizes = [8 - recipe.schedule(100).missing_slots(step) for step in range(1, 101)]
+    assert [sizes[step - 1] for step in (1, 17, 49, 81, 100)] == [3, 4, 6, 8, 8]
+    for after in (0, 40, 90):
+        mean = sum(sizes[after:]) / len(sizes[after:])
+        assert recipe.schedule(100).mean_block_size(after) == pytest.approx(mean, abs=0.05)
+    assert recipe.schedule(1).missing_slots(1) == 0
+    assert recipe.changed(train={"first_block_size": 8}).schedule(100).missing_slots(1) == 0
 
 
 def test_they_compile_nothing_after_warmup_and_resume_to_the_same_bytes(tiny_run, tmp_path):
@@ -51,17 +58,19 @@ def test_they_compile_nothing_after_warmup_and_resume_to_the_same_bytes(tiny_run
     assert whole.losses[0] == other.losses[0] and whole.losses[1] != other.losses[1]
 
 
-def test_muon_on_a_few_rows_is_torchs_muon_on_each_group_of_them():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("columns", [6, 48])
+def test_muon_on_a_few_rows_is_torchs_muon_on_each_group_of_them(dtype, columns):
     torch.manual_seed(0)
-    weight, momentum = torch.zeros(20, 48), torch.zeros(20, 48)
+    weight, momentum = torch.zeros(2, 20, columns)
     parts = [torch.nn.Parameter(part.clone()) for part in weight.split(8)]
     theirs = torch.optim.Muon(parts, 0.1, 0.0, momentum=0.85, adjust_lr_fn="match_rms_adamw")
-    for gradient in torch.randn(3, 20, 48):
-        muon(weight, gradient, momentum, 0.1, torch.float32, 8)
+    for gradient in torch.randn(3, 20, columns):
+        muon(weight, gradient.clone(), momentum, 0.1, dtype, 8)
         for part, own in zip(parts, gradient.split(8), strict=True):
             part.grad = own.clone()
         theirs.step()
-    assert (weight - torch.cat(parts)).norm() < 0.03 * weight.norm()  # torch's rounds to bf16
+    assert (weight - torch.cat(parts)).norm() < 0.04 * weight.norm()  # torch's rounds to bf16
 
 
 @pytest.mark.parametrize(

@@ -47,19 +47,18 @@ def train_counting_compiles(run):
 
 
 PAPER = {"drafter.kind": "dflash", "train.loss": "decay", "train.vocabulary": "full"}
-PAPER |= {"train.keep_features_gb": 0.0}
+PAPER |= {"train.keep_features_gb": 0.0, "train.first_block_size": 8}
 
 
 @pytest.mark.parametrize(
     ("recipe", "tolerance"),
     # torch's Muon rounds to bf16.
-    [({}, 1e-4), (PAPER, 1e-4), ({"train.optimizer": "muon"}, 1e-2)],
+    [({}, 1e-4), (PAPER, 1e-4), ({"train.optimizer": "muon", "train.muon_rows": 10**6}, 1e-2)],
     ids=["defaults", "paper", "muon"],
 )
 def test_losses_equal_the_reference(tiny_run, recipe, tolerance):
-    run = tiny_run.but(
-        {"train.weight_decay": 0.5, "train.clip": 0.3, "train.lr_warmup": 0.3} | recipe
-    ).train()
+    changes = {"train.weight_decay": 0.5, "train.clip": 0.3, "train.lr_warmup": 0.3}
+    run = tiny_run.but(changes | recipe).train()
     assert run.steps == list(range(1, 9))
     assert run.lines[-1]["time"] > 0
     assert max(line["epoch"] for line in run.lines if "loss" in line) > 1
@@ -216,4 +215,7 @@ def test_smollm2_on_real_conversations_of_every_length(shared_data, tmp_path, ch
     run = Run(SMOLLM2, data, tmp_path / "run", COMPILED | workers(2, 3) | sizes | recipe | changes)
     assert train_counting_compiles(run) == 0
     assert len(run.losses) >= 3
-    assert run.losses == pytest.approx(reference_losses(run.config, run.out), rel=1e-4)
+    expected = reference_losses(run.config, run.out)
+    assert run.losses[0] == pytest.approx(expected[0], rel=1e-5)
+    # The first updates magnify rounding: noise of 1e-6 in the features moves a loss by 2e-5.
+    assert run.losses == pytest.approx(expected, rel=1e-3)

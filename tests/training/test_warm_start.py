@@ -1,6 +1,7 @@
 """`drafter.init`: the formats that it reads, what it refuses, and what it saves."""
 
 import shutil
+from dataclasses import replace
 
 import orjson
 import pytest
@@ -10,9 +11,10 @@ import torch
 from asyncdflash.errors import InputError
 from asyncdflash.evaluate import evaluate
 from asyncdflash.generate.speculative import Draft
-from asyncdflash.model.drafter.folder import load_drafter, save_drafter, to_json
+from asyncdflash.model.drafter.config_file import to_json
+from asyncdflash.model.drafter.folder import load_drafter, save_drafter
 from tests.model.drafter.parts import random_weights, spec_for
-from tests.runs import Run, write_rows
+from tests.runs import Run, broken_at, write_rows
 from tests.targets import save_letter_target, save_tiny_target, tiny_config
 
 STILL = {"train.steps": 1, "train.lr": 1e-12}
@@ -50,6 +52,18 @@ def test_speculators_format_comes_out_in_the_authors(tiny_run, tmp_path, kind, c
     assert saved.spec == spec
     torch.testing.assert_close(saved.weights, {n: w.bfloat16() for n, w in weights.items()})
     assert "does without" not in caplog.text
+
+
+@pytest.mark.parametrize(("asked", "causal"), [(None, None), (False, False)])
+def test_causal_sliding_layers_are_trained_as_they_are_unless_asked(
+    tiny_run, tmp_path, caplog, asked, causal
+):
+    spec = replace(spec_for(tiny_config(), sliding_window=12, sliding_layers=[0]), causal=None)
+    save_drafter(tmp_path / "theirs", spec, random_weights(spec), "some/target")
+    changes = {"drafter.init": str(tmp_path / "theirs"), "drafter.causal": asked}
+    run = broken_at(tiny_run.but(changes | {"train.checkpoint_every": 1}), 3).train()
+    assert load_drafter(str(run.out)).spec == replace(spec, causal=causal)
+    assert ("llama.cpp cannot run" in caplog.text) == (causal is None)
 
 
 def test_what_training_can_do_without_is_said_once_and_refused_by_eval(tiny_run, tmp_path, caplog):

@@ -81,7 +81,7 @@ class _Pass:
             raise InputError(f"unknown key data.columns.{key}; the parts are {known}")
         self.named = {parts[plain_name(key)]: path for key, path in data.columns.items()}
         self.responses = Responses()
-        prompts = data.regenerate is True and "text" not in self.named.values()
+        prompts = data.rewrites and "text" not in self.named.values()
         self.files = [
             (entry, source, rows_of(source, self.named.values(), "prompt" if prompts else "text"))
             for entry, source in zip(sources.entries, sources.found, strict=True)

@@ -75,14 +75,15 @@ class TokenStore:
 
     def supervised_counts(self) -> NDArray[np.int64]:
         """Count the supervised tokens of each sequence."""
-        counts = np.zeros(len(self), np.int64)
-        on_disk = np.argsort(self._ends)
-        for first in range(0, len(self), _SEQUENCES_AT_ONCE):
-            some = on_disk[first : first + _SEQUENCES_AT_ONCE]
-            starts = self._ends[some] - self.lengths[some]
-            flags = self._words[starts[0] : self._ends[some[-1]]] >= FLAG
-            counts[some] = np.add.reduceat(flags, starts - starts[0], dtype=np.int64)
-        return counts
+        # A view may have a sequence many times, or not at all.
+        ends, firsts, places = np.unique(self._ends, return_index=True, return_inverse=True)
+        starts, counts = ends - self.lengths[firsts], np.zeros(len(ends), np.int64)
+        for first in range(0, len(ends), _SEQUENCES_AT_ONCE):
+            some = slice(first, first + _SEQUENCES_AT_ONCE)
+            flags = np.append(self._words[starts[first] : ends[some][-1]] >= FLAG, False)
+            bounds = np.stack((starts[some], ends[some]), 1).ravel() - starts[first]
+            counts[some] = np.add.reduceat(flags, bounds, dtype=np.int64)[::2]
+        return counts[places]
 
     def reordered(self, order: NDArray[np.int64]) -> Self:
         """Return a view of the store in which sequence `i` is this one's `order[i]`."""

@@ -21,6 +21,10 @@ FORMAT = 1  # of a list's file. Runs store keys, so the way that one is made mus
 _HEADING = b"asyncdflash-prompts "
 KEY = np.dtype("<u8")
 Keys = NDArray[np.uint64]
+USUAL_HOLDOUT = 16  # prompts
+_MOST_SOURCES = 4  # a mix holds out the usual number for each source, up to this many
+# A gain of 3% shows half of the time with the first, and four times in five with the second.
+_FOR_A_VERDICT, _FOR_A_SURE_VERDICT = 96, 256
 NO_KEYS: Keys = np.empty(0, KEY)
 
 
@@ -37,6 +41,13 @@ def text_key(text: str) -> int:
     """Return the key of a prompt that is this text."""
     letters = re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text).casefold())
     return int.from_bytes(hashlib.blake2b(letters.encode(), digest_size=8).digest())
+
+
+def usual_holdout(distinct: int, warm: bool, sources: int = 1) -> int:
+    """Return how many of so many prompts a run holds out. A warm start must show a small gain."""
+    if warm:
+        return max(min(_FOR_A_VERDICT, distinct // 5), min(_FOR_A_SURE_VERDICT, distinct // 10))
+    return min(USUAL_HOLDOUT * min(sources, _MOST_SOURCES), distinct // 10)
 
 
 def choose_held_out(keys: Keys, count: int, learned: Keys = NO_KEYS) -> Keys:
@@ -59,8 +70,9 @@ def choose_from_each(
         own = keys[entries == entry]
         own = choose_held_out(own, len(own), learned) if share and len(own) else own[:0]
         most = min(len(own) // 2, count)
-        ranked += [(rank / share, int(key)) for rank, key in enumerate(own[:most])]
-    return np.array([*dict.fromkeys(key for _, key in sorted(ranked))][:count], KEY)
+        met = np.isin(own[:most], learned)
+        ranked += [(met[rank], rank / share, int(key)) for rank, key in enumerate(own[:most])]
+    return np.array([*dict.fromkeys(key for *_, key in sorted(ranked))][:count], KEY)
 
 
 def save_prompts(path: Path, keys: Keys, mode: int) -> None:

@@ -45,6 +45,7 @@ def open_data(
     counts, sources, key = Counts(), find_sources(data.paths), None
     if content := content_key(data):
         rules = data.model_dump(exclude={"paths", "weights", "holdout", "invent"})
+        rules["regenerate"] = data.rewrites
         key = digest([content, sources.entries, rules, generated, template.vocabulary.size])
 
     def conversations() -> Iterator[Conversation]:  # opens nothing if a kept store is found

@@ -17,6 +17,7 @@ from asyncdflash.config import GenerateConfig
 from asyncdflash.errors import RunError
 from asyncdflash.generate.batched import Capture, complete, plan_batches, rows_that_fit
 from asyncdflash.generate.dialogue import Replies, Request, sampling_for
+from asyncdflash.generate.kv_cache import with_onednn
 from asyncdflash.generate.prompts import Prompter
 from asyncdflash.model.target.features import Tap
 from asyncdflash.model.target.pretrained import load_model
@@ -64,14 +65,17 @@ class TransformersEngine:
         options = sampling_for(requests[0], self._prompter.sampling)
         lengths = [len(request.prompt or ()) for request in requests]
         tapped = len(self._capture.layers) if self._capture else 0
-        fits = [rows_that_fit(model, tapped, len(self._lanes)) for model in self._models]
+        lanes, longest = len(self._lanes), max(lengths) + options.max_new_tokens
+        if self._devices == ["cpu"]:
+            # Each pass reads all the weights, so one full batch is faster than two short ones.
+            room = rows_that_fit(self._models[0], tapped, lanes)(longest)
+            lanes = lanes if room >= options.batch_size else 1
+        fits = [rows_that_fit(model, tapped, lanes) for model in self._models]
         # Planned over all the requests, so that a resumed run meets the same batches.
         plan = plan_batches(lengths, options, lambda length: min(fit(length) for fit in fits))
         batches = [[requests[i] for i in batch if not requests[i].saved] for batch in plan]
         # A lane's share of the cores can change the rounding, so it too follows the whole plan.
-        lanes = min(len(self._lanes), len(plan))
-        if self._devices == ["cpu"] and not fits[0](max(lengths) + options.max_new_tokens):
-            lanes = 1
+        lanes = min(lanes, len(plan))
         share = max(1, self._cores // lanes)
         with ThreadPoolExecutor(lanes, "target", limit_threads, (share,)) as threads:
             # Longest first: the devices end together, and a lack of memory shows early.
@@ -115,7 +119,7 @@ class TransformersEngine:
                         f"{self.config.target.model} does not fit on {device}; "
                         "use generate.engine = vllm, or serve it and pass --endpoint URL"
                     ) from None
-                self._models.append(model)
+                self._models.append(with_onednn(model))
                 tap = Tap(model, self._capture.layers) if self._capture else None
                 for _ in range(self._lanes.count(device)):
                     self._idle.put((model, tap))
@@ -134,7 +138,7 @@ class TransformersEngine:
         try:
             # Some kernels launch on the thread's current GPU. The CPU has no index: -1 is a no-op.
             with torch.cuda.device(-1 if model.device.index is None else model.device):
-                return complete(model, prompts, stop, options, seeds, self._count, tap, keep)
+                return complete(model, prompts, stop, options, seeds, self._count, tap, keep, True)
         finally:
             self._idle.put((model, tap))
 

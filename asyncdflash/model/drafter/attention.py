@@ -30,13 +30,14 @@ class Visibility:
     block_size: int
     rows: int  # with padding
     tokens: int  # with padding
+    causal: bool = False  # whether it sees its own block only up to itself
 
 
 class GroupedAttention:
     """The drafter's attention for one micro-batch, computed for a few blocks at a time."""
 
     def __init__(self, seen: Visibility, device: torch.device) -> None:
-        self.block_size = seen.block_size
+        self.block_size, self.causal = seen.block_size, seen.causal
         self.first, self.stop = upload(seen.first, device), upload(seen.stop, device)
         most = _CPU_GROUP_ROWS if device.type == "cpu" else _GPU_GROUP_ROWS
         self.groups = list(_groups(seen, most))
@@ -50,7 +51,8 @@ class GroupedAttention:
         token = torch.arange(tokens.start, tokens.stop, device=q.device)
         block = torch.arange(len(q), device=q.device) // self.block_size
         in_context = (token >= self.first[rows, None]) & (token < self.stop[rows, None])
-        mask = torch.cat((in_context, block[:, None] == block), 1)
+        in_block = block[:, None] == block
+        mask = torch.cat((in_context, in_block.tril() if self.causal else in_block), 1)
         q, k, v = (
             x.transpose(0, 1)[None]
             for x in (q, torch.cat((context_k, k)), torch.cat((context_v, v)))

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from asyncdflash.model.drafter.layers import Attention, Context, Kernels, Keys, Places
 from asyncdflash.model.drafter.sparse_attention import SparseAttention
-from asyncdflash.model.drafter.spec import DrafterSpec
+from asyncdflash.model.drafter.spec import DrafterSpec, View
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Blocks:
     anchors: Tensor  # [blocks] tokens
     positions: Tensor  # [rows]
     wanted: Tensor  # the rows whose output is needed
-    attention: Mapping[int | None, Attention]  # by sliding window
+    attention: Mapping[View, Attention]
 
 
 class Drafter:
@@ -84,7 +84,7 @@ class Drafter:
             savings[0]["spread"], savings[-1]["wanted"] = spread, blocks.wanted
 
         def run(index: int, x: Tensor) -> Tensor:
-            layer, attention = self.layers[index], blocks.attention[spec.windows[index]]
+            layer, attention = self.layers[index], blocks.attention[spec.views[index]]
             if whole and isinstance(attention, SparseAttention) and not savings[index]:
                 return whole(x, places, context, attention.mask, layer.weights, spec)
             return layer(x, places, attention, keys[index], **savings[index])

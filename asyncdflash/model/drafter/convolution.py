@@ -16,11 +16,11 @@ def convolve(x: Tensor, computed: Tensor, slots: Tensor, base: Tensor) -> Tensor
     A tap's weight is base [taps, H] plus computed [rows, taps, groups of channels].
     """
     x = x.unflatten(1, (computed.shape[2], -1))
-    taps = base.unflatten(1, x.shape[1:]) + computed[..., None]
-    out = taps[:, 0] * x
+    base = base.unflatten(1, x.shape[1:])
+    out = (base[0] + computed[:, 0, :, None]) * x
     for back in range(1, len(base)):
         inside = (slots >= back)[:, None, None]
-        out = out + taps[:, back] * x.roll(back, 0) * inside
+        out = out + (base[back] + computed[:, back, :, None]) * x.roll(back, 0) * inside
     return out.flatten(1)
 
 

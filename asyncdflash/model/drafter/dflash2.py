@@ -40,9 +40,10 @@ class DFlash2(Kind):
     tables = (_PREDECESSORS, _SUCCESSORS)
 
     @classmethod
-    def sized(cls, asked: DrafterConfig, hidden_size: int, small: bool) -> Self:
-        """The authors' sizes, with a narrower selector for a small target."""
-        return cls(2, math.gcd(16, hidden_size), asked.selector_rank or (64 if small else 256), 16)
+    def sized(cls, asked: DrafterConfig, hidden_size: int, scale: float) -> Self:
+        """The authors' sizes, with a narrower selector at a small scale."""
+        rank = asked.selector_rank or 64 * 2 ** int(2 * scale)
+        return cls(2, math.gcd(16, hidden_size), rank, 16)
 
     @property
     def layer(self) -> type[Layer]:

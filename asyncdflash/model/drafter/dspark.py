@@ -39,12 +39,12 @@ class DSpark(Kind):
     }
 
     @classmethod
-    def sized(cls, asked: DrafterConfig, hidden_size: int, small: bool) -> Self:
+    def sized(cls, asked: DrafterConfig, hidden_size: int, scale: float) -> Self:
         """The authors' sizes. One that grows from a DFlash keeps that drafter's layout."""
         from_anchor = (
-            not asked.init if asked.sample_from_anchor is None else asked.sample_from_anchor
+            not asked.warm if asked.sample_from_anchor is None else asked.sample_from_anchor
         )
-        return cls(asked.markov_rank or (64 if small else 256), from_anchor)
+        return cls(asked.markov_rank or 64 * 2 ** int(2 * scale), from_anchor)
 
     @property
     def first_guess(self) -> int:

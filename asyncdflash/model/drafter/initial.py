@@ -22,8 +22,9 @@ _SLOWEST_TURN = 0.03  # radians a token; slower channels are left to match on co
 # For `copy_earlier`.
 CONVERSATIONS = 64  # to fit on
 TOKENS = 512  # of each
-# A narrower target has no room for the codes. On a wider one the fit is slow, and is not measured.
-_HIDDEN_SIZES = range(128, 1024)
+_LEAST_HIDDEN_SIZE = 128  # A narrower target has no room for the codes.
+# These bound the fit's time. It reads the first features, which know the tokens best.
+_MOST_FEATURES, _MOST_VALUES, _MOST_AXES = 4096, 512, 1024
 _FEWEST_CHANNELS = 8
 _FASTEST_TURN = 0.0035  # radians a token; on faster channels RoPE would spoil a distant match
 _RIDGE = 0.01  # of the features' mean square
@@ -75,9 +76,11 @@ def look_nearby(
     queries = torch.cat([constant(distance) for distance in distances])
     weights["layers.0.self_attn.q_proj.weight"] += queries.outer(mask)
     weights["layers.0.self_attn.k_proj.weight"] += constant(0).repeat(spec.kv_heads).outer(mean)
+    # Otherwise their noise, which grows with the width, drowns the embeddings and what is copied.
+    quieter = 0.3 * min(1, 576 / spec.hidden_size)
     for name, weight in weights.items():
         if name.endswith(("o_proj.weight", "down_proj.weight")):
-            weight *= 0.3  # Otherwise their noise drowns what attention finds.
+            weight *= quieter
     spec.kind.look_nearby(weights)
 
 
@@ -126,7 +129,7 @@ def some_rows(table: Tensor) -> Tensor:
 def can_copy(spec: DrafterSpec) -> bool:
     """Whether `copy_earlier` suits this drafter. The slot that guesses must see the anchor."""
     sees_anchor = spec.kind.layer.mixes_slots or not spec.kind.first_guess
-    fits = spec.hidden_size in _HIDDEN_SIZES and len(_slow_channels(spec)) >= _FEWEST_CHANNELS
+    fits = spec.hidden_size >= _LEAST_HIDDEN_SIZE and len(_slow_channels(spec)) >= _FEWEST_CHANNELS
     return sees_anchor and fits and spec.layers > 1
 
 
@@ -146,12 +149,12 @@ def copy_earlier(
     A token's features say which token it is and, less well, which came before. Keys get a code of
     the token before, queries the same code of the anchor, and values a code of the token itself.
     """
-    if (distinct := len(torch.cat([*tokens]).unique())) < spec.hidden_size // 2:
+    hidden, width, slow = spec.hidden_size, spec.head_dim, _slow_channels(spec)
+    values = min(spec.kv_heads * width, hidden // 3, _MOST_VALUES)
+    if (distinct := len(torch.cat([*tokens]).unique())) < min(hidden // 2, _MOST_VALUES):
         log.info("the drafter starts without copying: %d distinct tokens are too few", distinct)
         return
-    rows = torch.cat([one[1:] for one in features]).float()
-    hidden, width, slow = spec.hidden_size, spec.head_dim, _slow_channels(spec)
-    values = min(spec.kv_heads * width, hidden // 3)
+    rows = torch.cat([one[1:, : max(hidden, _MOST_FEATURES)] for one in features]).float()
     own, before = (
         embedding[torch.cat([one[part] for one in tokens])].float().cpu()
         for part in (slice(1, None), slice(-1))
@@ -160,10 +163,13 @@ def copy_earlier(
     shared = torch.stack((own.mean(0), embedding[spec.mask_token_id].float().cpu()), 1)
     shared, size = torch.linalg.qr(shared).Q, _rms(own)
     own, before = ((one - one @ shared @ shared.T) / size for one in (own, before))
-    (written, matched), codes = _fit(rows, own, before, values, len(slow))
+    axes = _main_axes(own)
+    maps, codes = _fit(rows, own @ axes, before @ axes, values, len(slow))
+    written, matched = (axes @ one for one in maps)
 
     # The two codes take over some directions of the mixed features.
-    mix, rows = weights["fc.weight"], rows[::16]
+    mix, rows = weights["fc.weight"], torch.cat([one[1::16] for one in features]).float()
+    codes = [F.pad(code, (0, 0, 0, mix.shape[1] - len(code))) for code in codes]
     places = torch.linalg.qr(torch.cat((shared, mix[:, : values + len(slow)]), 1)).Q[:, 2:]
     code_size = _CODE_SIZE * _rms(rows @ mix.T)
     scaled = torch.cat([code * code_size / _rms(rows @ code) for code in codes], 1)
@@ -180,6 +186,14 @@ def copy_earlier(
         v[:values] = places[:, :values].T / 2
         o.view(hidden, spec.kv_heads, -1, width)[:, :, 0] = out.view(hidden, -1, width)
         weights[f"layers.{index}.self_attn.k_norm.weight"] *= _SHARPNESS
+
+
+def _main_axes(rows: Tensor) -> Tensor:
+    """Orthonormal directions [H, at most _MOST_AXES] that hold most of these rows."""
+    if rows.shape[1] <= _MOST_AXES:
+        return torch.eye(rows.shape[1])
+    start = torch.randn(rows.shape[1], _MOST_AXES, generator=torch.Generator().manual_seed(0))
+    return torch.linalg.qr(rows.T @ (rows @ start)).Q
 
 
 def _fit(

@@ -93,8 +93,8 @@ class Kind:
     reads_surprise: ClassVar[bool] = False
 
     @classmethod
-    def sized(cls, asked: DrafterConfig, hidden_size: int, small: bool) -> Self:
-        """This kind with the sizes that were asked for, or else those that suit the target."""
+    def sized(cls, asked: DrafterConfig, hidden_size: int, scale: float) -> Self:
+        """This kind with the sizes that were asked for, or else those of a `scale` from 0 to 1."""
         return cls()
 
     @property

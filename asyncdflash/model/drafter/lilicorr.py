@@ -53,11 +53,11 @@ class LiLiCorr(Kind):
     constants: ClassVar = {"projector_type": "lilicorr", "lilicorr_enabled": True}
 
     @classmethod
-    def sized(cls, asked: DrafterConfig, hidden_size: int, small: bool) -> Self:
-        """The authors' sizes, with a narrower and shallower transformer for a small target."""
-        width = asked.lilicorr_hidden_size or (64 if small else 1024)
+    def sized(cls, asked: DrafterConfig, hidden_size: int, scale: float) -> Self:
+        """The authors' sizes, but narrower at a small scale, and shallower for a narrow target."""
+        width = asked.lilicorr_hidden_size or 64 * 2 ** int(4 * scale)
         # llama.cpp refuses a transformer that is deeper than the backbone.
-        layers, heads = (1, 2) if small else (min(2, asked.layers or 2), 8)
+        layers, heads = (1, 2) if hidden_size < 1024 else (min(2, asked.layers or 2), 8)
         return cls(width, width, layers, heads, 8, 2.0, 8.0, 1e-4, 2, math.gcd(16, hidden_size))
 
     @property

@@ -41,6 +41,8 @@ def sparse_mask(seen: Visibility) -> list[NDArray[np.int32]]:
     # Padding rows see their own "block" too, so that no softmax is empty.
     own_first = seen.tokens + row - row % seen.block_size
     own_stop = np.minimum(own_first + seen.block_size, seen.tokens + seen.rows)
+    if seen.causal:
+        own_stop = seen.tokens + row + 1
     return tile_mask((first, stop, own_first, own_stop), seen.tokens + seen.rows, backward=True)
 
 

@@ -1,13 +1,20 @@
 """The sizes and constants of a drafter, and the tensors that follow from them."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from asyncdflash.model.drafter.kind import Kind
 
 # The part of YaRN that vLLM, SGLang and llama.cpp all compute alike.
 _YARN_KEYS = ("rope_type", "factor", "original_max_position_embeddings")
+
+
+class View(NamedTuple):
+    """How far back a layer's slots see, and whether they see no later slot of their block."""
+
+    window: int | None = None
+    causal: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,13 @@ class DrafterSpec:
     windows: tuple[int | None, ...]  # per layer: how far back it sees
     mask_token_id: int
     kind: "Kind"
+    # Whether a slot sees only the earlier slots of its block. None: only in the sliding layers.
+    causal: bool | None = False
+
+    @property
+    def views(self) -> list[View]:
+        """What each layer's slots see."""
+        return [View(w, bool(w) if self.causal is None else self.causal) for w in self.windows]
 
     @property
     def drafted(self) -> int:

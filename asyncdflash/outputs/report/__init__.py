@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -17,7 +18,6 @@ from asyncdflash import files
 from asyncdflash.errors import InputError, RunError, printable
 from asyncdflash.files import PRIVATE, SHARED, as_text, expanded, with_fields_of, write_atomically
 from asyncdflash.model.drafter.kinds import KINDS
-from asyncdflash.model.target.sampling import OFF
 from asyncdflash.outputs.figures import Figures
 from asyncdflash.outputs.folder import RunFolder
 from asyncdflash.outputs.report import charts
@@ -28,17 +28,11 @@ from asyncdflash.outputs.speedup import gain_in_words
 # The loss chart is scaled without this first share of the run, which would flatten the rest.
 _OPENING = 0.03
 _DATA, _WEIGHTS = "the data's checksum", "the target's checksum"
-# The settings in which runs must agree for a figure to mean the same in each.
-_MEASURED_ALIKE = {
-    "losses": (
-        *(_DATA, _WEIGHTS, "drafter.kind", "drafter.block_size"),
-        *("train.objective", "train.loss", "train.gamma", "train.vocabulary"),
-    ),
-    "acceptance lengths": (
-        *(_DATA, _WEIGHTS, "data.holdout", "serve.temperature"),
-        *(f"generate.{key}" for key in OFF),
-    ),
-}
+# The settings in which runs must agree for a loss to mean the same in each.
+_OF_THE_LOSS = (
+    *(_DATA, _WEIGHTS, "drafter.kind", "drafter.block_size"),
+    *("train.objective", "train.loss", "train.gamma", "train.vocabulary"),
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +55,7 @@ class Compared:
     report: str
     runs: list[dict[str, Any]]
     settings: dict[str, list[Any]]
+    comparable: bool  # whether their acceptance lengths were measured on the same answers
 
 
 def write_report(folder: Path, out: Path | None = None, sample: bool = False) -> Reported:
@@ -89,16 +84,27 @@ def write_comparison(folders: Sequence[Path], out: Path, sample: bool = False) -
             each.append(_settings(facts))
     table = {key: [one.get(key) for one in each] for one in each for key in one}
     differing = {key: row for key, row in sorted(table.items()) if row.count(row[0]) < len(row)}
-    unlike = {what: [k for k in keys if k in differing] for what, keys in _MEASURED_ALIKE.items()}
+    measured = [facts.run for facts in runs.values() if facts.course.acceptance.means()]
+    comparable = len({*map(_held_out, measured)}) <= 1
+    together = _charts_together({name: facts.course for name, facts in runs.items()})
     values = {
         "name": f"{len(runs)} runs",
         "runs": list(zip(runs, runs.values(), rows, strict=True)),
         "settings": {key: list(map(_written, row)) for key, row in differing.items()},
-        "unlike": {what: keys for what, keys in unlike.items() if keys},
-        "charts": _charts_together({name: facts.course for name, facts in runs.items()}),
+        "unlike": [key for key in _OF_THE_LOSS if key in differing],
+        "comparable": comparable,
+        "charts": together if comparable else {"Loss": together["Loss"]},
     }
     _write_page(path, "comparison.html", values, sample)
-    return Compared(str(path), rows, differing)
+    return Compared(str(path), rows, differing, comparable)
+
+
+def _held_out(run: RunFolder) -> bytes | Path:
+    """A run's held-out prompts and answers, or else something that equals no other run's."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        kept = orjson.loads(run.holdout.read_bytes())
+        return orjson.dumps([kept["prompts"], kept["answers"], kept.get("bars")])
+    return run.path
 
 
 def _free_path(path: Path) -> Path:

@@ -17,9 +17,10 @@ from typing import Any, NamedTuple, TypeVar
 from asyncdflash.errors import InputError, first_line
 from asyncdflash.files import Damaged, read_stored, with_fields_of
 from asyncdflash.model.target.served import Served
-from asyncdflash.outputs.folder import RunFolder, Summary
+from asyncdflash.outputs.folder import RunFolder
 from asyncdflash.outputs.history import Entry, device_use, read_entries, step_of
 from asyncdflash.outputs.report.charts import Series
+from asyncdflash.outputs.results import Summary
 from asyncdflash.outputs.speedup import Bench, load_bench
 from asyncdflash_cache.files import is_held
 
@@ -88,7 +89,7 @@ class Course:
             self.acceptance.add(step, entry["acceptance_length"])
             self.by_position = entry.get("by_position") or self.by_position
             served = self.holdout and step_of(self.holdout) == self._served_step
-            if entry["event"] == "holdout" and not served:
+            if (entry["event"] == "holdout" or self._served_step == 0) and not served:
                 self.holdout = entry
         else:
             if entry["event"] in ("start", "resume"):

@@ -36,7 +36,11 @@ def fitted(kind, distinct):
 
 
 @pytest.mark.parametrize("kind", ["dflash2", "dspark", "lilicorr"])
-def test_an_untrained_drafter_guesses_what_followed_its_anchor_before(kind):
+@pytest.mark.parametrize("cut", [False, True], ids=["narrow", "wide"])
+def test_an_untrained_drafter_guesses_what_followed_its_anchor_before(kind, cut, monkeypatch):
+    if cut:  # As for a wide target, the fit takes only some features and some of the embedding.
+        monkeypatch.setattr("asyncdflash.model.drafter.initial._MOST_FEATURES", 600)
+        monkeypatch.setattr("asyncdflash.model.drafter.initial._MOST_AXES", 192)
     spec, embedding, before, after = fitted(kind, 260)
     tokens = torch.randperm(260)[:60] + 4
     features = features_of(tokens, embedding, len(spec.target_layers))
@@ -60,7 +64,7 @@ def test_too_few_distinct_tokens_leave_the_weights_alone_and_say_so(caplog):
 
 
 @pytest.mark.parametrize(
-    "change", [{"layers": 1}, {"hidden_size": 4096}, {"rope": {"rope_theta": 100.0}}], ids=str
+    "change", [{"layers": 1}, {"hidden_size": 120}, {"rope": {"rope_theta": 100.0}}], ids=str
 )
 def test_a_drafter_with_no_room_for_it_does_not_copy(change):
     spec = spec_for(tiny_config(**WIDE), kind="dflash2")

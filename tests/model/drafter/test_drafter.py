@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -38,6 +40,8 @@ CASES = {
     "one layer": ("llama", {}, {"layers": 1, "block_size": 3}),
     "yarn": ("qwen3", {"rope_parameters": YARN}, {"layers": 3}),
     "sliding": ("llama", {}, {"sliding_window": 12, "sliding_layers": [0]}),
+    "causal": ("llama", {}, {"causal": True, "kind": "dflash2"}),
+    "causal where it slides": ("llama", {}, {"sliding_window": 12, "sliding_layers": [0]}),
     "capped logits, scaled embedding": ("gemma4_text", {}, {}),
     "dflash2": ("llama", {}, {"kind": "dflash2"}),
     "dflash2, capped, one layer": ("gemma4_text", {}, {"kind": "dflash2", "layers": 1}),
@@ -48,7 +52,9 @@ def build(case):
     family, changes, drafter = CASES[case]
     torch.manual_seed(0)
     target = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **changes))
-    return target.eval().requires_grad_(False), spec_for(target.config, **drafter)
+    spec = spec_for(target.config, **drafter)
+    spec = replace(spec, causal=None) if case == "causal where it slides" else spec
+    return target.eval().requires_grad_(False), spec
 
 
 @pytest.mark.parametrize(

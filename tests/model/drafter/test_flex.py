@@ -30,10 +30,10 @@ from tests.targets import tiny_config
 SHAPES = Shapes(512, 512, sparse=True, vocabulary_tile=100)
 
 
-def visibility(samples, block_size, window):
+def visibility(samples, block_size, window, causal):
     batch = Batch(samples, block_size, SHAPES.pad)
     sizes = len(batch.slot_positions), SHAPES.pad(sum(len(one.context) for one in samples))
-    return Visibility(batch.first(window), batch.stop, block_size, *sizes)
+    return Visibility(batch.first(window), batch.stop, block_size, *sizes, causal)
 
 
 def tiles_of(counts, indices):
@@ -47,10 +47,11 @@ def tiles_of(counts, indices):
     sizes=st.lists(st.tuples(st.integers(4, 900), st.integers(1, 24)), min_size=1, max_size=4),
     block_size=st.sampled_from([3, 10, 16, 48]),
     window=st.sampled_from([None, 130, 400]),
+    causal=st.booleans(),
 )
-def test_the_tile_lists_agree_with_a_dense_mask(sizes, block_size, window):
+def test_the_tile_lists_agree_with_a_dense_mask(sizes, block_size, window, causal):
     samples = [random_sample(*size, seed=seed) for seed, size in enumerate(sizes)]
-    seen = visibility(samples, block_size, window)
+    seen = visibility(samples, block_size, window, causal)
     dense = np.zeros((seen.rows, seen.tokens + seen.rows), bool)
     row = start = 0
     for sample in samples:
@@ -58,7 +59,8 @@ def test_the_tile_lists_agree_with_a_dense_mask(sizes, block_size, window):
             for k in range(block_size):
                 oldest = max(0, anchor + k - window + 1) if window else 0
                 dense[row + k, start + oldest : start + anchor] = True
-                dense[row + k, seen.tokens + row : seen.tokens + row + block_size] = True
+                own = k + 1 if causal else block_size
+                dense[row + k, seen.tokens + row : seen.tokens + row + own] = True
             row += block_size
         start += len(sample.context)
 
@@ -77,7 +79,7 @@ def test_the_tile_lists_agree_with_a_dense_mask(sizes, block_size, window):
         assert ((partial | full) == tiled.any((1, 3))).all()
 
 
-@pytest.mark.parametrize("case", ["plain", "sliding", "yarn", "dflash2"])
+@pytest.mark.parametrize("case", ["plain", "sliding", "causal where it slides", "yarn", "dflash2"])
 def test_loss_and_gradients_equal_the_cpu_path_at_changing_shapes(case, monkeypatch, tmp_path):
     monkeypatch.setattr(flex_module, "_validate_device", lambda *_: None)
     without_kernels(monkeypatch)

@@ -1,10 +1,7 @@
 """Hub names and their commits, against a hub on loopback."""
 
-import hashlib
 import os
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import orjson
 import pytest
@@ -16,70 +13,19 @@ from asyncdflash.model.target import source
 from asyncdflash.model.target.pretrained import load_model_config, load_tokenizer, weight_files
 from asyncdflash.model.target.served import Served
 from asyncdflash.outputs.serving import Drafting, commands_for
+from tests.hub import stand_in_hub
 from tests.runs import Run, broken_at, write_rows
 from tests.targets import save_tiny_adapter, save_tiny_target
 
 OLD, NEW, ADAPTER = "a" * 40, "b" * 40, "c" * 40
 
 
-class Hub(BaseHTTPRequestHandler):
-    """It serves `server.commits` (folders) under `server.models` (each one's refs)."""
-
-    def do_HEAD(self):
-        name, found, rest = self.path[1:].partition("/resolve/")
-        revision, _, file = rest.partition("/")
-        refs = self.server.models.get(name)
-        if not found:
-            return self.reply(404, {"X-Error-Code": "EntryNotFound"})
-        if refs is None:
-            return self.reply(404, {"X-Error-Code": "RepoNotFound"})
-        if (commit := refs.get(revision, revision)) not in self.server.commits:
-            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
-        if name == "our/gated" and file.endswith(self.server.gated):
-            return self.reply(403, {"X-Error-Code": "GatedRepo"})
-        if not (path := self.server.commits[commit] / file).is_file():
-            return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        body = path.read_bytes()
-        tag = f'"{hashlib.sha256(body).hexdigest()}"'
-        return self.reply(200, {"X-Repo-Commit": commit, "ETag": tag}, body)
-
-    do_GET = do_HEAD
-
-    def reply(self, status, headers, body=b""):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def hub(tiny_target, tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.commits = {OLD: tiny_target, NEW: save_tiny_target(tmp_path / "new", seed=1)}
-    server.models = {"our/model": {"main": OLD, "v2": NEW}, "our/gated": {"main": OLD}}
-    address = f"http://127.0.0.1:{server.server_port}"
-    settings = {
-        "ENDPOINT": address,
-        "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "hub"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }
-    for name, value in settings.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
-    monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)  # It keeps one too.
-    monkeypatch.setenv("HF_TOKEN", "hf_made_up")
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    source._on_hub.cache_clear()
-    yield server
-    source._on_hub.cache_clear()
-    server.shutdown()
-    server.server_close()
+    with stand_in_hub(tmp_path / "hub", monkeypatch) as server:
+        server.commits = {OLD: tiny_target, NEW: save_tiny_target(tmp_path / "new", seed=1)}
+        server.models = {"our/model": {"main": OLD, "v2": NEW}, "our/gated": {"main": OLD}}
+        yield server
 
 
 def moves_on(hub):
