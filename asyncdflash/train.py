@@ -10,6 +10,7 @@ import anyio
 from asyncdflash.compile.compiler import Compiler
 from asyncdflash.config import Config
 from asyncdflash.errors import RunError
+from asyncdflash.model.target.served import Served
 from asyncdflash.outputs.metrics import Metrics, open_metrics
 from asyncdflash.outputs.results import Summary
 from asyncdflash.outputs.serving import serving_commands
@@ -167,7 +168,8 @@ def _result(setup: Setup, summary: Summary) -> Trained | None:
     if not run.cluster.leads:
         return None
     drafter, measured = run.folder.drafter, load_bench(run.out) if run.finished else None
+    served = Served.recorded(run.saved) if run.finished and run.saved else setup.served
     serve = serving_commands(
-        setup.served, str(drafter.absolute()), plan.drafter, plan.config.serve.temperature, measured
+        served, str(drafter.absolute()), plan.drafter, plan.config.serve.temperature, measured
     )
     return Trained(summary, drafter, serve, was_finished=bool(run.finished))

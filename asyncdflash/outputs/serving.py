@@ -10,27 +10,28 @@ from asyncdflash.model.drafter.kinds import KINDS
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.model.target.served import Served
-from asyncdflash.outputs.speedup import Bench
+from asyncdflash.outputs.speedup import MTP, NGRAM, Bench
 
+PROGRAMS = {VLLM: "vllm", SGLANG: "sglang", LLAMA_CPP: "llama-server"}
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank takes, from 8
 # vLLM's least defaults on a GPU. With an adapter, a batch must hold every request's whole block.
 _VLLM_BATCH, _VLLM_REQUESTS = 2048, 256
 _VLLM_STATES = 128  # It must have room for a recurrent state for each request, or it refuses.
-_ASK = ' # requests must ask for the model "{}"'
+_CONVERT = "python convert_hf_to_gguf.py {} --outfile target.gguf"
 
 
 class Drafting(NamedTuple):
-    """What a server is told about a drafter."""
+    """What a server is told about a drafter, or about its own way of drafting."""
 
-    folder: str
-    kind: str
+    folder: str  # or, for llama.cpp, the GGUF file
+    kind: str  # a drafter's, or `NGRAM` or `MTP`, which have no folder
     tokens: int  # to draft in a round
     sampled: bool  # whether drafts are sampled, which pays if the target's tokens are
 
     @property
     def method(self) -> str:
         """The kind's name on a server's command line."""
-        return KINDS[self.kind].method
+        return KINDS[self.kind].method if self.kind in KINDS else self.kind
 
 
 def serving_commands(
@@ -46,93 +47,118 @@ def serving_commands(
 
 
 def commands_for(target: Served, whole: Drafting, measured: Bench | None = None) -> dict[str, str]:
-    """Each server's command. For an adapter that a server would misread, it first merges it.
+    """Each server's command, which first makes the files that it needs.
 
-    The server that `bench` has `measured` drafts the number of tokens that was best there.
+    The server that `bench` has `measured` gets the line that was measured, unless the run has moved.
     """
-    commands = {}
-    for server, command in {VLLM: _vllm, SGLANG: _sglang, LLAMA_CPP: _llama_cpp}.items():
-        best = measured.best_drafted_tokens if measured and measured.server == server else None
-        drafting = whole._replace(tokens=best or whole.tokens)
-        if not target.base or (server in target.unmerged_in and target.rank <= _VLLM_RANKS[-1]):
-            commands[server] = command(target, drafting)
-            continue
-        merged = Served(
-            f"./{Path(target.model).name}-merged",
-            None,
-            target.trust_remote_code,
-            recurrent=target.recurrent,
-        )
-        keys = target.keys | ({"trust_remote_code": "true"} if target.trust_remote_code else {})
-        settings = "".join(f" --set {quote(f'target.{k}={v}')}" for k, v in keys.items())
-        commands[server] = (
-            f"asyncdflash merge {quote(target.model)} --out {quote(merged.model)}{settings} && "
-            + (_converted(quote(merged.model)) if server == LLAMA_CPP else "")
-            + command(merged, drafting)
-        )
+    commands = {server: _command(server, target, whole) for server in PROGRAMS}
+    if measured and measured.server in commands:
+        tokens = min(measured.drafted_tokens or whole.tokens, whole.tokens)
+        usual = _command(measured.server, target, whole._replace(tokens=tokens))
+        in_place = str(Path(whole.folder).parent) in (line := measured.command or "")
+        commands[measured.server] = line if line and in_place else usual
     return commands
 
 
-def _vllm(target: Served, drafting: Drafting) -> str:
-    speculation: dict[str, Any] = {
-        "method": drafting.method,
-        "model": drafting.folder,
-        "num_speculative_tokens": drafting.tokens,
-    }
-    if drafting.sampled:
-        speculation["draft_sample_method"] = "probabilistic"
-    text = json.dumps(speculation, ensure_ascii=False, separators=(",", ":"))
-    options = shlex.quote(text.encode(errors="backslashreplace").decode())
-    command = f"vllm serve {_whole_model(target)} --speculative-config {options}"
-    limits = [_VLLM_STATES] if target.recurrent else []
-    if target.base and (requests := _VLLM_BATCH // (drafting.tokens + 1)) < _VLLM_REQUESTS:
-        limits.append(requests)
+def must_merge(server: str, target: Served) -> bool:
+    """Whether the target is an adapter that this server would refuse or misread."""
+    return bool(target.base) and (server not in target.unmerged_in or target.rank > _VLLM_RANKS[-1])
+
+
+def _command(server: str, target: Served, drafting: Drafting) -> str:
+    steps, options = [], ""
+    if must_merge(server, target):
+        out = f"./{Path(target.model).name}-merged"
+        keys = target.keys | ({"trust_remote_code": "true"} if target.trust_remote_code else {})
+        settings = "".join(f" --set {quote(f'target.{k}={v}')}" for k, v in keys.items())
+        steps.append(f"asyncdflash merge {quote(target.model)} --out {quote(out)}{settings}")
+        steps += [_CONVERT.format(quote(out))] * (server == LLAMA_CPP)
+        target = target.merged_into(out)
+    if server == LLAMA_CPP:
+        if target.base:
+            base, options = _folder(target.base, target.base_revision), "--lora adapter.gguf"
+            steps += [
+                _CONVERT.format(base),
+                f"python convert_lora_to_gguf.py {_folder(target.model, target.revision)} "
+                f"--base {base} --outfile adapter.gguf",
+            ]
+        export = "--out drafter.gguf --target-gguf target.gguf"
+        steps.append(f"asyncdflash export {quote(drafting.folder)} {export}")
+        target, drafting = Served("target.gguf"), drafting._replace(folder="drafter.gguf")
+    return " && ".join([*steps, server_line(server, target, drafting, options=options)])
+
+
+def server_line(
+    server: str, target: Served, drafting: Drafting | None, program: str = "", options: str = ""
+) -> str:
+    """The line that starts a server, with these `options` last. llama.cpp takes GGUF files."""
+    variables, words = _WORDS[server](target, drafting)
+    line = " ".join(filter(None, [variables, quote(program or PROGRAMS[server]), *words, options]))
+    name = {VLLM: "adapter", SGLANG: "base:adapter"}.get(server)
+    return f'{line} # requests must ask for the model "{name}"' if target.base and name else line
+
+
+def _vllm(target: Served, drafting: Drafting | None) -> tuple[str, list[str]]:
+    words, limits = ["serve", _whole_model(target)], [_VLLM_STATES] * target.recurrent
+    if drafting:
+        speculation: dict[str, Any] = {"method": drafting.method}
+        if drafting.folder:
+            speculation["model"] = drafting.folder
+        speculation["num_speculative_tokens"] = drafting.tokens
+        if drafting.kind == NGRAM:
+            speculation |= {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
+        elif drafting.sampled:
+            speculation["draft_sample_method"] = "probabilistic"
+        text = json.dumps(speculation, ensure_ascii=False, separators=(",", ":"))
+        value = shlex.quote(text.encode(errors="backslashreplace").decode())
+        words.append(f"--speculative-config {value}")
+        if target.base and (requests := _VLLM_BATCH // (drafting.tokens + 1)) < _VLLM_REQUESTS:
+            limits.append(requests)
+    if target.cards > 1:
+        words.append(f"--tensor-parallel-size {target.cards}")
     if limits:
-        command += f" --max-num-seqs {min(limits)}"
-    if not target.base:
-        return command
-    rank = min(rank for rank in _VLLM_RANKS if rank >= target.rank)
-    return (
-        f"{command} --enable-lora --max-lora-rank {rank} "
-        f"--lora-modules adapter={_folder(target.model, target.revision)}{_ASK.format('adapter')}"
-    )
-
-
-def _sglang(target: Served, drafting: Drafting) -> str:
-    command = (
-        f"python -m sglang.launch_server --model-path {_whole_model(target)} "
-        f"--speculative-algorithm {drafting.method.upper()} "
-        f"--speculative-draft-model-path {quote(drafting.folder)} "
-        f"--speculative-num-draft-tokens {drafting.tokens + 1}"
-    )
-    if drafting.kind == "dspark":  # Otherwise it insists on the config's block_size.
-        command += f" --speculative-dspark-block-size {drafting.tokens}"
-    if drafting.kind == "lilicorr" and drafting.sampled:
-        command = f"SGLANG_ENABLE_LILICORR_SAMPLING=1 {command}"
-    if not target.base:
-        return command
-    return (
-        f"{command} --enable-lora --lora-paths adapter={_folder(target.model, target.revision)}"
-        + _ASK.format("base:adapter")
-    )
-
-
-def _llama_cpp(target: Served, drafting: Drafting) -> str:
-    before = option = ""
+        words.append(f"--max-num-seqs {min(limits)}")
     if target.base:
-        folder, option = _folder(target.base, target.base_revision), " --lora adapter.gguf"
-        before = (
-            f"{_converted(folder)}python convert_lora_to_gguf.py "
-            f"{_folder(target.model, target.revision)} --base {folder} --outfile adapter.gguf && "
-        )
-    sampling = " --spec-draft-sampling probabilistic" * drafting.sampled
-    return (
-        f"{before}asyncdflash export {quote(drafting.folder)} "
-        "--out drafter.gguf --target-gguf target.gguf && "
-        f"llama-server --model target.gguf{option} "
-        f"--model-draft drafter.gguf --spec-type draft-{drafting.method} "
-        f"--spec-draft-n-max {drafting.tokens}{sampling}"
-    )
+        rank = min(rank for rank in _VLLM_RANKS if rank >= target.rank)
+        words.append(f"--enable-lora --max-lora-rank {rank} --lora-modules {_adapter(target)}")
+    return "", words
+
+
+def _sglang(target: Served, drafting: Drafting | None) -> tuple[str, list[str]]:
+    variables, words = "", ["serve --model-path", _whole_model(target)]
+    if drafting:
+        algorithm = "NEXTN" if drafting.kind == MTP else drafting.method.upper()
+        words.append(f"--speculative-algorithm {algorithm}")
+        if drafting.folder:
+            words.append(f"--speculative-draft-model-path {quote(drafting.folder)}")
+        words.append(f"--speculative-num-draft-tokens {drafting.tokens + 1}")
+        if drafting.kind == MTP:
+            words.append(f"--speculative-num-steps {drafting.tokens} --speculative-eagle-topk 1")
+        if drafting.kind == "dspark":  # Otherwise it insists on the config's block_size.
+            words.append(f"--speculative-dspark-block-size {drafting.tokens}")
+        if drafting.kind == "lilicorr" and drafting.sampled:
+            variables = "SGLANG_ENABLE_LILICORR_SAMPLING=1"
+    if target.cards > 1:
+        words.append(f"--tp-size {target.cards}")
+    if target.base:
+        words.append(f"--enable-lora --lora-paths {_adapter(target)}")
+    return variables, words
+
+
+def _llama_cpp(target: Served, drafting: Drafting | None) -> tuple[str, list[str]]:
+    words = [f"--model {quote(target.model)}"]
+    if drafting and drafting.kind == NGRAM:  # It drafts no fewer tokens than it matches.
+        words.append(f"--spec-type ngram-simple --spec-ngram-simple-size-m {drafting.tokens}")
+        words.append(f"--spec-ngram-simple-size-n {min(3, drafting.tokens)}")
+    elif drafting:
+        if drafting.folder:
+            words.append(f"--model-draft {quote(drafting.folder)}")
+        words.append(f"--spec-type draft-{drafting.method} --spec-draft-n-max {drafting.tokens}")
+        words += ["--spec-draft-sampling probabilistic"] * drafting.sampled
+    return "", words
+
+
+_WORDS = {VLLM: _vllm, SGLANG: _sglang, LLAMA_CPP: _llama_cpp}
 
 
 def quote(text: str) -> str:
@@ -142,8 +168,8 @@ def quote(text: str) -> str:
     return "$'" + as_text(name.replace("\\", "\\\\").replace("'", "\\'")) + "'"
 
 
-def _converted(folder: str) -> str:
-    return f"python convert_hf_to_gguf.py {folder} --outfile target.gguf && "
+def _adapter(target: Served) -> str:
+    return f"adapter={_folder(target.model, target.revision)}"
 
 
 def _whole_model(target: Served) -> str:

@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 NAME = "bench.json"
+# The ways to decode that `bench` compares. A server does the last two with no drafter of ours.
+PLAIN, DRAFTER, NGRAM, MTP = "plain", "drafter", "ngram", "mtp"
 _MARK_BYTES = 2**22  # Every step changes the weights, so their start tells drafters apart.
 _UNFAIR = ("The baseline ", "The figures are too high")  # how such findings begin
 
@@ -51,6 +53,7 @@ class Bench(Load):
     best_speedup_estimate: float | None = None  # with that number; worked out, and not measured
     other_traffic: bool | None = None  # whether any disturbed a turn; None if that is not known
     stops_paying_at: int | None = None  # the lowest concurrency with a speed-up of 1 or less
+    command: str | None = None  # the line that was measured, if its drafter is worth serving
 
     @property
     def is_fair(self) -> bool:

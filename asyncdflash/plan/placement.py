@@ -62,9 +62,9 @@ class Placement:
         return sorted(names, key=lambda name: (len(name), name))
 
     @property
-    def spans(self) -> bool:
-        """Whether a target is spread over several devices."""
-        return any(len(devices_of(place)) > 1 for place in self.targets)
+    def span(self) -> int:
+        """The most devices that one target is spread over."""
+        return max((len(devices_of(place)) for place in self.targets), default=1)
 
     def needs(self, costs: Costs) -> dict[str, Need]:
         """The memory that each device needs."""

@@ -227,7 +227,7 @@ class _Planner:
             placement = (self.plan(processes, rank) if rank else plan).placement
             check_free(_moved(placement, rank * len(self.gpus) // processes), self.costs, self.gpus)
         placement = plan.placement
-        if placement.spans and not self.config.workers.targets:
+        if placement.span > 1 and not self.config.workers.targets:
             spans = " and ".join(placement.targets)
             log.info("the target does not fit on one GPU, so it spans %s", spans)
         if self.gpus and not placement.shapes.sparse:
@@ -294,7 +294,7 @@ class _Planner:
             if quantised.stays_packed(self.model_config)
             else why_never_packed(target)
         )
-        if placement.spans:
+        if placement.span > 1:
             reason = "it spans several devices"
         if target.experts and asked.target is None:
             reason = reason or "it routes tokens to experts (compile.target = true tries anyway)"

@@ -28,7 +28,7 @@ from asyncdflash.model.target.pretrained import load_template, load_tokenizer
 from asyncdflash.model.target.served import Served
 from asyncdflash.outputs.folder import RunFolder, run_of
 from asyncdflash.outputs.results import ExportResult
-from asyncdflash.outputs.serving import quote, serving_commands
+from asyncdflash.outputs.serving import Drafting, server_line
 from asyncdflash.serve import gguf_layout
 from asyncdflash.serve.export import opened
 from asyncdflash.training.dataset import answers_as_data
@@ -156,10 +156,9 @@ def to_gguf(
         write_gguf(drafter, target, out, quantize, tokens)
     if "base" in drafter.target_keys:
         findings.append("The target is an adapter: unless its file is merged, add --lora FILE.")
-    usual = serving_commands(Served("TARGET"), "DRAFTER", drafter.spec, drafter.temperature)
-    files = f"--model {quote(str(target_gguf))} --model-draft {quote(str(out))}"
-    options = usual[LLAMA_CPP].partition("--model-draft drafter.gguf")[2]
-    serve = {LLAMA_CPP: f"llama-server {files}{options}"}
+    spec = drafter.spec
+    drafting = Drafting(str(out), spec.kind.name, spec.drafted, drafter.temperature > 0)
+    serve = {LLAMA_CPP: server_line(LLAMA_CPP, Served(str(target_gguf)), drafting)}
     return ExportResult(
         drafter=str(out), step=step, findings=findings, serve=serve, coverage=covered
     )

@@ -76,7 +76,7 @@ def plan_run(given: Config, run: Run, began: float) -> Setup:
         plan = replace(plan, config=plan.config.changed(train=kept_gb))
     with cluster.together():
         config, settings = plan.config, resume.of_settings(plan)
-        served = Served.of(config.target, given.target)
+        served = Served.of(config.target, given.target, plan.placement.span)
         template = load_template(config, run.began)
     if cluster.size > 1:
         cluster.agree(resume.of_process(plan, settings))

@@ -14,7 +14,7 @@ function(optimise_hot_code)
     optimise(llama -O3 llama-sampler.cpp)
     optimise(llama -O2 llama-batch.cpp llama-context.cpp llama-graph.cpp llama-hparams.cpp
         llama-kv-cache.cpp)
-    optimise(llama-common -O3 sampling.cpp speculative.cpp)
+    optimise(llama-common -O3 sampling.cpp speculative.cpp ngram-map.cpp ngram-mod.cpp)
     optimise(server-context -O1 server-context.cpp)
     foreach(target llama llama-common mtmd)
         foreach(header algorithm fstream functional map memory regex set sstream unordered_map)

@@ -3,7 +3,9 @@
 import shlex
 
 import pytest
+from transformers import Qwen3Config
 
+from asyncdflash.config import TargetConfig
 from asyncdflash.model.target.served import Served
 from asyncdflash.outputs.serving import Drafting, commands_for
 
@@ -40,3 +42,12 @@ def test_vllm_is_asked_for_fewer_recurrent_states_than_its_default():
     for target in (Served("/target", recurrent=True), Served("/a", base="/b", recurrent=True)):
         assert value_of("--max-num-seqs", commands_for(target, drafting)["vLLM"]) == 128
     assert "--max-num-seqs" not in commands_for(Served("/target"), drafting)["vLLM"]
+
+
+@pytest.mark.parametrize(("span", "cards"), [(1, 1), (2, 2), (3, 4), (5, 8)])
+def test_a_target_that_spanned_cards_is_split_evenly_over_them(tmp_path, span, cards):
+    Qwen3Config(num_attention_heads=40, num_key_value_heads=8).save_pretrained(tmp_path)
+    target = Served.of(TargetConfig(model=str(tmp_path)), span=span)
+    commands = commands_for(target, Drafting("drafter", "dflash", 7, False))
+    assert value_of("--tensor-parallel-size", commands["vLLM"], 1) == cards
+    assert value_of("--tp-size", commands["SGLang"], 1) == cards

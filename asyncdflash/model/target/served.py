@@ -28,10 +28,14 @@ class Served:
     rank: int = 0
     unmerged_in: list[str] = field(default_factory=list)  # the servers that apply it rightly
     recurrent: bool = False  # whether some layers keep a state in place of keys and values
+    cards: int = 1  # that a server must split it over
 
     @classmethod
-    def of(cls, target: TargetConfig, given: TargetConfig | None = None) -> Self:
-        """Describe the target as it is now. `given` is the config before its commits were known."""
+    def of(cls, target: TargetConfig, given: TargetConfig | None = None, span: int = 1) -> Self:
+        """Describe the target as it is now. `given` is the config before its commits were known.
+
+        `span` is the number of cards that the run spreads it over.
+        """
         found = locate(target)
         named = (
             found.named.name,
@@ -39,14 +43,21 @@ class Served:
             target.trust_remote_code,
             _asked(given or target),
         )
-        layers = TargetSpec.of(load_model_config(target)).layer_types
-        recurrent = not {"linear_attention", "mamba", "conv"}.isdisjoint(layers)
+        spec = TargetSpec.of(load_model_config(target))
+        recurrent = not {"linear_attention", "mamba", "conv"}.isdisjoint(spec.layer_types)
+        whole = cls(*named, recurrent=recurrent, cards=_even_split(spec, span))
         if not found.adapter:
-            return cls(*named, recurrent=recurrent)
+            return whole
         adapter, base = Adapter(found.adapter), found.base
         servers = _unmerged_in(adapter, target, base)
         rank = adapter.settings.get("r") or 0
-        return cls(*named, base.name, base.revision, rank, servers, recurrent)
+        return replace(
+            whole, base=base.name, base_revision=base.revision, rank=rank, unmerged_in=servers
+        )
+
+    def merged_into(self, folder: str) -> Self:
+        """The same target, once `merge` has written it to a folder."""
+        return replace(self, model=folder, revision=None, base=None, base_revision=None)
 
     @classmethod
     def recorded(cls, record: Mapping[str, Any]) -> Self:
@@ -74,6 +85,14 @@ class Served:
 
 def _asked(target: TargetConfig) -> list[str | None]:
     return [target.revision, target.base_revision]
+
+
+def _even_split(spec: TargetSpec, span: int) -> int:
+    """The fewest cards, from `span` on, among which a server can divide the attention's heads."""
+    for cards in range(span, spec.heads + 1):
+        if not (spec.heads % cards or max(cards, spec.kv_heads) % min(cards, spec.kv_heads)):
+            return cards
+    return span
 
 
 def _unmerged_in(adapter: Adapter, target: TargetConfig, base: Source) -> list[str]:
