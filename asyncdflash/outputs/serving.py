@@ -49,7 +49,7 @@ def serving_commands(
 def commands_for(target: Served, whole: Drafting, measured: Bench | None = None) -> dict[str, str]:
     """Each server's command, which first makes the files that it needs.
 
-    The server that `bench` has `measured` gets the line that was measured, unless the run has moved.
+    A server that `bench` has `measured` gets the line that it measured, unless the run has moved.
     """
     commands = {server: _command(server, target, whole) for server in PROGRAMS}
     if measured and measured.server in commands:
