@@ -172,20 +172,27 @@ def _export(
 
 
 def _bench(
+    run: _Place | None = None,
     *,
-    endpoint: str,
-    data: _Data,
+    server: str | None = None,
+    data: _Data | None = None,
+    server_program: _Place | None = None,
+    server_args: str = "",
+    target_gguf: _Place | None = None,
+    endpoint: str | None = None,
     baseline: str | None = None,
     drafter: _Place | None = None,
     concurrency: int | Sequence[int] = 1,
     limit: int | None = None,
     settings: _Settings | None = None,
 ) -> Call[BenchResult]:
-    """Measure the running server at `endpoint`, beside a `baseline` that has no drafter."""
+    """Find a run's best settings in a `server`, or measure the running one at `endpoint`."""
     loads = [concurrency] if isinstance(concurrency, int) else [*concurrency]
     _require_positive(limit=limit, concurrency=min(loads, default=0))
-    loaded = load_eval_config([], _flags(settings, None, data, endpoint))
-    return Call(_run, "serve.bench", "bench", loaded, baseline, _name(drafter), loads, limit)
+    loaded = load_eval_config([], _flags(settings, None, data, endpoint), needs_data=False)
+    running = baseline, _name(drafter)
+    started = _path(run), server, _name(server_program), _path(target_gguf), server_args
+    return Call(_run, "serve.bench", "bench", loaded, loads, limit, *running, *started)
 
 
 def _require_positive(**numbers: int | None) -> None:

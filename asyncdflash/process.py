@@ -12,6 +12,15 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn, TextIO
 
+_TUNED = {
+    "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",  # Changing shapes fragment it otherwise.
+    # On a CPU each large tensor is new memory, whose small pages can cost a quarter of a step.
+    "THP_MEM_ALLOC_ENABLE": "1",
+    # From 2.13 torch builds some eager CUDA kernels as it meets their sizes, which is after warmup.
+    "TORCH_DISABLE_NATIVE_JIT": "1",
+}
+_QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
+
 
 def stop_signals() -> list[signal.Signals]:
     """The signals beside Ctrl-C's that ask us to stop. Under nohup, SIGHUP is not among them."""
@@ -43,13 +52,10 @@ def set_up() -> None:
     # torch and transformers make millions of objects that never die. Looking for cycles among
     # them every 700 allocations, and again at exit, costs seconds.
     gc.set_threshold(200_000)
-    # Changing shapes fragment CUDA's allocator otherwise. torch may read this as it is imported.
-    if "PYTORCH_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    # On a CPU each large tensor is new memory, whose small pages can cost a quarter of a step.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    # From 2.13 torch builds some eager CUDA kernels as it meets their sizes, which is after warmup.
-    os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
+    # torch may read these as it is imported. The allocator's has a second name, which wins.
+    for name, value in _TUNED.items():
+        if not (name == "PYTORCH_CUDA_ALLOC_CONF" and "PYTORCH_ALLOC_CONF" in os.environ):
+            os.environ.setdefault(name, value)
     # Unwind as on Ctrl-C, so that locks and partial files are cleaned up.
     for number in stop_signals():
         signal.signal(number, _unwind)
@@ -57,8 +63,21 @@ def set_up() -> None:
 
 def quieten_libraries() -> None:
     """Hide the libraries' bars and advice, which would bury ours. A user's own settings win."""
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+
+
+def environment_for(program: str) -> dict[str, str]:
+    """The variables for a server's program: the user's, without those that we set for ourselves."""
+    ours, folder = _TUNED | _QUIET, os.path.dirname(program)
+    variables = {name: value for name, value in os.environ.items() if ours.get(name) != value}
+    if folder != os.path.dirname(sys.executable):
+        variables.pop("PYTHONPATH", None)  # It may hold our torch, which is not the server's.
+    # It reports to nobody, and its processes meet on loopback. The user's own settings win.
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    path = os.pathsep.join([folder, variables.get("PATH", os.defpath)])
+    return defaults | variables | {"PATH": path}
 
 
 def stop_self() -> None:

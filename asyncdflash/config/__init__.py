@@ -84,10 +84,12 @@ def load_config(
         raise InputError("\n".join(problems)) from None
 
 
-def load_eval_config(settings: Sequence[str], flags: Mapping[str, Any]) -> Config:
-    """Load the config for `eval`, which needs prompts and writes shorter answers than training."""
+def load_eval_config(
+    settings: Sequence[str], flags: Mapping[str, Any], needs_data: bool = True
+) -> Config:
+    """Load the config for `eval` or `bench`, which write shorter answers than training."""
     config = load_config(None, ["generate.max_new_tokens=128", *settings], flags)
-    if not config.data.paths:
+    if needs_data and not config.data.paths:
         raise InputError("no prompts: pass --data PATH, with some that the drafter never saw")
     return config
 

@@ -94,7 +94,7 @@ class RunFolder:
         self.changed = False  # whether this invocation has written the record
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, cure: str = "pass another --out") -> Iterator[None]:
         """Make the folder, and keep other runs out of it. A new one that stays empty goes again."""
         files.require_ours({self.lock: files.is_lock}, _CURE)
         made = [one for one in (self.path, *self.path.parents) if not os.path.exists(one)]
@@ -103,7 +103,7 @@ class RunFolder:
                 self.path.mkdir(parents=True, exist_ok=True)
                 held.enter_context(locked(self.lock))
             except TimeoutError:
-                raise InputError(f"another run is using {self.path}; pass another --out") from None
+                raise InputError(f"another run is using {self.path}; {cure}") from None
             except OSError as error:
                 if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                     raise InputError(

@@ -24,13 +24,14 @@ from asyncdflash.model.target.sampling import PENALTIES_OFF, generation_config, 
 from asyncdflash.outputs.figures import NEW_TOKENS, agreement
 from asyncdflash.outputs.folder import as_trained, run_of
 from asyncdflash.outputs.history import read_entries, step_of
+from asyncdflash.serve.lines import thinking_option
 from asyncdflash.serve.server import Ask, Reply, Server, Tally
 from asyncdflash.serve.timing import SAME_MODEL, share_alike
 from asyncdflash.training.holdout import in_effect, read_kept
 
 log = logging.getLogger(__name__)
 
-_HELD_OUT = 8  # prompts
+_HELD_OUT, _COMPARED = 8, 32  # prompts
 _PROBES, _PROBE_TOKENS = 4, 48
 _MUCH_LESS = 2 / 3  # of the drafted tokens that are accepted in a round
 _PLAIN = GenerateConfig.model_validate(PENALTIES_OFF)
@@ -114,7 +115,7 @@ async def differences(
     unrepeatable, sampling = await _sampling(server, trained, asks[:_PROBES])
     if not unrepeatable and (other := _other_model(server, trained, control.replies)):
         return other + sampling  # Another model explains any other difference.
-    findings = await _template(server, trained, asks) + sampling
+    findings = await _template(server, trained, asks[:_COMPARED]) + sampling
     if in_effect(options) != in_effect(_PLAIN) or not trained.answers:
         control = await server.take_turn([ask.sampled(options) for ask in held_out], 1)
     if findings or not (tally.length and control.tally and (here := control.tally.length)):
@@ -174,10 +175,7 @@ async def _template(server: Server, trained: Trained, asks: Sequence[Ask]) -> li
         for mode in (True, False):
             other = ChatTemplate(template.tokenizer, mode)
             if not any(_differs(other, *pair) for pair in unlike):
-                flag = f"--reasoning {'off' if mode else 'on'}"
-                if server.name != LLAMA_CPP:
-                    switch = f'{{"enable_thinking": {"false" if mode else "true"}}}'
-                    flag = f"--default-chat-template-kwargs '{switch}'"
+                flag = thinking_option(server.name, not mode)
                 return [
                     f"The server's thinking switch is {'on' if mode else 'off'}, unlike "
                     f"training's: {count}. Start it with {flag}, or train with "

@@ -144,8 +144,12 @@ def to_gguf(
         target = TargetFile(target_gguf)
         target.check_fits(drafter)
         if draft_vocab is not None:
-            run = run_of(source) or RunFolder(source)
-            tokens = commonest_tokens(run, drafter, draft_vocab)
+            run, size = run_of(source) or RunFolder(source), drafter.spec.vocab_size
+            if draft_vocab % _STEP or not 0 < draft_vocab < size:
+                raise InputError(
+                    f"--draft-vocab must be a multiple of {_STEP} below {size}, not {draft_vocab}"
+                )
+            tokens = commonest(token_counts(run, drafter), draft_vocab)
             covered = coverage(run, tokens)
             findings.append(
                 "The run held nothing out, so how much of new answers the draft vocabulary covers "
@@ -169,6 +173,18 @@ def _is_ours(path: Path) -> bool:
         return bool(_OURS.match(file.read(256)))
 
 
+def require_loadable(drafter: Saved) -> dict[str, Any]:
+    """Refuse a drafter that llama.cpp cannot load, or else return its config as one table."""
+    spec, config = drafter.spec, to_json(drafter.spec)
+    config |= config["dflash_config"] | spec.rope
+    if limits := gguf_layout.limits(config):
+        raise InputError(
+            f"llama.cpp cannot load this drafter: {'; '.join(limits)}. Serve it with vLLM or "
+            "SGLang" + ", or train one with --set drafter.kind=dflash" * (spec.causal is not None)
+        )
+    return config
+
+
 def write_gguf(
     drafter: Saved,
     target: TargetFile,
@@ -180,13 +196,7 @@ def write_gguf(
 
     With a `vocabulary`, it gets those tokens' rows of the target's head, and drafts no others.
     """
-    spec, config = drafter.spec, to_json(drafter.spec)
-    config |= config["dflash_config"] | spec.rope
-    if limits := gguf_layout.limits(config):
-        raise InputError(
-            f"llama.cpp cannot load this drafter: {'; '.join(limits)}. Serve it with vLLM or "
-            "SGLang" + ", or train one with --set drafter.kind=dflash" * (spec.causal is not None)
-        )
+    spec, config = drafter.spec, require_loadable(drafter)
     matrices, rest = (
         {name: tensor.float().numpy() for name, tensor in tensors.items()}
         for tensors in gguf_layout.matrices_and_rest(config, drafter.weights)
@@ -238,14 +248,16 @@ def _save(writer: Any, out: Path) -> None:
         ) from None
 
 
-def commonest_tokens(run: RunFolder, drafter: Saved, count: int) -> NDArray[np.int64]:
-    """The ascending ids of the `count` tokens that are commonest in the run's trained answers.
+def commonest(counts: NDArray[np.int64], size: int) -> NDArray[np.int64]:
+    """The ascending ids of the `size` tokens with the highest counts.
 
     Ties go to the lower id, which a tokenizer gives to the token that is commoner in general.
     """
-    size = drafter.spec.vocab_size
-    if count % _STEP or not 0 < count < size:
-        raise InputError(f"--draft-vocab must be a multiple of {_STEP} below {size}, not {count}")
+    return np.sort(np.argsort(-counts, kind="stable")[:size])
+
+
+def token_counts(run: RunFolder, drafter: Saved) -> NDArray[np.int64]:
+    """How often each token is in the run's trained answers."""
     if not run.begun:
         raise InputError(
             "--draft-vocab counts the tokens of a run's answers, so name the run's folder or the "
@@ -268,11 +280,11 @@ def commonest_tokens(run: RunFolder, drafter: Saved, count: int) -> NDArray[np.i
             f"--draft-vocab reads the run's data again, but {error}. Correct data.paths in "
             f"{run.config}, or export from the folder in which the run was started"
         ) from None
-    counts = np.zeros(size, np.int64)
+    counts = np.zeros(drafter.spec.vocab_size, np.int64)
     for index in indices.tolist():
         tokens, supervised = store[index]
         np.add.at(counts, tokens[supervised], 1)
-    return np.sort(np.argsort(-counts, kind="stable")[:count])
+    return counts
 
 
 def coverage(run: RunFolder, tokens: NDArray[np.int64]) -> float | None:

@@ -167,7 +167,6 @@ class Turn:
     tokens: int
     seconds: float
     decode_seconds: float  # summed over the requests; it leaves the prompts out where that is known
-    request_seconds: float  # the same with the prompts
     tally: Tally | None  # None if the server's counts cannot be told from other traffic's
     disturbed: bool | None  # whether there was other traffic; None if the server does not show it
 
@@ -199,7 +198,6 @@ class Server:
         if self.name == SGLANG and self.card.get("parent"):
             self.model = f"{self.card['parent']}:{self.model}"
         self.model = model or self.model
-        log.info("%s is %s, and is asked for the model %s", self.shown, self.name, self.model)
         if self.name == LLAMA_CPP:
             with suppress(ValueError):
                 self.slots = (await self._send("props", versioned=False)).json().get("total_slots")
@@ -241,7 +239,7 @@ class Server:
                 if (counted := after.since(before)).rounds or after.error:
                     tally = replace(own, by_slot=counted.by_slot) if after.error else counted
                 tally = tally or own
-        return Turn(replies, tokens, seconds, decoding or sum(waits), sum(waits), tally, disturbed)
+        return Turn(replies, tokens, seconds, decoding or sum(waits), tally, disturbed)
 
     async def _ask(self, ask: Ask) -> Reply | None:
         route = "chat/completions" if "messages" in ask.fields else "completions"

@@ -8,7 +8,7 @@ import typer
 from asyncdflash.errors import InputError, printable
 from asyncdflash.outputs.figures import Difference
 from asyncdflash.outputs.results import EvalResult
-from asyncdflash.outputs.speedup import Bench
+from asyncdflash.outputs.speedup import DRAFTER, PAYS, Bench
 from asyncdflash_cli.options import Data, Json, Settings, print_result
 
 MaxNewTokens = Annotated[
@@ -138,10 +138,28 @@ def describe(result: EvalResult) -> str:
 
 
 def bench_command(
-    endpoint: Annotated[
-        str, typer.Option(metavar="URL", help="The server with the drafter. It ends in /v1.")
-    ],
+    run: Annotated[
+        Path | None, typer.Argument(metavar="[RUN]", help="The run whose drafter is measured.")
+    ] = None,
+    server: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The server to start: vllm, sglang or llama.cpp."),
+    ] = None,
     data: Data = None,
+    server_program: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Its program. Default: the one on PATH.")
+    ] = None,
+    server_args: Annotated[
+        str, typer.Option(metavar="TEXT", help="Further options for it, as one quoted text.")
+    ] = "",
+    target_gguf: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="llama.cpp's target. Default: it is converted."),
+    ] = None,
+    endpoint: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Measure this running server instead. It ends in /v1."),
+    ] = None,
     baseline: Annotated[
         str | None, typer.Option(metavar="URL", help="The same target, served with no drafter.")
     ] = None,
@@ -162,17 +180,19 @@ def bench_command(
     max_new_tokens: MaxNewTokens = None,
     temperature: Annotated[
         float | None,
-        typer.Option(metavar="T", help="0 is greedy. Default: --drafter's, or else 0."),
+        typer.Option(metavar="T", help="0 is greedy. Default: the drafter's, or else 0."),
     ] = None,
     settings: Settings = None,
     as_json: Json = False,
 ) -> None:
-    """Measure a running vLLM, SGLang or llama.cpp server.
+    """Find a drafter's best settings in vLLM, SGLang or llama.cpp.
 
-    It gives the acceptance length and the speed-up, and says what holds them back.
+    It starts the server, measures the speed-up, and ends with the line to paste. With --endpoint,
+    it measures a server that is already running.
 
     \b
-    Example:
+    Examples:
+      asyncdflash bench runs/mine --server vllm
       asyncdflash bench --endpoint http://localhost:8000/v1 --data held_out.jsonl
     """
     from asyncdflash.config import load_eval_config
@@ -184,8 +204,9 @@ def bench_command(
         "generate.max_new_tokens": max_new_tokens,
         "generate.temperature": temperature,
     }
-    config = load_eval_config(settings or [], flags)
-    result = bench(config, baseline, drafter, concurrency or [1], limit)
+    config = load_eval_config(settings or [], flags, needs_data=False)
+    started = run, server, server_program, target_gguf, server_args
+    result = bench(config, concurrency or [1], limit, baseline, drafter, *started)
     print_result(result, describe_bench(result), as_json)
 
 
@@ -206,22 +227,39 @@ def describe_bench(result: Bench) -> str:
         ]
         for load in result.loads
     ]
-    widths = [max(map(len, column)) + 2 for column in zip(*table, strict=True)]
     lines = [f"{result.server}, {result.prompts:,} prompts, temperature {result.temperature:g}", ""]
-    lines += ["".join(map(str.ljust, row, widths)).rstrip() for row in table]
-    best, estimate = result.best_drafted_tokens, result.best_speedup_estimate
-    guess = f", for an estimated speed-up of {estimate:.2f}" if estimate else ""
+    tried = [
+        [
+            f"{one}{' (failed)' * bool(one.error)}",
+            *map(figure, (one.acceptance_length, one.speedup, one.final_speedup)),
+        ]
+        for one in result.tried
+    ]
+    heads = ["Setting", "Acceptance length", "Speed-up in choosing", "On the other prompts"]
+    lines += [*_aligned([heads, *tried]), ""] * bool(tried) + _aligned(table)
     slots, stop = enumerate(result.acceptance_by_slot, 1), result.stops_paying_at
     rows = {
         "Accepted by slot": "  ".join(f"{slot}: {share:.0%}" for slot, share in slots),
         "A round costs": result.round_cost and f"{result.round_cost:.2f} plain steps",
-        "Best to draft": best and f"{best}{', as now' if best == result.drafted_tokens else guess}",
+        "Timing noise": result.noise is not None and f"{result.noise:.0%}",
         "Stops paying": result.round_cost
         and (f"at concurrency {stop}" if stop else "at none of these"),
         "Speed-up": result.speedup is None and "not measured; pass --baseline",
     }
     lines += ["", *(f"{name:<19}{value}" for name, value in rows.items() if value)]
-    return "\n".join(lines + [f"\n{finding}" for finding in result.findings])
+    ending = result.reason
+    if result.command:
+        ending = f"This line runs {result.speedup:.2f} times as fast:\n  {result.command}"
+    elif own := [one for one in result.tried if one.method != DRAFTER and one.final_speedup]:
+        fastest = max(own, key=lambda one: one.final_speedup or 0)
+        if (fastest.final_speedup or 0) >= PAYS and result.is_fair:
+            ending = f"{ending} Its line is:\n  {fastest.command}"
+    return "\n".join(lines + [f"\n{text}" for text in [*result.findings, ending] if text])
+
+
+def _aligned(table: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) + 2 for column in zip(*table, strict=True)]
+    return ["".join(map(str.ljust, row, widths)).rstrip() for row in table]
 
 
 def report_command(

@@ -1,6 +1,7 @@
 """The commands that make a drafter: `doctor`, `plan`, `warmup` and `train`."""
 
 import shlex
+import shutil
 import textwrap
 import time
 from dataclasses import asdict, replace
@@ -203,6 +204,7 @@ def train_command(
     check_installed(config.track)
 
     from asyncdflash.launch.parent import train
+    from asyncdflash.outputs.serving import PROGRAMS
 
     out = out or Path("runs", Path(config.target.model).absolute().name)
     result = train(config, out, began)
@@ -212,12 +214,19 @@ def train_command(
     figures = Figures.of(result.summary)
     if not result.was_finished:
         figures = replace(figures, findings=[])  # The run has just logged them.
-    lines = [serving(str(result.drafter), figures, result.serve, load_bench(out))]
-    lines.append(f"\nFor its charts: asyncdflash report {shlex.quote(str(out))}")
+    measured, run = load_bench(out), shlex.quote(str(out))
+    lines = [serving(str(result.drafter), figures, result.serve, measured)]
+    lines.append(f"\nFor its charts: asyncdflash report {run}")
     if result.was_finished:
         lines.append(
             f"\n{out} had already finished, and nothing was changed. To train further, raise "
             "train.epochs, train.steps or --minutes"
+        )
+    if not (measured and measured.tried):
+        here = [name for name, program in PROGRAMS.items() if shutil.which(program)] or [*PROGRAMS]
+        lines.append(
+            "\nNext, find its best settings in your server (vllm, sglang or llama.cpp):\n"
+            f"  asyncdflash bench {run} --server {here[0].lower()}"
         )
     value = asdict(result.summary) | {"drafter": str(result.drafter), "serve": result.serve}
     print_result(value, "\n".join(lines), as_json)

@@ -41,6 +41,7 @@ class StandIn:
     accepts_held_out: float = 0.75
     token_cost: float = 0.01  # what each token after a pass's first adds to it, in plain steps
     prompt_cost: float = 0.0
+    slowness: float = 1.0
     weights: str = "the target's"
     model: str = "served"
     root: str = "/models/target"
@@ -66,6 +67,8 @@ class StandIn:
             card = {"id": self.model, "owned_by": OWNERS.get(self.name, self.name)}
             more = {"meta": {"n_vocab": 264}} if self.name == LLAMA_CPP else {"root": self.root}
             return 200, {"data": [card | one for one in [more, *self.cards]]}
+        if path == "/health":
+            return 200, {}
         if path == "/props" and self.name == LLAMA_CPP:
             return 200, {"total_slots": self.slots}
         if path == "/metrics" and self.metrics:
@@ -110,7 +113,7 @@ class StandIn:
         ids = [*own, *random.Random(str((key, how))).choices(range(4, 260), k=count)][:count]
         accepts = self.accepts_held_out if key in self.known else self.accepts
         rounds = self.decode(count, accepts, random.Random(str(key)))
-        seconds = len(rounds) * self.round_cost(self.clock.streams) / 100
+        seconds = len(rounds) * self.round_cost(self.clock.streams) * self.slowness / 100
         self.clock.now += (seconds + self.read(key, body) / 100) / self.clock.streams
         self.count(count, rounds, seconds)
         if self.other_traffic:

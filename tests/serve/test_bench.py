@@ -14,7 +14,6 @@ from asyncdflash import api
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.outputs.speedup import gain_in_words, load_bench
 from asyncdflash.serve import server as client
-from asyncdflash.serve.timing import choose
 from tests.runs import ROOT, Run, write_rows
 from tests.runtime.test_cluster import free_port
 from tests.serve.stand_in import Clock, Handler, Listener, StandIn
@@ -36,6 +35,7 @@ def finished(tmp_path_factory, chats):
     target = save_tiny_target(tmp_path_factory.mktemp("thinker"))
     TOKENIZER.save_pretrained(target)
     changes = {"data.holdout": 4, "data.thinking": False, "drafter.block_size": 8, "train.steps": 1}
+    changes["drafter.kind"] = "dflash"  # llama.cpp takes no DFlash 2 that is this narrow.
     run = Run(target, chats, tmp_path_factory.mktemp("run"), changes).train()
     good = {"by_slot": [0.75**slot for slot in range(1, 8)]}
     write_rows(run.out / "metrics.jsonl", [a | good if "by_slot" in a else a for a in run.lines])
@@ -114,7 +114,7 @@ def test_a_sound_server_gets_its_true_figures_and_no_finding(bench, name):
     assert result["acceptance_length"] == pytest.approx(length(0.75, 7), rel=0.08)
     assert result["acceptance_length"] == pytest.approx(1 + sum(result["acceptance_by_slot"]))
     assert result["round_cost"] == pytest.approx(1.17)
-    assert result["drafted_tokens"] == result["best_drafted_tokens"] == 7
+    assert result["drafted_tokens"] == 7 and result["command"] is None
     assert result["stops_paying_at"] is None
     assert result["loads"][0].items() <= result.items()
     for streams, load in enumerate(result["loads"], 1):
@@ -140,51 +140,18 @@ def test_a_server_that_is_not_drafting(bench, name):
     assert result["acceptance_length"] is result["stops_paying_at"] is None
 
 
-@pytest.mark.parametrize(
-    ("name", "drafted", "token_cost", "flag"),
-    [
-        (VLLM, 2, 0.01, '"num_speculative_tokens": {}'),
-        (SGLANG, 7, 0.25, "--speculative-num-draft-tokens {}"),
-        (LLAMA_CPP, 7, 0.25, "--spec-draft-n-max {}"),
-    ],
-)
-def test_the_best_number_of_drafted_tokens_is_named_and_is_the_best(
-    bench, name, drafted, token_cost, flag
-):
-    result = bench(name, drafted=drafted, token_cost=token_cost)
-    speedups = {k: length(0.75, k) / (1.1 + token_cost * k) for k in range(1, 8)}
-    best, text = result["best_drafted_tokens"], named(result, "The server drafts another number")
-    assert speedups[best] > 0.97 * max(speedups.values())
-    assert flag.format(best + (name == SGLANG)) in text
-    assert result["best_speedup_estimate"] == pytest.approx(speedups[best], rel=0.1)
-    if name == LLAMA_CPP:
-        named(bench(name, drafted=best, token_cost=token_cost))
-
-
-def test_a_price_that_varies_between_tries_changes_nothing():
-    shares = [0.7, 0.47, 0.33, 0.27, 0.16]
-    assert choose(shares, [0.14] * 3, 5, 1).drafted < 5
-    assert choose(shares, [0.14, 0.14, 0.03], 5, 1) == (5, 1)
-
-
 def test_the_printed_commands_follow_what_was_measured(bench, finished):
     again = finished.but(out=bench.run).arguments
     text = bench.cli(*again).out
     assert "No speed-up has been measured" in text and "--spec-draft-n-max 7" in text
     assert "No speed-up has been measured" in (bench.run / "drafter/README.md").read_text()
-    result = bench(LLAMA_CPP, token_cost=0.6)
+    result = bench(LLAMA_CPP, drafted=5, token_cost=0.6)
     text = bench.cli(*again).out
     assert bench.cli("report", bench.run).status == 0
     for shown in text, (bench.run / "report.html").read_text():
         assert f"llama.cpp at {result['speedup']:.2f} times" in shown and "slowed it down" in shown
-        assert f"--spec-draft-n-max {result['best_drafted_tokens']}" in shown
+        assert "--spec-draft-n-max 5" in shown
         assert "n-max 7" not in shown and "--speculative-num-draft-tokens 8" in shown
-
-
-def test_more_drafted_tokens_than_were_trained_and_too_few_slots_to_measure(bench):
-    result = bench(LLAMA_CPP, drafted=15, slots=1)
-    assert "--spec-draft-n-max 7" in named(result, "The server drafts another number")
-    assert result["best_drafted_tokens"] is None
 
 
 @each_server
@@ -260,7 +227,7 @@ def test_the_load_at_which_the_drafter_stops_paying(bench):
 def test_other_traffic_does_not_pass_for_ours(bench, name):
     alone = bench.ask(bench.start(name).url, "--json").json["acceptance_length"]
     result = bench(name, other_traffic=True, baseline={"other_traffic": False})
-    assert result["other_traffic"] and result["best_drafted_tokens"] is None
+    assert result["other_traffic"]
     if name == VLLM:
         named(result, "The server had other traffic in 4 of 4", "The acceptance length is unknown")
         assert result["acceptance_length"] is None
@@ -282,7 +249,7 @@ def test_servers_with_no_metrics(bench):
     named(bench(VLLM, metrics=False), "The acceptance length is unknown")
     named(bench(VLLM, metrics=False, own_counts=True))
     result = bench(LLAMA_CPP, metrics=False)
-    assert "--metrics" in named(result, "The server does not give its acceptance by slot")
+    named(result)
     assert result["acceptance_length"] > 3 and result["other_traffic"] is None
 
 

@@ -6,7 +6,6 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -29,7 +28,7 @@ from asyncdflash.model.target.features import devices_of
 from asyncdflash.model.target.pretrained import dtype_for, weight_files
 from asyncdflash.model.target.sampling import OFF
 from asyncdflash.model.target.source import locate
-from asyncdflash.process import how_it_ended
+from asyncdflash.process import environment_for, how_it_ended
 from asyncdflash.progress import phase
 from asyncdflash.runtime.devices import check_devices, default_devices, visible_names
 
@@ -48,18 +47,11 @@ _CPU_REQUESTS = 256  # which vLLM decodes at once there
 
 def environment(python: str, cards: list[str]) -> dict[str, str]:
     """Return the variables for a vLLM on these cards, or on the CPU if there are none."""
-    variables = {key: value for key, value in os.environ.items() if not _TORCHRUN.fullmatch(key)}
-    if python != sys.executable:
-        variables.pop("PYTHONPATH", None)  # It may hold our torch, which is not vLLM's.
-    if variables.get("PYTORCH_CUDA_ALLOC_CONF") == "expandable_segments:True":
-        del variables["PYTORCH_CUDA_ALLOC_CONF"]  # We set it, for training's changing shapes.
-    # It reports to nobody, and its processes meet on loopback. The user's own settings win.
-    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    if not cards:  # One process that uses every core starts sooner, and keeps none idle.
-        defaults |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    path = os.pathsep.join([os.path.dirname(python), variables.get("PATH", os.defpath)])
-    return defaults | variables | {"CUDA_VISIBLE_DEVICES": ",".join(cards), "PATH": path}
+    given = environment_for(python)
+    variables = {key: value for key, value in given.items() if not _TORCHRUN.fullmatch(key)}
+    # On a CPU, one process that uses every core starts sooner, and keeps none idle.
+    alone = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    return ({} if cards else alone) | variables | {"CUDA_VISIBLE_DEVICES": ",".join(cards)}
 
 
 class VllmProcess:

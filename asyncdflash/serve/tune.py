@@ -1,0 +1,255 @@
+"""`bench --server`: starts a server with one setting after another, and reports the best line.
+
+The settings are chosen on some prompts, and the reported figures come from the others.
+"""
+
+import logging
+import os
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
+from math import ceil
+from pathlib import Path
+from statistics import fmean
+
+import anyio
+
+from asyncdflash.config import Config, load_config
+from asyncdflash.data.read.conversation import Conversation
+from asyncdflash.errors import InputError, RunError
+from asyncdflash.files import expanded
+from asyncdflash.model.target.families import LLAMA_CPP
+from asyncdflash.outputs.folder import RunFolder, as_trained, run_of
+from asyncdflash.outputs.serving import PROGRAMS
+from asyncdflash.outputs.speedup import (
+    DRAFTER,
+    MTP,
+    NGRAM,
+    PAYS,
+    PLAIN,
+    Bench,
+    Setting,
+    Trial,
+    require_free,
+    save_bench,
+)
+from asyncdflash.progress import Phase, phase
+from asyncdflash.serve import bench, instance, search
+from asyncdflash.serve.comparison import Trained, differences, read_training
+from asyncdflash.serve.lines import GgufLines, Lines
+from asyncdflash.serve.server import Server, Tally, Turn
+from asyncdflash.serve.timing import TURNS, Timing, rate, time_at, time_once
+
+log = logging.getLogger(__name__)
+
+_ONE_IN = 4  # of the prompts choose the settings
+_OWN_TOKENS = {NGRAM: (3, 7), MTP: (1, 3)}  # that a server's own drafting is tried with
+_NOISY = 0.1
+
+
+def tune(
+    config: Config,
+    place: Path,
+    name: str,
+    program: str | None,
+    target_gguf: Path | None,
+    extra: str,
+    concurrencies: list[int],
+    limit: int | None,
+) -> Bench:
+    """Find the fastest way to serve a run's drafter in the server of this `name`."""
+    server = next((one for one in PROGRAMS if one.lower() == name.lower()), None)
+    if not server:
+        raise InputError(f"--server {name}: it should be {', '.join(PROGRAMS).lower()}")
+    if target_gguf and server != LLAMA_CPP:
+        raise InputError(f"--target-gguf is for llama.cpp, and {server} loads the target itself")
+    run = run_of(expanded(place)) or RunFolder(place)
+    run.record()
+    if not (run.drafter / "config.json").is_file():
+        raise InputError(f"{run.path} has no drafter yet; finish that run first")
+    program = instance.find_program(server, program)
+    require_free(run.path)
+    trained = read_training(str(run.drafter), config)
+    config = as_trained(run.drafter, _with_its_data(config, run))
+    chats = bench.read_prompts(config, concurrencies, limit, trained.prompts)
+    if len(chats) < _ONE_IN:
+        raise InputError(
+            f"bench needs {_ONE_IN} prompts or more that the drafter was not trained on, and read "
+            f"{len(chats)}; pass others as --data" + ", or raise --limit" * bool(limit)
+        )
+    if server == LLAMA_CPP:
+        lines: Lines = GgufLines(program, run, config, extra, target_gguf, max(concurrencies))
+    else:
+        lines = Lines(server, program, run, config, extra)
+    with run.locked("wait until it has ended"), lines.in_folder():
+        with phase(f"checking {server}'s version"):
+            instance.check_version(server, program, lines.drafter.spec.kind.method, lines.output)
+        lines.prepare()
+        contest = _Contest(lines, trained, config, chats, concurrencies)
+        result = anyio.run(contest.hold)
+        save_bench(run.path, result)
+    return result
+
+
+def _with_its_data(config: Config, run: RunFolder) -> Config:
+    """With no data, or with the run's own, the files are read as the run read them, but whole."""
+    own, given = load_config(run.config).data, config.data
+    if not {os.path.abspath(expanded(name)) for name in given.paths} <= {*own.paths}:
+        return config
+    kept = own.model_dump(include={"paths", "columns", "skip_malformed", "unpack_json"})
+    return config.changed(data=kept | given.model_dump(exclude_unset=True))
+
+
+class _Contest:
+    """The settings' timings, each in an instance of its own."""
+
+    def __init__(
+        self,
+        lines: Lines,
+        trained: Trained,
+        config: Config,
+        chats: list[Conversation],
+        concurrencies: list[int],
+    ) -> None:
+        self._lines, self._trained, self._concurrencies = lines, trained, concurrencies
+        # The line sets the thinking switch, so the requests leave it alone, as a client's would.
+        client = config.changed(data={"thinking": None})
+        self._clients = [bench.as_a_client(chat, client) for chat in chats]
+        asks = [ask.sampled(trained.sampling) for ask in self._clients]
+        self._choosing = asks[_ONE_IN - 1 :: _ONE_IN]
+        self._reporting = [ask for at, ask in enumerate(asks, 1) if at % _ONE_IN]
+        self._grid = search.Grid(trained.drafted, lines.vocabularies, lines.quantisations)
+        self._own = [NGRAM, MTP] if lines.has_mtp else [NGRAM]
+        self._turns: dict[Setting, list[Turn]] = {}
+        self._errors: dict[Setting, str] = {}
+        self._seconds_to_start = 0.0
+
+    @property
+    def _rates(self) -> search.Rates:
+        return {one: [rate([turn]) for turn in turns] for one, turns in self._turns.items()}
+
+    @asynccontextmanager
+    async def _started(self, setting: Setting) -> AsyncIterator[Server]:
+        lines, patience = self._lines, self._trained.sampling.timeout_seconds
+        options, endpoint = instance.local_options(lines.server)
+        line, began = lines.line(setting, options), time.monotonic()
+        async with instance.running(
+            lines.server, lines.program, line, endpoint, lines.output, patience
+        ) as server:
+            await server.introduce(None, bool(lines.target.base))
+            self._seconds_to_start = time.monotonic() - began
+            yield server
+
+    async def hold(self) -> Bench:
+        """Choose the best setting of each method, and then time those on the other prompts."""
+        await self._choose()
+        best, plain = search.ranked(self._rates, DRAFTER)[0], Setting(PLAIN)
+        rivals = [one for method in self._own for one in search.ranked(self._rates, method)[:1]]
+        self._lines.keep(best)
+        finalists = [best, plain, *rivals]
+        # Finer turns cancel more of a machine's drift, but each needs the server started again.
+        visits = TURNS if self._seconds_to_start < self._turns[plain][0].seconds else 2
+        timings: list[Timing] = []
+        for concurrency in self._concurrencies:
+            asks = timings[-1].asks if timings else self._reporting
+            starts = [partial(self._started, one) for one in finalists]
+            timings.append(await time_at(concurrency, starts, asks, visits))
+        with phase("comparing the server with the drafter's training"):
+            async with self._started(best) as server:
+                found = await differences(server, self._trained, self._clients, timings[0].tally)
+        result = bench.summed_up(
+            self._lines.server, timings, len(self._reporting), self._trained.sampling, found
+        )
+        speedups = dict(zip(finalists, timings[0].speedups, strict=True))
+        tried = {one: self._trial(one, speedups.get(one)) for one in self._turns}
+        return _judged(
+            replace(
+                result,
+                tried=[*tried.values()],
+                noise=search.noise(self._rates),
+                drafted_tokens=best.drafted_tokens,
+                best_drafted_tokens=best.drafted_tokens,
+                best_speedup_estimate=tried[best].speedup,
+            ),
+            tried[best],
+            max((tried[one] for one in rivals), key=lambda t: t.final_speedup or 0, default=None),
+        )
+
+    async def _choose(self) -> None:
+        own = [Setting(method, tokens) for method in self._own for tokens in _OWN_TOKENS[method]]
+        expected = self._grid.usual_trials + len(own) + 2
+        with phase("choosing the settings", expected, "trials") as progress:
+            await self._try(Setting(PLAIN), progress)
+            self._say_how_long(expected)
+            while setting := self._grid.next_trial(self._rates):
+                progress.total = max(expected, progress.done + len(own) + 2)
+                await self._try(setting, progress)
+            progress.total = progress.done + len(own) + 1
+            for setting in [*own, Setting(PLAIN)]:
+                await self._try(setting, progress)
+
+    async def _try(self, setting: Setting, progress: Phase) -> None:
+        """Time a setting. A failure ends `bench` unless the baseline and a drafter have run."""
+        turns = self._turns.setdefault(setting, [])
+        try:
+            async with self._started(setting) as server:
+                turns.append(await time_once(server, self._choosing, self._concurrencies[0]))
+            speedup = rate(turns[-1:]) / rate(self._turns[Setting(PLAIN)])
+            log.info("%s: %.1f tokens a second (%.2f)", setting, rate(turns[-1:]), speedup)
+        except RunError as error:
+            if setting.method == PLAIN or not search.ranked(self._rates, DRAFTER):
+                raise
+            log.warning("leaving out %s, since %s", setting, error)
+            self._errors[setting] = str(error).partition(":")[0]  # The rest may quote a prompt.
+            turns.clear()
+        progress.advance(quietly=True)
+
+    def _say_how_long(self, trials: int) -> None:
+        finals = (2 + len(self._own)) * len(self._concurrencies)
+        work = (trials + finals * (_ONE_IN - 1) + 2) * self._turns[Setting(PLAIN)][0].seconds
+        seconds = work + (trials + 2 * finals + 1) * self._seconds_to_start
+        log.info(
+            "this will take about %d min; a lower --limit or --max-new-tokens is quicker",
+            ceil(seconds / 60),
+        )
+
+    def _trial(self, setting: Setting, final: float | None) -> Trial:
+        rates, plain = self._rates[setting], fmean(self._rates[Setting(PLAIN)])
+        return Trial(
+            **vars(setting),
+            timings=len(rates),
+            tokens_per_second=fmean(rates) if rates else None,
+            speedup=fmean(rates) / plain if rates else None,
+            acceptance_length=Tally.total(turn.tally for turn in self._turns[setting]).length,
+            final_speedup=final,
+            command=self._lines.line(setting) if final else None,
+            error=self._errors.get(setting),
+        )
+
+
+def _judged(result: Bench, best: Trial, rival: Trial | None) -> Bench:
+    """Give the result the drafter's line, or else the reason not to use it."""
+    speedup, noise = best.final_speedup or 0.0, result.noise or 0.0
+    other = (rival and rival.final_speedup) or 0.0
+    bar, differed = max(PAYS, other), f"two timings of the same work differed by {noise:.0%}"
+    lowest, highest = sorted([speedup, best.speedup or speedup])
+    if noise > _NOISY and lowest / (1 + noise) < bar < highest * (1 + noise):
+        reason = (
+            f"This machine is too noisy to judge: {differed}. The drafter's speed-up was between "
+            f"{lowest:.2f} and {highest:.2f}, and must be over {bar:.2f}. Stop other work here, "
+            "or raise --limit, and run `bench` again."
+        )
+        return replace(result, reason=reason)
+    if noise > _NOISY:
+        rough = f"The figures are rough, as {differed}. For a surer choice, stop other work here."
+        result = replace(result, findings=[*result.findings, rough])
+    if speedup >= bar:
+        return replace(result, command=best.command)
+    reason = f"Do not use a drafter here: at its best it runs at {speedup:.2f} times plain speed"
+    if rival and other >= PAYS:
+        reason += f", and {result.server}'s own {rival.title} runs at {other:.2f}."
+    else:
+        reason += f", and a drafter is worth serving from {PAYS}."
+    return replace(result, reason=reason)
