@@ -175,7 +175,8 @@ async def _measure(
             f"The figures are too high for new prompts: {met:,} of these {len(chats):,} were "
             "trained on. Pass --data that the drafter never saw."
         )
-    return summed_up(servers[0].name, timings, len(chats), options, found)
+    result = summed_up(servers[0].name, timings, len(chats), options, found)
+    return replace(result, findings=result.findings + about_gain(result))
 
 
 def summed_up(
@@ -194,7 +195,7 @@ def summed_up(
         log.info("a server has no /metrics, so other traffic on it would go unnoticed")
     loads, decoding = [timing.load for timing in timings], first.decoding_speedup
     unpaid = [load.concurrency for load in loads if load.speedup and load.speedup <= 1]
-    result = Bench(
+    return Bench(
         **vars(loads[0]),
         server=server,
         date=str(date.today()),
@@ -206,8 +207,8 @@ def summed_up(
         round_cost=tally.length / decoding if tally.length and decoding else None,
         other_traffic=any(seen) or (None if None in seen else False),
         stops_paying_at=min(unpaid, default=None) if tally.rounds else None,
+        findings=found,
     )
-    return replace(result, findings=found + about_gain(result, decoding))
 
 
 def about_counts(timings: Sequence[Timing], greedy: bool) -> list[str]:
@@ -253,10 +254,10 @@ def about_counts(timings: Sequence[Timing], greedy: bool) -> list[str]:
     return findings
 
 
-def about_gain(result: Bench, decoding_speedup: float | None) -> list[str]:
+def about_gain(result: Bench) -> list[str]:
     """Say why a drafter that works does not make the server faster, at once or under load."""
     length, cost = result.acceptance_length, result.round_cost
-    if not (length and cost and result.speedup and decoding_speedup) or result.other_traffic:
+    if not (length and cost and result.speedup) or result.other_traffic:
         return []
     if result.speedup >= PAYS:
         if not (load := result.stops_paying_at):
@@ -266,7 +267,7 @@ def about_gain(result: Bench, decoding_speedup: float | None) -> list[str]:
             "to spare for verifying. Send that load to a server with no drafter, or run `bench "
             f"--server` with --concurrency {load} alone for the best settings there."
         ]
-    if decoding_speedup >= PAYS**2:
+    if (decoding_speedup := length / cost) >= PAYS**2:
         return [
             f"The prompts take most of the time: decoding alone is {decoding_speedup:.2f} times as "
             "fast, and a drafter does nothing for a prompt. If real answers are longer, raise "

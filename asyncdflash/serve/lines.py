@@ -20,8 +20,9 @@ from asyncdflash.errors import InputError
 from asyncdflash.model.drafter.folder import load_drafter
 from asyncdflash.model.target.checksum import weights_checksum
 from asyncdflash.model.target.families import LLAMA_CPP
-from asyncdflash.model.target.pretrained import load_model_config, weight_files
+from asyncdflash.model.target.pretrained import load_model_config
 from asyncdflash.model.target.served import Served
+from asyncdflash.model.target.source import files_of, locate
 from asyncdflash.outputs.folder import RunFolder
 from asyncdflash.outputs.serving import Drafting, must_merge, server_line
 from asyncdflash.outputs.speedup import DRAFTER, PLAIN, Setting
@@ -138,7 +139,7 @@ class GgufLines(Lines):
         if self.target.base:
             folder = Path(merge(self._config, self._trials / self._name).model)
         else:
-            folder = weight_files(self._config.target)[0].parent
+            folder = files_of(locate(self._config.target).base)[0].parent
         with phase("converting the target to GGUF"):
             words = [sys.executable, script, folder, "--outfile", partial]
             instance.run_tool([*map(str, words)], self.output)

@@ -217,12 +217,14 @@ class _Contest:
 
     def _trial(self, setting: Setting, final: float | None) -> Trial:
         rates, plain = self._rates[setting], fmean(self._rates[Setting(PLAIN)])
+        # A round in which no n-gram matched is not counted, so its length would mislead.
+        tally = Tally.total(t.tally for t in self._turns[setting] if setting.method != NGRAM)
         return Trial(
             **vars(setting),
             timings=len(rates),
             tokens_per_second=fmean(rates) if rates else None,
             speedup=fmean(rates) / plain if rates else None,
-            acceptance_length=Tally.total(turn.tally for turn in self._turns[setting]).length,
+            acceptance_length=tally.length,
             final_speedup=final,
             command=self._lines.line(setting) if final else None,
             error=self._errors.get(setting),
@@ -242,9 +244,9 @@ def _judged(result: Bench, best: Trial, rival: Trial | None) -> Bench:
             "or raise --limit, and run `bench` again."
         )
         return replace(result, reason=reason)
-    if noise > _NOISY:
-        rough = f"The figures are rough, as {differed}. For a surer choice, stop other work here."
-        result = replace(result, findings=[*result.findings, rough])
+    rough = f"The figures are rough, as {differed}. For a surer choice, stop other work here."
+    findings = result.findings + bench.about_gain(result) + [rough] * (noise > _NOISY)
+    result = replace(result, findings=findings)
     if speedup >= bar:
         return replace(result, command=best.command)
     reason = f"Do not use a drafter here: at its best it runs at {speedup:.2f} times plain speed"
