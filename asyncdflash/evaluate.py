@@ -13,7 +13,7 @@ from asyncdflash.config import Config
 from asyncdflash.data.chat.ids import require_fit
 from asyncdflash.data.chat.template import Spanned
 from asyncdflash.data.read.conversation import Conversation
-from asyncdflash.data.read.counts import Counts
+from asyncdflash.data.read.counts import Counts, about_images
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.store.prompts import KEY, prompt_key, text_key
 from asyncdflash.errors import InputError, RunError
@@ -22,7 +22,7 @@ from asyncdflash.generate.dialogue import Request
 from asyncdflash.generate.prompts import Prompter
 from asyncdflash.generate.speculative import Draft, features_along, redraft, speculate
 from asyncdflash.model.drafter.folder import Saved, check_fits, load_drafter
-from asyncdflash.model.target.pretrained import load_model
+from asyncdflash.model.target.pretrained import load_model, with_images
 from asyncdflash.outputs.figures import Answer, apart, by_position, compare, judge, pooled, replay
 from asyncdflash.outputs.folder import as_trained, learned_prompts
 from asyncdflash.outputs.results import EvalResult
@@ -58,7 +58,7 @@ def evaluate(
     if config.generate.endpoint:
         raise InputError("eval needs the target's features, so it cannot use generate.endpoint")
     saved, other = load_drafter(drafter), None if against is None else load_drafter(against)
-    config = as_trained(saved.folder, config)
+    config = with_images(as_trained(saved.folder, config))
     device = (config.workers.targets or default_devices())[0]
     check_devices([device])
     prompter = Prompter(config)
@@ -116,7 +116,7 @@ def _read_prompts(
             "eval needs prompts, or conversations with a user's turn"
         )
     left_out = [f"The figure leaves some out: {skipped[unfit]:,} {unfit}."]
-    return prompts, left_out if unfit in skipped else []
+    return prompts, left_out * (unfit in skipped) + about_images(counts.blind, counts.unseen)
 
 
 def _prompt(conversation: Conversation, prompter: Prompter, last_turn: bool) -> _Prompt | None:

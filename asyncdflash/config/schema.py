@@ -160,6 +160,8 @@ class DataConfig(Section):
     answer_last: bool = True
     learn_once: bool = True
     unpack_json: bool | None = None
+    images: Annotated[bool | None, RESUME] = None  # It stays None for a target that takes none.
+    image_folder: Annotated[Place | None, LOCAL, PATH] = None
 
     @property
     def rewrites(self) -> bool:

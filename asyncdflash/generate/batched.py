@@ -26,6 +26,7 @@ import torch
 from torch import Tensor
 
 from asyncdflash.config import GenerateConfig
+from asyncdflash.data.read.images import images_end, is_text
 from asyncdflash.errors import RunError
 from asyncdflash.generate.kv_cache import SPARE_POSITIONS, KVCache
 from asyncdflash.model.target.features import Tap
@@ -90,7 +91,7 @@ def complete(
     """
     answers: list[list[int]] = [[] for _ in prompts]
     fit = rows_that_fit(model) if len(prompts) > 1 and not planned else None
-    waiting = plan_batches([len(prompt) for prompt in prompts], options, fit)
+    waiting = plan_batches([*map(len, prompts)], options, fit, [*map(images_end, prompts)])
     while waiting:
         batch = waiting.pop()
         rows = [_Continuation(prompts[index], Random(seeds[index])) for index in batch]
@@ -119,10 +120,14 @@ def complete(
 
 
 def plan_batches(
-    lengths: Sequence[int], options: GenerateConfig, fit: Callable[[int], int] | None = None
+    lengths: Sequence[int],
+    options: GenerateConfig,
+    fit: Callable[[int], int] | None = None,
+    ends: Sequence[int] = (),
 ) -> list[list[int]]:
     """Group the prompts' indices by length. `fit` says how many rows of a length there is room for.
 
+    `ends` has where each one's images end, which must be within its batch's shortest prompt.
     Resuming relies on this being a pure function.
     """
     # Each token of difference in length costs the batch a step.
@@ -132,11 +137,18 @@ def plan_batches(
         last, size = batches[-1] if batches else [], options.batch_size
         if fit:
             size = min(size, fit(lengths[index] + options.max_new_tokens))
+        if ends and last and ends[index] > lengths[last[0]]:
+            size = 0
         if 0 < len(last) < size and lengths[index] - lengths[last[0]] <= spread:
             last.append(index)
         else:
             batches.append([index])
     return batches
+
+
+def pass_length(tokens: Sequence[int]) -> int:
+    """Return how many of one row's tokens a pass reads. With images it reads them all."""
+    return len(tokens) if images_end(tokens) else PREFILL_TOKENS
 
 
 def rows_that_fit(model: Any, tapped: int = 0, lanes: int = 1) -> Callable[[int], int]:
@@ -207,16 +219,33 @@ def _decode(
             on_step(len(readers) * (cache.length - start), 0)
         return logits
 
+    def read_apart(end: int) -> torch.Tensor:
+        """Read each row alone and in one pass, as its images need, and gather the rows."""
+        found = []
+        for index, row in enumerate(rows):
+            own = KVCache(cache.model) if index else cache
+            found.append(own.extend([row.prompt[:end]])[:, 0])
+            row.features += [tap.take()[0].cpu()] if tap else []
+            if index:
+                cache.put(index, len(rows), own)
+            else:
+                cache.select([0] * len(rows))
+            on_step(end, 0)
+        return torch.cat(found)
+
     per_pass = PREFILL_TOKENS
     if cache.device.type == "cpu" and len(rows) > 1:
         per_pass = min(per_pass, max(_CPU_PASS // cache.model.num_parameters(), 128))
     prompts = [row.prompt for row in rows]
     shortest = min(map(len, prompts))
-    # What the first and last in sorted order begin with, all begin with. It is read only once.
-    if len(rows) > 1 and (shared := min(agreement(min(prompts), max(prompts)), shortest - 1)):
-        prefill(rows[:1], shared)
-        cache.select([0] * len(rows))
-    logits = prefill(rows, shortest)
+    if any(map(images_end, prompts)):
+        logits = read_apart(shortest)
+    else:
+        # What the first and last in sorted order begin with, all begin with. It is read only once.
+        if len(rows) > 1 and (shared := min(agreement(min(prompts), max(prompts)), shortest - 1)):
+            prefill(rows[:1], shared)
+            cache.select([0] * len(rows))
+        logits = prefill(rows, shortest)
     while True:
         writing = [i for i, row in enumerate(rows) if len(row.prompt) <= cache.length]
         if len(writing) < len(rows):  # The host waits for the device to take the indices.
@@ -263,7 +292,7 @@ def penalised(logits: Tensor, seen: Iterable[Mapping[int, int]], options: Genera
 
 def tally(prompt: Iterable[int], answer: Iterable[int] = ()) -> Counter[int]:
     """Return one row's `seen`, for `penalised`."""
-    seen = Counter(dict.fromkeys(prompt, 0))
+    seen = Counter(dict.fromkeys(filter(is_text, prompt), 0))
     seen.update(answer)
     return seen
 

@@ -10,6 +10,7 @@ from pydantic import AliasChoices, AliasPath, Field
 
 from asyncdflash.config import GenerateConfig
 from asyncdflash.data.read.conversation import Message
+from asyncdflash.data.read.images import in_parts
 from asyncdflash.errors import InputError
 from asyncdflash_cache.credentials import censor, login, redact, split_url
 
@@ -105,7 +106,7 @@ def sampling_fields(options: GenerateConfig) -> dict[str, Any]:
 
 
 def sendable(messages: list[Message]) -> list[Message]:
-    """Give each tool call and its result an id, which the API wants and many data sets lack."""
+    """Put the images inline, and give each tool call and its result the id that the API wants."""
     sent = []
     open_calls: list[str] = []
     for turn, message in enumerate(messages):
@@ -117,7 +118,7 @@ def sendable(messages: list[Message]) -> list[Message]:
             open_calls = [call["id"] for call in message["tool_calls"]]
         elif message["role"] == "tool" and open_calls:
             message.setdefault("tool_call_id", open_calls.pop(0))
-        sent.append(message)
+        sent.append(in_parts(message))
     return sent
 
 

@@ -22,7 +22,8 @@ import orjson
 
 from asyncdflash.config import Config, DataConfig
 from asyncdflash.data.read.conversation import ENTRY, WRITTEN, Conversation, Message
-from asyncdflash.data.read.counts import Counts
+from asyncdflash.data.read.counts import Counts, about_images
+from asyncdflash.data.read.images import shelved_files
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.read.sources import find_sources
 from asyncdflash.errors import InputError, RunError
@@ -53,6 +54,7 @@ from asyncdflash.generate.migration import migrate
 from asyncdflash.generate.prompts import Prompter, prompter_for
 from asyncdflash.generate.recorded import with_length
 from asyncdflash.model.target.checksum import weights_checksum
+from asyncdflash.model.target.pretrained import with_images
 from asyncdflash.outputs.results import GenerateResult
 from asyncdflash.progress import Phase, phase
 from asyncdflash.runtime.cluster import Cluster
@@ -110,6 +112,8 @@ def generate(
         journal.require_ours()
         config = config.with_defaults(generate=journal.defaults)
         prompter = prompter_for(config, journal.began)
+        # A server whose target is not here is given the images, and refuses them if it must.
+        config = with_images(config) if prompter else config.with_defaults(data={"images": True})
         if (sized := with_length(config, prompter)) is not config:
             config, prompter = sized, Prompter(sized, journal.began)
         engine = engine_for(config, prompter, run.capture if run else None)
@@ -126,7 +130,7 @@ def generate(
         with closing(engine):
             # Rows record their source, so that a run can weigh the sources.
             lines = job.lines(with_sources=bool(run) and len(data.entries) > 1)
-            write_atomically(out.resolve(), lines, mode)
+            write_atomically(out.resolve(), lines, mode & mode_like(shelved_files(), out.parent))
     counts = job.counts
     notes = {key: counts[key] for key in NOTES if key in counts}
     for key, number in notes.items():
@@ -173,7 +177,7 @@ def findings_of(counts: Mapping[str, int]) -> list[str]:
             f"{counts['cut']:,} of the {counts['answers']:,} answers were cut at the token limit, "
             "so the drafter does not learn how they go on. Raise generate.max_new_tokens."
         )
-    return found
+    return found + about_images(counts.get("blind", 0), counts.get("unseen", 0))
 
 
 def _refuse_input_as_output(data: DataConfig, files: list[Path], out: Path) -> None:
@@ -209,6 +213,7 @@ def _check_input(config: Config, prompter: Prompter | None, run: ForRun) -> Coun
                 progress.advance(100)
     for line in counts.lines()[1:]:  # The first has totals, which only a token store knows.
         log.warning("%s", line)
+    run.counts.update(blind=counts.blind, unseen=counts.unseen)
     if not (total or config.data.invent):
         raise InputError(f"found no prompts in {', '.join(config.data.paths)}")
     if prompter and config.data.invent:

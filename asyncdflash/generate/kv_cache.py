@@ -7,8 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from asyncdflash.data.read.images import images_end
 from asyncdflash.errors import InputError
 
 SPARE_POSITIONS = 128
@@ -24,6 +26,7 @@ class KVCache:
         self.model = model
         self.device = model.get_input_embeddings().weight.device
         self.length = 0
+        self._shifts: Tensor | None = None  # [rows, 1]: what images add to the later positions
         self.inner = DynamicCache(config=model.config)  # what transformers is given
         for index, layer in enumerate(self.inner.layers):
             if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
@@ -39,15 +42,24 @@ class KVCache:
         self._argument = names[0]
 
     def extend(self, tokens: list[list[int]], keep: int = 1) -> Tensor:
-        """Append `tokens` [rows, n]; return the last `keep` positions' logits [rows, keep, V]."""
-        ids = torch.tensor(tokens, device=self.device)
-        positions = torch.arange(self.length, self.length + ids.shape[1], device=self.device)
+        """Append `tokens` [rows, n]; return the last `keep` positions' logits [rows, keep, V].
+
+        Images must all be in the first call, which then has one row.
+        """
+        if not self.length and images_end(tokens[0]):
+            inputs = self.model.sight.inputs(self.model, tokens[0])
+            ids, self._shifts = inputs["input_ids"], inputs["position_ids"].max().view(1, 1) + 1
+            self._shifts = self._shifts - ids.shape[1]
+        else:
+            ids = torch.tensor(tokens, device=self.device)
+            positions = torch.arange(self.length, self.length + ids.shape[1], device=self.device)
+            positions = positions if self._shifts is None else positions + self._shifts
+            inputs = {"input_ids": ids, "position_ids": positions.expand_as(ids)}
         # Given a number, transformers takes a view, which torch multiplies by the head a row at a
         # time: on a CPU in bfloat16, with a copy of the head for each. Indices make one matrix.
         gapped = len(ids) > 1 and ids.shape[1] > keep
         output = self.model(
-            input_ids=ids,
-            position_ids=positions.expand_as(ids),
+            **inputs,
             use_cache=True,
             logits_to_keep=torch.arange(ids.shape[1])[-keep:] if gapped else keep,
             **{self._argument: self.inner},
@@ -71,6 +83,18 @@ class KVCache:
                 layer.reorder_cache(on(self.device)[0])
             elif layer.is_initialized:
                 layer.select(*on(layer.keys.device))
+        if self._shifts is not None:
+            self._shifts = self._shifts[on(self.device)[0]]
+
+    def put(self, row: int, rows: int, other: "KVCache") -> None:
+        """Replace one of so many rows by another cache's only one. Each was read in one pass."""
+        if self._shifts is None:
+            self._shifts = torch.zeros(rows, 1, dtype=torch.long, device=self.device)
+        self._shifts[row] = 0 if other._shifts is None else other._shifts[0]
+        states = (tree_leaves([*map(vars, one.inner.layers)]) for one in (self, other))
+        for ours, theirs in zip(*states, strict=True):
+            if isinstance(ours, Tensor) and ours.ndim > 1 and len(ours) == rows:
+                ours[row] = theirs[0]
 
 
 def with_onednn(model: Any) -> Any:

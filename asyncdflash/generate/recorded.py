@@ -15,7 +15,7 @@ from asyncdflash.data.read.conversation import OPEN, WRITTEN, Conversation, Mess
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.store.file import TokenStore
 from asyncdflash.errors import InputError
-from asyncdflash.generate.batched import PREFILL_TOKENS
+from asyncdflash.generate.batched import PREFILL_TOKENS, pass_length
 from asyncdflash.generate.dialogue import Dialogue
 from asyncdflash.generate.kv_cache import KVCache
 from asyncdflash.generate.prompts import Prompter
@@ -145,7 +145,7 @@ def are_foreign(model: Any, exchanges: Iterable[Exchange], temperature: float) -
 def logits_along(model: Any, prompt: list[int], answer: list[int]) -> Tensor:
     """The target's logits before each token of an answer, [len(answer), V]."""
     cache, whole = KVCache(model), prompt + answer[:-1]
-    last = max(0, min(len(prompt) - 1, len(whole) - PREFILL_TOKENS))
+    last = max(0, min(len(prompt) - 1, len(whole) - pass_length(whole)))
     for start in range(0, last, PREFILL_TOKENS):
         cache.extend([whole[:last][start : start + PREFILL_TOKENS]])
     return cache.extend([whole[last:]], keep=len(answer))[0]

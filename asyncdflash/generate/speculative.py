@@ -15,10 +15,10 @@ from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from asyncdflash.config import GenerateConfig
 from asyncdflash.generate.batched import (
-    PREFILL_TOKENS,
     choose,
     draw,
     for_drafts,
+    pass_length,
     penalised,
     probabilities,
     tally,
@@ -124,9 +124,9 @@ def speculate(
     rng, verifier = Random(seed), Verifier(model, options)
     rounds = []
     with closing(Tap(model, draft.spec.target_layers)) as tap:
-        *earlier, last = range(0, len(prompt), PREFILL_TOKENS)
+        *earlier, last = range(0, len(prompt), piece := pass_length(prompt))
         for start in earlier:
-            verifier.read(prompt[start : start + PREFILL_TOKENS])
+            verifier.read(prompt[start : start + piece])
             draft.extend(tap.take()[0])
         tokens = choose(verifier.read(prompt[last:]), options, [rng])
         features = tap.take()[0]
@@ -152,8 +152,8 @@ def features_along(model: Any, layers: Sequence[int], tokens: list[int]) -> dict
     """These layers' outputs at each of the tokens, [tokens, H]."""
     cache, parts = KVCache(model), []
     with closing(Tap(model, layers)) as tap:
-        for start in range(0, len(tokens), PREFILL_TOKENS):
-            cache.extend([tokens[start : start + PREFILL_TOKENS]])
+        for start in range(0, len(tokens), piece := pass_length(tokens)):
+            cache.extend([tokens[start : start + piece]])
             parts.append(tap.take()[0])
     return dict(zip(layers, torch.cat(parts).chunk(len(layers), 1), strict=True))
 

@@ -73,6 +73,7 @@ def _with_recipe(stored: dict[str, Any], run: Path) -> dict[str, Any]:
     like = {} if identity["drafter.init"] else identity["target.model"]
     was = {f"drafter.{k}": drafter.get(name, like.get(k)) for k, name in _ATTENTION.items()} | {
         "drafter.causal": False,
+        "data.images": False,
         "train.lr_hold": 0.0,
         "train.first_block_size": identity.get("drafter.block_size"),
         "train.muon_rows": 10**9 if identity.get("train.optimizer") == "muon" else None,

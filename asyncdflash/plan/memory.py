@@ -19,6 +19,7 @@ from asyncdflash.runtime.orchestrator import lookahead
 # What torch's allocator does not see: the CUDA context, cuBLAS, NCCL, and Triton's kernels.
 OUTSIDE_TORCH = 2 * 2**30
 _FRAGMENTATION = 0.1  # of the activations; what is allocated once leaves no gaps
+_MERGES = ("spatial_merge_size", "pooling_kernel_size", "scale_factor")  # patches to a token's side
 _BOUNDED = ("sliding_attention", "chunked_attention", "linear_attention", "conv", "mlp", "moe")
 
 
@@ -122,7 +123,7 @@ class Costs:
         taps = len(spec.target_layers) + 2 * bool(self._recipe.ahead)
         features = shapes.tokens * taps * spec.hidden_size * size
         waiting = lookahead(len(targets), len(drafters)) * len(drafters) / len(targets)
-        target_pass = self._target_pass(shapes.tokens)
+        target_pass = self._target_pass(shapes.tokens) + self._tower_pass(shapes.tokens)
         # Compute weights and float32 gradients, then a share of the moments, of the masters,
         # and of the copy from which other replicas take the new weights.
         owned = self._moment_bytes + (4 if size < 4 else 0) + (size if len(drafters) > 1 else 0)
@@ -154,6 +155,18 @@ class Costs:
         cache = 2 * tokens * target.head_dim * (len(growing) * target.kv_heads + target.heads)
         in_pieces = piece * per_token + scores + (cache + piece * tokens) * self._bytes
         return in_pieces if why_never_packed(target) else max(in_pieces, tokens * per_token)
+
+    def _tower_pass(self, tokens: int) -> int:
+        """The most that the vision tower takes, which is for a conversation that is all image."""
+        if not self._recipe.data.images:
+            return 0
+        tower = self._config.vision_config
+        width = getattr(tower, "embed_dim", None) or getattr(tower, "hidden_size", 0)
+        merged = (getattr(part, key, 0) for part in (tower, self._config) for key in _MERGES)
+        patches = min(tokens, self._recipe.data.max_length) * (max(merged) or 4) ** 2
+        return (
+            patches * 18 * width * self._bytes
+        )  # as a decoder layer whose MLP is four times as wide
 
     def _drafter_pass(self, shapes: Shapes, checkpointing: bool) -> int:
         spec, size, rows = self.drafter, self._bytes, shapes.slots
@@ -191,7 +204,7 @@ class Costs:
             "all layers": _count(layers),
             "all rest": _count(model) - _count(layers),
             "kept layers": _count(kept),
-            "kept rest": _count(text) - _count(layers),
+            "kept rest": _count(model if self._recipe.data.images else text) - _count(layers),
             "active": _count(kept) - experts + experts * chosen // max(1, self.target.experts),
         }
 

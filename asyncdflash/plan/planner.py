@@ -15,7 +15,7 @@ from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target import quantised
 from asyncdflash.model.target.families import LLAMA_CPP, servers_for
 from asyncdflash.model.target.features import devices_of, why_never_packed
-from asyncdflash.model.target.pretrained import dtype_for, load_model_config
+from asyncdflash.model.target.pretrained import dtype_for, load_model_config, with_images
 from asyncdflash.model.target.source import pinned
 from asyncdflash.model.target.spec import TargetSpec
 from asyncdflash.plan.gpus import Gpu, gpu_rates, visible_gpus
@@ -139,6 +139,7 @@ class _Planner:
         config = config.changed(target=pinned(config.target))
         self.model_config = model_config or load_model_config(config.target)
         self.target = TargetSpec.of(self.model_config)
+        config = with_images(config, self.model_config)
         self.named = [*(config.workers.targets or []), *(config.workers.drafters or [])]
         on_cpu = self.named and "cuda" not in "".join(self.named)
         if on_cpu and gpus:

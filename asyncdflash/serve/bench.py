@@ -103,6 +103,7 @@ def read_prompts(
     """The data's first prompts. Given the keys of `known` ones, it takes only others, each once."""
     if not config.data.paths:
         raise InputError("no prompts: pass --data PATH, with some that the drafter never saw")
+    config = config.with_defaults(data={"images": True})  # A server refuses them if it must.
     counts, data, seen = Counts(), config.data.changed(answer_last=False), set()
 
     def is_wanted(chat: Conversation) -> bool:

@@ -14,6 +14,7 @@ import orjson
 from asyncdflash.config import Config, GenerateConfig, load_config
 from asyncdflash.data.chat.dialect import Dialect
 from asyncdflash.data.chat.template import ChatTemplate
+from asyncdflash.data.read.images import images_end
 from asyncdflash.data.store.prompts import load_prompts
 from asyncdflash.errors import InputError
 from asyncdflash.generate.endpoint import is_on_hub
@@ -84,6 +85,8 @@ def read_training(drafter: str, asked: Config) -> Trained:
         trained.held_out = kept["prompts"]
         trained.held_out_sampling = kept.get("sampling", {"temperature": temperature})
         trained.answers = kept.get("plain", [] if temperature else kept["answers"])
+        if any(map(images_end, trained.held_out)):  # A server takes no image as tokens.
+            trained.held_out, trained.answers = [], []
         summary = run.finished()
         for entry in read_entries(run.metrics):
             if summary and "by_slot" in entry and step_of(entry) == summary.best_step:
@@ -164,6 +167,7 @@ def _name(model: str) -> str:
 
 async def _template(server: Server, trained: Trained, asks: Sequence[Ask]) -> list[str]:
     """Compare the prompts that the server builds with those that training would have built."""
+    asks = [ask for ask in asks if all(type(m["content"]) is str for m in ask.fields["messages"])]
     turn = await server.take_turn([ask.but(max_tokens=1) for ask in asks], 1)
     pairs = [(ask, r) for ask, r in zip(asks, turn.replies, strict=True) if r and r.prompt]
     unlike = min(([p for p in pairs if _differs(t, *p)] for t in trained.templates), key=len)

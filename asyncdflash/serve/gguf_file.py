@@ -264,6 +264,7 @@ def token_counts(run: RunFolder, drafter: Saved) -> NDArray[np.int64]:
             "drafter's folder inside it"
         )
     config, target = load_config(run.config), {"model": drafter.target, **drafter.target_keys}
+    config = config.changed(data={"images": run.record()["identity"].get("data.images")})
     template = load_template(config.changed(target=target))
     try:
         store = _data_of(run, config, template)

@@ -98,7 +98,9 @@ def _with_its_data(config: Config, run: RunFolder) -> Config:
     own, given = load_config(run.config).data, config.data
     if not {os.path.abspath(expanded(name)) for name in given.paths} <= {*own.paths}:
         return config
-    kept = own.model_dump(include={"paths", "columns", "skip_malformed", "unpack_json"})
+    kept = own.model_dump(
+        include={"paths", "columns", "skip_malformed", "unpack_json", "image_folder"}
+    )
     return config.changed(data=kept | given.model_dump(exclude_unset=True))
 
 

@@ -92,7 +92,8 @@ def write_answers(setup: Setup, choice: Choice | None = None) -> Answers:
     shared = ForRun(setup.weights, capture, choice.rewrites, more, Counter(), choice.keeps, earlier)
     done = generate_together(cluster, config, answers, shared)
     counts = done and done.notes | {
-        key: shared.counts[key] for key in ("conversations", "answers", "mixed", "untaken")
+        key: shared.counts[key]
+        for key in ("conversations", "answers", "mixed", "untaken", "blind", "unseen")
     }
     rounds = more.sizes if isinstance(more, Rounds) else choice.rounds
     counts, rounds = cluster.from_leader([counts, rounds])

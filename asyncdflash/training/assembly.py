@@ -89,7 +89,7 @@ class Assembly:
         """
 
         def make(place: str) -> Target:
-            return Target(load(place), self.plan.config.tapped)
+            return Target(load(place), self.plan.config.tapped, bool(self.plan.config.data.images))
 
         loaded: dict[str, Target] = {}
         with phase("loading the target"):

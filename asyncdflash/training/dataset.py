@@ -85,6 +85,7 @@ def answers_as_data(path: Path, data: DataConfig) -> DataConfig:
         max_length=data.max_length,
         thinking=data.thinking,
         skip_malformed=data.skip_malformed,
+        images=data.images,
         answer_last=False,
         learn_once=False,
         unpack_json=False,

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from asyncdflash.data.read.images import are_images, images_end
 from asyncdflash.data.steps import seen_tokens
 from asyncdflash.model.drafter import initial
 from asyncdflash.model.drafter.config_file import from_json
@@ -106,11 +107,13 @@ async def _first_state(
             draw = partial(dataset.steps.sample, 1, index)
             sample = await crew.call(crew.reader, "reading", draw)
             most = _SCALE_TOKENS if index < _SCALE_CONVERSATIONS else initial.TOKENS
+            most = max(most, images_end(sample.context))  # No image is read in part.
             # With an anchor everywhere, even a drafter that slides is given all the features.
             sample = dataclasses.replace(sample, anchors=np.arange(len(sample.context[:most])) + 1)
             (output,) = await orchestrator.features([sample], crew.drafters[first], None)
-            tokens[index] = torch.from_numpy(sample.context)
-            features[index] = await crew.call(crew.drafters[first], "loading", output.features.cpu)
+            own = await crew.call(crew.drafters[first], "loading", output.features.cpu)
+            text = torch.from_numpy(~are_images(sample.context))
+            tokens[index], features[index] = torch.from_numpy(sample.context)[text], own[text]
             progress.advance()
 
     with phase("fitting the first weights", count, "conversations") as progress:

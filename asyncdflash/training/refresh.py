@@ -8,6 +8,7 @@ import logging
 import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,13 @@ import orjson
 
 from asyncdflash.config import Config, DataConfig, load_config
 from asyncdflash.data.read.conversation import Conversation
+from asyncdflash.data.read.images import shelved_files
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.read.sources import find_sources
 from asyncdflash.data.store.prompts import NO_KEYS, USUAL_HOLDOUT, load_prompts, prompt_key
 from asyncdflash.errors import InputError
 from asyncdflash.files import expanded, mode_like, write_atomically
+from asyncdflash.model.target.pretrained import with_images
 from asyncdflash.model.target.source import locate
 from asyncdflash.outputs.folder import RunFolder
 from asyncdflash.progress import phase
@@ -61,7 +64,10 @@ def refreshed(
         kept["generate.max_new_tokens"] = length  # An answer that was cut holds only at its length.
     config = load_config(None, settings, flags, under=kept)
     locate(config.target)  # A mistyped name fails before anything is written.
-    return config.changed(data=_mixed(config.data, run, before, out)) if now.data.paths else config
+    if not now.data.paths:
+        return config
+    mixed = _mixed(with_images(config).data, run, before, out)
+    return config.changed(data=mixed.model_dump(include={"paths", "limit", "weights"}))
 
 
 def _mixed(data: DataConfig, run: RunFolder, before: Config, out: Path) -> DataConfig:
@@ -73,7 +79,8 @@ def _mixed(data: DataConfig, run: RunFolder, before: Config, out: Path) -> DataC
         again = sum(key in learned for key in given)
         wanted = math.ceil(_EARLIER_SHARE * (len(given) + data.invent - again)) - again
         try:
-            chosen, files = _sample(run, before.data, {*given}, learned, max(0, wanted))
+            earlier = before.data.changed(images=data.images)
+            chosen, files = _sample(run, earlier, {*given}, learned, max(0, wanted))
             if wanted > 0 and learned and learned.isdisjoint(map(_key, chosen)) and not again:
                 raise InputError("its data files no longer hold them")
         except InputError as error:
@@ -92,7 +99,9 @@ def _mixed(data: DataConfig, run: RunFolder, before: Config, out: Path) -> DataC
     try:
         out.mkdir(parents=True, exist_ok=True)
         if not path.exists():
-            write_atomically(path, content, mode_like(files, out), alone=False)
+            write_atomically(
+                path, content, mode_like(chain(files, shelved_files()), out), alone=False
+            )
     except OSError as error:
         raise InputError(f"cannot write to {out} ({error.strerror}); pass another --out") from None
     log.info("mixing in %s conversations of %s", f"{len(chosen):,}", run.path)

@@ -13,6 +13,7 @@ import orjson
 
 from asyncdflash.config import DataConfig
 from asyncdflash.data.read.conversation import ENTRY
+from asyncdflash.data.read.counts import about_images
 from asyncdflash.data.store.file import by_source, source_lines
 from asyncdflash.data.store.prompts import Keys, load_prompts, save_prompts
 from asyncdflash.data.store.tokenise import TokenStore, open_data
@@ -111,7 +112,7 @@ def tokenise(setup: Setup, answers: Answers) -> tuple[Dataset, RunRecord]:
         "answers": answers.counts,
         "decided": setup.record["decided"] | {"answers": vars(answers.choice)},
     }
-    found = findings_of(answers.counts)
+    found = findings_of(answers.counts) + about_images(store.counts.blind, store.counts.unseen)
     return replace(
         dataset, sources=sources, findings=found, counts=answers.counts, affordable=affordable
     ), record
@@ -217,6 +218,8 @@ def _has_sources(data: DataConfig, answers: Answers, run: Run) -> bool:
 def _describe(store: TokenStore, sources: dict[str, dict[str, Any]]) -> None:
     for line in store.counts.lines() + source_lines(sources):
         log.info("%s", line)
+    if store.counts.images:
+        log.info("a conversation that has images is read alone, by the target's uncompiled layers")
     if (duplicates := store.duplicates) >= _MANY_DUPLICATES * store.rows:
         log.warning(
             "%s of %s conversations repeat an earlier prompt, and teach less than new ones would; "

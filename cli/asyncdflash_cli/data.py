@@ -46,9 +46,10 @@ def data_command(
     from asyncdflash.data.store.file import by_source, source_lines
     from asyncdflash.data.store.tokenise import default_max_length, open_data
     from asyncdflash.data.traffic import traffic_of
-    from asyncdflash.model.target.pretrained import load_model_config, load_template
+    from asyncdflash.model.target.pretrained import load_model_config, load_template, with_images
     from asyncdflash_cache import Cache
 
+    config = with_images(config)
     template = load_template(config)
     max_length = config.data.max_length or default_max_length(load_model_config(config.target))
     data, tokenizer = config.data.changed(max_length=max_length), template.tokenizer
@@ -93,12 +94,14 @@ def data_command(
 
 def _sample(store: "TokenStore", index: int, tokenizer: Any) -> list[dict[str, Any]]:
     """Split a conversation's text into runs that are supervised or not."""
+    from asyncdflash.data.read.images import as_text
+
     tokens, supervised = store[index]
     runs, end, before = [], 0, ""
     for learned, run in itertools.groupby(supervised.tolist()):
         end += len(list(run))
         # Decoded alone, a run would lose a SentencePiece token's leading space.
-        text = tokenizer.decode(tokens[:end].tolist(), clean_up_tokenization_spaces=False)
+        text = as_text(tokenizer, tokens[:end])
         runs.append({"text": text[len(before) :], "supervised": learned})
         before = text
     return runs

@@ -53,6 +53,7 @@ def real(cli, tiny_target, shared_data):
         text = (shared_data / name).read_text(encoding="utf-8")
         rows = json.loads(text if text[0] == "[" else "[" + text.strip().replace("\n", ",") + "]")
         options = ["--target", tiny_target, "--set", "data.max_length=20000", "--show", 99]
+        options += ["--set", "data.images=false"]  # They are URLs, and this target takes none.
         return rows, cli("data", shared_data / name, *options, "--json").json
 
     return both

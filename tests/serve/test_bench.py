@@ -14,6 +14,7 @@ from asyncdflash import api
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.outputs.speedup import gain_in_words, load_bench
 from asyncdflash.serve import server as client
+from tests.pictures import asking, png
 from tests.runs import ROOT, Run, write_rows
 from tests.runtime.test_cluster import free_port
 from tests.serve.stand_in import Clock, Handler, Listener, StandIn
@@ -308,6 +309,15 @@ def test_an_adapters_drafter_is_measured_with_the_adapter(bench):
         cards = [{"id": "adapter", "parent": "base"}]
         bench(name, "--limit=1", "--set", f"target.model={target}", cards=cards)
         assert {body["model"] for body in bench.server.asked + bench.baseline.asked} == {model}
+
+
+def test_images_are_sent_as_a_client_would_send_them(bench):
+    (bench.data.parent / "a.png").write_bytes(png(0))
+    write_rows(bench.data, [{"prompt": "What?", "image": "a.png"}])
+    named(bench(VLLM))
+    for server in bench.server, bench.baseline:
+        timed = [body["messages"] for body in server.asked if "cache_salt" in body]
+        assert timed == [[asking("What?", png(0))]] * 4
 
 
 def test_a_refused_prompt_is_left_out_and_named(bench):

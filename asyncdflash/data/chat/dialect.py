@@ -6,13 +6,14 @@ that holds `MARK`, and looking for the mark in the result.
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from asyncdflash.data.read.conversation import CLOSE, OPEN, Message
+from asyncdflash.data.read.images import in_parts, markers_in
 from asyncdflash.data.read.row import Malformed
 from asyncdflash.errors import InputError, first_line
 
@@ -25,6 +26,15 @@ _USER = {"role": "user", "content": "question"}
 _ANSWER = {"role": "assistant", "content": MARK}
 _THOUGHT = {"reasoning_content": MARK, "thinking": MARK}
 _RESULT = {"role": "tool", "content": MARK, "tool_call_id": "call00000"}
+
+
+class Seeing(Protocol):
+    """This is what a template needs of a target that takes images. `Sight` explains it."""
+
+    @property
+    def placeholder(self) -> str: ...
+    def spelled(self, marker: re.Match[str]) -> str: ...
+    def signed(self, tokens: list[int], markers: Sequence[re.Match[str]]) -> list[int]: ...
 
 
 class Ending(NamedTuple):
@@ -43,8 +53,14 @@ def thinking_switches(thinking: bool | None) -> dict[str, Any]:
 class Dialect:
     """A dialect renders messages with one chat template, and says what the template can do."""
 
-    def __init__(self, tokenizer: Any, thinking: bool | None, today: date | None = None) -> None:
-        self.tokenizer, self.today = tokenizer, today or date.today()
+    def __init__(
+        self,
+        tokenizer: Any,
+        thinking: bool | None,
+        today: date | None = None,
+        sight: Seeing | None = None,
+    ) -> None:
+        self.tokenizer, self.today, self.sight = tokenizer, today or date.today(), sight
         self.options = thinking_switches(thinking)
         self._variants: dict[str, Dialect] = {}
 
@@ -58,7 +74,7 @@ class Dialect:
         if key not in self._variants:
             if len(self._variants) == _MOST_VARIANTS:
                 self._variants.clear()
-            variant = self._variants[key] = Dialect(self.tokenizer, None, self.today)
+            variant = self._variants[key] = Dialect(self.tokenizer, None, self.today, self.sight)
             variant.options = self.options | used
         return self._variants[key]
 
@@ -108,9 +124,20 @@ class Dialect:
                 "conversations need; use its instruct version, put the template that you serve "
                 'it with in its folder as chat_template.jinja, or give rows of {"text": ...}'
             )
+        markers = markers_in(messages) if self.sight else []
+        if markers:
+            messages = [in_parts(one, lambda _: {"type": "image"}) for one in messages]
         if self._wants_parts:
-            messages = list(map(_in_parts, messages))
-        return self._apply(messages, tools, prompt)
+            messages = [_in_parts(one) if type(one["content"]) is str else one for one in messages]
+        text = self._apply(messages, tools, prompt)
+        if not (markers and self.sight):
+            return text
+        first, *rest = text.split(self.sight.placeholder)
+        if len(rest) != len(markers):
+            raise Malformed(
+                f"it has {len(markers)} images, and its prompt has places for {len(rest)}"
+            )
+        return first + "".join(one[0] + after for one, after in zip(markers, rest, strict=True))
 
     def try_render(
         self, messages: list[Message], tools: Tools = None, prompt: bool = False

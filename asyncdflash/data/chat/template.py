@@ -21,11 +21,12 @@ import orjson
 from numpy.typing import NDArray
 
 from asyncdflash.data.chat.adapt import adapt
-from asyncdflash.data.chat.dialect import Dialect, Tools
+from asyncdflash.data.chat.dialect import Dialect, Seeing, Tools
 from asyncdflash.data.chat.ids import Vocabulary, require_fit
 from asyncdflash.data.chat.turns import Chain, chains, learnable
 from asyncdflash.data.read.conversation import WRITTEN, Conversation, Message, Pieces, without_ids
 from asyncdflash.data.read.counts import Reason
+from asyncdflash.data.read.images import MARKER
 from asyncdflash.data.read.row import Malformed
 from asyncdflash.errors import InputError, printable
 
@@ -77,14 +78,15 @@ class ChatTemplate:
         today: date | None = None,
         *,
         vocab_size: int | None = None,
+        sight: Seeing | None = None,
     ) -> None:
         """`today` is for templates that print the date: a run keeps the one that it began on.
 
-        `vocab_size` is the target's.
+        `vocab_size` is the target's, and so is the `sight` if it takes images.
         """
-        self.tokenizer, self.thinking = tokenizer, thinking
+        self.tokenizer, self.thinking, self._sight = tokenizer, thinking, sight
         self.vocabulary = Vocabulary(tokenizer, vocab_size)
-        self._modes = {one: Dialect(tokenizer, one, today) for one in (None, True, False)}
+        self._modes = {one: Dialect(tokenizer, one, today, sight) for one in (None, True, False)}
         self.dialect = self._modes[thinking]
         switched = thinking is not None and tokenizer.chat_template
         if switched and not (self.dialect.has_thinking_switch or self.dialect.adds_empty_thought):
@@ -93,14 +95,24 @@ class ChatTemplate:
             )
 
     def prompt(
-        self, messages: list[Message], tools: Tools = None, options: Mapping[str, Any] | None = None
+        self,
+        messages: list[Message],
+        tools: Tools = None,
+        options: Mapping[str, Any] | None = None,
+        expanded: bool = True,
     ) -> list[int]:
-        """Return the tokens that a server feeds the model to get the next assistant turn."""
+        """Return the tokens that a server feeds the model to get the next assistant turn.
+
+        Unless they are `expanded`, an image is the one token that a server's own processor takes.
+        """
         dialect = self.dialect.given(options or {})
         for as_text in (False, True):
             try:
                 adapted = adapt(messages, tools, dialect, set(), as_text)
-                return self._tokenise([dialect.render(*adapted, prompt=True)])[0]
+                text = dialect.render(*adapted, prompt=True)
+                if self._sight and not expanded:
+                    text = self._sight.placeholder.join(MARKER.split(text)[::4])
+                return self._tokenise([text])[0]
             except Malformed as problem:
                 refusal = problem
         raise InputError(printable(f"cannot build a prompt: {refusal}"))
@@ -263,13 +275,17 @@ class ChatTemplate:
         enough = max_length + 64  # the last few tokens of a cut text may be wrong
         size = enough * _CHARACTERS_PER_TOKEN
         distinct = list(dict.fromkeys(texts))
+        cut, sight = [text[:size] for text in distinct], self._sight
         batch = self.tokenizer(
-            [text[:size] for text in distinct],
+            [MARKER.sub(sight.spelled, text) for text in cut] if sight else cut,
             add_special_tokens=False,
             return_attention_mask=False,
             return_token_type_ids=False,
             verbose=False,
         )["input_ids"]
+        for index, text in enumerate(cut):
+            if sight and (markers := [*MARKER.finditer(text)]):
+                batch[index] = sight.signed(batch[index], markers)
         found = dict(zip(distinct, batch, strict=True))
         for text, tokens in found.items():
             if len(text) > size and len(tokens) < enough:

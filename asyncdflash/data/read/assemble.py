@@ -11,8 +11,9 @@ from itertools import compress
 from typing import Any
 
 from asyncdflash.data.read.conversation import WRITTEN, Conversation, Message, Pieces, attach_ids
-from asyncdflash.data.read.counts import Reason
-from asyncdflash.data.read.layouts import MASKS, REQUEST
+from asyncdflash.data.read.counts import Reason, Skipped
+from asyncdflash.data.read.images import PLACEHOLDER, is_media
+from asyncdflash.data.read.layouts import MASKS, MEDIA, REQUEST
 from asyncdflash.data.read.messages import MessageReader, is_chat, opened, role_of
 from asyncdflash.data.read.recognise import Plan
 from asyncdflash.data.read.row import EMPTY, Fields, Malformed, as_json, listed, nested, text_of
@@ -22,10 +23,6 @@ _FAILED = re.compile(r"fail(ed|ure)?|error(ed)?|cancell?ed|expired|timeout|timed
 _CUT = re.compile(r"length|max_(output_)?tokens|window_exceeded|content_filter|abort|safety|recit")
 _ON, _OFF = ("on", "true", "enabled", "adaptive"), ("off", "false", "disabled")
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh")
-
-
-class Skipped(Exception):
-    """A row is sound, and has nothing to learn. Its one argument is the `Reason`."""
 
 
 class Reading(MessageReader):
@@ -69,6 +66,7 @@ class Reading(MessageReader):
         if not values.keys().isdisjoint(("text", "tokens", "segments")):
             if plan.refusal:
                 raise Malformed(plan.refusal)
+            self._place_images([])
             text = text_of(self.first("text"), "the text") if "text" in values else None
             return Conversation([], self.source, text=text, pieces=self._pieces())
         if plan.facts and self.failed:
@@ -84,6 +82,7 @@ class Reading(MessageReader):
         if plan.refusal and not (answer and answer[0]["role"] != "assistant"):
             raise Malformed(plan.refusal)
         messages = self.joined(self.earlier + asked + answer)
+        messages = self._place_images(messages)
         said = [m for m in messages if m["role"] != "system"]
         if all(m["role"] == "user" and not m["content"] for m in said):
             raise Skipped(Reason.EMPTY_ROW)
@@ -113,6 +112,25 @@ class Reading(MessageReader):
             logged=logged,
             served=served if logged or "temperature" in values else None,
         )
+
+    def _place_images(self, messages: list[Message]) -> list[Message]:
+        """Put the columns' images at their placeholders, or else before the first question."""
+        cells = [(name, one) for name in MEDIA for one in listed(self.cells.get(name))]
+        media = [{"type": name, "value": one} for name, one in cells if is_media(one)]
+        awaited, markers = self.awaited, [self.shown(one, "user") for one in media]
+        if not (any(markers) or awaited):
+            return messages
+        messages = [*map(dict, messages)]  # A log's later rows go on from the same ones.
+        asked = [one for one in messages if one["role"] != "assistant"]
+        places = sum(one["content"].count(PLACEHOLDER) for one in asked)
+        first = next((one for one in asked if one["role"] == "user"), None)
+        if not first or self.awaited > awaited or places not in (0, len(markers)):
+            raise Skipped(Reason.IMAGE_ASTRAY)
+        if not places:
+            first["content"] = f"{PLACEHOLDER}\n" * len(markers) + first["content"]
+        for one in asked:
+            one["content"] = re.sub(PLACEHOLDER, lambda _: markers.pop(0), one["content"])
+        return messages
 
     def _asked(self) -> tuple[list[Message], bool]:
         """Return the messages before the answer, and whether they came as messages."""

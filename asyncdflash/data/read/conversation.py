@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from asyncdflash.data.read.images import in_parts
 from asyncdflash.data.read.row import Malformed
 
 Message = dict[str, Any]
@@ -41,7 +42,8 @@ class Conversation:
     A message has `role` (system, user, assistant or tool) and a string `content`, and may have
     `reasoning_content`, `tool_calls`, `tool_call_id` and `name`. An assistant message with
     `finish_reason: "length"` was cut off, so the tokens that would close it are not learned, and
-    one with `weight: 0` is context only. An answer may also have its ids, under `WRITTEN`.
+    one with `weight: 0` is context only. An answer may also have its ids, under `WRITTEN`. An
+    image is a marker in the content, as `images` explains.
     """
 
     messages: list[Message]
@@ -90,7 +92,7 @@ class Conversation:
         answers = [message[WRITTEN] for message in self.messages if WRITTEN in message]
         ids = answers and {"format": _IDS_FORMAT, "answers": answers}
         extras = {WRITTEN: ids, "tools": self.tools, "chat_template_kwargs": self.options}
-        messages = [without_ids(message) for message in self.messages]
+        messages = [in_parts(without_ids(message)) for message in self.messages]
         return text or {"messages": messages} | {k: v for k, v in extras.items() if v}
 
 

@@ -24,6 +24,13 @@ class Reason(Enum):
     EMPTY_ANSWER = "skipped", "no answer has any text to learn"
     SHORT_ANSWER = "skipped", "the answer is a single token, which leaves nothing to draft"
     LONG_PROMPT = "skipped", "the prompt fills data.max_length"
+    NO_SIGHT = "skipped", "it has an image, and the target takes none"
+    NOT_AN_IMAGE = "skipped", "it has audio, video or a file that is not a whole image"
+    IMAGE_URL = "skipped", "its image is a URL, and none is fetched; download it beside the data"
+    IMAGE_MISSING = "skipped", "its image's file is missing; name its folder in data.image_folder"
+    IMAGE_OUTSIDE = "skipped", "its image is outside the data's folder; set data.image_folder"
+    IMAGE_TOO_LARGE = "skipped", "its images are over 11 MiB, or one is over 50 million pixels"
+    IMAGE_ASTRAY = "skipped", "its images do not match its placeholders, or one is in an answer"
     TOO_LONG = "cut", "longer than data.max_length"
     LAST_TURNS = "cut", "the last turns have no answer"
     UNLEARNED_TURN = "cut", "an answer that is empty, has no prompt or is marked so is not learned"
@@ -34,7 +41,7 @@ class Reason(Enum):
         "cut",
         "a provider's own tool steps, and its hidden or summarised reasoning, are left out",
     )
-    MEDIA = "cut", "images, audio and files are left out"
+    MEDIA = "cut", "images, audio and files are left out, as data.images is false"
     REASONING_OFF = "cut", "reasoning is left out, as thinking is off (see data.thinking)"
     TEXT_BESIDE_CALL = "cut", "the chat template leaves out the text beside a tool call"
     UNFINISHED = "changed", "an answer was cut off when it was written, so it has no end token"
@@ -82,6 +89,14 @@ class Reason(Enum):
         self.effect, self.why = effect, why
 
 
+# For these, the target cannot be given all that a row shows it.
+UNSEEN = {one for one in Reason if "IMAGE" in one.name} | {Reason.NO_SIGHT}
+
+
+class Skipped(Exception):
+    """A row is sound, and has nothing to learn. Its one argument is the `Reason`."""
+
+
 @dataclass
 class Tally:
     """A tally says how often something happened, and where it first did."""
@@ -98,6 +113,7 @@ class Counts:
     conversations: int = 0  # those with something to learn
     sequences: int = 0  # more than `conversations` where some were split
     prompts_only: int = 0
+    images: int = 0
     tokens: int = 0
     supervised_tokens: int = 0
     cut_tokens: int = 0  # about how many tokens of answers lie beyond data.max_length
@@ -129,6 +145,16 @@ class Counts:
         """Return how many rows were skipped, for any reason."""
         return sum(t.count for reason, t in self.reasons.items() if reason.effect == "skipped")
 
+    @property
+    def unseen(self) -> int:
+        """Return how many rows were skipped for an image, audio or a file."""
+        return sum(tally.count for reason, tally in self.reasons.items() if reason in UNSEEN)
+
+    @property
+    def blind(self) -> int:
+        """Return how many rows were read without their images, audio or files."""
+        return self.reasons[Reason.MEDIA].count if Reason.MEDIA in self.reasons else 0
+
     def lines(self) -> list[str]:
         """Return the summary that the user sees, with a line for each reason and unread column."""
         lines = [
@@ -137,6 +163,8 @@ class Counts:
         ]
         if self.prompts_only:
             lines.append(f"{_many(self.prompts_only, 'prompt')} for the target to answer")
+        if self.images:
+            lines[0] += f"; {_many(self.images, 'image')} read"
         for reason in filter(self.reasons.__contains__, Reason):
             tally = self.reasons[reason]
             lines.append(f"{tally.count:,} {reason.effect}: {reason.why} (first: {tally.first})")
@@ -172,6 +200,16 @@ class Counts:
         for name, one in value["reasons"].items():
             counts.note(Reason[name.upper()], one["first"], one["count"])
         return counts
+
+
+def about_images(blind: int, unseen: int) -> list[str]:
+    """Return the findings for so many rows that lost their images, or were skipped for them."""
+    return [
+        f"The text alone was used: {blind:,} rows lost their images, audio or files, as "
+        "data.images is false. The figures do not hold for requests that have those."
+    ] * bool(blind) + [
+        f"{unseen:,} rows are left out, as the target cannot be given their images, audio or files."
+    ] * bool(unseen)
 
 
 def _many(count: int, noun: str) -> str:

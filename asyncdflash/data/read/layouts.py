@@ -145,7 +145,7 @@ OF_A_ROW = (MAIN | {"custom_id", "trajectory", "assistant", "choices", "candidat
 _LISTS = (PART, INSIDE, *OF_THE_REQUEST.values(), *OF_THE_REPLY.values(), ("role", "tool_calls"))
 NAMES = {p.split(".")[-1] for paths in (*_LISTS, *(one.needs for one in LAYOUTS)) for p in paths}
 
-MEDIA = _names("image images video videos audio audios")
+MEDIA = _names("image images image_path image_paths image_url video videos audio audios")
 # Nobody expects these to be learned, so they are not reported as unread.
 BOOKKEEPING = re.compile(
     r"(.*_)?(u?u?ids?|idx|index|time|timestamp|at|date|url|headers|usage|metadata|model|tags)"

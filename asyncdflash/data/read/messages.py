@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from asyncdflash.data.read.conversation import Message, is_learned
-from asyncdflash.data.read.counts import Reason
+from asyncdflash.data.read.counts import Reason, Skipped
+from asyncdflash.data.read.images import PLACEHOLDER, Album, location
 from asyncdflash.data.read.layouts import ANSWER, INPUT, PROMPT, REASONING, SYSTEM
 from asyncdflash.data.read.row import (
     Fields,
@@ -128,6 +129,24 @@ class MessageReader:
     html: bool = False
     tools: list[Fields] = field(default_factory=list)
     padded: bool = False  # the row has been in a table that filled its gaps with nulls
+    images: bool | None = False  # as `data.images`
+    album: Album | None = None
+    awaited: int = 0  # how many of its images stand in a column
+
+    def shown(self, media: Any, role: str) -> str:
+        """Return the text that stands for an image, or skip a row that the target cannot see."""
+        if self.images is False or not self.album:
+            self.notes.add(Reason.MEDIA)
+            return ""
+        kind = _type_of(media) if isinstance(media, dict) else ""
+        if re.search("audio|video", kind):
+            raise Skipped(Reason.NOT_AN_IMAGE)
+        if not self.images or role == "assistant":
+            raise Skipped(Reason.IMAGE_ASTRAY if self.images else Reason.NO_SIGHT)
+        if place := location(media):
+            return self.album.marker(place)
+        self.awaited += 1
+        return PLACEHOLDER
 
     def unpacked(self, text: str, likely: bool) -> Any:
         """Return the messages or parts in a text's JSON if they are meant so, or else the text."""
@@ -225,6 +244,8 @@ class MessageReader:
             return []
         else:
             message["content"] = as_json(content)
+        if beside := [self.shown(one, role) for one in listed(fields.get("images"))]:  # Ollama's
+            message["content"] = "\n".join(filter(None, [*beside, message["content"]]))
         if role == "assistant":
             if reasoning:
                 message["reasoning_content"] = self._text(reasoning, message)
@@ -283,7 +304,7 @@ class MessageReader:
             elif _HOSTED.fullmatch(kind):
                 self.notes.add(Reason.HOSTED)
             elif _MEDIA.search(kind):
-                self.notes.add(Reason.MEDIA)
+                texts += filter(None, [self.shown(fields | {"type": kind}, message["role"])])
             elif (text := first_of(fields, _TEXT_KEYS + (kind,) * bool(holds))) is not None:
                 texts.append(self._text(text, message))
             elif kind not in ("cache_point", "thought_signature"):

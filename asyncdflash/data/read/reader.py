@@ -13,16 +13,18 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import jmespath
 
 from asyncdflash.config import DataConfig
 from asyncdflash.data.read import layouts
-from asyncdflash.data.read.assemble import Reading, Skipped, switch_of
+from asyncdflash.data.read.assemble import Reading, switch_of
 from asyncdflash.data.read.conversation import ENTRY, Conversation
-from asyncdflash.data.read.counts import Counts, Reason
+from asyncdflash.data.read.counts import UNSEEN, Counts, Reason, Skipped
 from asyncdflash.data.read.formats import rows_of
+from asyncdflash.data.read.images import Album, markers_in
 from asyncdflash.data.read.logs import Responses, learned_once, with_halves_joined
 from asyncdflash.data.read.messages import is_chat, role_of
 from asyncdflash.data.read.recognise import (
@@ -47,11 +49,16 @@ from asyncdflash.data.read.row import (
 )
 from asyncdflash.data.read.sources import find_sources, name_of
 from asyncdflash.errors import InputError, printable
+from asyncdflash.files import expanded
 
 log = logging.getLogger(__name__)
 
 _Shape = tuple[tuple[str, bool], ...]
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS, _MOST_PLANS = 1000, 2**22, 1024
+_UNSEEN_SHARE, _UNSEEN_ROWS = (
+    0.05,
+    2,
+)  # of the rows may be skipped for their media, whichever is more
 
 
 def read_conversations(
@@ -89,7 +96,9 @@ class _Pass:
 
     def conversations(self) -> Iterator[Conversation]:
         """Yield the conversation of each usable row, and count what happens to the others."""
+        rows = 0
         for reading in with_halves_joined(self._readings()):
+            rows += 1
             try:
                 conversation = self._conversation(reading)
             except Skipped as skipped:
@@ -102,14 +111,26 @@ class _Pass:
                 self.counts.note(Reason.MALFORMED, reading.source)
             else:
                 yield conversation
+        if (unseen := self.counts.unseen) > max(_UNSEEN_ROWS, _UNSEEN_SHARE * rows):
+            why = Counts(reasons={k: v for k, v in self.counts.reasons.items() if k in UNSEEN})
+            raise InputError(
+                f"the target cannot be given the images, audio or files of {unseen:,} of {rows:,} "
+                "rows, and would answer them blind:\n  "
+                + "\n  ".join(why.lines()[1:])
+                + "\nMend or remove those rows, or use the text alone with --set data.images=false"
+            )
 
     def _readings(self) -> Iterator[Reading]:
         left, unseen = self.data.limit, {*self.named}
+        named = [expanded(self.data.image_folder)] if self.data.image_folder else []
         for entry, source, rows in self.files:
+            beside = [source.absolute().parent] if isinstance(source, Path) else []
+            folders = [folder.resolve() for folder in named + beside]
             table = _Table(self.named, self.data.unpack_json, entry)
             inner = itertools.chain.from_iterable(map(table.rows_inside, rows))
             for row in table.readings(itertools.islice(inner, left)):
                 left = left and left - 1
+                row.images, row.album = self.data.images, Album(folders)
                 unseen = unseen and unseen - table.named({}).keys()
                 if unseen and rows is self.files[-1][2]:  # Every row needs these: say so at once.
                     self._require(unseen & layouts.NAMED.keys())
@@ -133,6 +154,8 @@ class _Pass:
         if asks and self.data.answer_last and not plan.layout.finished:
             reading.notes.add(Reason.LAST_QUESTION)
             found = replace(found, answer_last=True)
+        if self.data.images:
+            self.counts.images += len(markers_in(found.messages))
         for reason in reading.notes:
             self.counts.note(reason, reading.source)
         self.counts.note_columns(reading.entry, plan.name, plan.unread, reading.source)

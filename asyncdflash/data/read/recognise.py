@@ -359,9 +359,7 @@ class _Columns(dict[str, Column]):
         for path in (p for p in self if "." not in p and not layouts.BOOKKEEPING.fullmatch(p)):
             text = self.has(path, Holds.TEXT) and (lone or path in layouts.PART)
             text |= lone and path in ANSWER and self.has(path, Holds.NUMBER)
-            if path in layouts.MEDIA and self.has(path):
-                plan.notes.add(Reason.MEDIA)
-            elif path not in read and (text or self[path].is_worded):
+            if path not in (*read, *layouts.MEDIA) and (text or self[path].is_worded):
                 plan.unread[path] = "answer" if lone else layouts.PART.get(path, "")
 
 

@@ -24,6 +24,7 @@ from asyncdflash.data.chat.template import ChatTemplate, Encoded, Spanned
 from asyncdflash.data.chat.turns import learnable
 from asyncdflash.data.read.conversation import Conversation
 from asyncdflash.data.read.counts import Counts, Reason
+from asyncdflash.data.read.images import markers_in
 from asyncdflash.data.read.row import unusable
 from asyncdflash.data.store.prompts import KEY, Keys, prompt_key, text_key
 from asyncdflash.errors import Error, RunError, first_line
@@ -176,6 +177,11 @@ def pack_all(
         # A child has one batch at a time. If both sides wrote at once, full sockets could deadlock.
         busy: deque[Child] = deque()
         for child, batch in zip(itertools.cycle(children), batches):
+            if packer.template.dialect.sight and any(markers_in(one.messages) for one in batch):
+                while busy:  # A child has no processor, since that needs torch.
+                    yield _reply(busy.popleft())
+                yield packer(batch)
+                continue
             done = _reply(busy.popleft()) if len(busy) == len(children) else None
             child.send(batch)
             busy.append(child)

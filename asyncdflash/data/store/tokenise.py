@@ -114,6 +114,8 @@ def prepare(
             builder.add(packed)
             counts.add(packed.counts)
             progress.advance(packed.counts.conversations)
+        if counts.images or counts.unseen:
+            builder.path = None  # Each run reads them again, since their files may have changed.
         return builder.finish(counts, list(files))
 
 

@@ -5,16 +5,20 @@ about once a second, in one `gather`: the leader brings an order, and the others
 """
 
 import time
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from typing import Any
 
 from asyncdflash.config import Config
+from asyncdflash.data.read.images import is_shelved, keys_in
+from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.errors import InputError, RunError, as_public
 from asyncdflash.generate.dialogue import Failure, Replies, Request
 from asyncdflash.generate.engines import Engine, engine_for
 from asyncdflash.generate.prompts import Prompter
 from asyncdflash.model.target.checksum import weights_checksum
+from asyncdflash.model.target.pretrained import with_images
 from asyncdflash.model.target.sampling import OFF
 from asyncdflash.runtime.cluster import Cluster
 
@@ -73,6 +77,8 @@ def assist(cluster: Cluster, config: Config) -> None:
                 engine = engine_for(own, Prompter(own), None)
                 stack.callback(engine.close)
             share = [Request(**one) for one in order["requests"][cluster.rank :: cluster.size]]
+            if not all(is_shelved(key) for one in share for key in keys_in(one.prompt or [])):
+                deque(read_conversations(with_images(config).data, None), 0)  # This finds them.
             yield from engine.write(share)
 
         while True:

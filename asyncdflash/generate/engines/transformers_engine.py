@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from asyncdflash.config import GenerateConfig
+from asyncdflash.data.read.images import images_end
 from asyncdflash.errors import RunError
 from asyncdflash.generate.batched import Capture, complete, plan_batches, rows_that_fit
 from asyncdflash.generate.dialogue import Replies, Request, sampling_for
@@ -72,7 +73,8 @@ class TransformersEngine:
             lanes = lanes if room >= options.batch_size else 1
         fits = [rows_that_fit(model, tapped, lanes) for model in self._models]
         # Planned over all the requests, so that a resumed run meets the same batches.
-        plan = plan_batches(lengths, options, lambda length: min(fit(length) for fit in fits))
+        ends = [images_end(request.prompt or ()) for request in requests]
+        plan = plan_batches(lengths, options, lambda length: min(fit(length) for fit in fits), ends)
         batches = [[requests[i] for i in batch if not requests[i].saved] for batch in plan]
         # A lane's share of the cores can change the rounding, so it too follows the whole plan.
         lanes = min(lanes, len(plan))

@@ -19,6 +19,7 @@ import psutil
 import torch
 
 from asyncdflash.config.schema import WorkersConfig
+from asyncdflash.data.read.images import as_url_part, keys_in
 from asyncdflash.errors import InputError, RunError, printable
 from asyncdflash.generate.batched import free_memory
 from asyncdflash.generate.dialogue import Failure, Replies, Request, sampling_for
@@ -261,7 +262,12 @@ class VllmEngine:
             "stop_token_ids": self._prompter.stop,
             "seed": request.seed(self.config.seed),
         }
-        return {"key": request.key, "prompt": request.prompt, "sampling": sampling}
+        order = {"key": request.key, "prompt": request.prompt, "sampling": sampling}
+        if keys := keys_in(request.prompt or []):
+            asked = request.messages, request.tools, request.options
+            order["prompt"] = self._prompter.template.prompt(*asked, expanded=False)
+            order["images"] = [as_url_part(key)["image_url"]["url"] for key in keys]
+        return order
 
     def _reply(self, request: Request, result: dict[str, Any]) -> dict[str, Any] | Failure:
         if result["end"] not in ("stop", "length"):

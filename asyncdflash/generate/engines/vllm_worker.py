@@ -60,7 +60,12 @@ def main(options: dict[str, Any]) -> None:
             sampling = SamplingParams(
                 **request["sampling"], detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY
             )
-            engine.add_request(request["key"], {"prompt_token_ids": request["prompt"]}, sampling)
+            prompt = {"prompt_token_ids": request["prompt"]}
+            if urls := request.get("images"):  # Each holds its data.
+                from vllm.multimodal.utils import fetch_image
+
+                prompt["multi_modal_data"] = {"image": [*map(fetch_image, urls)]}
+            engine.add_request(request["key"], prompt, sampling)
         for output in engine.step():
             if output.finished:
                 (answer,) = output.outputs

@@ -5,10 +5,12 @@ A target may span several devices, which is written `cuda:0+cuda:1`.
 In shapes, K is the number of those layers and H is the target's hidden size.
 """
 
+import copy
 import inspect
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from asyncdflash.data.read.images import images_end
 from asyncdflash.errors import InputError, first_line
 from asyncdflash.model.target import packing
 from asyncdflash.model.target.spec import TargetSpec
@@ -46,6 +49,12 @@ class Tap:
         self._text = model.config.get_text_config()
         self._device = model.get_input_embeddings().weight.device
         self._hooks = [layer.register_forward_hook(self._keep) for layer in self._layers]
+        # Qwen3-VL adds more of an image after its first layers, and servers give a drafter the sum.
+        tower = getattr(model.config, "vision_config", None)
+        for index in {*layer_ids} & {*range(len(getattr(tower, "deepstack_visual_indexes", ())))}:
+            for following in layers[index + 1 : index + 2]:
+                hook = partial(self._keep, layers[index])
+                self._hooks.append(following.register_forward_pre_hook(hook))
 
     def _keep(self, layer: nn.Module, inputs: Any, output: Any) -> None:
         hidden = output if isinstance(output, Tensor) else output[0]
@@ -109,25 +118,52 @@ def _end_pass(*_: Any) -> None:
     raise _Enough
 
 
+def _tapped(model: Any, layer_ids: Sequence[int]) -> Tap:
+    """Tap a model, and drop its layers after the last one that gives features."""
+    tap, layers = Tap(model, layer_ids), decoder_layers(model)
+    if LAST not in layer_ids:
+        del layers[max(layer_ids) + 1 :]
+        layers[-1].register_forward_hook(_end_pass)  # Some decoders count their layers.
+    return tap
+
+
+class _Twin:
+    """A twin shares a model's weights, and reads a conversation that has images as it is served.
+
+    Its layers are never packed or compiled, since images need the family's own masks and positions.
+    """
+
+    def __init__(self, model: Any, layer_ids: Sequence[int]) -> None:
+        shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+        self._sight, self._model = model.sight, copy.deepcopy(model, shared)
+        self._tap = _tapped(self._model, layer_ids)
+
+    def features(self, tokens: Tokens) -> Tensor:
+        """Return a conversation's features, [tokens, K * H]."""
+        inputs = self._sight.inputs(self._model, tokens)
+        with suppress(_Enough):
+            self._model(**inputs, use_cache=False, logits_to_keep=1)
+        return self._tap.take()[0]
+
+
 class Target:
     """A target computes features for training. Threads may share one.
 
     It takes the model over, and drops the layers after the last one that gives features.
     """
 
-    def __init__(self, model: Any, layer_ids: Sequence[int]) -> None:
+    def __init__(self, model: Any, layer_ids: Sequence[int], images: bool = False) -> None:
+        """Without `images`, it lets go of any vision tower."""
+        self._twin = _Twin(model, layer_ids) if images and hasattr(model, "sight") else None
         self.spec = TargetSpec.of(model.config)
         self.embedding: Tensor = model.get_input_embeddings().weight.detach()
         self.head: Tensor = model.get_output_embeddings().weight.detach()
         self.device = self.embedding.device
         self._decoder, self.layers = decoder_of(model)
-        self._tap = Tap(model, layer_ids)
+        self._tap = _tapped(model, layer_ids)
         accepted = inspect.signature(self._decoder.forward).parameters
         names = (name for name in ("cache", "past_key_values", "cache_params") if name in accepted)
         self._cache_argument = next(names, None)
-        if LAST not in layer_ids:
-            del self.layers[max(layer_ids) + 1 :]
-            self.layers[-1].register_forward_hook(_end_pass)  # Some decoders count their layers.
         # Such a RoPE changes its own state in each pass, so threads must take turns.
         self._lock = threading.Lock() if self.spec.rope_follows_length else nullcontext()
         self.sparse = False  # whether its layers are compiled with flex attention
@@ -142,6 +178,11 @@ class Target:
         `pad` rounds up a row's length for compiled layers, and is `int` for others. Compiled layers
         take a long conversation whole, which needs about as much memory as its cache would.
         """
+        if self._twin and any(shown := [bool(images_end(one)) for one in conversations]):
+            texts = [one for one, seen in zip(conversations, shown, strict=True) if not seen]
+            packed = iter(self.features(texts, pad) if texts else ())
+            pairs = zip(conversations, shown, strict=True)
+            return [self._twin.features(one) if seen else next(packed) for one, seen in pairs]
         long = pad is int and max(map(len, conversations)) > PIECE_TOKENS
         if self.why_unpacked or long:
             return [self._alone(tokens) for tokens in conversations]

@@ -1,13 +1,15 @@
 """This module loads a target's config, tokenizer, chat template and weights."""
 
 import copy
+import inspect
 import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import date
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
@@ -18,6 +20,7 @@ from asyncdflash.errors import InputError, first_line
 from asyncdflash.model.target import quantised
 from asyncdflash.model.target.adapter import Adapter
 from asyncdflash.model.target.features import device_map, devices_of
+from asyncdflash.model.target.sight import Sight
 from asyncdflash.model.target.source import (
     Source,
     Sources,
@@ -29,6 +32,9 @@ from asyncdflash.model.target.source import (
 )
 from asyncdflash.progress import phase
 
+C = TypeVar("C", bound=Config)
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -102,8 +108,52 @@ def _template_in(source: Source) -> Any:
 
 def load_template(config: Config, today: date | None = None) -> ChatTemplate:
     """Load the target's chat template as a run uses it. `today` is the day that the run began."""
-    size = getattr(load_model_config(config.target).get_text_config(), "vocab_size", None)
-    return ChatTemplate(load_tokenizer(config.target), config.data.thinking, today, vocab_size=size)
+    model_config = load_model_config(config.target)
+    size = getattr(model_config.get_text_config(), "vocab_size", None)
+    tokenizer, sight = load_tokenizer(config.target), _sight_of(config.target, model_config)
+    return ChatTemplate(tokenizer, config.data.thinking, today, vocab_size=size, sight=sight)
+
+
+def with_images(config: C, model_config: Any = None) -> C:
+    """Fill in `data.images`, which is true for a target that takes images."""
+    sees = _takes_images(config.target, model_config or load_model_config(config.target))
+    if config.data.images and not sees:
+        raise InputError(
+            f"data.images is true, but {config.target.model} takes no images; unset it"
+        )
+    return config.with_defaults(data={"images": True}) if sees else config
+
+
+def _takes_images(target: TargetConfig, config: Any) -> bool:
+    has_tower = getattr(config, "vision_config", None) is not None
+    return has_tower and _loader(locate(target), config) is transformers.AutoModelForImageTextToText
+
+
+def _sight_of(target: TargetConfig, config: Any) -> Sight | None:
+    return Sight(partial(_load_processor, target, config)) if _takes_images(target, config) else None
+
+
+def _load_processor(target: TargetConfig, config: Any) -> Any:
+    """Load the processor, from the adapter if it has one."""
+    found = locate(target)
+    holders = (
+        one for one in (found.adapter, found.base) if one and one.first_of(*_PROCESSOR_FILES)
+    )
+    if not (source := next(holders, None)):
+        raise InputError(
+            f"target.model: {found.base.name} has no {_PROCESSOR_FILES[1]}, which images need. "
+            "Copy it from the model that was fine-tuned, or use the text alone with "
+            "--set data.images=false"
+        )
+    with _loading(target, source, "processor") as options:
+        whole = transformers.PROCESSOR_MAPPING[type(config)]
+        taken = inspect.signature(whole.__init__).parameters
+        values = {key: one for key, one in source.json(_PROCESSOR_FILES[0]).items() if key in taken}
+        values |= dict.fromkeys(whole.get_attributes()) | {"tokenizer": load_tokenizer(target)}
+        values["image_processor"] = transformers.AutoImageProcessor.from_pretrained(**options)
+        # Its parts for video and audio are left out, since they would need torchvision.
+        lenient = {"check_argument_for_proper_class": lambda *_: None}
+        return type(whole.__name__, (whole,), lenient)(**values)
 
 
 def require_libraries(target: TargetConfig, config: Any) -> None:
@@ -156,6 +206,7 @@ def load_model(
             model.generation_config = _generation(found.adapter) or model.generation_config
     if packed:
         quantised.expand_tables(model, dtype)
+    model.sight = _sight_of(target, config)
     if scratch:
         weakref.finalize(model, scratch.cleanup)
     return _frozen(model, *map(torch.device, devices))

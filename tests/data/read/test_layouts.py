@@ -90,7 +90,10 @@ def test_tools_in_any_spelling(one):
 def test_media_is_left_out_and_counted(one):
     counts = Counts()
     parts = [{"type": "image_url", "image_url": {"url": "x"}}, {"type": "text", "text": "q"}]
-    assert one({"messages": [user(parts), assistant("a")]}, counts=counts).messages == PAIR
+    assert (
+        one({"messages": [user(parts), assistant("a")]}, counts=counts, images=False).messages
+        == PAIR
+    )
     assert reasons(counts) == {"MEDIA": 1}
 
 
