@@ -13,7 +13,7 @@ from tests.targets import FAMILIES, HYBRID, SIZES, tiny_tokenizer
 
 COLOURS = ("red", "green", "blue", "yellow", "purple", "orange")
 SHAPES = ("circle", "square", "triangle")
-SEEING = ("qwen3_vl", "qwen3_5", "gemma4", "idefics3")
+SEEING = ("qwen3_vl", "qwen3_5", "gemma4", "gemma3", "idefics3")
 _TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m['role'] }}\n"
     "{% if m['content'] is string %}{{ m['content'] }}{% else %}{% for p in m['content'] %}"
@@ -96,6 +96,18 @@ def _gemma(family, text):
     return tokenizer, {"text_config": text, "vision_config": tower, **ids}, "Gemma4", files
 
 
+def _gemma3(family, text):
+    tokens = {f"{name}_token": f"<|{name}|>" for name in ("image", "boi", "eoi")}
+    tokenizer = _tokenizer("<|boi|>", **tokens)
+    tower = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16}
+    tower |= {"num_attention_heads": 2, "patch_size": 8, "image_size": 32}
+    config = {"text_config": text, "vision_config": tower, "mm_tokens_per_image": 4}
+    config |= {f"{key}_index": tokenizer.convert_tokens_to_ids(one) for key, one in tokens.items()}
+    sizes = {"size": {"height": 32, "width": 32}}
+    files = {"image_processor": {"image_processor_type": "Gemma3ImageProcessor", **sizes}}
+    return tokenizer, config, "Gemma3", files | {"image_seq_length": 4}
+
+
 def _idefics(family, text):
     tokenizer = _tokenizer("<image>")
     tokenizer.add_special_tokens(
@@ -118,11 +130,15 @@ def _idefics(family, text):
 
 def save_seeing_target(folder, family, **changes):
     """A tiny random target of one of `SEEING`, with its processor's files."""
-    build = {"gemma4": _gemma, "idefics3": _idefics}.get(family, _qwen)
+    build = {"gemma4": _gemma, "gemma3": _gemma3, "idefics3": _idefics}.get(family, _qwen)
     tokenizer, values, processor, files = build(family, SIZES | {"vocab_size": 272} | changes)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **values)
-    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    for name, weight in model.named_parameters():
+        if "mm_input_projection" in name:  # Gemma 3's starts at zero, which would show nothing.
+            torch.nn.init.normal_(weight)
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     files |= {"processor_class": f"{processor}Processor"}
     (folder / "processor_config.json").write_text(json.dumps(files))

@@ -17,9 +17,10 @@ from asyncdflash.model.target.pretrained import load_model_config
 from asyncdflash.plan.recipe import recipe_for
 from tests.hub import stand_in_hub
 from tests.model.drafter.parts import random_weights, spec_for
+from tests.pictures import asking, png, save_seeing_target
 from tests.pretend.hollow import save_hollow
 from tests.pretend.machine import ROOT, environment, rehearse
-from tests.runs import Run
+from tests.runs import Run, chat, write_rows
 from tests.targets import tiny_config
 
 # A target that is quick to compile, and whose drafter is nearly the published one.
@@ -107,6 +108,23 @@ def test_a_warm_start_with_a_causal_window_needs_no_other_bundle(run, tmp_path):
     on_machine(tmp_path / "home", *run.arguments, FAKE_LOG=log)
     assert_sound(run, log, cards=1)
     assert run.summary["verdict"] == "same" and find_drafter(str(run.out))[1] == spec
+
+
+@pytest.mark.slow
+def test_a_run_with_images_compiles_nothing_after_a_warmup_that_saw_none(tmp_path):
+    sizes = SIZES | {"num_hidden_layers": 4}
+    target, home = save_seeing_target(tmp_path / "target", "gemma3", **sizes), tmp_path / "home"
+    answer = {"role": "assistant", "content": "It is a coloured shape."}
+    rows = [{"messages": [asking("What is this?", png(n)), answer]} for n in range(12)]
+    rows += [chat(f"And number {n}?", "That one has no picture.") for n in range(12)]
+    run = Run(target, write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "run")
+    run.values = {"drafter.mask_token_id": 3, "data.max_length": 256, "drafter.layers": 1}
+    assert on_machine(home, "warmup", *run.settings)["cache"] == "miss"
+    run.values |= {"data.holdout": 2, "train.steps": STEPS, "generate.max_new_tokens": 8}
+    run.values |= {"data.regenerate": True, "train.keep_features_gb": 0}
+    # transformers would count the image's tokens on the card, and read back a zero.
+    on_machine(home, *run.arguments, FAKE_LOG=tmp_path / "log", TRANSFORMERS_DISABLE_TORCH_CHECK=1)
+    assert_sound(run, tmp_path / "log", cards=1)
 
 
 @pytest.mark.slow

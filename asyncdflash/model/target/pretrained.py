@@ -125,12 +125,14 @@ def with_images(config: C, model_config: Any = None) -> C:
 
 
 def _takes_images(target: TargetConfig, config: Any) -> bool:
-    has_tower = getattr(config, "vision_config", None) is not None
+    has_tower = all(getattr(config, key, None) for key in ("vision_config", "image_token_id"))
     return has_tower and _loader(locate(target), config) is transformers.AutoModelForImageTextToText
 
 
 def _sight_of(target: TargetConfig, config: Any) -> Sight | None:
-    return Sight(partial(_load_processor, target, config)) if _takes_images(target, config) else None
+    if not _takes_images(target, config):
+        return None
+    return Sight(partial(_load_processor, target, config), config.image_token_id)
 
 
 def _load_processor(target: TargetConfig, config: Any) -> Any:

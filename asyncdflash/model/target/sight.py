@@ -21,8 +21,9 @@ _IMAGE_ALONE = [{"role": "user", "content": [{"type": "image"}, {"type": "text",
 class Sight:
     """A sight makes an image's tokens and pixels. Most runs meet none, so it loads only then."""
 
-    def __init__(self, load: Callable[[], Any]) -> None:
-        """`load` returns the processor, with the tokenizer and the template that the run uses."""
+    def __init__(self, load: Callable[[], Any], token: int) -> None:
+        """`load` returns the processor. The model puts an image where it finds the `token`."""
+        self._token = token
         self._load, self._lock = load, threading.RLock()  # A tokenizer serves one thread at a time.
         self._expansion = functools.lru_cache(4096)(self._expand)
 
@@ -43,9 +44,8 @@ class Sight:
                 text = tokenizer.apply_chat_template(_IMAGE_ALONE, tokenize=False)
             except Exception as error:  # A template is a program, and may raise anything.
                 text = first_line(error)
-        for name in ("image_token", "boi_token"):
-            if (token := getattr(processor, name, None)) and str(token) in text:
-                return str(token)
+        if (token := str(processor.image_token)) in text:
+            return token
         raise InputError(
             f"the chat template of {tokenizer.name_or_path} has no place for an image. Give it the "
             "template that it is served with, or use the text alone with --set data.images=false"
@@ -83,10 +83,6 @@ class Sight:
             name: value.to(table.device, table.dtype if value.is_floating_point() else None)
             for name, value in found.items()
         }
-
-    @functools.cached_property
-    def _token(self) -> int:
-        return self._processor.tokenizer.convert_tokens_to_ids(str(self._processor.image_token))
 
     def _processed(self, pictures: list[Image.Image]) -> dict[str, Any]:
         text, options = self.placeholder * len(pictures), {"add_special_tokens": False}
