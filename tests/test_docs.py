@@ -17,7 +17,7 @@ PAGES = {page.name: page for page in [ROOT / "README.md", ROOT / "CHANGELOG.md",
 SOURCES = [path for root in ("asyncdflash", "cache", "cli") for path in (ROOT / root).rglob("*.py")]
 # These commands are parsed but not run. `warmup` and `doctor` compile, a tiny random target cannot
 # make up a usable prompt, URLs, the hub and W&B need a network, and a GGUF needs the target's.
-NOT_RUN = re.compile(r"^warmup |^doctor|data\.invent|://|track\.wandb|--hub|\.gguf")
+NOT_RUN = re.compile(r"^warmup |^doctor|data\.invent|://|track\.wandb|--hub|\.gguf|--server")
 
 
 def commands(page):

@@ -83,6 +83,7 @@ def _at_endpoint(
     endpoints = {flag: Endpoint(url, flag) for flag, url in urls.items() if url is not None}
     if len({endpoint.url("") for endpoint in endpoints.values()}) < len(endpoints):
         raise InputError("--baseline is the same server; start a second one with no drafter")
+    config = config.with_defaults(data={"images": True})  # A server refuses them if it must.
     chats = read_prompts(config, concurrencies, limit)
     trained = None
     if drafter is not None:
@@ -103,7 +104,6 @@ def read_prompts(
     """The data's first prompts. Given the keys of `known` ones, it takes only others, each once."""
     if not config.data.paths:
         raise InputError("no prompts: pass --data PATH, with some that the drafter never saw")
-    config = config.with_defaults(data={"images": True})  # A server refuses them if it must.
     counts, data, seen = Counts(), config.data.changed(answer_last=False), set()
 
     def is_wanted(chat: Conversation) -> bool:

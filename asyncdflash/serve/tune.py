@@ -21,6 +21,7 @@ from asyncdflash.data.read.conversation import Conversation
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.files import expanded
 from asyncdflash.model.target.families import LLAMA_CPP
+from asyncdflash.model.target.pretrained import with_images
 from asyncdflash.outputs.folder import RunFolder, as_trained, run_of
 from asyncdflash.outputs.serving import PROGRAMS
 from asyncdflash.outputs.speedup import (
@@ -47,6 +48,7 @@ log = logging.getLogger(__name__)
 _ONE_IN = 4  # of the prompts choose the settings
 _OWN_TOKENS = {NGRAM: (3, 7), MTP: (1, 3)}  # that a server's own drafting is tried with
 _NOISY = 0.1
+_READING = {"paths", "columns", "skip_malformed", "unpack_json", "images", "image_folder"}
 
 
 def tune(
@@ -72,7 +74,7 @@ def tune(
     program = instance.find_program(server, program)
     require_free(run.path)
     trained = read_training(str(run.drafter), config)
-    config = as_trained(run.drafter, _with_its_data(config, run))
+    config = with_images(as_trained(run.drafter, _with_its_data(config, run)))
     chats = bench.read_prompts(config, concurrencies, limit, trained.prompts)
     if len(chats) < _ONE_IN:
         raise InputError(
@@ -98,9 +100,7 @@ def _with_its_data(config: Config, run: RunFolder) -> Config:
     own, given = load_config(run.config).data, config.data
     if not {os.path.abspath(expanded(name)) for name in given.paths} <= {*own.paths}:
         return config
-    kept = own.model_dump(
-        include={"paths", "columns", "skip_malformed", "unpack_json", "image_folder"}
-    )
+    kept = own.model_dump(include=_READING)
     return config.changed(data=kept | given.model_dump(exclude_unset=True))
 
 

@@ -82,14 +82,15 @@ class Assembly:
         """The first target worker's target."""
         return self.targets[self.crew.targets[0]]
 
-    async def add_targets(self, load: Callable[[str], Any]) -> None:
+    async def add_targets(self, load: Callable[[str], Any], images: bool = False) -> None:
         """Have `load` put a transformers model in each of the targets' places.
 
-        They load one at a time, since transformers changes process-wide state meanwhile.
+        They load one at a time, since transformers changes process-wide state meanwhile. They
+        keep their vision towers only for data that has `images`.
         """
 
         def make(place: str) -> Target:
-            return Target(load(place), self.plan.config.tapped, bool(self.plan.config.data.images))
+            return Target(load(place), self.plan.config.tapped, images)
 
         loaded: dict[str, Target] = {}
         with phase("loading the target"):

@@ -48,7 +48,7 @@ async def load_targets(assembly: Assembly, start: Start) -> holdout.HeldOut:
             limit_threads(start.plan.threads)
         return model
 
-    await assembly.add_targets(load)
+    await assembly.add_targets(load, images=bool(start.dataset.store.counts.images))
     crew, find = assembly.crew, partial(doubts, start, held_out)
     found = await crew.call(crew.reader, "reading", find, slow=True)
     return dataclasses.replace(held_out, doubts=found)

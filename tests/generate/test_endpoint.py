@@ -11,6 +11,7 @@ import pytest
 from asyncdflash.generate.engines.server import STREAK
 from tests.generate.mock import KEY, answered, arguments, completion, echo, prompts_asked, questions
 from tests.generate.rows import CALL, TOOLS, chat, read_rows, write_rows
+from tests.pictures import asking, png
 from tests.targets import tiny_tokenizer
 
 
@@ -38,6 +39,14 @@ def test_every_passing_fault_is_retried(server, cli, tmp_path):
     assert outcome.status == 0 and "HTTP 429" in outcome.err
     assert read_rows(tmp_path / "out.jsonl") == answered(1)
     assert len(server.asked) == 9
+
+
+def test_images_are_sent_and_stay_in_the_file_of_answers(server, cli, tmp_path):
+    (tmp_path / "a.png").write_bytes(png(0))
+    server.answer = lambda body: completion("A shape.")
+    assert not cli(*arguments(tmp_path, server.url, [{"prompt": "What?", "image": "a.png"}])).status
+    ((*_, body),), (row,) = server.asked, read_rows(tmp_path / "out.jsonl")
+    assert body["messages"] == row["messages"][:1] == [asking("What?", png(0))]
 
 
 def test_concurrency_is_used_and_bounded(server, cli, tmp_path):

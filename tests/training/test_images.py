@@ -7,7 +7,9 @@ import orjson
 import pytest
 
 from asyncdflash.data.read.images import keys_in
+from asyncdflash.data.store import pack
 from asyncdflash.errors import InputError
+from asyncdflash.plan.planner import make_plan
 from tests.pictures import asking, png, save_seeing_target
 from tests.runs import Run, broken_at, write_rows
 
@@ -33,6 +35,7 @@ def run(target, tmp_path):
 def test_a_run_sees_its_images_from_the_answers_to_eval(run, cli, tmp_path):
     counted = cli("data", run.data, "--target", run.target, "--json").json
     assert (counted["images"], counted["duplicates"]) == (14, 0)
+    assert cli("plan", "--data", run.data, *run.settings, "--json").json["answers_to_write"]
     (tmp_path / "3.png").chmod(0o600)
     run.train()
     answers = run.out / "answers.jsonl"
@@ -49,6 +52,12 @@ def test_a_run_sees_its_images_from_the_answers_to_eval(run, cli, tmp_path):
     result = cli(*words, "--against", run.out).json
     assert (result["identical"], result["prompts"], result["trained_prompts"]) == (True, 14, 12)
     assert result["other_acceptance_length"] == pytest.approx(result["acceptance_length"])
+
+    assert cli("report", run.out, "--sample").status == 0
+    more = write_rows(tmp_path / "more.jsonl", [{"messages": [asking("New?", png(30))]}] * 4)
+    words = "--from", run.out, "--data", more, "--out", tmp_path / "next", "--json"
+    assert cli("train", *words).json["status"] == "finished"
+    assert b"data:image/png" in next((tmp_path / "next").glob("earlier-*")).read_bytes()
 
     # Features that were kept as the answers were written are those that a step would compute.
     computed = run.but({"train.keep_features_gb": 0}, tmp_path / "computed").train()
@@ -83,6 +92,28 @@ def test_nothing_is_learned_blind_unless_that_is_asked_for_and_then_said(
     assert said in (run.out / "drafter/README.md").read_text()
 
 
+def test_children_tokenise_the_text_and_leave_the_images_to_us(run, cli, monkeypatch):
+    rows = [{"prompt": f"{n}?", "answer": "A shape."} for n in range(12)]
+    write_rows(
+        run.data, [row | {"image": "1.png"} if n in (1, 7) else row for n, row in enumerate(rows)]
+    )
+    words = "data", run.data, "--target", run.target, "--show", 12, "--json"
+    expected = cli(*words).json
+    monkeypatch.setattr(pack, "_BATCH_CONVERSATIONS", 2)
+    monkeypatch.setattr(pack, "BATCHES_BEFORE_CHILDREN", 1)
+    monkeypatch.setattr(pack, "child_count", lambda size: 2)
+    done = cli(*words)
+    assert done.json == expected and "one process" not in done.err
+
+
+@pytest.mark.slow
+def test_two_processes_both_answer_with_the_images(run, cli, tmp_path):
+    alone = run.but(out=tmp_path / "alone").train()
+    two = {"workers.processes": 2, "workers.targets": ["cpu"], "workers.drafters": ["cpu"]}
+    assert cli(*run.but(two).arguments).status == 0
+    assert run.losses == pytest.approx(alone.losses, rel=1e-3)
+
+
 def test_text_needs_no_processor_and_images_name_the_missing_file(run, cli, chats, tmp_path):
     run.target = shutil.copytree(run.target, tmp_path / "bare")
     (run.target / "processor_config.json").unlink()
@@ -92,8 +123,6 @@ def test_text_needs_no_processor_and_images_name_the_missing_file(run, cli, chat
 
 
 def test_the_plan_counts_the_tower_and_the_bundle_is_the_same_without_it(run):
-    from asyncdflash.plan.planner import make_plan
-
     seeing, blind = (make_plan(run.but({"data.images": one}).config) for one in (None, False))
     more, less = (plan.placement.needs(plan.costs)["cpu"] for plan in (seeing, blind))
     assert more.target > less.target and more.activations > less.activations

@@ -132,6 +132,8 @@ class Dialect:
         text = self._apply(messages, tools, prompt)
         if not (markers and self.sight):
             return text
+        for marker in markers:
+            self.sight.spelled(marker)  # It refuses now, while the row is known.
         first, *rest = text.split(self.sight.placeholder)
         if len(rest) != len(markers):
             raise Malformed(

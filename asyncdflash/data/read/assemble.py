@@ -116,7 +116,9 @@ class Reading(MessageReader):
     def _place_images(self, messages: list[Message]) -> list[Message]:
         """Put the columns' images at their placeholders, or else before the first question."""
         cells = [(name, one) for name in MEDIA for one in listed(self.cells.get(name))]
-        media = [{"type": name, "value": one} for name, one in cells if is_media(one)]
+        media = [
+            {"type": name, "value": one} for name, one in cells if is_media(one, bool(self.images))
+        ]
         awaited, markers = self.awaited, [self.shown(one, "user") for one in media]
         if not (any(markers) or awaited):
             return messages

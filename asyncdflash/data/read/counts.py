@@ -29,7 +29,7 @@ class Reason(Enum):
     IMAGE_URL = "skipped", "its image is a URL, and none is fetched; download it beside the data"
     IMAGE_MISSING = "skipped", "its image's file is missing; name its folder in data.image_folder"
     IMAGE_OUTSIDE = "skipped", "its image is outside the data's folder; set data.image_folder"
-    IMAGE_TOO_LARGE = "skipped", "its images are over 11 MiB, or one is over 50 million pixels"
+    IMAGE_TOO_LARGE = "skipped", "its images are over 11 MiB, 50 million pixels or a ratio of 200"
     IMAGE_ASTRAY = "skipped", "its images do not match its placeholders, or one is in an answer"
     TOO_LONG = "cut", "longer than data.max_length"
     LAST_TURNS = "cut", "the last turns have no answer"

@@ -39,6 +39,7 @@ PLACEHOLDER = "<image>"  # where a column's image stands in the text
 MARKER = re.compile("\ufdd0([0-9a-f]{28})-([0-9]{1,8})x([0-9]{1,8})\ufdd0")
 
 _IMAGE, _FIRST = 1 << 30, 1 << 28  # the flags of a placeholder, and of an image's first
+_LONGEST = 200  # times its shorter side, beyond which Qwen's processors refuse an image
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _INSIDE = ("bytes", "data", "base64", "image_url", "url", "image", "source", "inline_data")
 _INSIDE += ("file_data", "file_uri", "path", "file", "value")
@@ -72,9 +73,14 @@ def location(value: Any) -> str | None:
     return value if isinstance(value, str) and value else None
 
 
-def is_media(cell: Any) -> bool:
-    """Say whether a cell has media, and not just a name, such as a container image's."""
-    if not isinstance(cell, str) or len(cell) > 64 or "://" in cell:
+def is_media(cell: Any, expected: bool) -> bool:
+    """Say whether a cell has media, and not a mere name such as a container image's.
+
+    If images are `expected`, any name without a container's tag is taken for a file's.
+    """
+    if not isinstance(cell, str):
+        return isinstance(cell, dict)
+    if "://" in cell or (expected and ":" not in cell) or _inline(cell) is not None:
         return bool(cell)
     return str(mimetypes.guess_type(cell)[0]).startswith(("image/", "audio/", "video/"))
 
@@ -133,7 +139,7 @@ def _checked(content: bytes) -> tuple[str, int, int]:
     try:
         with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
             width, height = image.size
-            if width * height > MOST_PIXELS:
+            if width * height > MOST_PIXELS or max(image.size) > _LONGEST * min(image.size):
                 raise Skipped(Reason.IMAGE_TOO_LARGE)
             turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
             image.draft(None, (64, 64))  # A JPEG shows its damage at an eighth of its size too.

@@ -154,7 +154,7 @@ class Target:
 
     def __init__(self, model: Any, layer_ids: Sequence[int], images: bool = False) -> None:
         """Without `images`, it lets go of any vision tower."""
-        self._twin = _Twin(model, layer_ids) if images and hasattr(model, "sight") else None
+        self._twin = _Twin(model, layer_ids) if images else None
         self.spec = TargetSpec.of(model.config)
         self.embedding: Tensor = model.get_input_embeddings().weight.detach()
         self.head: Tensor = model.get_output_embeddings().weight.detach()

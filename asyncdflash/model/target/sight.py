@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from asyncdflash.data.read import images
+from asyncdflash.data.read.row import Malformed
 from asyncdflash.errors import InputError, first_line
 
 _IMAGE_ALONE = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a"}]}]
@@ -52,7 +53,7 @@ class Sight:
         )
 
     def spelled(self, marker: re.Match[str]) -> str:
-        """The text of an image's tokens. It follows from the image's size."""
+        """The text of an image's tokens. It follows from the size, which may be `Malformed`."""
         return self._expansion(int(marker[2]), int(marker[3]))[0]
 
     def signed(self, tokens: list[int], markers: Sequence[re.Match[str]]) -> list[int]:
@@ -94,11 +95,8 @@ class Sight:
         try:
             tokens = self._processed([Image.new("RGB", (width, height))])["input_ids"][0].tolist()
         except ValueError as error:
-            raise InputError(
-                f"the target's processor refuses an image of {width} by {height} pixels "
-                f"({first_line(error)}); remove or resize it"
-            ) from None
+            raise Malformed(f"the processor refuses its image ({first_line(error)})") from None
         if (count := tokens.count(self._token)) < images.FEWEST_TOKENS:
-            raise InputError(f"an image of {width} by {height} pixels is too small; remove it")
+            raise Malformed(f"its image of {width} by {height} pixels is too small")
         decode = self._processor.tokenizer.decode
         return decode(tokens, clean_up_tokenization_spaces=False), count

@@ -2,7 +2,9 @@
 
 import base64
 import io
+import sys
 import tracemalloc
+from types import SimpleNamespace
 
 import pyarrow
 import pyarrow.parquet
@@ -81,6 +83,14 @@ def test_a_parquet_files_image_column(read, tmp_path):
     assert prompt_key(first) != prompt_key(second)
 
 
+def test_a_hub_data_sets_image_column(read, monkeypatch):
+    rows = [{"question": "What?", "image": {"bytes": PNG, "path": None}}]  # as it is, undecoded
+    split = SimpleNamespace(features=rows[0], decode=lambda enable: [] if enable else rows)
+    datasets = SimpleNamespace(load_dataset=lambda *_, **__: {"train": split})
+    monkeypatch.setitem(sys.modules, "datasets", datasets)
+    assert sendable(read(path="owner/name")[0].messages) == [asking("What?", PNG)]
+
+
 def saved(image, kind, **options):
     image.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
@@ -98,6 +108,7 @@ def saved(image, kind, **options):
         (user({"type": "input_audio", "input_audio": {"data": BASE64}}), "NOT_AN_IMAGE"),
         (user(video="film.mp4"), "NOT_AN_IMAGE"),
         (user(image=url(saved(Image.new("1", (8000, 8000)), "PNG"))), "IMAGE_TOO_LARGE"),
+        (user(image=url(saved(Image.new("1", (402, 2)), "PNG"))), "IMAGE_TOO_LARGE"),
         (user({"type": "image"}), "IMAGE_ASTRAY"),
         (user({"type": "image"}, images=[BASE64, BASE64]), "IMAGE_ASTRAY"),
         ({"text": "A caption.", "image": BASE64}, "IMAGE_ASTRAY"),
@@ -123,7 +134,9 @@ def test_a_named_folder_opens_and_a_target_with_no_sight_gets_no_image(read, tmp
     rows = user(image="outside.png"), user(image=str(tmp_path / "outside.png"))
     assert len(read(*rows, image_folder=str(tmp_path))) == 2
     assert read(*rows, images=None) == [] and read.reasons() == {"NO_SIGHT": 2}
-    assert read(user(image="python:3.11-slim"), images=None) and not read.reasons()
+    for setting in None, True:  # An agent's log names a container so.
+        assert read(user(image="python:3.11-slim"), images=setting) and not read.reasons()
+    assert read(user(image="000123")) == [] and read.reasons() == {"IMAGE_MISSING": 1}
 
 
 def test_a_picture_stands_upright_on_white_and_a_changed_file_is_noticed(read, tmp_path):

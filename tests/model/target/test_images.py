@@ -88,6 +88,12 @@ def test_features_equal_transformers_and_nothing_leaks_in_a_shared_batch(case):
     assert (found[1][-1] - found[2][-1]).abs().max() > 1e-2  # The picture reaches the last token.
 
 
+def test_a_target_that_spans_devices_sees_images_too(case):
+    target = Target(load_model(case.config.target, "cpu+cpu", depth=3), LAYERS, images=True)
+    (found,) = target.features([np.array(case.prompts[2], np.int32)], int)
+    torch.testing.assert_close(found, case.features(2), atol=1e-4, rtol=1e-4)
+
+
 def test_batched_and_speculative_answers_are_those_of_transformers(case):
     model, options = load_model(case.config.target, "cpu"), GenerateConfig(max_new_tokens=12)
     theirs = [
