@@ -25,7 +25,7 @@ def llama_server(*flags: object, installed: Path = INSTALLED) -> Iterator[httpx2
     client = httpx2.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=600)
     with client, subprocess.Popen(list(map(str, command))) as server:
         try:
-            while not _is_up(client):
+            while not is_up(client):
                 if server.poll() is not None:
                     raise RuntimeError(f"llama-server ended with status {server.returncode}")
                 time.sleep(0.05)
@@ -48,7 +48,7 @@ def counters(client: httpx2.Client) -> tuple[int, int]:
     return int(found[name.format("drafts")]), int(found[name.format("accepted_tokens")])
 
 
-def _is_up(client: httpx2.Client) -> bool:
+def is_up(client: httpx2.Client) -> bool:
     with suppress(httpx2.TransportError):
         return client.get("/health").is_success
     return False
