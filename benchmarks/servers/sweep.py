@@ -3,7 +3,7 @@
     python -m benchmarks.servers.sweep RUN DATA [--prompts N] [--tokens N]
 
 It times each setting once on the last prompts of a GSM8K file. The fastest three of so many owe
-something to luck, so they then take turns with the lines that `bench` printed, which a shell starts.
+something to luck, so they then take turns with the lines that `bench` printed, run by a shell.
 """
 
 import argparse
