@@ -5,11 +5,12 @@ import shlex
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from asyncdflash.errors import InputError
 from asyncdflash.files import as_name, as_text
 from asyncdflash.model.drafter.kinds import KINDS
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
-from asyncdflash.model.target.served import Served
+from asyncdflash.model.target.served import Served, splits_evenly
 from asyncdflash.outputs.speedup import MTP, NGRAM, Bench
 
 PROGRAMS = {VLLM: "vllm", SGLANG: "sglang", LLAMA_CPP: "llama-server"}
@@ -43,7 +44,14 @@ def serving_commands(
 ) -> dict[str, str]:
     """Each server's command for a drafter of this shape, which will be served at `temperature`."""
     drafting = Drafting(drafter, spec.kind.name, spec.drafted, temperature > 0)
-    return commands_for(target, drafting, measured)
+    commands = commands_for(target, drafting, measured)
+    if not splits_evenly(spec.heads, spec.kv_heads, cards := target.cards):
+        for server in VLLM, SGLANG:
+            commands[server] = (
+                f"# {server} cannot split this drafter's heads over the target's {cards} cards. "
+                f"Train with drafter.heads and drafter.kv_heads as multiples of {cards}"
+            )
+    return commands
 
 
 def commands_for(target: Served, whole: Drafting, measured: Bench | None = None) -> dict[str, str]:
@@ -51,6 +59,7 @@ def commands_for(target: Served, whole: Drafting, measured: Bench | None = None)
 
     A server that `bench` has `measured` gets the line that it measured, unless the run has moved.
     """
+    target = target.settled()
     commands = {server: _command(server, target, whole) for server in PROGRAMS}
     if measured and measured.server in commands:
         tokens = min(measured.drafted_tokens or whole.tokens, whole.tokens)
@@ -65,7 +74,27 @@ def must_merge(server: str, target: Served) -> bool:
     return bool(target.base) and (server not in target.unmerged_in or target.rank > _VLLM_RANKS[-1])
 
 
+def misreading(server: str, target: Served, kind: str = "") -> str | None:
+    """Why this server would run the target, or a drafter of this kind, wrongly on any line."""
+    if server != SGLANG:
+        return None
+    if kind == "dspark" and target.family.startswith("gemma4"):
+        return (
+            "SGLang cannot run a DSpark beside Gemma 4, as it misreads the embedding and the head. "
+            "Take another server, or train with drafter.kind=dflash2"
+        )
+    # An override reaches the drafter's config too, so it cannot name `text_config`.
+    if target.untied and target.wrapped and not target.family.startswith("qwen3"):
+        return (
+            "SGLang would ignore the head of this target, since its config.json says that the head "
+            "is tied. Take another server, or set every tie_word_embeddings there to false"
+        )
+    return None
+
+
 def _command(server: str, target: Served, drafting: Drafting) -> str:
+    if reason := misreading(server, target, drafting.kind):
+        return f"# {reason}"
     steps, options = [], ""
     if must_merge(server, target):
         out = f"./{Path(target.model).name}-merged"
@@ -92,6 +121,8 @@ def server_line(
     server: str, target: Served, drafting: Drafting | None, program: str = "", options: str = ""
 ) -> str:
     """The line that starts a server, with these `options` last. llama.cpp takes GGUF files."""
+    if reason := misreading(server, target, drafting.kind if drafting else ""):
+        raise InputError(reason)
     variables, words = _WORDS[server](target, drafting)
     line = " ".join(filter(None, [variables, quote(program or PROGRAMS[server]), *words, options]))
     name = {VLLM: "adapter", SGLANG: "base:adapter"}.get(server)
@@ -138,6 +169,8 @@ def _sglang(target: Served, drafting: Drafting | None) -> tuple[str, list[str]]:
             words.append(f"--speculative-dspark-block-size {drafting.tokens}")
         if drafting.kind == "lilicorr" and drafting.sampled:
             variables = "SGLANG_ENABLE_LILICORR_SAMPLING=1"
+    if target.untied:  # transformers and vLLM go by the weights, and SGLang by the config.
+        words.append("""--json-model-override-args '{"tie_word_embeddings":false}'""")
     if target.cards > 1:
         words.append(f"--tp-size {target.cards}")
     if target.base:

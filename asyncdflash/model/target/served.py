@@ -4,13 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import safetensors
+
 from asyncdflash.config import TargetConfig
-from asyncdflash.files import as_name, expanded, with_fields_of
+from asyncdflash.errors import InputError
+from asyncdflash.files import as_name, expanded, utf8_name, with_fields_of
 from asyncdflash.model.target import quantised
 from asyncdflash.model.target.adapter import Adapter
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.model.target.pretrained import load_model_config, load_tokenizer
-from asyncdflash.model.target.source import Source, locate
+from asyncdflash.model.target.source import Source, files_of, locate, stored_tensors
 from asyncdflash.model.target.spec import TargetSpec
 
 
@@ -29,6 +32,10 @@ class Served:
     unmerged_in: list[str] = field(default_factory=list)  # the servers that apply it rightly
     recurrent: bool = False  # whether some layers keep a state in place of keys and values
     cards: int = 1  # that a server must split it over
+    family: str = ""  # the `model_type` of its text model
+    wrapped: bool = False  # whether that is inside a multimodal model
+    # Whether it has a head of its own, though its config says tied. None until it is downloaded.
+    untied: bool | None = False
 
     @classmethod
     def of(cls, target: TargetConfig, given: TargetConfig | None = None, span: int = 1) -> Self:
@@ -43,9 +50,18 @@ class Served:
             target.trust_remote_code,
             _asked(given or target),
         )
-        spec = TargetSpec.of(load_model_config(target))
+        config = load_model_config(target)
+        spec, text = TargetSpec.of(config), config.get_text_config()
+        tied = any(getattr(one, "tie_word_embeddings", False) for one in (config, text))
         recurrent = not {"linear_attention", "mamba", "conv"}.isdisjoint(spec.layer_types)
-        whole = cls(*named, recurrent=recurrent, cards=_even_split(spec, span))
+        whole = cls(
+            *named,
+            recurrent=recurrent,
+            cards=_even_split(spec, span),
+            family=spec.model_type,
+            wrapped=text is not config,
+            untied=tied and _has_own_head(found.base),
+        )
         if not found.adapter:
             return whole
         adapter, base = Adapter(found.adapter), found.base
@@ -54,6 +70,13 @@ class Served:
         return replace(
             whole, base=base.name, base_revision=base.revision, rank=rank, unmerged_in=servers
         )
+
+    def settled(self) -> Self:
+        """The same target, with what its weights say, if they have been downloaded since."""
+        if self.untied is not None:
+            return self
+        base = (self.base, self.base_revision) if self.base else (self.model, self.revision)
+        return replace(self, untied=_has_own_head(Source(*base)))
 
     def merged_into(self, folder: str) -> Self:
         """The same target, once `merge` has written it to a folder."""
@@ -87,10 +110,32 @@ def _asked(target: TargetConfig) -> list[str | None]:
     return [target.revision, target.base_revision]
 
 
+def _has_own_head(source: Source) -> bool | None:
+    """Whether the weights hold a head that is no copy of the embedding. It downloads nothing."""
+    try:
+        paths = files_of(replace(source, downloads=False))
+        files = {name: path for path in paths for name in stored_tensors([path])}
+    except InputError:
+        return None
+    ends = []
+    for table in "lm_head.weight", "embed_tokens.weight":
+        if not (name := min((one for one in files if one.endswith(table)), key=len, default="")):
+            return False
+        with utf8_name(files[name]) as path, safetensors.safe_open(path, "pt") as file:
+            rows = file.get_slice(name)  # Training moves every row of a head, so a few will do.
+            ends.append([rows[:16].tolist(), rows[-16:].tolist()])
+    return ends[0] != ends[1]
+
+
+def splits_evenly(heads: int, kv_heads: int, cards: int) -> bool:
+    """Whether vLLM and SGLang can divide an attention of these heads among so many cards."""
+    return not (heads % cards or max(cards, kv_heads) % min(cards, kv_heads))
+
+
 def _even_split(spec: TargetSpec, span: int) -> int:
     """The fewest cards, from `span` on, among which a server can divide the attention's heads."""
     for cards in range(span, spec.heads + 1):
-        if not (spec.heads % cards or max(cards, spec.kv_heads) % min(cards, spec.kv_heads)):
+        if splits_evenly(spec.heads, spec.kv_heads, cards):
             return cards
     return span
 
