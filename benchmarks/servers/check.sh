@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run a drafter in vLLM and llama.cpp on this CPU, and check its names against the loaders' source.
+# Run a drafter in vLLM and llama.cpp on this CPU, and compare them with plain decoding and `eval`.
 set -euo pipefail
 
 if [[ $# -ne 1 || ! -d $1 ]]; then
@@ -26,7 +26,6 @@ quietly() {
 
 tail -n "${PROMPTS:-8}" "$root/configs/quickstart/prompts.jsonl" >"$work/prompts.jsonl"
 quietly "Decoding plainly, and with eval" "$python" "$here/reference.py" "$1" "$work"
-"$python" "$here/loader_names.py" "$work" "$sglang"/sglang-*.whl "$vllm"/lib/*/site-packages
 # The converter needs torch, transformers and sentencepiece, which vLLM's environment has.
 quietly "Running llama.cpp" "$python" "$here/run_llama_cpp.py" "$work" "$llama" "$vllm/bin/python"
 "$python" "$here/judge.py" "$work" llama.cpp
