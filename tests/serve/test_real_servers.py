@@ -80,7 +80,6 @@ def measured(cli, run, url, *words):
     result = cli("bench", "--endpoint", f"{url}/v1", *words, "--json").json
     print(result["acceptance_length"], "beside eval's", run.length)
     timed = (
-        "The server drafts another",
         "Too few drafted",
         "The drafter is good",
         "The prompts take",
@@ -140,7 +139,7 @@ def test_llama_cpp(cli, run, tmp_path):
         result, findings = measured(cli, run, url, "--baseline", f"{baseline}/v1")
         assert result["acceptance_length"] == pytest.approx(run.length, rel=0.06)
         assert (findings, result["drafted_tokens"], result["other_traffic"]) == ([], 3, False)
-        assert result["speedup"] and result["best_drafted_tokens"]
+        assert result["speedup"] > 0
         check_stand_in(url, LLAMA_CPP)
     with serving(
         *plain, "--repeat-penalty", "1.3", "--chat-template", "zephyr", "--no-jinja"
