@@ -68,7 +68,7 @@ def _qwen(family, text):
     tokenizer = _tokenizer("<|vision_start|><|image_pad|><|vision_end|>", **tokens)
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
     text = (HYBRID if family == "qwen3_5" else {"rope_parameters": rope}) | text
-    tower = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    tower = {"depth": 2, "hidden_size": 64, "intermediate_size": 16, "num_heads": 2}
     tower |= {"patch_size": 8, "out_hidden_size": text["hidden_size"], "initializer_range": 0.2}
     tower |= {"deepstack_visual_indexes": [0, 1]} if family == "qwen3_vl" else {}
     ids = {f"{key}_id": tokenizer.convert_tokens_to_ids(token) for key, token in tokens.items()}

@@ -28,6 +28,7 @@ class Drafting(NamedTuple):
     kind: str  # a drafter's, or `NGRAM` or `MTP`, which have no folder
     tokens: int  # to draft in a round
     sampled: bool  # whether drafts are sampled, which pays if the target's tokens are
+    heads: tuple[int, int] | None = None  # the drafter's, and those for its keys and values
 
     @property
     def method(self) -> str:
@@ -43,15 +44,9 @@ def serving_commands(
     measured: Bench | None = None,
 ) -> dict[str, str]:
     """Each server's command for a drafter of this shape, which will be served at `temperature`."""
-    drafting = Drafting(drafter, spec.kind.name, spec.drafted, temperature > 0)
-    commands = commands_for(target, drafting, measured)
-    if not splits_evenly(spec.heads, spec.kv_heads, cards := target.cards):
-        for server in VLLM, SGLANG:
-            commands[server] = (
-                f"# {server} cannot split this drafter's heads over the target's {cards} cards. "
-                f"Train with drafter.heads and drafter.kv_heads as multiples of {cards}"
-            )
-    return commands
+    heads = spec.heads, spec.kv_heads
+    drafting = Drafting(drafter, spec.kind.name, spec.drafted, temperature > 0, heads)
+    return commands_for(target, drafting, measured)
 
 
 def commands_for(target: Served, whole: Drafting, measured: Bench | None = None) -> dict[str, str]:
@@ -95,6 +90,11 @@ def misreading(server: str, target: Served, kind: str = "") -> str | None:
 def _command(server: str, target: Served, drafting: Drafting) -> str:
     if reason := misreading(server, target, drafting.kind):
         return f"# {reason}"
+    if server != LLAMA_CPP and drafting.heads and not splits_evenly(*drafting.heads, target.cards):
+        return (
+            f"# {server} cannot split this drafter's heads over the target's {target.cards} cards. "
+            f"Train with drafter.heads and drafter.kv_heads as multiples of {target.cards}"
+        )
     steps, options = [], ""
     if must_merge(server, target):
         out = f"./{Path(target.model).name}-merged"

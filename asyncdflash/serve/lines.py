@@ -24,7 +24,7 @@ from asyncdflash.model.target.pretrained import load_model_config
 from asyncdflash.model.target.served import Served
 from asyncdflash.model.target.source import files_of, locate
 from asyncdflash.outputs.folder import RunFolder
-from asyncdflash.outputs.serving import Drafting, must_merge, server_line
+from asyncdflash.outputs.serving import Drafting, misreading, must_merge, server_line
 from asyncdflash.outputs.speedup import DRAFTER, PLAIN, Setting
 from asyncdflash.progress import phase
 from asyncdflash.serve import gguf_file, instance
@@ -50,6 +50,8 @@ class Lines:
         self.output, self._trials = self.folder / "server.log", self.folder / "trials"
         self.drafter = load_drafter(str(run.drafter))
         self.target = Served.of(config.target, span=Served.recorded(run.record()).cards)
+        if reason := misreading(server, self.target, self.drafter.spec.kind.name):
+            raise InputError(reason)
         self._options = [thinking_option(server, config.data.thinking), _checked(extra)]
         # What a drafter's settings may have, beside its number of tokens.
         self.vocabularies: list[int | None] = [None]

@@ -30,7 +30,8 @@ SIGNATURES = {
     "last_turn=False)",
     "export": "(run, *, out=None, step=None, target_gguf=None, quantize=None, draft_vocab=None, "
     "hub=None, public=False)",
-    "bench": "(*, endpoint, data, baseline=None, drafter=None, concurrency=1, limit=None, "
+    "bench": "(run=None, *, server=None, data=None, server_program=None, server_args='', "
+    "target_gguf=None, endpoint=None, baseline=None, drafter=None, concurrency=1, limit=None, "
     "settings=None)",
 }
 RESULTS = [f"{n}Result" for n in ("Plan", "Generate", "Train", "Warmup", "Eval", "Export", "Bench")]

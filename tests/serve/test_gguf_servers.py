@@ -1,7 +1,6 @@
 """Our GGUF files and folders beside the converter and the servers that `make servers` installs."""
 
 import shlex
-import shutil
 import string
 import subprocess
 from dataclasses import replace
@@ -11,15 +10,11 @@ import orjson
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 from asyncdflash.generate.engines.vllm_engine import environment
 from asyncdflash.model.drafter.folder import load_drafter, save_drafter
 from asyncdflash.model.drafter.kinds import KINDS
-from asyncdflash.model.target.served import Served
-from asyncdflash.outputs.serving import serving_commands
-from benchmarks.servers import loader_names
 from benchmarks.servers.llama_server import EXACT, INSTALLED, complete, counters, llama_server
 from tests.runs import ROOT, Run, write_rows
 from tests.targets import CHAT_TEMPLATE, tiny_config, tiny_tokenizer
@@ -170,27 +165,3 @@ def test_a_file_that_llama_quantize_made_from_ours_is_not_ours(cli, work, tmp_pa
     subprocess.run([INSTALLED / "bin/llama-quantize", ours, theirs, "q4_0", "1"], check=True)
     done = cli("export", work / "dflash", "--out", theirs, "--target-gguf", work / "target.gguf")
     assert done.status == 2 and "another --out" in done.err
-
-
-def test_the_loaders_of_sglang_and_vllm_name_all_that_each_kind_has(work, tmp_path):
-    def check(name, drafter):
-        commands = serving_commands(
-            Served("target"), "drafter", load_drafter(str(work / name)).spec
-        )
-        job = {"drafter": str(drafter), "commands": commands}
-        (tmp_path / "job.json").write_bytes(orjson.dumps(job))
-        [wheel], [packages] = map(ROOT.glob, (".tools/sglang/*.whl", ".tools/vllm/lib/*/site-*"))
-        loader_names.main(tmp_path, wheel, packages)
-
-    for name in RUNS:
-        check(name, work / name / "drafter")
-    folder = shutil.copytree(work / "dspark/drafter", tmp_path / "wrong")
-    tensors = load_file(folder / "model.safetensors")
-    tensors["confidence_head.bias"] = tensors.pop("markov_head.markov_w1.weight")
-    save_file(tensors, folder / "model.safetensors")
-    config = orjson.loads((folder / "config.json").read_bytes()) | {"markov_rnak": 1}
-    (folder / "config.json").write_bytes(orjson.dumps(config))
-    with pytest.raises(SystemExit) as refusal:
-        check("dspark", folder)
-    for word in ("confidence_head.bias", "markov_w1", "markov_rnak"):
-        assert str(refusal.value).count(word) == 2

@@ -145,6 +145,7 @@ def _values(facts: Facts) -> dict[str, Any]:
         KINDS.get(drafter.get("kind"), KINDS["dflash"]).name,
         drafter["block_size"] - (not drafter.get("sample_from_anchor")),
         temperature > 0,
+        (drafter["heads"], drafter["kv_heads"]) if "kv_heads" in drafter else None,
     )
     return {
         "name": run.path.resolve().name,

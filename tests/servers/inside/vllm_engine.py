@@ -19,9 +19,9 @@ os.environ |= {
 }
 SMALL = (
     "--enforce-eager --max-model-len 256 --max-num-batched-tokens 256 --max-num-seqs 4 "
-    "--kv-cache-memory-bytes 32M --gpu-memory-utilization 0.05 --no-enable-prefix-caching "
-    "--language-model-only"
+    "--kv-cache-memory-bytes 32M --gpu-memory-utilization 0.05 --no-enable-prefix-caching"
 )
+SEEING = ["--limit-mm-per-prompt", '{"image": 2, "video": 0}', "--skip-mm-profiling"]
 
 
 def prepare():
@@ -31,6 +31,14 @@ def prepare():
     # Only the AVX2 kernels are installed, so that every machine runs the same ones.
     for feature in "avx512", "avx512_bf16", "amx_tile":
         setattr(torch.cpu, f"_is_{feature}_supported", lambda: False)
+
+    # A processor's part for video needs torchvision, which does not load beside this torch.
+    from transformers import ProcessorMixin
+    from transformers.models.auto.video_processing_auto import AutoVideoProcessor
+    from transformers.models.qwen3_vl.video_processing_qwen3_vl import Qwen3VLVideoProcessor
+
+    AutoVideoProcessor.from_pretrained = lambda *_, **__: Qwen3VLVideoProcessor()
+    ProcessorMixin.check_argument_for_proper_class = lambda *_: None
 
     from vllm import _custom_ops as ops
 
@@ -76,11 +84,15 @@ class DeltaRule:
         return torch.stack(outputs)
 
 
-def decode(words, prompts, new_tokens):
-    """For each prompt: its tokens with the answer's, and the block drafted at each anchor."""
+def decode(words, prompts, new_tokens, images=None):
+    """For each prompt: its tokens with the answer's, and the block drafted at each anchor.
+
+    `images` has a list of data URLs for each prompt.
+    """
     from vllm import EngineArgs, LLMEngine, SamplingParams
     from vllm.distributed import cleanup_dist_env_and_memory
     from vllm.lora.request import LoRARequest
+    from vllm.multimodal.utils import fetch_image
     from vllm.v1.worker.cpu.model_runner import CPUModelRunner
     from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 
@@ -97,7 +109,7 @@ def decode(words, prompts, new_tokens):
             blocks[int(request.partition("-")[0])].append((int(anchor), block.tolist()))
         return drafts
 
-    line = parsed([*words, *SMALL.split()])
+    line = parsed([*words, *SMALL.split(), *(SEEING if images else ["--language-model-only"])])
     adapter = next((LoRARequest(one.name, 1, one.path) for one in line.lora_modules or ()), None)
     greedy = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
     tokens = {}
@@ -111,9 +123,10 @@ def decode(words, prompts, new_tokens):
             patch.object(torch.ops.vllm, "cpu_gdn_attention_core", rule, create=True)
         )
         for index, prompt in enumerate(prompts):
-            engine.add_request(
-                str(index), {"prompt_token_ids": prompt}, greedy, lora_request=adapter
-            )
+            prompt = {"prompt_token_ids": prompt}
+            if images and images[index]:
+                prompt["multi_modal_data"] = {"image": [*map(fetch_image, images[index])]}
+            engine.add_request(str(index), prompt, greedy, lora_request=adapter)
         while engine.has_unfinished_requests():
             for reply in engine.step():
                 tokens[int(reply.request_id)] = [
