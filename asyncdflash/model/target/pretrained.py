@@ -137,6 +137,9 @@ def _sight_of(target: TargetConfig, config: Any) -> Sight | None:
 
 def _load_processor(target: TargetConfig, config: Any) -> Any:
     """Load the processor, from the adapter if it has one."""
+    # By its short name, transformers 5.17 would ask for torchvision, which it does not need.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
     found = locate(target)
     holders = (
         one for one in (found.adapter, found.base) if one and one.first_of(*_PROCESSOR_FILES)
@@ -152,7 +155,7 @@ def _load_processor(target: TargetConfig, config: Any) -> Any:
         taken = inspect.signature(whole.__init__).parameters
         values = {key: one for key, one in source.json(_PROCESSOR_FILES[0]).items() if key in taken}
         values |= dict.fromkeys(whole.get_attributes()) | {"tokenizer": load_tokenizer(target)}
-        values["image_processor"] = transformers.AutoImageProcessor.from_pretrained(**options)
+        values["image_processor"] = AutoImageProcessor.from_pretrained(**options)
         # Its parts for video and audio are left out, since they would need torchvision.
         lenient = {"check_argument_for_proper_class": lambda *_: None}
         return type(whole.__name__, (whole,), lenient)(**values)
