@@ -73,6 +73,7 @@ def _qwen(family, text):
     tower |= {"deepstack_visual_indexes": [0, 1]} if family == "qwen3_vl" else {}
     ids = {f"{key}_id": tokenizer.convert_tokens_to_ids(token) for key, token in tokens.items()}
     sizes = {"patch_size": 8, "size": {"shortest_edge": 32 * 32, "longest_edge": 96 * 96}}
+    sizes |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     files = {"image_processor": {"image_processor_type": "Qwen2VLImageProcessor", **sizes}}
     files["video_processor"] = {"video_processor_type": "Qwen3VLVideoProcessor", "patch_size": 8}
     return tokenizer, {"text_config": text, "vision_config": tower, **ids}, "Qwen3VL", files

@@ -87,7 +87,7 @@ def tune(
         lines = Lines(server, program, run, config, extra)
     with run.locked("wait until it has ended"), lines.in_folder():
         with phase(f"checking {server}'s version"):
-            instance.check_version(server, program, lines.drafter.spec.kind.method, lines.output)
+            lines.check_program()
         lines.prepare()
         contest = _Contest(lines, trained, config, chats, concurrencies)
         result = anyio.run(contest.hold)
