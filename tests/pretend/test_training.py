@@ -33,11 +33,13 @@ def target(tmp_path_factory):
     return save_hollow(tiny_config("qwen3", **SIZES), tmp_path_factory.mktemp("target"))
 
 
-def on_machine(home, *arguments, **machine):
-    """Run a command with its own home, cache and temporary folders. Returns its JSON."""
+def on_machine(home, *arguments, first="", **machine):
+    """Run a command with its own home, cache and temporary folders, after any `first` code."""
     home.mkdir(exist_ok=True)
     places = {"HOME": home, "TMPDIR": home, "ASYNCDFLASH_CACHE_DIR": home / "cache"}
-    command = [sys.executable, "-m", "asyncdflash_cli", *map(str, arguments), "--json"]
+    main = f"{first}; from asyncdflash_cli.main import main; main()"
+    start = ["-c", main] if first else ["-m", "asyncdflash_cli"]
+    command = [sys.executable, *start, *map(str, arguments), "--json"]
     done = subprocess.run(command, env=environment(**places, **machine), capture_output=True)
     assert done.returncode == 0, done.stderr[-4000:].decode()
     return orjson.loads(done.stdout)
@@ -122,8 +124,14 @@ def test_a_run_with_images_compiles_nothing_after_a_warmup_that_saw_none(tmp_pat
     assert on_machine(home, "warmup", *run.settings)["cache"] == "miss"
     run.values |= {"data.holdout": 2, "train.steps": STEPS, "generate.max_new_tokens": 8}
     run.values |= {"data.regenerate": True, "train.keep_features_gb": 0}
-    # transformers would count the image's tokens on the card, and read back a zero.
-    on_machine(home, *run.arguments, FAKE_LOG=tmp_path / "log", TRANSFORMERS_DISABLE_TORCH_CHECK=1)
+    # The driver has no cuDNN, and transformers would read back a count of zero image tokens.
+    variables = {"FAKE_LOG": tmp_path / "log", "TRANSFORMERS_DISABLE_TORCH_CHECK": 1}
+    on_machine(
+        home,
+        *run.arguments,
+        first="import torch; torch.backends.cudnn.enabled = False",
+        **variables,
+    )
     assert_sound(run, tmp_path / "log", cards=1)
 
 
