@@ -126,6 +126,7 @@ async def _on_workers(
         held_out = await load_targets(assembly, start)
         await assembly.add_drafters(await drafter_spec(assembly, start))
         summary.cache = await assembly.warm_up()
+        await assembly.start_gradient_groups()
         loop = Loop(assembly, start, held_out, metrics, summary, signals)
         loop.event("resume" if start.record else "start", cache=summary.cache)
         origin, bar = start.plan.config.origin, 0.0

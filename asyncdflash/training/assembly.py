@@ -177,6 +177,18 @@ class Assembly:
         )
         return "hit" if hit else "miss"
 
+    async def start_gradient_groups(self) -> None:
+        """Make each drafter's first exchange, alone and in the same order in every process.
+
+        NCCL starts a group at its first use, and groups that start at once can wait for each other.
+        """
+        for index, worker in enumerate(self.crew.drafters if self.cluster.size > 1 else ()):
+
+            def exchange(index: int = index, device: torch.device = worker.device) -> None:
+                self.cluster.sum_gradients(index, torch.zeros(1, device=device))
+
+            await self.crew.alone(worker, "waiting for the other processes", exchange)
+
     def _extract(self, target: Target, samples: Sequence[Sample]) -> list[TargetOutput]:
         # Uncompiled layers take any length as it is.
         pad = self.plan.placement.shapes.pad if self._compile_target else int

@@ -225,5 +225,5 @@ def test_a_process_for_each_card(run, tmp_path, started_by):
     assert done.returncode == 0, done.stderr[-4000:]
     assert_sound(run, log)
     events = events_in(log)
-    assert events[0, "collective"] == events[1, "collective"] == STEPS
+    assert events[0, "collective"] == events[1, "collective"] == 1 + STEPS  # The first starts NCCL.
     assert all(min(line["slots_by_rank"]) > 0 for line in run.lines if "loss" in line)

@@ -102,12 +102,23 @@ def flex(
         mask_mod=visible,
     )
     # Inductor cannot see that sizes which vary are whole tiles, and would check every load.
-    options: Any = {"IS_DIVISIBLE": True}
-    hopper = q.is_cuda and torch.cuda.get_device_capability(q.device) == (9, 0)
-    if hopper and q.dtype != torch.float32 and 64 < q.shape[3] <= 128:
-        options["bwd_BLOCK_M1"] = 32  # with Inductor's 64, the backward kernel spills registers
+    options: Any = {"IS_DIVISIBLE": True} | (_tiles_for(q) if q.is_cuda else {})
     out = flex_attention(
         q, k, v, block_mask=block_mask, scale=scale, enable_gqa=True, kernel_options=options
     )
     assert isinstance(out, Tensor)
     return out.transpose(1, 2)
+
+
+def _tiles_for(q: Tensor) -> dict[str, int]:
+    """The kernels' tiles, where Inductor's own do not suit the card."""
+    card, row = torch.cuda.get_device_properties(q.device), q.shape[3] * q.element_size()
+    # Inductor's take up to 400 rows of a head in shared memory, which is 99 KiB on many cards.
+    if 400 * row > card.shared_memory_per_block_optin and row > 256:
+        forward = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 32, "fwd_num_stages": 2}
+        by_key = {"bwd_BLOCK_M1": 16, "bwd_BLOCK_N1": 32, "bwd_num_stages": 1}
+        return forward | by_key | {"bwd_BLOCK_M2": 32, "bwd_BLOCK_N2": 16}
+    hopper = (card.major, card.minor) == (9, 0)
+    if hopper and q.dtype != torch.float32 and 64 < q.shape[3] <= 128:
+        return {"bwd_BLOCK_M1": 32}  # With Inductor's 64, the backward kernel spills registers.
+    return {}
