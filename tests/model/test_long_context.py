@@ -82,7 +82,7 @@ def test_eval_and_the_report_show_acceptance_by_position(tiny_target, tmp_path, 
     assert [band["start"] for one in (first, last) for band in one["by_position"]] == [0, 512]
     assert last["by_position"][0]["acceptance_length"] == last["acceptance_length"]
     assert max(held) == 12
-    monkeypatch.setattr("asyncdflash.generate.speculative.PREFILL_TOKENS", 100)
+    monkeypatch.setattr("asyncdflash.generate.batched.PREFILL_TOKENS", 100)
     in_pieces = cli(*command, "--last-turn", "--json").json
     assert in_pieces["identical"] and in_pieces["by_position"] == last["by_position"]
     assert "By position        0-255: " in cli(*command).out

@@ -37,6 +37,7 @@ def test_a_run_resumes_with_the_losses_of_the_release(cli, second, second_expect
 
 def test_a_new_run_with_every_setting_named_has_the_releases_losses(cli, second, second_expected):
     newer = "train.lr_hold=0", "train.first_block_size=8", "train.muon_rows=1000000000"
+    newer += ("data.images=false",)
     settings = [word for key in newer for word in ("--set", key)]
     assert cli("train", "stopped/config.toml", "--out", "named", *settings).status == 0
     losses = second_expected["losses"]["stopped"]
