@@ -151,11 +151,20 @@ def _load_processor(target: TargetConfig, config: Any) -> Any:
             "--set data.images=false"
         )
     with _loading(target, source, "processor") as options:
-        whole = transformers.PROCESSOR_MAPPING[type(config)]
+        try:
+            whole = transformers.PROCESSOR_MAPPING[type(config)]
+            own = AutoImageProcessor.from_pretrained(**options)
+        except (ImportError, ValueError) as error:
+            if "torchvision" not in f"{error} {error.__cause__}":
+                raise
+            raise InputError(
+                f"the images of {source.name} need torchvision with this transformers; "
+                "run `pip install torchvision`, or upgrade transformers"
+            ) from None
         taken = inspect.signature(whole.__init__).parameters
         values = {key: one for key, one in source.json(_PROCESSOR_FILES[0]).items() if key in taken}
         values |= dict.fromkeys(whole.get_attributes()) | {"tokenizer": load_tokenizer(target)}
-        values["image_processor"] = AutoImageProcessor.from_pretrained(**options)
+        values["image_processor"] = own
         # Its parts for video and audio are left out, since they would need torchvision.
         lenient = {"check_argument_for_proper_class": lambda *_: None}
         return type(whole.__name__, (whole,), lenient)(**values)

@@ -11,6 +11,7 @@ from PIL import Image
 from asyncdflash.config import GenerateConfig, load_config
 from asyncdflash.data.read.images import are_images, in_parts
 from asyncdflash.data.read.reader import read_conversations
+from asyncdflash.errors import InputError
 from asyncdflash.generate.batched import complete
 from asyncdflash.generate.speculative import Draft, speculate
 from asyncdflash.model.target.features import Tap, Target, decoder_layers
@@ -68,7 +69,12 @@ class Case:
 
 @pytest.fixture(scope="module", params=SEEING)
 def case(request, tmp_path_factory):
-    return Case(tmp_path_factory.mktemp(request.param), request.param)
+    try:
+        return Case(tmp_path_factory.mktemp(request.param), request.param)
+    except InputError as error:
+        if "pip install torchvision" in str(error) and transformers.__version__.startswith("5.17"):
+            pytest.skip(str(error))
+        raise
 
 
 def test_the_tokens_are_the_processors_and_tell_the_images_apart(case):
