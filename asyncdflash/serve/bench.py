@@ -8,7 +8,7 @@ from datetime import date
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
@@ -160,7 +160,7 @@ async def _measure(
             if one.slots and one.slots < max(concurrencies):
                 log.warning("%s decodes %d at once, and queues the rest", one.shown, one.slots)
         timings: list[Timing] = []
-        visits = [partial(nullcontext[Server], server) for server in servers]
+        visits: list[Any] = [partial(nullcontext, server) for server in servers]
         for concurrency in concurrencies:
             timings.append(
                 await time_at(concurrency, visits, timings[-1].asks if timings else asks)

@@ -182,12 +182,13 @@ class Assembly:
 
         NCCL starts a group at its first use, and groups that start at once can wait for each other.
         """
+
+        def exchange(index: int) -> None:
+            device = self.shards[index].replica.device
+            self.cluster.sum_gradients(index, torch.zeros(1, device=device))
+
         for index, worker in enumerate(self.crew.drafters if self.cluster.size > 1 else ()):
-
-            def exchange(index: int = index, device: torch.device = worker.device) -> None:
-                self.cluster.sum_gradients(index, torch.zeros(1, device=device))
-
-            await self.crew.alone(worker, "waiting for the other processes", exchange)
+            await self.crew.alone(worker, "starting the exchanges", partial(exchange, index))
 
     def _extract(self, target: Target, samples: Sequence[Sample]) -> list[TargetOutput]:
         # Uncompiled layers take any length as it is.

@@ -41,8 +41,10 @@ MARKER = re.compile("\ufdd0([0-9a-f]{28})-([0-9]{1,8})x([0-9]{1,8})\ufdd0")
 _IMAGE, _FIRST = 1 << 30, 1 << 28  # the flags of a placeholder, and of an image's first
 _LONGEST = 200  # times its shorter side, beyond which Qwen's processors refuse an image
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
-_INSIDE = ("bytes", "data", "base64", "image_url", "url", "image", "source", "inline_data")
-_INSIDE += ("file_data", "file_uri", "path", "file", "value")
+_INSIDE = (
+    *("bytes", "data", "base64", "image_url", "url", "image", "source", "inline_data"),
+    *("file_data", "file_uri", "path", "file", "value"),
+)
 _APART = re.compile(f"\n?{MARKER.pattern}\n?")  # Parts are joined by line breaks.
 _LOCK = threading.Lock()
 
@@ -237,7 +239,8 @@ def keys_in(tokens: Sequence[int] | NDArray[Any]) -> list[str]:
 
 def as_text(tokenizer: Any, tokens: Sequence[int] | NDArray[Any]) -> str:
     """Decode tokens, with `[image]` where each image begins."""
-    sign, shown = tokenizer.encode("[image]", add_special_tokens=False), []
+    sign = tokenizer.encode("[image]", add_special_tokens=False)
+    shown: list[int] = []
     for token in map(int, tokens):
         shown += [token] if is_text(token) else sign * bool(token & _FIRST)
     return tokenizer.decode(shown, clean_up_tokenization_spaces=False)

@@ -284,7 +284,8 @@ class MessageReader:
         if not isinstance(content, list | dict):
             message["content"] = text_of(content, "the content")
             return []
-        texts, results, marks = [], [], set()
+        texts: list[str] = []
+        results, marks = [], set()
         for part in listed(content):
             fields = fields_of(part) if isinstance(part, dict) else {"text": part}
             kind = _type_of(fields) or min(fields, key=_is_unknown, default="")

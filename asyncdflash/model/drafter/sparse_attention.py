@@ -112,7 +112,8 @@ def flex(
 
 def _tiles_for(q: Tensor) -> dict[str, int]:
     """The kernels' tiles, where Inductor's own do not suit the card."""
-    card, row = torch.cuda.get_device_properties(q.device), q.shape[3] * q.element_size()
+    card: Any = torch.cuda.get_device_properties(q.device)
+    row = q.shape[3] * q.element_size()
     # Inductor's take up to 400 rows of a head in shared memory, which is 99 KiB on many cards.
     if 400 * row > card.shared_memory_per_block_optin and row > 256:
         forward = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 32, "fwd_num_stages": 2}
