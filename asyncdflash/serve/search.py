@@ -1,7 +1,8 @@
 """Decides which setting `bench` tries next, from the speeds that it has measured so far.
 
 Each trial starts a server, so the search climbs to the best setting in place of sweeping them all.
-A timing may be lucky, so the leaders are timed twice.
+Other work on a machine only ever slows a timing, so a setting counts by its fastest, and the
+leaders are timed twice.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -42,15 +43,15 @@ class Grid:
     def next_trial(self, rates: Rates) -> Setting | None:
         """The setting to time now, or None once the best is known."""
         order = ranked(rates, DRAFTER)
-        top = fmean(rates[order[0]]) if order else 0.0
+        top = max(rates[order[0]]) if order else 0.0
         for setting in self._coarse:
             if setting not in rates:
                 return setting
             past_the_best = order and setting.drafted_tokens > order[0].drafted_tokens
-            if past_the_best and fmean(rates[setting] or [0]) < _HOPELESS * top:
+            if past_the_best and max(rates[setting], default=0) < _HOPELESS * top:
                 break
         untried = (one for best in order[:1] for one in self._around(best) if one not in rates)
-        close = (one for one in order[:_LEADERS] if fmean(rates[one]) > _CLOSE * top)
+        close = (one for one in order[:_LEADERS] if max(rates[one]) > _CLOSE * top)
         return next(untried, None) or next((one for one in close if len(rates[one]) < 2), None)
 
     def _around(self, setting: Setting) -> Iterator[Setting]:
@@ -63,7 +64,7 @@ class Grid:
 def ranked(rates: Rates, method: str) -> list[Setting]:
     """The settings of a method that have run, with the fastest first."""
     ran = [setting for setting, taken in rates.items() if taken and setting.method == method]
-    return sorted(ran, key=lambda setting: -fmean(rates[setting]))
+    return sorted(ran, key=lambda setting: -max(rates[setting]))
 
 
 def noise(rates: Rates) -> float:

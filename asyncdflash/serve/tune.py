@@ -12,7 +12,6 @@ from dataclasses import replace
 from functools import partial
 from math import ceil
 from pathlib import Path
-from statistics import fmean
 
 import anyio
 
@@ -218,14 +217,14 @@ class _Contest:
         )
 
     def _trial(self, setting: Setting, final: float | None) -> Trial:
-        rates, plain = self._rates[setting], fmean(self._rates[Setting(PLAIN)])
+        rates, plain = self._rates[setting], max(self._rates[Setting(PLAIN)])
         # A round in which no n-gram matched is not counted, so its length would mislead.
         tally = Tally.total(t.tally for t in self._turns[setting] if setting.method != NGRAM)
         return Trial(
             **vars(setting),
             timings=len(rates),
-            tokens_per_second=fmean(rates) if rates else None,
-            speedup=fmean(rates) / plain if rates else None,
+            tokens_per_second=max(rates) if rates else None,
+            speedup=max(rates) / plain if rates else None,
             acceptance_length=tally.length,
             final_speedup=final,
             command=self._lines.line(setting) if final else None,
@@ -238,11 +237,11 @@ def _judged(result: Bench, best: Trial, rival: Trial | None) -> Bench:
     speedup, noise = best.final_speedup or 0.0, result.noise or 0.0
     other = (rival and rival.final_speedup) or 0.0
     bar, differed = max(PAYS, other), f"two timings of the same work differed by {noise:.0%}"
-    lowest, highest = sorted([speedup, best.speedup or speedup])
-    if noise > _NOISY and lowest / (1 + noise) < bar < highest * (1 + noise):
+    lowest, highest = result.speedup_range or (speedup, speedup)
+    if noise > _NOISY and lowest < bar < highest:
         reason = (
-            f"This machine is too noisy to judge: {differed}. The drafter's speed-up was between "
-            f"{lowest:.2f} and {highest:.2f}, and must be over {bar:.2f}. Stop other work here, "
+            f"This machine is too noisy to judge: {differed}. The turns gave speed-ups from "
+            f"{lowest:.2f} to {highest:.2f}, and a drafter needs {bar:.2f}. Stop other work here, "
             "or raise --limit, and run `bench` again."
         )
         return replace(result, reason=reason)

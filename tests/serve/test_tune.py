@@ -331,7 +331,7 @@ def test_the_search_ends_near_the_best_of_a_full_sweep_in_a_third_of_its_trials(
 
         rates = {}
         while one := grid.next_trial(rates):
-            rates.setdefault(one, []).append(truth(one) * rng.gauss(1, 0.02))
+            rates.setdefault(one, []).append(truth(one) * (1 - rng.expovariate(1 / 0.02)))
         everything = itertools.product(range(1, 16), *[*grid.axes.values()][:2])
         best = max(truth(Setting(DRAFTER, *values)) for values in everything)
         shortfalls.append(1 - truth(search.ranked(rates, DRAFTER)[0]) / best)
