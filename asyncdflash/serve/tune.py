@@ -237,10 +237,10 @@ def _judged(result: Bench, best: Trial, rival: Trial | None) -> Bench:
     speedup, noise = best.final_speedup or 0.0, result.noise or 0.0
     other = (rival and rival.final_speedup) or 0.0
     bar, differed = max(PAYS, other), f"two timings of the same work differed by {noise:.0%}"
-    lowest, highest = result.speedup_range or (speedup, speedup)
+    lowest, *_, highest = sorted([*(result.speedup_range or [speedup]), best.speedup or speedup])
     if noise > _NOISY and lowest < bar < highest:
         reason = (
-            f"This machine is too noisy to judge: {differed}. The turns gave speed-ups from "
+            f"This machine is too noisy to judge: {differed}. Its speed-ups ran from "
             f"{lowest:.2f} to {highest:.2f}, and a drafter needs {bar:.2f}. Stop other work here, "
             "or raise --limit, and run `bench` again."
         )

@@ -12,6 +12,7 @@ import sys
 import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import gguf
 import psutil
@@ -20,7 +21,7 @@ import pytest
 from asyncdflash import api
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.outputs.speedup import DRAFTER, Setting, load_bench
-from asyncdflash.serve import lines, search
+from asyncdflash.serve import lines, search, tune
 from asyncdflash.serve import server as client
 from tests.generate.test_vllm import until
 from tests.runs import ROOT, write_rows
@@ -128,6 +129,7 @@ def machine(cli, finished, tmp_path, monkeypatch):  # noqa: F811
         stack.callback(control.shutdown)
         monkeypatch.setenv("STAND_IN_PORT", str(control.server_address[1]))
         monkeypatch.setattr(client, "perf_counter", lambda: machine.clock.now)
+        monkeypatch.setattr(tune, "time", SimpleNamespace(monotonic=lambda: machine.clock.now))
         monkeypatch.setattr(lines, "_VOCABULARIES", (128, 64))
         yield machine
 
