@@ -155,7 +155,7 @@ def test_a_target_with_flex_attention_gives_its_own_hidden_states(family, monkey
 
 @pytest.mark.slow
 def test_inductors_forward_kernel_which_reads_the_tile_lists_agrees():
-    seen = visibility([random_sample(400, 20), random_sample(90, 9)], 16, None)
+    seen = visibility([random_sample(400, 20), random_sample(90, 9)], 16, None, False)
     cpu, slots = torch.device("cpu"), len(seen.first)
     shapes = [(seen.rows, 4), *[(seen.rows, 2)] * 2, *[(seen.tokens, 2)] * 2]
     tensors = [torch.randn(*shape, 16) for shape in shapes]
