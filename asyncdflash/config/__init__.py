@@ -89,9 +89,15 @@ def load_eval_config(
 ) -> Config:
     """Load the config for `eval` or `bench`, which write shorter answers than training."""
     config = load_config(None, ["generate.max_new_tokens=128", *settings], flags)
-    if needs_data and not config.data.paths:
-        raise InputError("no prompts: pass --data PATH, with some that the drafter never saw")
+    if needs_data:
+        require_prompts(config)
     return config
+
+
+def require_prompts(config: Config) -> None:
+    """Refuse to measure a drafter on no data."""
+    if not config.data.paths:
+        raise InputError("no prompts: pass --data PATH, with some that the drafter never saw")
 
 
 def load_generate_config(settings: Sequence[str], flags: Mapping[str, Any]) -> Config:

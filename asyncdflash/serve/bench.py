@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from asyncdflash.config import Config, GenerateConfig
+from asyncdflash.config import Config, GenerateConfig, require_prompts
 from asyncdflash.data.chat.dialect import thinking_switches
 from asyncdflash.data.read.conversation import Conversation, without_ids
 from asyncdflash.data.read.counts import Counts
@@ -102,8 +102,7 @@ def read_prompts(
     config: Config, concurrencies: Sequence[int], limit: int | None, known: Set[int] | None = None
 ) -> list[Conversation]:
     """The data's first prompts. Given the keys of `known` ones, it takes only others, each once."""
-    if not config.data.paths:
-        raise InputError("no prompts: pass --data PATH, with some that the drafter never saw")
+    require_prompts(config)
     counts, data, seen = Counts(), config.data.changed(answer_last=False), set()
 
     def is_wanted(chat: Conversation) -> bool:

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from asyncdflash.config import Config, GenerateConfig
-from asyncdflash.data.read.images import as_text
+from asyncdflash.data.read.images import decoded
 from asyncdflash.data.steps import Sample, possible_anchors
 from asyncdflash.errors import InputError
 from asyncdflash.files import read_stored, write_stored
@@ -251,7 +251,7 @@ def in_rounds(sample: Sample, right: Sequence[int], tokenizer: Any) -> dict[str,
     pairs = zip(pieces[::2], pieces[1::2], strict=True)
     return {
         "format": FORMAT,
-        "prompt": as_text(tokenizer, sample.tokens[:start]),
+        "prompt": decoded(tokenizer, sample.tokens[:start]),
         "first": texts[0],
         "blocks": [{"drafted": drafted, "target": own} for drafted, own in pairs],
     }

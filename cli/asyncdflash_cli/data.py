@@ -94,14 +94,14 @@ def data_command(
 
 def _sample(store: "TokenStore", index: int, tokenizer: Any) -> list[dict[str, Any]]:
     """Split a conversation's text into runs that are supervised or not."""
-    from asyncdflash.data.read.images import as_text
+    from asyncdflash.data.read.images import decoded
 
     tokens, supervised = store[index]
     runs, end, before = [], 0, ""
     for learned, run in itertools.groupby(supervised.tolist()):
         end += len(list(run))
         # Decoded alone, a run would lose a SentencePiece token's leading space.
-        text = as_text(tokenizer, tokens[:end])
+        text = decoded(tokenizer, tokens[:end])
         runs.append({"text": text[len(before) :], "supervised": learned})
         before = text
     return runs

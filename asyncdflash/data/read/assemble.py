@@ -115,7 +115,8 @@ class Reading(MessageReader):
 
     def _place_images(self, messages: list[Message]) -> list[Message]:
         """Put the columns' images at their placeholders, or else before the first question."""
-        cells = [(name, one) for name in MEDIA for one in listed(self.cells.get(name))]
+        columns = filter(self.cells.__contains__, MEDIA)
+        cells = [(name, one) for name in columns for one in listed(self.cells[name])]
         media = [
             {"type": name, "value": one} for name, one in cells if is_media(one, bool(self.images))
         ]

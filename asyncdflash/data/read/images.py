@@ -237,7 +237,7 @@ def keys_in(tokens: Sequence[int] | NDArray[Any]) -> list[str]:
     ]
 
 
-def as_text(tokenizer: Any, tokens: Sequence[int] | NDArray[Any]) -> str:
+def decoded(tokenizer: Any, tokens: Sequence[int] | NDArray[Any]) -> str:
     """Decode tokens, with `[image]` where each image begins."""
     sign = tokenizer.encode("[image]", add_special_tokens=False)
     shown: list[int] = []

@@ -55,10 +55,8 @@ log = logging.getLogger(__name__)
 
 _Shape = tuple[tuple[str, bool], ...]
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS, _MOST_PLANS = 1000, 2**22, 1024
-_UNSEEN_SHARE, _UNSEEN_ROWS = (
-    0.05,
-    2,
-)  # of the rows may be skipped for their media, whichever is more
+# Rows may be skipped for their media up to this share or this number, whichever is more.
+_UNSEEN_SHARE, _UNSEEN_ROWS = 0.05, 2
 
 
 def read_conversations(
