@@ -57,6 +57,7 @@ def preview(config: Config, rental: Rental | None = None) -> dict[str, Any]:
     return {
         "processes": (not rental and processes_started_here()) or plan.processes,
         "why_processes": plan.why,
+        "engine": config.target.engine,
         "workers": {
             "targets": [place for one in placements for place in one.targets],
             "drafters": [place for one in placements for place in one.drafters],
@@ -65,6 +66,7 @@ def preview(config: Config, rental: Rental | None = None) -> dict[str, Any]:
         "dtype": config.target.dtype,
         "drafter": config.drafter.model_dump(exclude_none=True),
         "drafter_parameters": plan.costs.parameters,
+        "drafter_kv_bytes": plan.drafter.kv_bytes,
         "descends_from": config.origin and config.origin.credit,
         "micro_tokens": placement.budget.tokens,
         "checkpoint_activations": placement.checkpointing,

@@ -37,7 +37,7 @@ def warmup(config: Config) -> WarmupResult:
 async def _warm(plan: Plan, compiler: Compiler) -> tuple[str, float]:
     async with assembled(plan, compiler, Cluster()) as assembly:
         # On a GPU even an eager target is run, to see that it fits, if one can be made up.
-        simple = not (plan.costs.target.quantised or plan.placement.span > 1)
+        simple = not (plan.costs.target.quantised or plan.placement.span > 1 or plan.config.by_vllm)
         if plan.config.compile.target or (plan.gpus and simple):
             await assembly.add_targets(lambda place: stand_in(plan, torch.device(place)))
         await assembly.add_drafters(plan.drafter)

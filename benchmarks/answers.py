@@ -21,7 +21,8 @@ import torch
 
 from asyncdflash.config import load_config
 from asyncdflash.generate.dialogue import Request
-from asyncdflash.generate.engines.vllm_engine import VllmEngine, environment
+from asyncdflash.generate.engines.vllm_engine import VllmEngine
+from asyncdflash.generate.engines.vllm_process import environment
 from asyncdflash.generate.job import generate
 from asyncdflash.generate.prompts import Prompter
 from asyncdflash.model.target.pretrained import load_model

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from asyncdflash.runtime import devices
+from asyncdflash.model.transfer import settle
 
 
 class Clock:
@@ -19,7 +19,7 @@ class Clock:
         self._device, self._part, self._since = device, None, 0.0
 
     def switch(self, part: str | None) -> str | None:
-        devices.settle(self._device)
+        settle(self._device)
         now, before = time.perf_counter(), self._part
         if before:
             self.seconds[before] += now - self._since

@@ -13,8 +13,8 @@ from asyncdflash.config import load_config
 from asyncdflash.data.steps import Sample
 from asyncdflash.model.target.packing import PackedRow
 from asyncdflash.model.target.pretrained import load_model
+from asyncdflash.model.transfer import settle
 from asyncdflash.plan.planner import make_plan
-from asyncdflash.runtime import devices
 from asyncdflash.training.dataset import prepare_dataset
 from asyncdflash.warmup import stand_in
 from benchmarks.shapes import qwen3_8b
@@ -148,7 +148,7 @@ class Workload:
             start = time.perf_counter()
             for _ in range(repeats):
                 torch.nn.functional.linear(a, b)
-            devices.settle(self.device)
+            settle(self.device)
             times.append(time.perf_counter() - start)
         return 2 * size**3 * repeats / min(times)
 

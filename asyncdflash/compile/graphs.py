@@ -32,6 +32,11 @@ from asyncdflash.compile.internals import as_compiler_failure
 # The places where Inductor's Python code states a GPU's index: in a call, and in a kernel's head.
 _CALL_INDEX = re.compile(r"(_DeviceGuard\(|set_device\(|get_raw_stream\()\d+")
 _KERNEL_INDEX = re.compile(r"(type='cuda', index=)\d+")
+_NAMED_INDEX = re.compile(r"(['\"]cuda):\d+")  # Without it, the name means the current GPU.
+# Anything that looks like an index, outside a comment.
+_ANY_INDEX = re.compile(
+    r"^[^#\n]*(cuda:\d|cuda['\"], *(index=)?\d|(?i:device|guard|stream)\w*[(=]\d).*", re.M
+)
 _THIS_CARD = "__import__('torch').cuda.current_device()"
 
 
@@ -118,6 +123,7 @@ def _portable(compiled: Any) -> Any:
     # From torch 2.16 a graph holds each kernel's source a second time, and compiles that copy.
     sources = getattr(compiled, "kernel_sources", {}).items()
     changes["kernel_sources"] = {key: (name, _on_this_card(one)) for key, (name, one) in sources}
+    require_no_index(code, *(one for _, one in changes["kernel_sources"].values()))
     # These are for debugging, and hold the builder's environment variables.
     changes |= {"runnable_graph_str": "", "inductor_post_grad_graph_str": ""}
     constants = compiled.constants or {}
@@ -130,7 +136,16 @@ def _on_this_card(kernels: str) -> str:
 
     No line may move, since Triton finds the binary that was just built by a hash with its number.
     """
-    return _KERNEL_INDEX.sub(rf"\1{_THIS_CARD}", kernels)
+    return _NAMED_INDEX.sub(r"\1", _KERNEL_INDEX.sub(rf"\1{_THIS_CARD}", kernels))
+
+
+def require_no_index(*sources: str) -> None:
+    """Refuse code that still names a GPU, where it would run whichever GPU had loaded it."""
+    if left := next(filter(None, map(_ANY_INDEX.search, sources)), None):
+        raise RuntimeError(
+            f"torch {torch.__version__} has left a GPU's index in a graph that all GPUs share, so "
+            f"use a release that is supported: {left[0].strip()}"
+        )
 
 
 def _with_fewer_imports(code: str) -> str:

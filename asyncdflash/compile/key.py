@@ -31,6 +31,7 @@ SOURCES = (
     "model/drafter/layers.py",
     "model/drafter/loss.py",
     "model/target/packing.py",
+    "model/target/recurrent.py",
     "model/drafter/sparse_attention.py",
     "model/target/features.py",
 )

@@ -115,6 +115,7 @@ class TargetConfig(Section):
     base_revision: Annotated[str | None, LOCAL] = None
     dtype: Literal["auto", "fastest", "float32", "bfloat16"] = "auto"
     trust_remote_code: bool = False
+    engine: Annotated[Literal["auto", "transformers", "vllm"], LOCAL] = "auto"
 
 
 class DrafterConfig(Section):

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from asyncdflash.data.read.conversation import OPEN, WRITTEN, Conversation, Mess
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.store.file import TokenStore
 from asyncdflash.errors import InputError
-from asyncdflash.generate.batched import PREFILL_TOKENS, pass_length
+from asyncdflash.generate.batched import PREFILL_TOKENS, complete, pass_length
 from asyncdflash.generate.dialogue import Dialogue
 from asyncdflash.generate.kv_cache import KVCache
 from asyncdflash.generate.prompts import Prompter
@@ -30,6 +31,25 @@ _JUDGED, _FEWEST_JUDGED = 16, 4  # answers of each source
 _LEAST_EXCESS = 0.1  # of surprise, in nats a token; rounding and tokenising again add less
 _USUAL_TEMPERATURE = 0.8  # Logs that were sampled at up to this count as the target's own.
 _ERRORS = 3  # standard errors by which the mean excess must be above zero
+
+
+class Author(Protocol):
+    """An author is a whole target, in whichever engine, that can write and judge a few answers."""
+
+    def complete(
+        self, prompts: list[list[int]], stop: list[int], options: GenerateConfig, seeds: list[int]
+    ) -> list[list[int]]:
+        """Return each prompt's new tokens, with the stop token if it was reached."""
+
+    def logits_along(self, prompt: list[int], answer: list[int]) -> Tensor:
+        """Return the logits before each token of an answer, [len(answer), V]."""
+
+
+class Loaded:
+    """This `Author` is a transformers model."""
+
+    def __init__(self, model: Any) -> None:
+        self.complete, self.logits_along = partial(complete, model), partial(logits_along, model)
 
 
 @dataclass(frozen=True)
@@ -117,7 +137,7 @@ def spread_over(store: TokenStore, entry: int) -> Iterator[Exchange]:
     return (first_exchange(store, int(own[place])) for place in dict.fromkeys(places))
 
 
-def are_foreign(model: Any, exchanges: Iterable[Exchange], temperature: float) -> bool:
+def are_foreign(author: Author, exchanges: Iterable[Exchange], temperature: float) -> bool:
     """Whether these answers surprise the target clearly more than its own would.
 
     Its own are taken to be sampled at the run's temperature, or at the usual one if that is higher.
@@ -132,7 +152,7 @@ def are_foreign(model: Any, exchanges: Iterable[Exchange], temperature: float) -
 
     for count, (prompt, whole) in zip(range(1, _JUDGED + 1), exchanges, strict=False):
         if answer := whole[:NEW_TOKENS]:
-            chances = logits_along(model, prompt, answer).float().log_softmax(-1)
+            chances = author.logits_along(prompt, answer).float().log_softmax(-1)
             usual = ((chances / temperature).softmax(-1) * chances).nansum(-1)
             chosen = chances.gather(1, torch.tensor(answer, device=chances.device)[:, None])[:, 0]
             excess += (usual - chosen).tolist()

@@ -29,3 +29,11 @@ def receive(tensor: Tensor, device: torch.device) -> Tensor:
         # Its memory must not go back to its maker while this thread's stream still reads it.
         tensor.record_stream(torch.cuda.current_stream(tensor.device))
     return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def settle(device: torch.device) -> None:
+    """Wait, asleep, for the work that this thread has queued on a device."""
+    if device.type == "cuda":
+        done = torch.cuda.Event(blocking=True)
+        done.record(torch.cuda.current_stream(device))
+        done.synchronize()

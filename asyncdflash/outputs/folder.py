@@ -57,6 +57,7 @@ class Decided(TypedDict):
     origin: dict[str, Any] | None  # an `Origin`
     answers: dict[str, Any] | None  # a `Choice`
     keep_features_gb: float | None
+    engine: str  # of the target
     legs: list[list[int]]  # of its schedule
     seconds: float  # of its `train.minutes` that are spent
 

@@ -62,7 +62,9 @@ def upgraded(stored: dict[str, Any], run: Path) -> Any:
     version = stored.pop("format")
     if version < 3:
         stored = _with_inputs(stored, version, run)
-    return _with_recipe(stored, run) if version < 4 else stored
+    if version < 4:
+        stored = _with_recipe(stored, run)
+    return stored | {"decided": {"engine": "transformers"} | stored["decided"]}
 
 
 def _with_recipe(stored: dict[str, Any], run: Path) -> dict[str, Any]:

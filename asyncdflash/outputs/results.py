@@ -40,6 +40,8 @@ class PlanResult:
     dtype: str
     drafter: dict[str, Any]  # its config keys
     drafter_parameters: int
+    drafter_kv_bytes: int
+    engine: str
     descends_from: dict[str, str | None] | None  # a published drafter's name, revision and licence
     micro_tokens: int
     checkpoint_activations: bool

@@ -10,7 +10,8 @@ from asyncdflash.files import as_name, as_text
 from asyncdflash.model.drafter.kinds import KINDS
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
-from asyncdflash.model.target.served import Served, splits_evenly
+from asyncdflash.model.target.served import Served
+from asyncdflash.model.target.spec import splits_evenly
 from asyncdflash.outputs.speedup import MTP, NGRAM, Bench
 
 PROGRAMS = {VLLM: "vllm", SGLANG: "sglang", LLAMA_CPP: "llama-server"}

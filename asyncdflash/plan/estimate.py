@@ -3,7 +3,6 @@
 docs/gpus.md gives the method, and benchmarks/estimate.py sets it beside a real run.
 """
 
-import importlib.util
 import itertools
 import math
 from dataclasses import dataclass, replace
@@ -22,12 +21,12 @@ from asyncdflash.data.store.tokenise import TokenStore, prepare
 from asyncdflash.errors import InputError
 from asyncdflash.generate.dialogue import Dialogue
 from asyncdflash.generate.engines.vllm_engine import cards_per_copy
+from asyncdflash.generate.engines.vllm_process import python_with_vllm, why_no_vllm
 from asyncdflash.generate.prompts import Prompter
 from asyncdflash.generate.recorded import with_length
-from asyncdflash.model.target.features import devices_of
-from asyncdflash.model.target.source import locate
+from asyncdflash.model.target.span import devices_of
 from asyncdflash.outputs.figures import agreement
-from asyncdflash.plan.gpus import Rental, cpu_rates, gpu_rates
+from asyncdflash.plan.gpus import Rates, Rental, cpu_rates, gpu_rates
 from asyncdflash.plan.placement import MOST_GIL_SHARE, host_ms
 from asyncdflash.plan.planner import Plan
 from asyncdflash.plan.recipe import Recipe
@@ -164,16 +163,14 @@ class Estimator:
         if "cpu" in plan.placement.devices:
             self.rates["cpu"] = cpu_rates(plan.dtype)
         self.on_gpus = "cpu" not in plan.placement.targets
-        installed = rental or options.python or importlib.util.find_spec("vllm")
-        self.by_vllm = options.engine == "vllm" or (
-            options.engine == "auto"
-            and bool(self.on_gpus and installed and not locate(plan.config.target).adapter)
-        )
+        installed = rental or options.python or python_with_vllm(None)
+        able = self.on_gpus and not why_no_vllm(plan.config.target, bool(installed))
+        self.by_vllm = options.engine == "vllm" or (options.engine == "auto" and able)
         # Whether features are kept as the answers are written.
         self.captures = bool(plan.config.train.keep_features_gb) and not (
             self.by_vllm or options.endpoint or plan.processes * self.machines > 1
         )
-        self.weights = costs.need("", [""], [""], plan.placement.shapes, False).loading
+        self.weights = costs.loaded_bytes
         self.layer_flops = costs.target_flops() / plan.config.depth
         self.head_flops = 2 * spec.vocab_size * spec.hidden_size
 
@@ -237,7 +234,7 @@ class Estimator:
         batch, span = float(plan.config.generate.batch_size), 1
         if gpus:
             memory = min(gpu.total for gpu in gpus)
-            span = cards_per_copy(weights, memory, target.heads, len(gpus))
+            span = cards_per_copy(weights, memory, target, len(gpus))
             room = _VLLM_MEMORY * memory * span - weights
             held = room / max(1, per_position * (answers.prompt + answers.tokens))
             batch = min(_VLLM_REQUESTS if by_vllm else batch, held)
@@ -289,20 +286,25 @@ class Estimator:
         if recipe.train.vocabulary == "seen":
             vocabulary = min(_SEEN_TOKENS, vocabulary)
         per_token, per_slot = plan.costs.drafter_flops(vocabulary)
-        target = computed * tokens * plan.costs.target_flops()
         drafter = (tokens * per_token + slots * per_slot) * (
             4 / 3 if placement.checkpointing else 1
         )
         processes = plan.processes * self.machines
 
-        def shared(flops: float, places: list[str]) -> float:
-            """Workers on one device share it, and a conversation is never split."""
-            lanes = self.machines if "cpu" in places else processes * len({*places})
-            rate = min(self.rates[devices_of(place)[0]].flops for place in places)
-            return flops / rate * math.ceil(count / lanes) / count
+        def slowest(places: list[str]) -> Rates:
+            return min(self.rates[devices_of(place)[0]] for place in places)
 
-        roles = shared(target, placement.targets), shared(drafter, placement.drafters)
-        arithmetic = sum(roles) if {*placement.targets} & {*placement.drafters} else max(roles)
+        def shared(seconds: float, places: list[str]) -> float:
+            """Workers in one place share it, and a conversation is never split between places."""
+            lanes = self.machines if "cpu" in places else processes * len({*places})
+            return seconds * math.ceil(count / lanes) / count
+
+        target = plan.costs.target_seconds(slowest(placement.targets), placement.span)
+        roles = (
+            shared(computed * tokens * target, placement.targets),
+            shared(drafter / slowest(placement.drafters).flops, placement.drafters),
+        )
+        arithmetic = sum(roles) if placement.shared else max(roles)
         batches = max(tokens / placement.budget.tokens, slots / placement.shapes.slots) / processes
         each = host_ms(recipe, placement, bool(plan.config.compile.target)) / 1000 / MOST_GIL_SHARE
         return arithmetic, max(batches, len(placement.drafters)) * each if plan.gpus else 0.0

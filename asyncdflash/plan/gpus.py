@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import os
 import re
 import timeit
@@ -35,31 +36,32 @@ class Card(NamedTuple):
     gib: float  # as its driver reports
     tflops: int  # at the peak of a dense bf16 matmul that sums in float32
     bandwidth: int  # of its memory, in GB/s
+    link: int  # to each of a machine's other cards, one way, in GB/s: NVLink's or else PCIe's
     capability: tuple[int, int]
 
 
 CARDS = (
-    Card("B300", 288, 268.6, 2250, 8000, (10, 3)),
-    Card("B200", 180, 179.1, 2250, 7700, (10, 0)),
-    Card("H200", 141, 140.4, 989, 4800, (9, 0)),
-    Card("H100", 80, 79.6, 989, 3350, (9, 0)),
-    Card("H100-NVL", 94, 93.6, 835, 3900, (9, 0)),
-    Card("H100-PCIe", 80, 79.6, 756, 2000, (9, 0)),
-    Card("H800", 80, 79.6, 989, 3350, (9, 0)),
-    Card("A100", 80, 80.0, 312, 2039, (8, 0)),
-    Card("A100-40GB", 40, 40.0, 312, 1555, (8, 0)),
-    Card("A800", 80, 80.0, 312, 2039, (8, 0)),
-    Card("RTX-PRO-6000", 96, 95.6, 504, 1792, (12, 0)),
-    Card("H20", 96, 95.6, 148, 4000, (9, 0)),
-    Card("L40S", 48, 45.0, 362, 864, (8, 9)),
-    Card("L40", 48, 45.0, 181, 864, (8, 9)),
-    Card("A6000", 48, 48.0, 155, 768, (8, 6)),
-    Card("A40", 48, 45.0, 150, 696, (8, 6)),
-    Card("RTX-5090", 32, 31.8, 210, 1792, (12, 0)),
-    Card("RTX-4090", 24, 24.0, 165, 1008, (8, 9)),
-    Card("RTX-3090", 24, 24.0, 71, 936, (8, 6)),
-    Card("A10", 24, 22.5, 125, 600, (8, 6)),
-    Card("L4", 24, 22.5, 121, 300, (8, 9)),
+    Card("B300", 288, 268.6, 2250, 8000, 900, (10, 3)),
+    Card("B200", 180, 179.1, 2250, 7700, 900, (10, 0)),
+    Card("H200", 141, 140.4, 989, 4800, 450, (9, 0)),
+    Card("H100", 80, 79.6, 989, 3350, 450, (9, 0)),
+    Card("H100-NVL", 94, 93.6, 835, 3900, 64, (9, 0)),
+    Card("H100-PCIe", 80, 79.6, 756, 2000, 64, (9, 0)),
+    Card("H800", 80, 79.6, 989, 3350, 200, (9, 0)),
+    Card("A100", 80, 80.0, 312, 2039, 300, (8, 0)),
+    Card("A100-40GB", 40, 40.0, 312, 1555, 300, (8, 0)),
+    Card("A800", 80, 80.0, 312, 2039, 200, (8, 0)),
+    Card("RTX-PRO-6000", 96, 95.6, 504, 1792, 64, (12, 0)),
+    Card("H20", 96, 95.6, 148, 4000, 450, (9, 0)),
+    Card("L40S", 48, 45.0, 362, 864, 32, (8, 9)),
+    Card("L40", 48, 45.0, 181, 864, 32, (8, 9)),
+    Card("A6000", 48, 48.0, 155, 768, 32, (8, 6)),
+    Card("A40", 48, 45.0, 150, 696, 32, (8, 6)),
+    Card("RTX-5090", 32, 31.8, 210, 1792, 64, (12, 0)),
+    Card("RTX-4090", 24, 24.0, 165, 1008, 32, (8, 9)),
+    Card("RTX-3090", 24, 24.0, 71, 936, 32, (8, 6)),
+    Card("A10", 24, 22.5, 125, 600, 32, (8, 6)),
+    Card("L4", 24, 22.5, 121, 300, 32, (8, 9)),
 )
 
 
@@ -195,6 +197,7 @@ class Rates(NamedTuple):
     flops: float
     memory: float  # bytes read or written
     source: str  # of these figures, in words
+    link: float = math.inf  # bytes sent to other devices
 
 
 def gpu_rates(name: str, dtype: torch.dtype) -> Rates:
@@ -208,7 +211,8 @@ def gpu_rates(name: str, dtype: torch.dtype) -> Rates:
         f"{card.bandwidth:,} GB/s on the {card.name}'s data sheet"
     )
     source += "" if known else f", since {name} is not in the table of cards"
-    return Rates(1e12 * share * card.tflops, 1e9 * _GPU_SHARE * card.bandwidth, source)
+    memory, link = (1e9 * _GPU_SHARE * rate for rate in (card.bandwidth, card.link))
+    return Rates(1e12 * share * card.tflops, memory, source, link)
 
 
 @functools.cache

@@ -9,18 +9,23 @@ from typing import Any, NamedTuple
 import torch
 
 from asyncdflash.compile.shapes import Shapes
-from asyncdflash.model.target.features import decoder_of, devices_of, piece_length, why_never_packed
+from asyncdflash.model.target.features import decoder_of, piece_length, why_never_packed
 from asyncdflash.model.target.pretrained import empty_model
 from asyncdflash.model.target.quantised import bytes_per_weight, stored_bytes_per_weight
+from asyncdflash.model.target.span import devices_of
 from asyncdflash.model.target.spec import TargetSpec
+from asyncdflash.plan.gpus import Rates
 from asyncdflash.plan.recipe import Recipe
 from asyncdflash.runtime.orchestrator import lookahead
 
 # What torch's allocator does not see: the CUDA context, cuBLAS, NCCL, and Triton's kernels.
 OUTSIDE_TORCH = 2 * 2**30
+_VLLM_OWN = 2 * 2**30  # its workspaces, its sampler's logits and its buffers for sums
+_VLLM_LANES = 3  # A micro-batch is being computed, one is being copied out, and one is waiting.
 _FRAGMENTATION = 0.1  # of the activations; what is allocated once leaves no gaps
 _MERGES = ("spatial_merge_size", "pooling_kernel_size", "scale_factor")  # patches to a token's side
-_BOUNDED = ("sliding_attention", "chunked_attention", "linear_attention", "conv", "mlp", "moe")
+_STATELESS = ("linear_attention", "conv", "mlp", "moe")  # layers that keep nothing for each token
+_BOUNDED = ("sliding_attention", "chunked_attention", *_STATELESS)
 
 
 class _Copies(NamedTuple):
@@ -54,6 +59,18 @@ class Need:
     def total(self) -> int:
         """The tensors, with room for fragmentation and for what torch does not allocate."""
         return self.tensors + int(self.activations * _FRAGMENTATION) + OUTSIDE_TORCH
+
+
+def lanes_for(targets: Sequence[str], drafters: Sequence[str], by_vllm: bool) -> list[str]:
+    """The place of each target worker, each of which has one micro-batch under way.
+
+    A span has one for each of its devices. vLLM's only fetch, and so sit beside the drafters.
+    """
+    if not by_vllm:
+        return [place for place in targets for _ in dict.fromkeys(devices_of(place))]
+    if "cpu" in targets:  # One at a time, so that a run repeats bit for bit.
+        return [drafters[0]]
+    return [*drafters] * math.ceil(_VLLM_LANES * len(targets) / len(drafters))
 
 
 class Costs:
@@ -98,6 +115,31 @@ class Costs:
         """Matmul work per token, attention aside."""
         return 2 * self._counts["active"]
 
+    def target_seconds(self, rates: Rates, cards: int) -> float:
+        """What a token takes a target whose work is divided among so many devices.
+
+        In vLLM, each layer has its devices sum their outputs twice, around a ring.
+        """
+        ring = 2 * (cards - 1) / cards * self.target.hidden_size * self._bytes
+        sent = 2 * self.target.layers * ring * self._recipe.by_vllm
+        return self.target_flops() / cards / rates.flops + sent / rates.link
+
+    @property
+    def loaded_bytes(self) -> int:
+        """What the whole target's weights take once they are loaded."""
+        return self._weight_bytes("all")
+
+    def vllm_cache(self, tokens: int, cards: int) -> int:
+        """What two micro-batches take in the cache of each of a copy's devices.
+
+        Each device has a share of the keys and values, and all of the hidden states.
+        """
+        target = self.target
+        layers = sum(kind not in _STATELESS for kind in target.layer_types)
+        keys = 2 * layers * math.ceil(target.kv_heads / cards) * target.head_dim
+        states = (len(self.drafter.target_layers) + 1) * target.hidden_size
+        return 2 * tokens * (keys + states) * self._bytes
+
     @property
     def stored_bytes(self) -> int:
         """What the target's files take, going by the dtype and the quantisation in its config."""
@@ -118,31 +160,62 @@ class Costs:
         spans = [span for span in map(devices_of, targets) if device in span]
         here_targets, here_drafters = len(spans), drafters.count(device)
         share = sum(1 / len(span) for span in set(map(tuple, spans)))
-        has_tables = any(span[0] == device for span in spans) or not here_drafters
         # The last hidden state comes with the features, and its needed rows are copied out.
         taps = len(spec.target_layers) + 2 * bool(self._recipe.ahead)
         features = shapes.tokens * taps * spec.hidden_size * size
-        waiting = lookahead(len(targets), len(drafters)) * len(drafters) / len(targets)
+        lanes = lanes_for(targets, drafters, self._recipe.by_vllm)
+        here_lanes = sum(devices_of(lane)[0] == device for lane in lanes)
+        waiting = here_lanes * lookahead(len(lanes), len(drafters)) * len(drafters) / len(lanes)
         target_pass = self._target_pass(shapes.tokens) + self._tower_pass(shapes.tokens)
         # Compute weights and float32 gradients, then a share of the moments, of the masters,
         # and of the copy from which other replicas take the new weights.
         owned = self._moment_bytes + (4 if size < 4 else 0) + (size if len(drafters) > 1 else 0)
         state = size + 4 + owned / len(drafters)
-        tables = 2 * spec.vocab_size * spec.hidden_size * size
+        tables = 2 * spec.vocab_size * spec.hidden_size * size * bool(here_drafters)
+        drafter = int(here_drafters * self.parameters * state)
+        passes = waiting * features
+        passes += here_drafters * (features + self._drafter_pass(shapes, checkpointing))
+        if self._recipe.by_vllm:  # It is another program, which takes all its memory as it starts.
+            held = int(share * self.loaded_bytes) + bool(spans) * (
+                self.vllm_cache(shapes.tokens, len(devices_of(targets[0])))
+                + shapes.tokens * self._per_token
+                + 3 * features
+                + _VLLM_OWN * (device != "cpu")
+            )
+            own = OUTSIDE_TORCH * bool(spans and here_drafters and device != "cpu")
+            return Need(held, drafter + tables + own, int(passes), held)
+        has_tables = any(span[0] == device for span in spans)
         return Need(
             target=int(share * self._weight_bytes("kept")) + (0 if has_tables else tables),
-            drafter=int(here_drafters * self.parameters * state),
-            activations=int(
-                here_targets * (target_pass + (waiting + 1) * features)
-                + here_drafters * (features + self._drafter_pass(shapes, checkpointing))
-            ),
-            loading=int(share * self._weight_bytes("all")),
+            drafter=drafter,
+            activations=int(here_targets * (target_pass + features) + passes),
+            loading=int(share * self.loaded_bytes),
         )
+
+    @property
+    def _per_token(self) -> int:
+        """The most that a layer of the target holds for each token."""
+        target, text = self.target, self._config.get_text_config()
+        expert = getattr(text, "moe_intermediate_size", None) or target.mlp_size
+        # Each of a token's experts gets its own copy of it.
+        routed = (
+            self._experts_per_token * (2 * target.hidden_size + 3 * expert) * bool(target.experts)
+        )
+        mlp = (6 * target.hidden_size + max(3 * target.mlp_size, routed)) * self._bytes
+        # transformers' own rule for a linear-attention layer keeps many copies, in float32.
+        values = (
+            getattr(text, f"linear_{key}", 0) for key in ("num_value_heads", "value_head_dim")
+        )
+        return max(mlp, 16 * 4 * math.prod(values))
+
+    @property
+    def _experts_per_token(self) -> int:
+        return getattr(self._config.get_text_config(), "num_experts_per_tok", None) or 1
 
     def _target_pass(self, tokens: int) -> int:
         """The most that a target takes for a row, whether it reads that whole or in pieces."""
         target, holds_scores = self.target, bool(self._counts["holds scores"])
-        per_token = (6 * target.hidden_size + 3 * target.mlp_size) * self._bytes
+        per_token = self._per_token
         piece = piece_length(target, tokens, holds_scores)
         # The scores are held in the compute dtype, and in float32 for the softmax.
         scores = holds_scores * target.heads * piece * tokens * (2 * self._bytes + 4)
@@ -187,7 +260,8 @@ class Costs:
 
     def _weight_bytes(self, which: str) -> int:
         counts = self._counts
-        each = bytes_per_weight(self._config, self.dtype)  # Only the layers are quantised.
+        per_weight = stored_bytes_per_weight if self._recipe.by_vllm else bytes_per_weight
+        each = per_weight(self._config, self.dtype)  # Only the layers are quantised.
         return int(counts[f"{which} layers"] * each + counts[f"{which} rest"] * self._bytes)
 
     @functools.cached_property
@@ -198,7 +272,7 @@ class Costs:
         kept = layers[: self._recipe.depth]
         text = torch.nn.ModuleList([decoder, model.get_output_embeddings()])
         experts = sum(p.numel() for name, p in kept.named_parameters() if ".experts." in name)
-        chosen = getattr(self._config.get_text_config(), "num_experts_per_tok", None) or 1
+        chosen = self._experts_per_token
         return {
             "holds scores": model.config.get_text_config()._attn_implementation == "eager",
             "all layers": _count(layers),

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from asyncdflash.compile.shapes import Shapes
 from asyncdflash.data.steps import Budget
 from asyncdflash.errors import InputError
-from asyncdflash.model.target.features import devices_of
+from asyncdflash.model.target.span import devices_of
 from asyncdflash.plan.gpus import Gpu, gpu_rates
 from asyncdflash.plan.memory import Costs, Need
 from asyncdflash.plan.recipe import MOST_STEP_TOKENS, Recipe
@@ -62,6 +62,11 @@ class Placement:
         return sorted(names, key=lambda name: (len(name), name))
 
     @property
+    def shared(self) -> bool:
+        """Whether a device has both roles."""
+        return any(one in self.drafters for place in self.targets for one in devices_of(place))
+
+    @property
     def span(self) -> int:
         """The most devices that one target is spread over."""
         return max((len(devices_of(place)) for place in self.targets), default=1)
@@ -77,7 +82,7 @@ class Placement:
 def place(recipe: Recipe, costs: Costs, gpus: Mapping[str, Gpu], cores: int) -> Placement:
     """The fastest placement that fits, among those that the config allows."""
     closest: tuple[bool, float, str, Need] | None = None
-    for placement in _candidates(recipe, costs, list(gpus), cores):
+    for placement in _candidates(recipe, costs, gpus, cores):
         if placement.devices == ["cpu"]:
             return placement
         needs = {name: need for name, need in placement.needs(costs).items() if name != "cpu"}
@@ -140,7 +145,9 @@ def gb(size: float) -> str:
     return f"{size / 2**30:.1f} GB"
 
 
-def _candidates(recipe: Recipe, costs: Costs, gpus: list[str], cores: int) -> Iterator[Placement]:
+def _candidates(
+    recipe: Recipe, costs: Costs, gpus: Mapping[str, Gpu], cores: int
+) -> Iterator[Placement]:
     train, block_size = recipe.train, costs.drafter.block_size
     anchors = min(train.anchors, recipe.data.max_length)
     recompute = train.checkpoint_activations
@@ -164,26 +171,44 @@ def _candidates(recipe: Recipe, costs: Costs, gpus: list[str], cores: int) -> It
 
 
 def _workers(
-    recipe: Recipe, costs: Costs, gpus: list[str], cores: int
+    recipe: Recipe, costs: Costs, gpus: Mapping[str, Gpu], cores: int
 ) -> Iterator[tuple[list[str], list[str]]]:
-    targets, drafters = recipe.workers.targets, recipe.workers.drafters
-    named = targets or drafters
-    if named:
+    """The targets' places and the drafters' devices that the config allows, the best first."""
+    targets, drafters, names = recipe.workers.targets, recipe.workers.drafters, [*gpus]
+    sizes = costs.target.splits(len(gpus)) if recipe.by_vllm else [*range(1, len(gpus) + 1)]
+    if named := targets or drafters:
+        spans = {len({*devices_of(place)}) for place in targets or ()}
+        if recipe.by_vllm and (len(spans) > 1 or spans - {1, *sizes}):
+            raise InputError(
+                f"workers.targets: vLLM can divide this target among any of {sizes} GPUs; give "
+                "all its places one of those numbers, or pass --set target.engine=transformers"
+            )
         same = list(dict.fromkeys(itertools.chain(*map(devices_of, named))))
         yield targets or same, drafters or same
         if others := [gpu for gpu in gpus if gpu not in same]:
             yield targets or others, drafters or others
-    elif not gpus:
-        yield cpu_lanes(cores), cpu_lanes(cores)
-    else:
-        yield gpus, gpus
-        per_token, per_slot = costs.drafter_flops()
-        drafter_flops = per_token + recipe.slots_per_token * per_slot
-        # A span's GPUs take turns, so it is no faster than one: the shortest that fits is the best.
-        for span in range(1, len(gpus)):
-            for count in best_splits(len(gpus), costs.target_flops(), drafter_flops, span):
-                spans = ["+".join(gpus[i * span : (i + 1) * span]) for i in range(count)]
-                yield spans, gpus[count * span :]
+        return
+    if not gpus:
+        yield ["cpu"] if recipe.by_vllm else cpu_lanes(cores), cpu_lanes(cores)
+        return
+
+    def groups(span: int, count: int) -> list[str]:
+        return ["+".join(names[i * span : (i + 1) * span]) for i in range(count)]
+
+    if not recipe.by_vllm:
+        yield names, names
+    rates, (per_token, per_slot) = (
+        gpu_rates(gpus[names[0]].name, costs.dtype),
+        costs.drafter_flops(),
+    )
+    drafting = (per_token + recipe.slots_per_token * per_slot) / rates.flops
+    # A longer span gains no speed and spends more on its links, so the shortest that fits is best.
+    for span in sizes:
+        for count in best_splits(len(gpus), costs.target_seconds(rates, span), drafting, span):
+            yield groups(span, count), names[count * span :]
+    # Two programs on one GPU take turns at it, so vLLM shares only where it needs them all.
+    for span in sizes if recipe.by_vllm else ():
+        yield groups(span, len(gpus) // span), names
 
 
 @dataclass(frozen=True)
@@ -191,7 +216,7 @@ class Pace:
     """What a micro-batch costs one process of a run."""
 
     tokens: float
-    gpu_ms: float  # on the busiest role's GPUs, which each take one micro-batch at a time
+    gpu_ms: float  # in all, on the busiest role's GPUs
     gpus: int  # how many those are
     host_ms: float
 
@@ -220,14 +245,14 @@ def pace_of(
     slots = recipe.slots_per_token
     share = (recipe.train.step_tokens or MOST_STEP_TOKENS) / (processes * len(placement.drafters))
     tokens = min(placement.budget.tokens, placement.shapes.slots / slots, share)
-    flops_a_ms = gpu_rates(gpu, costs.dtype).flops / 1000
+    rates, span = gpu_rates(gpu, costs.dtype), placement.span
     per_token, per_slot = costs.drafter_flops()
     again = 4 / 3 if placement.checkpointing else 1  # a second forward pass
-    target_ms = tokens * costs.target_flops() / flops_a_ms
-    drafter_ms = tokens * (per_token + slots * per_slot) * again / flops_a_ms
-    roles = [(target_ms, len(placement.targets)), (drafter_ms, len(placement.drafters))]
-    if placement.targets == placement.drafters:
-        roles = [(target_ms + drafter_ms, len(placement.drafters))]
+    target_ms = 1000 * tokens * span * costs.target_seconds(rates, span)
+    drafter_ms = 1000 * tokens * (per_token + slots * per_slot) * again / rates.flops
+    roles = [(target_ms, span * len(placement.targets)), (drafter_ms, len(placement.drafters))]
+    if placement.shared:
+        roles = [(target_ms + drafter_ms, len(placement.devices))]
     gpu_ms, gpus = max(roles, key=lambda role: role[0] / role[1])
     return Pace(tokens, gpu_ms, gpus, host_ms(recipe, placement, compiled))
 
@@ -236,5 +261,5 @@ def host_ms(recipe: Recipe, placement: Placement, compiled: bool) -> float:
     """The interpreter's time for one micro-batch."""
     spec, again = recipe.spec, 4 / 3 if placement.checkpointing else 1
     layer_ms = COMPILED_TARGET_LAYER_MS if compiled else EAGER_TARGET_LAYER_MS
-    target_ms = recipe.depth * layer_ms
+    target_ms = 0 if recipe.by_vllm else recipe.depth * layer_ms
     return target_ms + spec.layers * DRAFTER_LAYER_MS * again + FIXED_MS

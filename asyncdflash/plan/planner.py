@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,15 +12,17 @@ from asyncdflash.compile.compiler import remote_of
 from asyncdflash.compile.key import drafter_fields, machine_fields, target_fields
 from asyncdflash.config import Config
 from asyncdflash.errors import InputError
+from asyncdflash.generate.engines.vllm_process import python_with_vllm, why_no_vllm
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target import quantised
-from asyncdflash.model.target.families import LLAMA_CPP, servers_for
-from asyncdflash.model.target.features import devices_of, why_never_packed
+from asyncdflash.model.target.families import LLAMA_CPP, VLLM, servers_for
+from asyncdflash.model.target.features import why_never_packed
 from asyncdflash.model.target.pretrained import dtype_for, load_model_config, with_images
 from asyncdflash.model.target.source import pinned
+from asyncdflash.model.target.span import devices_of
 from asyncdflash.model.target.spec import TargetSpec
 from asyncdflash.plan.gpus import Gpu, gpu_rates, visible_gpus
-from asyncdflash.plan.memory import Costs
+from asyncdflash.plan.memory import Costs, lanes_for
 from asyncdflash.plan.origin import afresh, started
 from asyncdflash.plan.placement import DoesNotFit, Pace, Placement, check_free, pace_of, place
 from asyncdflash.plan.recipe import Recipe, recipe_for
@@ -53,6 +56,11 @@ class Plan:
         """The placement of each process, under the names that the machine gives its GPUs."""
         each = len(self.machine_gpus) // self.processes
         return [_moved(self.placement, rank * each) for rank in range(self.processes)]
+
+    @property
+    def lanes(self) -> list[str]:
+        """The place of each target worker."""
+        return lanes_for(self.placement.targets, self.placement.drafters, self.config.by_vllm)
 
     @property
     def threads(self) -> int:
@@ -149,6 +157,7 @@ class _Planner:
         self.dtype = dtype_for(config.target, torch.device("cuda" if self.gpus else "cpu"))
         capabilities = (gpu.capability for gpu in self.gpus.values())
         quantised.expand_for(self.model_config, min(capabilities, default=(0, 0)))
+        self.has_vllm = bool(gpus or config.generate.python or python_with_vllm(None))
         chosen = started(config, self.target)
         optional = chosen is not config and chosen.origin and chosen.origin.automatic
         try:
@@ -163,8 +172,41 @@ class _Planner:
 
     def _take(self, config: Config) -> None:
         recipe = recipe_for(config, self.model_config, bool(self.gpus))
+        self.about_engine, asked = "", recipe.target.engine
+        self._use(recipe, "transformers" if asked == "auto" else asked)
+        if asked == "auto" and self.gpus and VLLM in servers_for(self.target.model_type):
+            self._consider_vllm(recipe)
+
+    def _use(self, recipe: Recipe, engine: str) -> None:
+        recipe = recipe.changed(target={"engine": engine})
         self.costs = Costs(self.model_config, recipe, self.dtype)
         self.config = recipe.with_defaults(train={"keep_features_gb": self._worth_keeping(recipe)})
+
+    def _consider_vllm(self, recipe: Recipe) -> None:
+        """Change from transformers to vLLM, if that is the better engine here and can be had."""
+        span, reason = self._span(), quantised.needs_vllm(self.model_config)
+        if not reason and (span > 1 if span else self.costs.loaded_bytes > self._most_memory):
+            reason = "it does not fit on one GPU"
+        if not reason:
+            return
+        if why := why_no_vllm(recipe.target, self.has_vllm):
+            self.about_engine = f"vLLM would suit the target better, since {reason}, but {why}"
+            return
+        self._use(recipe, "vllm")
+        self.about_engine = f"vLLM runs the target, since {reason}"
+        if span and not self._span() and not quantised.refusal(self.model_config):
+            self._use(recipe, "transformers")
+            self.about_engine = "transformers runs the target, since vLLM does not fit these GPUs"
+
+    @property
+    def _most_memory(self) -> int:
+        return max(gpu.total for gpu in self.gpus.values())
+
+    def _span(self) -> int | None:
+        """The GPUs that a target takes with this engine, or None if the run cannot be placed."""
+        with suppress(InputError):
+            return self.plan(self.config.workers.processes or 1).placement.span
+        return None
 
     def _worth_keeping(self, recipe: Recipe) -> float:
         """The GiB of features to keep, which is none if reading them is slower than the target."""
@@ -223,12 +265,16 @@ class _Planner:
                 "only this drafter's sliding layers are causal inside the block, which llama.cpp "
                 "cannot run; to serve it there, set drafter.causal = false"
             )
+        if self.about_engine:
+            log.info("%s", self.about_engine)
+        if not self.config.by_vllm:
+            quantised.require_readable(self.model_config)
         plan = self.plan(processes)
         for rank in range(processes):
             placement = (self.plan(processes, rank) if rank else plan).placement
             check_free(_moved(placement, rank * len(self.gpus) // processes), self.costs, self.gpus)
         placement = plan.placement
-        if placement.span > 1 and not self.config.workers.targets:
+        if placement.span > 1 and not (self.config.workers.targets or self.config.by_vllm):
             spans = " and ".join(placement.targets)
             log.info("the target does not fit on one GPU, so it spans %s", spans)
         if self.gpus and not placement.shapes.sparse:
@@ -286,9 +332,9 @@ class _Planner:
         return share
 
     def _why_eager(self, placement: Placement) -> str | None:
-        """None if the target is compiled, and empty if the config asks for it not to be."""
+        """None if the target is compiled, and empty if that is not wanted or not ours to do."""
         asked, target = self.config.compile, self.target
-        if not asked.enabled or asked.target is False:
+        if not asked.enabled or asked.target is False or self.config.by_vllm:
             return ""
         reason = (
             "it is quantised"

@@ -66,9 +66,15 @@ class Recipe(Started):
         return (*self.spec.target_layers, LAST) if self.ahead else self.spec.target_layers
 
     @property
+    def by_vllm(self) -> bool:
+        """Whether vLLM computes the features."""
+        return self.target.engine == "vllm"
+
+    @property
     def depth(self) -> int:
         """How many of the target's layers run."""
-        return self.spec.target_depth if self.ahead else max(self.spec.target_layers) + 1
+        whole = self.ahead or self.by_vllm
+        return self.spec.target_depth if whole else max(self.spec.target_layers) + 1
 
     @property
     def slots_per_token(self) -> float:

@@ -22,6 +22,9 @@ from asyncdflash.plan.origin import Started
 _GPU_FLOPS, _CPU_FLOPS = 4e14, 1e11
 _CPU_MINUTES = 10  # that a drafter is sized for if the run has no limit. A GPU then has none.
 _LEAST_ATTENTION, _LEAST_MLP, _MLP_UNIT = 2048, 512, 256
+# The published drafters go no wider, whatever their targets do: 32 heads of 128, with 8 KV heads.
+_MOST_QUERIES, _MOST_HEAD, _MOST_KV_HEADS, _MOST_MLP = 4096, 128, 8, 18432
+_MOST_CARDS = 8  # among which a server divides a drafter
 
 
 def along(value: float, low: float, high: float) -> float:
@@ -107,15 +110,30 @@ def _fresh(asked: DrafterConfig, target: TargetSpec, means: Means) -> DrafterSpe
     )
 
 
+def _usual_widths(target: TargetSpec) -> tuple[int, int, int, int]:
+    """The target's heads, KV heads, head and MLP, within those of the published drafters.
+
+    The counts of heads keep their factors of two, so a server can divide the drafter among as many
+    GPUs as the target.
+    """
+    wide = target.head_dim > _MOST_HEAD or target.heads * target.head_dim > _MOST_QUERIES
+    head_dim = _MOST_HEAD if wide else target.head_dim
+    parts = max(1, target.head_dim // head_dim)  # A wider head becomes several.
+    heads = min(parts * target.heads, _MOST_QUERIES // head_dim)
+    kv_heads = parts * target.kv_heads
+    if kv_heads > _MOST_KV_HEADS or heads % kv_heads:
+        kv_heads = math.gcd(heads, _MOST_KV_HEADS)
+    # An expert target's own size is one expert's, or that of a few dense layers.
+    mlp = 3 * target.hidden_size if target.experts else target.mlp_size
+    return heads, kv_heads, head_dim, min(mlp, _MOST_MLP)
+
+
 def _widths(asked: DrafterConfig, target: TargetSpec, room: float) -> tuple[int, int, int, int]:
-    """The target's attention and MLP, narrowed to about `room` weights for each channel."""
-    heads, kv_heads, head_dim, mlp = target.heads, target.kv_heads, target.head_dim, target.mlp_size
-    if target.model_type == "deepseek_v4":
-        # Its own heads are too wide for flex attention, and its MLP's size is one expert's.
-        heads, head_dim = max(1, target.hidden_size // 128), min(head_dim, 128)
-        kv_heads, mlp = math.gcd(heads, 8), 3 * target.hidden_size
+    """The usual attention and MLP, narrowed to about `room` weights for each channel."""
+    heads, kv_heads, head_dim, mlp = _usual_widths(target)
     head_dim, most = asked.head_dim or head_dim, max(room / 2, room - 3 * mlp, _LEAST_ATTENTION)
-    while _attention(heads, kv_heads, head_dim) > most and not heads % (2 * (asked.kv_heads or 1)):
+    unit = math.lcm(asked.kv_heads or 1, math.gcd(heads, _MOST_CARDS))
+    while _attention(heads, kv_heads, head_dim) > most and not heads % (2 * unit):
         heads, kv_heads = heads // 2, math.gcd(heads // 2, kv_heads)
     heads = asked.heads or heads
     kv_heads = asked.kv_heads or math.gcd(heads, kv_heads)

@@ -21,6 +21,7 @@ import torch
 from asyncdflash.compile import internals
 from asyncdflash.compile.seal import Seal, was_refused
 from asyncdflash.errors import Error, RunError, first_line
+from asyncdflash.model.transfer import settle
 from asyncdflash.runtime import devices
 
 log = logging.getLogger(__name__)
@@ -121,8 +122,10 @@ class Crew:
         cores: int,
         timeout_seconds: float,
         seal: Seal | None,
+        peers: Sequence[str] = (),
     ) -> None:
-        """Each worker computes on `threads` of the host's `cores`."""
+        """Each worker computes on `threads` of the host's `cores`, and may also use the `peers`."""
+        self._peers = {*targets, *drafters, *peers}
         self.targets = [Worker(f"target-{i}", device) for i, device in enumerate(targets)]
         self.drafters = [Worker(f"drafter-{i}", device) for i, device in enumerate(drafters)]
         # These keep the disk and the network away from the event loop, under the same watchdog.
@@ -147,9 +150,8 @@ class Crew:
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._supervise)
-                computing = {w: str(w.device) for w in (*self.targets, *self.drafters)}
-                for worker, device in computing.items():
-                    place = torch.device(device), self._threads, computing.values()
+                for worker in (*self.targets, *self.drafters):
+                    place = torch.device(str(worker.device)), self._threads, self._peers
                     await self.alone(worker, "start", functools.partial(devices.enter, *place))
                 yield
                 tasks.cancel_scope.cancel()
@@ -270,7 +272,7 @@ class Crew:
 
 def _settled(function: Callable[[], T], device: torch.device) -> T:
     result = function()
-    devices.settle(device)
+    settle(device)
     return result
 
 

@@ -12,7 +12,7 @@ import torch.cuda.nccl
 from torch import Tensor
 
 from asyncdflash.errors import InputError
-from asyncdflash.model.target.features import devices_of
+from asyncdflash.model.target.span import devices_of
 
 _COUNT_DEVICES = """
 import ctypes
@@ -83,14 +83,6 @@ def enter(device: torch.device, threads: int, peers: Iterable[str] = ()) -> None
         probe = torch.zeros((), device=device, requires_grad=True)
         probe.register_hook(lambda _: limit_threads(threads))
         (probe * 2).backward()
-
-
-def settle(device: torch.device) -> None:
-    """Wait, asleep, for the work that this thread has queued."""
-    if device.type == "cuda":
-        done = torch.cuda.Event(blocking=True)
-        done.record()
-        done.synchronize()
 
 
 def release_memory() -> None:

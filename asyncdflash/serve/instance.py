@@ -1,20 +1,18 @@
-"""Runs a server's own programs for `bench`, so that none of their processes outlives it."""
+"""Finds, checks and runs a server's own programs for `bench`."""
 
 import logging
 import os
 import re
 import shutil
-import signal
 import socket
 import subprocess
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from pathlib import Path
 
 import anyio
 import httpx2
-import psutil
 from packaging.version import Version
 
 from asyncdflash import files, process
@@ -22,6 +20,7 @@ from asyncdflash.errors import InputError, RunError
 from asyncdflash.generate.endpoint import Endpoint
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.outputs.serving import PROGRAMS, quote
+from asyncdflash.programs import Program
 from asyncdflash.serve.server import Server
 
 log = logging.getLogger(__name__)
@@ -29,53 +28,17 @@ log = logging.getLogger(__name__)
 _OLDEST = {VLLM: Version("0.32.0"), SGLANG: Version("1.0.1")}
 _LLAMA_CPP_BUILD = "b11549"  # the oldest that is known to take every kind
 _COUNTS = {VLLM: "", SGLANG: " --enable-metrics", LLAMA_CPP: " --metrics"}
-_SECONDS_TO_END = 10
-# The program's neighbour in its process group waits on a pipe that closes however we die.
-_GUARDED = (
-    "(trap '' TERM; read -r; kill 0; sleep 3; kill -KILL 0) <&0 &>/dev/null &\n"
-    "exec </dev/null env {}"
-)
 _ERROR = re.compile(r"(?:Error|Exception)\b|\berror\b|\bfailed\b|^\S+ E ")
 
 
 @contextmanager
 def _guarded(line: str, program: str, output: Path) -> Iterator[subprocess.Popen[bytes]]:
     """Run a shell line. Its processes have all gone, and freed their memory, after the block."""
+    words = ["bash", "-c", f"exec env {line}"]
     with files.create(output, files.PRIVATE) as written:  # A server may log the prompts.
-        child = subprocess.Popen(
-            ["bash", "-c", _GUARDED.format(line)],
-            stdin=subprocess.PIPE,
-            stdout=written,
-            stderr=written,
-            env=process.environment_for(program),
-            start_new_session=True,
-        )
-    try:
-        yield child
-    finally:
-        family = [one for one in psutil.process_iter() if _session_of(one) == child.pid]
-        for one in family[:]:
-            with suppress(psutil.Error):
-                family += one.children(recursive=True)
-        try:
-            child.terminate()  # A server that is asked to end also removes its shared memory.
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(_SECONDS_TO_END)
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
-            for one in family:
-                with suppress(psutil.Error):
-                    one.kill()
-                    while one.status() != psutil.STATUS_ZOMBIE:
-                        time.sleep(0.01)
-            child.communicate()
-
-
-def _session_of(one: psutil.Process) -> int | None:
-    with suppress(OSError):
-        return os.getsid(one.pid)
-    return None
+        started = Program(words, process.environment_for(program), written)
+    with closing(started):
+        yield started.process
 
 
 def _last_words(output: Path) -> str:

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +14,14 @@ from asyncdflash.files import expanded
 from asyncdflash.generate.batched import Capture
 from asyncdflash.generate.job import ForRun, generate_together
 from asyncdflash.generate.prompts import Prompter
-from asyncdflash.generate.recorded import Recorded, are_foreign, spread_over, with_length
+from asyncdflash.generate.recorded import (
+    Author,
+    Loaded,
+    Recorded,
+    are_foreign,
+    spread_over,
+    with_length,
+)
 from asyncdflash.model.target.pretrained import load_model
 from asyncdflash.outputs.folder import run_of
 from asyncdflash.plan.estimate import Workload, expected_workload
@@ -22,6 +30,7 @@ from asyncdflash.runtime.devices import release_memory
 from asyncdflash.training import resume
 from asyncdflash.training.clock import Rounds
 from asyncdflash.training.setup import Setup
+from asyncdflash.training.vllm_target import VllmTarget
 from asyncdflash_cache import Cache
 
 log = logging.getLogger(__name__)
@@ -139,11 +148,18 @@ def _foreign(setup: Setup, given: TokenStore, recorded: Recorded) -> list[int]:
     shares = config.data.shares
     if not (entries := [entry for entry in recorded.unmarked if not shares or shares[entry]]):
         return []
-    with phase("testing whether the data's answers are the target's own"):
-        model = load_model(config.target, setup.plan.placement.targets[0], config.depth)
+    author: Author
+    with phase("testing whether the data's answers are the target's own"), ExitStack() as held:
+        if config.by_vllm:
+            author = held.enter_context(closing(VllmTarget(setup.plan, bool(given.counts.images))))
+            author.start()
+        else:
+            author = Loaded(
+                load_model(config.target, setup.plan.placement.targets[0], config.depth)
+            )
         heat = config.generate.temperature
-        foreign = [n for n in entries if are_foreign(model, spread_over(given, n), heat)]
-    del model
+        foreign = [n for n in entries if are_foreign(author, spread_over(given, n), heat)]
+    del author
     release_memory()
     return foreign
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,7 +15,8 @@ from asyncdflash.data.steps import Sample
 from asyncdflash.errors import RunError
 from asyncdflash.model.drafter.layers import Kernels
 from asyncdflash.model.drafter.spec import DrafterSpec
-from asyncdflash.model.target.features import Target, devices_of
+from asyncdflash.model.target.features import Target
+from asyncdflash.model.target.span import devices_of
 from asyncdflash.model.transfer import TargetOutput
 from asyncdflash.plan.planner import Plan
 from asyncdflash.progress import phase
@@ -26,6 +27,7 @@ from asyncdflash.runtime.orchestrator import Extract, Orchestrator
 from asyncdflash.training.features import KeptFeatures
 from asyncdflash.training.optimiser import Shard, share_tensors
 from asyncdflash.training.replica import Replica, needed_output
+from asyncdflash.training.vllm_target import VllmTarget
 from asyncdflash_cache import Cache
 
 log = logging.getLogger(__name__)
@@ -54,8 +56,9 @@ async def assembled(
 ) -> AsyncIterator["Assembly"]:
     """An assembly whose workers are running, and hold no model yet."""
     assembly = Assembly(plan, compiler, cluster, kept)
-    async with assembly.crew.running():
-        yield assembly
+    with assembly.held:
+        async with assembly.crew.running():
+            yield assembly
 
 
 class Assembly:
@@ -66,19 +69,21 @@ class Assembly:
     ) -> None:
         self.plan, self.compiler, self.cluster, self._kept = plan, compiler, cluster, kept
         self.crew = Crew(
-            [devices_of(place)[0] for place in plan.placement.targets],
+            [devices_of(place)[0] for place in plan.lanes],
             plan.placement.drafters,
             threads=plan.threads,
             cores=plan.cores,
             timeout_seconds=plan.config.workers.timeout_seconds,
             seal=compiler.seal if compiler else None,
+            peers=[] if plan.config.by_vllm else plan.placement.devices,
         )
-        self.targets: dict[Worker, Target] = {}  # workers in one place share the weights
+        self.targets: dict[Worker, Target | VllmTarget] = {}  # workers in one place share one
+        self.held = ExitStack()  # what must end with the workers
         self.shards: list[Shard] = []
         self._compile_target = plan.config.compile.target
 
     @property
-    def target(self) -> Target:
+    def target(self) -> Target | VllmTarget:
         """The first target worker's target."""
         return self.targets[self.crew.targets[0]]
 
@@ -94,24 +99,31 @@ class Assembly:
 
         loaded: dict[str, Target] = {}
         with phase("loading the target"):
-            for worker, place in zip(self.crew.targets, self.plan.placement.targets, strict=True):
+            for worker, place in zip(self.crew.targets, self.plan.lanes, strict=True):
                 if place not in loaded:
                     loaded[place] = await self.crew.alone(worker, "loading", partial(make, place))
                     if place != "cpu":
                         await self.crew.alone(worker, "freeing memory", devices.release_memory)
                 self.targets[worker] = loaded[place]
-        reasons = [target.why_unpacked for target in self.targets.values() if target.why_unpacked]
+        reasons = [target.why_unpacked for target in loaded.values() if target.why_unpacked]
         if reasons:
             eagerly = " and eagerly" if self._compile_target else ""
             log.info("the target runs one conversation at a time%s: %s", eagerly, reasons[0])
             self._compile_target = False
+
+    async def add_vllm(self, images: bool) -> VllmTarget:
+        """Start vLLM as the target of every target worker."""
+        target = self.held.enter_context(closing(VllmTarget(self.plan, images)))
+        await self.crew.alone(self.crew.targets[0], "starting vLLM", target.start)
+        self.targets = dict.fromkeys(self.crew.targets, target)
+        return target
 
     async def add_drafters(self, spec: DrafterSpec) -> None:
         """Build a drafter on each drafter worker. Its weights are zero until `restore`."""
         recipe, placement = self.plan.config, self.plan.placement
         kernels = self.compiler.regions.kernels if self.compiler else Kernels()
         shares = share_tensors(spec.shapes(), len(self.crew.drafters))
-        placed = {w.device: (target.embedding, target.head) for w, target in self.targets.items()}
+        placed = {str(one.head.device): (one.embedding, one.head) for one in self.targets.values()}
         if self.targets:
             embedding, head = self.target.embedding, self.target.head
         else:  # Warmup needs no target if it does not compile one.
@@ -119,7 +131,8 @@ class Assembly:
 
         def build(device: str, index: int) -> Shard:
             if device not in placed:
-                placed[device] = embedding.to(device), head.to(device)
+                rows = embedding.to(device)
+                placed[device] = rows, rows if head is embedding else head.to(device)
             parts = placement.shapes, kernels, recipe.objective, placement.checkpointing
             replica = Replica(spec, placed[device][0], placed[device][1], *parts)
             summed = partial(self.cluster.sum_gradients, index)
@@ -131,7 +144,7 @@ class Assembly:
 
     def extractors(self) -> list[Extract]:
         """For each target worker, the job that computes a micro-batch's features."""
-        return [partial(self._extract, self.targets[worker]) for worker in self.crew.targets]
+        return [partial(self._extract, worker) for worker in self.crew.targets]
 
     def orchestrator(self, updates: int, on_event: Callable[..., None]) -> Orchestrator:
         """An orchestrator for these workers, which goes on after so many `updates`."""
@@ -154,7 +167,7 @@ class Assembly:
     async def warm_up(self) -> str:
         """Run the real passes on each worker's thread in turn. Returns the cache's outcome."""
         crew = self.crew
-        jobs = [(w, partial(self._warm_target, target)) for w, target in self.targets.items()]
+        jobs = [(worker, partial(self._warm_target, worker)) for worker in self.targets]
         jobs += [
             (w, partial(self._warm_drafter, s.replica))
             for w, s in zip(crew.drafters, self.shards, strict=True)
@@ -190,19 +203,26 @@ class Assembly:
         for index, worker in enumerate(self.crew.drafters if self.cluster.size > 1 else ()):
             await self.crew.alone(worker, "starting the exchanges", partial(exchange, index))
 
-    def _extract(self, target: Target, samples: Sequence[Sample]) -> list[TargetOutput]:
+    def _extract(self, worker: Worker, samples: Sequence[Sample]) -> list[TargetOutput]:
         # Uncompiled layers take any length as it is.
         pad = self.plan.placement.shapes.pad if self._compile_target else int
-        compute = partial(target.features, pad=pad)
+        compute = partial(self.targets[worker].features, pad=pad)
         if self._kept:
             whole = self._kept.features(samples, compute)
         else:
             whole = compute([sample.read(self.plan.config.ahead) for sample in samples])
+        if (
+            self.plan.config.by_vllm
+        ):  # They are on the host, and no drafter should wait for the copy.
+            whole = [one.to(worker.device) for one in whole]
         pairs = zip(samples, whole, strict=True)
         return [needed_output(self.plan.drafter, *pair) for pair in pairs]
 
-    def _warm_target(self, target: Target) -> None:
-        job = partial(self._extract, target, [self._example(target.device)])
+    def _warm_target(self, worker: Worker) -> None:
+        target = self.targets[worker]
+        if isinstance(target, VllmTarget):
+            return  # It has tried its own largest pass.
+        job = partial(self._extract, worker, [self._example(target.device)])
         if self.compiler and self._compile_target:
             regions = self.compiler.regions
             regions.compile_layers(target.layers)
@@ -218,6 +238,7 @@ class Assembly:
                 log.warning("the target runs eagerly: it does not compile (%s)", why)
                 self._compile_target = False
                 for each in self.targets.values():
+                    assert isinstance(each, Target)
                     regions.restore_layers(each.layers)
                     each.sparse = False
         job()

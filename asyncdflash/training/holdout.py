@@ -24,14 +24,13 @@ from asyncdflash.data.steps import Sample, possible_anchors
 from asyncdflash.errors import InputError
 from asyncdflash.files import read_stored, write_stored
 from asyncdflash.generate.batched import (
-    complete,
     for_drafts,
     penalised,
     probabilities,
     tally,
 )
 from asyncdflash.generate.prompts import stop_tokens
-from asyncdflash.generate.recorded import are_foreign, first_exchange, logits_along
+from asyncdflash.generate.recorded import Author, are_foreign, first_exchange
 from asyncdflash.model.target.sampling import OFF, PENALTIES_OFF, generation_config, with_defaults
 from asyncdflash.model.transfer import upload
 from asyncdflash.outputs.figures import NEW_TOKENS, Answer, band_of, replay
@@ -81,7 +80,7 @@ def read_kept(path: Path) -> dict[str, Any]:
     return {}
 
 
-def answered(start: Start, model: Any) -> HeldOut:
+def answered(start: Start, author: Author) -> HeldOut:
     """The target's answers to the held-out prompts, from the run's folder or else written there.
 
     Kept answers keep their sampling, so that all of a run's figures can be compared.
@@ -97,9 +96,9 @@ def answered(start: Start, model: Any) -> HeldOut:
         with phase(f"answering {len(prompts)} held-out prompts"):
             longest = min(NEW_TOKENS, max_length)
             ready = [answer for _, answer in given] if _as_written(start, options) else []
-            kept = kept or _answer(model, start.tokenizer, prompts, longest, options, ready)
+            kept = kept or _answer(author, start, prompts, longest, options, ready)
             ours = config.data.regenerate and not config.generate.endpoint
-            kept["foreign"] = not ours and are_foreign(model, given, config.generate.temperature)
+            kept["foreign"] = not ours and are_foreign(author, given, config.generate.temperature)
         write_stored(path, FORMAT, kept, start.run.mode)
     # A file that does not state its sampling had no penalties, and its drafts had the filters.
     used = kept.get("sampling", in_effect(options.changed(**PENALTIES_OFF)))
@@ -136,19 +135,20 @@ def _as_written(start: Start, options: GenerateConfig) -> bool:
 
 
 def _answer(
-    model: Any,
-    tokenizer: Any,
+    author: Author,
+    start: Start,
     prompts: list[list[int]],
     longest: int,
     options: GenerateConfig,
     ready: list[list[int]],
 ) -> dict[str, Any]:
     """What `answered` stores. The target need not write the answers that are `ready`."""
-    stop = stop_tokens(model.generation_config.eos_token_id, tokenizer)
+    eos = generation_config(start.plan.config.target).get("eos_token_id")
+    stop = stop_tokens(eos, start.tokenizer)
 
     def write(prompts: list[list[int]], how: GenerateConfig, most: int) -> list[list[int]]:
         how = how.changed(max_new_tokens=most, batch_size=16)
-        return complete(model, prompts, stop, how, list(range(len(prompts))))
+        return author.complete(prompts, stop, how, list(range(len(prompts))))
 
     ends = (next((n for n, token in enumerate(one, 1) if token in stop), None) for one in ready)
     answers = [one[:end][:longest] for one, end in zip(ready, ends, strict=True)]
@@ -156,16 +156,18 @@ def _answer(
     kept: dict[str, Any] = {"prompts": prompts, "answers": answers, "sampling": in_effect(options)}
     if options.temperature:
         kept["temperature"] = options.temperature
-        kept["bars"] = [*map(partial(bars, model, options), prompts, answers)]
+        kept["bars"] = [*map(partial(bars, author, options), prompts, answers)]
     if kept["sampling"] != {"temperature": 0}:
         # `bench` knows the target by these, since servers differ in how they penalise.
         kept["plain"] = write(prompts[:_PLAIN], GenerateConfig(), min(_PLAIN_TOKENS, longest))
     return kept
 
 
-def bars(model: Any, options: GenerateConfig, prompt: list[int], answer: list[int]) -> list[float]:
+def bars(
+    author: Author, options: GenerateConfig, prompt: list[int], answer: list[int]
+) -> list[float]:
     """For each token of a sampled answer, the chance that a drafter must exceed to draft it."""
-    logits = logits_along(model, prompt, answer)
+    logits = author.logits_along(prompt, answer)
     logits = penalised(logits, (tally(prompt, answer[:n]) for n in range(len(answer))), options)
     chances = probabilities(logits, options)[range(len(answer)), answer].cpu().numpy()
     return (chances * np.random.RandomState(prompt + answer).rand(len(answer))).tolist()

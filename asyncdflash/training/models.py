@@ -11,6 +11,7 @@ from torch import Tensor
 
 from asyncdflash.data.read.images import are_images, images_end
 from asyncdflash.data.steps import seen_tokens
+from asyncdflash.generate.recorded import Author, Loaded
 from asyncdflash.model.drafter import initial
 from asyncdflash.model.drafter.config_file import from_json
 from asyncdflash.model.drafter.initial import (
@@ -38,17 +39,25 @@ async def load_targets(assembly: Assembly, start: Start) -> holdout.HeldOut:
     """Put the target on its workers. In the leader, it also answers the held-out prompts."""
     config, held_out = start.plan.config, holdout.HeldOut()
 
-    def load(place: str) -> Any:
+    def answer(author: Author) -> None:
         nonlocal held_out
+        if assembly.cluster.leads:
+            limit_threads(start.plan.cores)  # No other worker is running.
+            held_out = holdout.answered(start, author)
+            limit_threads(start.plan.threads)
+
+    def load(place: str) -> Any:
         # A run that has begun on these weights goes on, even if some of their tensors are unread.
         model = load_model(config.target, place, config.depth, extras=bool(start.record))
-        if assembly.cluster.leads:  # It answers now, while it still has all its layers.
-            limit_threads(start.plan.cores)  # No other worker is running.
-            held_out = holdout.answered(start, model)
-            limit_threads(start.plan.threads)
+        answer(Loaded(model))  # now, while it still has all its layers
         return model
 
-    await assembly.add_targets(load, images=bool(start.dataset.store.counts.images))
+    images = bool(start.dataset.store.counts.images)
+    if config.by_vllm:
+        job = partial(answer, await assembly.add_vllm(images))
+        await assembly.crew.alone(assembly.crew.targets[0], "answering", job)
+    else:
+        await assembly.add_targets(load, images)
     crew, find = assembly.crew, partial(doubts, start, held_out)
     found = await crew.call(crew.reader, "reading", find, slow=True)
     return dataclasses.replace(held_out, doubts=found)

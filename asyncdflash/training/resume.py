@@ -92,6 +92,7 @@ class Run:
         unsaid = {
             "generate.max_new_tokens": identity.get("generate.max_new_tokens"),
             "train.keep_features_gb": self.record["decided"]["keep_features_gb"],
+            "target.engine": self.record["decided"]["engine"],
         }
         config = config.with_keys(kept)
         return config.with_defaults(

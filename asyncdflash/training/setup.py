@@ -30,6 +30,7 @@ from asyncdflash.training import resume
 from asyncdflash.training.clock import Clock
 from asyncdflash.training.features import KeptFeatures
 from asyncdflash.training.resume import Run
+from asyncdflash.training.vllm_target import require_vllm
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,10 @@ def plan_run(given: Config, run: Run, began: float) -> Setup:
             claim_gpus()
             plan = make_plan(config)
             plan.check_runnable()
-            require_libraries(plan.config.target, plan.model_config)
+            if plan.config.by_vllm:
+                require_vllm(plan)
+            else:
+                require_libraries(plan.config.target, plan.model_config)
             plan = compiled_if_worth_it(plan) if cluster.size == 1 else plan
         room = _room_for_features(plan, run)
         init, trouble = _load_origin(plan, run)
@@ -108,6 +112,7 @@ def plan_run(given: Config, run: Run, began: float) -> Setup:
             origin=asdict(config.origin) if config.origin else None,
             answers=None,
             keep_features_gb=config.train.keep_features_gb,
+            engine=config.target.engine,
             legs=[],
             seconds=0.0,
         ),

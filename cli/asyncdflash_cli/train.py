@@ -90,12 +90,14 @@ def _text(plan: dict[str, Any]) -> str:
         "drafter": f"{plan['drafter_parameters']:,} parameters in {drafter['layers']} layers, "
         f"blocks of {drafter['block_size']}, target layers {drafter['target_layers']}, "
         f"{plan['dtype']}",
+        "attention": f"{drafter['heads']} heads of {drafter['head_dim']} with {drafter['kv_heads']} "
+        f"KV heads, so {plan['drafter_kv_bytes']:,} bytes of a server's cache for each token",
         "start": "fresh weights" if drafter["init"] == "none" else drafter["init"],
         "micro-batch": f"{plan['micro_tokens']:,} tokens; shapes up to {shapes['tokens']:,} tokens "
         f"and {shapes['slots']:,} slots",
         "processes": f"{plan['processes']}: {plan['why_processes']}",
         "activations": "recomputed" if plan["checkpoint_activations"] else "kept",
-        "target": "compiled" if plan["compile_target"] else "eager",
+        "target": _target(plan),
         "answers": _answers(plan["answers_to_write"], plan["answer_tokens"]),
         "steps": f"{about}{plan['steps']:,}" if plan["steps"] else "these depend on the data",
         "cache": plan["cache"] + (f": {plan['why']}" if plan["why"] else ""),
@@ -122,6 +124,13 @@ def _text(plan: dict[str, Any]) -> str:
     wrapped = [(name, textwrap.wrap(text, 87, break_on_hyphens=False)) for name, text in texts]
     lines = [*rows.items(), *((name, f"\n{'':13}".join(parts)) for name, parts in wrapped)]
     return "\n".join(f"{name:<12} {value}" for name, value in lines)
+
+
+def _target(plan: dict[str, Any]) -> str:
+    if plan["engine"] != "vllm":
+        return "compiled" if plan["compile_target"] else "eager"
+    places = plan["workers"]["targets"]
+    return f"in vLLM, with a copy on {', and on '.join(places)}"
 
 
 def _answers(written: int | None, tokens: int | None) -> str:

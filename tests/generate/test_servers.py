@@ -14,7 +14,7 @@ from asyncdflash.config import TargetConfig
 from asyncdflash.data.chat.dialect import thinking_switches
 from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.generate.endpoint import sendable
-from asyncdflash.generate.engines.vllm_engine import environment
+from asyncdflash.generate.engines.vllm_process import environment
 from asyncdflash.model.target.pretrained import weight_files
 from benchmarks.servers.llama_server import INSTALLED, llama_server
 from tests.data import chats

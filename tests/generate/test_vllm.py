@@ -10,10 +10,12 @@ import pytest
 
 from asyncdflash.config import load_config
 from asyncdflash.generate import engines
-from asyncdflash.generate.engines import vllm_engine, vllm_worker
+from asyncdflash.generate.engines import vllm_engine, vllm_process
 from asyncdflash.generate.engines.vllm_engine import cards_per_copy
+from asyncdflash.model.target.spec import TargetSpec
 from tests.generate.rows import read_rows, write_rows
 from tests.runtime.test_cluster import finish, free_port, torchrun
+from tests.targets import tiny_config
 
 PROMPTS = [{"prompt": f"Question {n}"} for n in range(12)]
 
@@ -51,7 +53,7 @@ class StandIn:
 @pytest.fixture
 def vllm(tmp_path, monkeypatch):
     monkeypatch.setenv("STAND_IN", str(tmp_path / "notes"))
-    monkeypatch.setattr(vllm_worker, "SECONDS_TO_END", 0.1)
+    monkeypatch.setattr("asyncdflash.programs.SECONDS_TO_END", 0.1)
     return StandIn(tmp_path)
 
 
@@ -86,19 +88,19 @@ def test_its_errors_are_passed_on(cli, run, vllm, monkeypatch, tmp_path):
 
 
 def test_each_group_of_cards_gets_a_copy_and_a_share(run, vllm, monkeypatch, tmp_path):
-    started, real = [], vllm_engine.VllmProcess
+    started, real = [], vllm_process.Copy
 
-    def start(python, options, cards, inbox):
+    def start(python, options, cards, *others):
         started.append((options["tensor_parallel_size"], cards))
-        return real(python, options, cards, inbox)
+        return real(python, options, cards, *others)
 
     size = (run.target / "model.safetensors").stat().st_size
     card = type("Card", (), {"total_memory": size})
     for module in vllm_engine, engines:
         monkeypatch.setattr(module, "cards_of", lambda workers: [0, 1, 2, 3])
-    monkeypatch.setattr(vllm_engine, "visible_names", lambda: ["4", "5", "6", "7"])
+    monkeypatch.setattr(vllm_process, "visible_names", lambda: ["4", "5", "6", "7"])
     monkeypatch.setattr(vllm_engine.torch.cuda, "get_device_properties", lambda index: card)
-    monkeypatch.setattr(vllm_engine, "VllmProcess", start)
+    monkeypatch.setattr(vllm_process, "Copy", start)
     monkeypatch.setattr(vllm_engine, "AHEAD", 2)
     run.but({"generate.engine": "auto"}).train()
     assert started == [(2, ["4", "5"]), (2, ["6", "7"])]
@@ -107,14 +109,15 @@ def test_each_group_of_cards_gets_a_copy_and_a_share(run, vllm, monkeypatch, tmp
 
 @pytest.mark.parametrize(
     ("weights", "heads", "cards", "each"),
-    [(16, 32, 8, 1), (64, 64, 8, 2), (141, 64, 8, 4), (141, 64, 3, 2), (141, 96, 6, 3)],
+    [(16, 32, 8, 1), (64, 64, 8, 2), (141, 64, 8, 4), (141, 64, 3, 2), (141, 96, 6, 4)],
 )
 def test_a_target_spans_the_fewest_cards_that_hold_it(weights, heads, cards, each):
-    assert cards_per_copy(weights, 80, heads, cards) == each
+    target = TargetSpec.of(tiny_config(num_attention_heads=heads, hidden_size=heads))
+    assert cards_per_copy(weights, 80, target, cards) == each
 
 
 def test_with_no_vllm_the_cost_on_a_gpu_is_said_once(cli, run, monkeypatch):
-    monkeypatch.setattr(engines, "_python_with_vllm", lambda named: None)
+    monkeypatch.setattr(engines, "python_with_vllm", lambda named: None)
     monkeypatch.setattr(engines, "cards_of", lambda workers: [0])
     assert "lacks; install vLLM" in " ".join(cli(*run.arguments).err.split())
     auto = run.but({"generate.engine": "auto", "generate.max_new_tokens": 4})

@@ -51,7 +51,7 @@ class Recorder:
 
 def simulate(targets, drafters, steps, monkeypatch):
     monkeypatch.setattr("asyncdflash.runtime.devices.enter", lambda *_: None)
-    monkeypatch.setattr("asyncdflash.runtime.devices.settle", lambda *_: None)
+    monkeypatch.setattr("asyncdflash.runtime.crew.settle", lambda *_: None)
     alive = weakref.WeakSet()
     learners = [Recorder(alive) for _ in drafters]
 

@@ -12,7 +12,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
-from asyncdflash.generate.engines.vllm_engine import environment
+from asyncdflash.generate.engines.vllm_process import environment
 from asyncdflash.model.drafter.folder import load_drafter, save_drafter
 from asyncdflash.model.drafter.kinds import KINDS
 from benchmarks.servers.llama_server import EXACT, INSTALLED, complete, counters, llama_server

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from asyncdflash.config import TargetConfig, load_config
 from asyncdflash.evaluate import evaluate
-from asyncdflash.generate.engines.vllm_engine import environment
+from asyncdflash.generate.engines.vllm_process import environment
 from asyncdflash.model.target.families import LLAMA_CPP
 from asyncdflash.model.target.pretrained import weight_files
 from tests.generate.test_servers import SERVE, VLLM

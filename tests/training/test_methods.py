@@ -10,6 +10,7 @@ from asyncdflash.config import GenerateConfig, load_config
 from asyncdflash.data.steps import Sample, possible_anchors
 from asyncdflash.errors import InputError
 from asyncdflash.generate.batched import complete, for_drafts
+from asyncdflash.generate.recorded import Loaded
 from asyncdflash.generate.speculative import Draft, speculate
 from asyncdflash.model.drafter.folder import load_drafter
 from asyncdflash.model.transfer import TargetOutput
@@ -153,7 +154,7 @@ def test_the_replay_of_sampled_answers_accepts_as_often_as_sampled_decoding_does
         sample = Sample(tokens, supervised, possible_anchors(supervised))
         output = TargetOutput(features_of(model, sample.context, spec.target_layers))
         accepts = holdout.if_above(
-            for_drafts(options), len(prompt), holdout.bars(model, options, prompt, answer)
+            for_drafts(options), len(prompt), holdout.bars(Loaded(model), options, prompt, answer)
         )
         sampled.append(replica.guess(sample, output, accepts))
         greedy.append(replica.guess(sample, output))

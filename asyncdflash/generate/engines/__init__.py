@@ -1,9 +1,5 @@
 """An engine runs the target to write answers. Each has a file here, and `engine_for` picks one."""
 
-import importlib.util
-import os
-import shutil
-import sys
 from collections.abc import Generator, Iterable
 from typing import Protocol
 
@@ -14,10 +10,9 @@ from asyncdflash.generate.dialogue import Replies, Request
 from asyncdflash.generate.engines.server import ServerEngine
 from asyncdflash.generate.engines.transformers_engine import TransformersEngine
 from asyncdflash.generate.engines.vllm_engine import VllmEngine, cards_of
+from asyncdflash.generate.engines.vllm_process import python_with_vllm, why_no_vllm
 from asyncdflash.generate.prompts import Prompter
-from asyncdflash.model.target.source import locate
 
-_INSTALL = "install vLLM in any environment, and set generate.python to its bin/python"
 _SLOWER = "which takes an estimated 3 to 8 times as long as vLLM on a GPU"
 
 
@@ -50,24 +45,11 @@ def engine_for(config: Config, prompter: Prompter | None, capture: Capture | Non
     assert prompter
     if options.engine == "transformers":
         return TransformersEngine(prompter, capture)
-    python = _python_with_vllm(options.python)
+    python = python_with_vllm(options.python)
     if not cards_of(config.workers) and options.engine == "auto":
         return TransformersEngine(prompter, capture, "as on any CPU unless generate.engine is vllm")
-    if locate(config.target).adapter:
-        why = "the vLLM engine takes no adapter, so give it the model from `asyncdflash merge`"
-    elif python:
-        return VllmEngine(prompter, python)
-    else:
-        why = f"vLLM is a package that {sys.executable} lacks; {_INSTALL}"
+    if not (why := why_no_vllm(config.target, bool(python))):
+        return VllmEngine(prompter, str(python))
     if options.engine == "vllm":
         raise InputError(f"generate.engine: {why}")
     return TransformersEngine(prompter, capture, f"{_SLOWER}: {why}")
-
-
-def _python_with_vllm(named: str | None) -> str | None:
-    """Return the interpreter that `generate.python` names, or else ours if it has vLLM."""
-    if not named:
-        return sys.executable if importlib.util.find_spec("vllm") else None
-    if not (found := shutil.which(named)):
-        raise InputError(f"generate.python: {named} is not a program; {_INSTALL}")
-    return os.path.abspath(found)  # Not resolved: a link's own place says which environment it is.

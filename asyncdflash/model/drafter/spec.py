@@ -52,6 +52,11 @@ class DrafterSpec:
         """How many tokens a block drafts."""
         return self.block_size - self.kind.first_guess
 
+    @property
+    def kv_bytes(self) -> int:
+        """What a token of context takes in a server's cache, in bfloat16."""
+        return 2 * self.layers * self.kv_heads * self.head_dim * 2
+
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor, by the name that servers load."""
         hidden, mlp = self.hidden_size, self.mlp_size

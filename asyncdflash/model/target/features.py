@@ -1,7 +1,5 @@
 """Features are the outputs of a few of the target's layers, which the drafter reads.
 
-A target may span several devices, which is written `cuda:0+cuda:1`.
-
 In shapes, K is the number of those layers and H is the target's hidden size.
 """
 
@@ -20,7 +18,8 @@ from torch import Tensor, nn
 
 from asyncdflash.data.read.images import images_end
 from asyncdflash.errors import InputError, first_line
-from asyncdflash.model.target import packing
+from asyncdflash.model.target import packing, recurrent
+from asyncdflash.model.target.span import Relay
 from asyncdflash.model.target.spec import TargetSpec
 from asyncdflash.model.transfer import upload
 
@@ -30,9 +29,6 @@ LAST = -1  # Among the ids of layers, this is the last hidden state, which the h
 PIECE_TOKENS = 8192  # A longer conversation is read in pieces, unless the layers are compiled.
 MOST_SCORES = 2**29  # of one layer in one piece, where attention holds them all at once
 _ATTENTION = {"full_attention", "sliding_attention"}
-
-
-UNLOADED = "disk"  # accelerate leaves these in their files, and reads them only if they are run
 
 
 class Tap:
@@ -164,10 +160,12 @@ class Target:
         accepted = inspect.signature(self._decoder.forward).parameters
         names = (name for name in ("cache", "past_key_values", "cache_params") if name in accepted)
         self._cache_argument = next(names, None)
+        self._relay = Relay(self.layers)
         # Such a RoPE changes its own state in each pass, so threads must take turns.
         self._lock = threading.Lock() if self.spec.rope_follows_length else nullcontext()
         self.sparse = False  # whether its layers are compiled with flex attention
         self._windows: set[int | None] = set()  # of its layers; None is full attention
+        self._recurrent = self.spec.model_type in recurrent.PACKED_FAMILIES
         # Why conversations cannot share a row, or None if they can.
         self.why_unpacked = why_never_packed(self.spec) or self._probe_packing()
 
@@ -209,7 +207,7 @@ class Target:
     def _packed(
         self, conversations: Sequence[Tokens], pad: Callable[[int], int], **options: Any
     ) -> list[Tensor]:
-        row = packing.PackedRow(conversations)
+        row = packing.PackedRow(conversations, shares=not self._recurrent)
         tokens, positions = row.padded(pad(len(row.tokens)))
         if self.sparse:
             options["row_masks"] = {
@@ -217,13 +215,16 @@ class Target:
                 for window in sorted(self._windows, key=str)
             }
         else:
-            options["host_positions"] = torch.from_numpy(positions)
+            # A graph takes only a tensor, which accelerate would move to each GPU of a span.
+            options["host_positions"] = positions if pad is int else torch.from_numpy(positions)
         options |= {"position_ids": upload(positions, self.device), "use_cache": False}
+        if self._recurrent:
+            options["row_positions"] = options["position_ids"].clone()
         return row.split(self._pass(upload(tokens, self.device), **options))
 
     def _pass(self, tokens: Tensor, **options: Any) -> Tensor:
         """tokens [1, length] -> features [length, K * H]."""
-        with suppress(_Enough):
+        with self._relay.passing(), suppress(_Enough):
             self._decoder(tokens, **options)
         return self._tap.take()[0]
 
@@ -233,7 +234,9 @@ class Target:
         first = np.arange(10, 22, dtype=np.int32)
         second = np.array([10, 31, 32, 33], dtype=np.int32)
         # Some configs work this list out and do not store it. A faint leak could pass for rounding.
-        if set(getattr(self._decoder.config, "layers_block_type", None) or ()) - _ATTENTION:
+        if self._recurrent:
+            recurrent.separate_conversations(self._decoder)
+        elif set(getattr(self._decoder.config, "layers_block_type", None) or ()) - _ATTENTION:
             return "it has recurrent layers"
         alone = self._alone(second).float()
         config = self._decoder.config
@@ -254,7 +257,8 @@ class Target:
 
 def why_never_packed(spec: TargetSpec) -> str | None:
     """Give a reason not to pack this target that a short trial would miss, if there is one."""
-    if others := set(spec.layer_types) - _ATTENTION:
+    separable = {"linear_attention"} if spec.model_type in recurrent.PACKED_FAMILIES else set()
+    if others := set(spec.layer_types) - _ATTENTION - separable:
         return f"it has {min(others)} layers"
     if spec.model_type == "llama4_text":
         return "its attention is scaled by a token's place in the row"
@@ -263,37 +267,3 @@ def why_never_packed(spec: TargetSpec) -> str | None:
     if spec.rope_follows_length:
         return f"its {spec.rope['rope_type']} RoPE depends on the row's length"
     return None
-
-
-def devices_of(place: str) -> list[str]:
-    """Return the devices that a place such as `cuda:0+cuda:1` names."""
-    return place.split("+")
-
-
-def device_map(model: Any, devices: Sequence[str], depth: int | None) -> dict[str, str]:
-    """Give each device a run of layers, so that all hold about as many parameters.
-
-    All other modules go on the first device, which therefore takes fewer layers. Layers from
-    `depth` on, which training does not need, are not loaded.
-    """
-    layers = decoder_layers(model)
-    path = next(name for name, module in model.named_modules() if module is layers).split(".")
-    places = {}
-    for level, step in enumerate(path):
-        holder = model.get_submodule(".".join(path[:level]))
-        own = (*holder.named_parameters(recurse=False), *holder.named_buffers(recurse=False))
-        for name, _ in (*holder.named_children(), *own):
-            if name != step:
-                places[".".join([*path[:level], name])] = devices[0]
-    before = _size(model) - _size(layers)
-    total = before + _size(layers[:depth])
-    for index, layer in enumerate(layers):
-        middle, before = before + _size(layer) // 2, before + _size(layer)
-        needed = depth is None or index < depth
-        name = ".".join([*path, str(index)])
-        places[name] = devices[middle * len(devices) // total] if needed else UNLOADED
-    return places
-
-
-def _size(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())

@@ -28,9 +28,10 @@ _WINDOW_ROWS = 1024
 class PackedRow:
     """A packed row holds conversations end to end, with their common opening only once."""
 
-    def __init__(self, conversations: Sequence[NDArray[np.int32]]) -> None:
+    def __init__(self, conversations: Sequence[NDArray[np.int32]], shares: bool = True) -> None:
+        """A recurrent state cannot be handed on, so such a target `shares` no opening."""
         # Each conversation keeps a token of its own, so that its start shows as a jump.
-        shortest = min(map(len, conversations)) - 1
+        shortest = min(map(len, conversations)) - 1 if shares else 0
         starts = np.stack([tokens[:shortest] for tokens in conversations])
         self.shared = int((starts == starts[0]).all(0).cumprod().sum())
         parts = [(one, self.shared if index else 0) for index, one in enumerate(conversations)]
@@ -93,6 +94,7 @@ def _interface(
         options["windows_seen"].add(window)
     if (positions := options.get("host_positions")) is None:  # one conversation, or a piece of it
         return _causal(q, k, v, scale, window).transpose(1, 2).contiguous(), None
+    positions = torch.as_tensor(positions)
     return torch.ops.asyncdflash.packed_attention(q, k, v, positions, scale, window), None
 
 
@@ -103,7 +105,7 @@ def _attend(
 
     `q`, `k` and `v` are [1, heads, length, D], and `positions` [1, length] are on the host.
     """
-    position = positions[0].cpu().numpy()  # accelerate moves it, where the target spans devices
+    position = positions[0].numpy()
     edges = [*_starts(position).tolist(), len(position)]
     out = q.new_empty(1, q.shape[2], q.shape[1], q.shape[3])
     for start, stop in pairwise(edges):

@@ -19,7 +19,7 @@ from asyncdflash.data.chat.template import ChatTemplate
 from asyncdflash.errors import InputError, first_line
 from asyncdflash.model.target import quantised
 from asyncdflash.model.target.adapter import Adapter
-from asyncdflash.model.target.features import device_map, devices_of
+from asyncdflash.model.target.features import decoder_layers
 from asyncdflash.model.target.sight import Sight
 from asyncdflash.model.target.source import (
     Source,
@@ -30,6 +30,7 @@ from asyncdflash.model.target.source import (
     stored_tensors,
     utf8_folder,
 )
+from asyncdflash.model.target.span import device_map, devices_of
 from asyncdflash.progress import phase
 
 C = TypeVar("C", bound=Config)
@@ -110,7 +111,7 @@ def load_template(config: Config, today: date | None = None) -> ChatTemplate:
     """Load the target's chat template as a run uses it. `today` is the day that the run began."""
     model_config = load_model_config(config.target)
     size = getattr(model_config.get_text_config(), "vocab_size", None)
-    tokenizer, sight = load_tokenizer(config.target), _sight_of(config.target, model_config)
+    tokenizer, sight = load_tokenizer(config.target), sight_of(config.target, model_config)
     return ChatTemplate(tokenizer, config.data.thinking, today, vocab_size=size, sight=sight)
 
 
@@ -129,7 +130,8 @@ def _takes_images(target: TargetConfig, config: Any) -> bool:
     return has_tower and _loader(locate(target), config) is transformers.AutoModelForImageTextToText
 
 
-def _sight_of(target: TargetConfig, config: Any) -> Sight | None:
+def sight_of(target: TargetConfig, config: Any) -> Sight | None:
+    """Return what shows images to a target that takes them."""
     if not _takes_images(target, config):
         return None
     return Sight(partial(_load_processor, target, config), config.image_token_id)
@@ -171,8 +173,9 @@ def _load_processor(target: TargetConfig, config: Any) -> Any:
 
 
 def require_libraries(target: TargetConfig, config: Any) -> None:
-    """Refuse a target whose weights need an extra that is not installed."""
+    """Refuse weights that transformers cannot read, or only with an extra that is not installed."""
     found = locate(target)
+    quantised.require_readable(config)
     quantised.require_library(config, found.base.name)
     if found.adapter:
         Adapter(found.adapter).require_peft()
@@ -206,7 +209,7 @@ def load_model(
         depth = None if quantised.settings_of(config) or found.adapter else depth
         scratch = tempfile.TemporaryDirectory()
         placement = {
-            "device_map": device_map(outline, devices, depth),
+            "device_map": device_map(outline, decoder_layers(outline), devices, depth),
             "offload_folder": scratch.name,
         }
     model = _load_base(target, found, config, placement | {"dtype": dtype}, extras)
@@ -220,7 +223,7 @@ def load_model(
             model.generation_config = _generation(found.adapter) or model.generation_config
     if packed:
         quantised.expand_tables(model, dtype)
-    model.sight = _sight_of(target, config)
+    model.sight = sight_of(target, config)
     if scratch:
         weakref.finalize(model, scratch.cleanup)
     return _frozen(model, *map(torch.device, devices))

@@ -32,6 +32,8 @@ _BITS = {"fp8": 8, "mxfp8": 8, "fbgemm_fp8": 8, "eetq": 8, "mxfp4": 4, "nvfp4": 
 
 # The quantisations that transformers runs with hub kernels, and whether it can expand them instead.
 _CAN_EXPAND = {"fp8": True, "mxfp8": True, "mxfp4": True, "nvfp4": False, "eetq": False}
+# Our notes among a config's quantisation settings, which matter only if transformers is to load it.
+_REFUSAL, _WARNING = "asyncdflash_refusal", "asyncdflash_warning"
 _CONSENT = "pass --set target.trust_remote_code=true to fetch and run them"
 
 
@@ -42,7 +44,7 @@ def settings_of(config: Any) -> dict[str, Any]:
 
 
 def recognise(config: Any, source: Source) -> None:
-    """Put the config's quantisation in a form that transformers reads, or refuse it by name."""
+    """Put the config's quantisation in a form that transformers reads, or note that it cannot."""
     # Older releases of ModelOpt describe the checkpoint only in this file.
     beside = source.json("hf_quant_config.json").get("quantization", {})
     if not (settings := settings_of(config) or beside):
@@ -50,12 +52,13 @@ def recognise(config: Any, source: Source) -> None:
     method = settings.get("quant_method") or ""
     algorithm = settings.get("quant_algo") or settings.get("quantization", beside).get("quant_algo")
     if algorithm and (not method or method.startswith("modelopt")):
-        if algorithm not in _MODELOPT_FP8:
-            raise _unknown(source, f"ModelOpt's {algorithm}")
         config.quantization_config = {"quant_method": "fp8", "dequantize": True}
+        if algorithm not in _MODELOPT_FP8:
+            config.quantization_config = {"bits": 4 if "4" in algorithm else 8}
+            _refuse(config, source, f"ModelOpt's {algorithm}")
     elif method == "compressed-tensors":
         if settings.get("transform_config"):
-            raise _unknown(source, "compressed-tensors' rotations (transform_config)")
+            _refuse(config, source, "compressed-tensors' rotations (transform_config)")
         # transformers expands every layer by one scheme, so it cannot be left to expand a mix.
         settings["dequantize"] = len(settings.get("config_groups") or ()) == 1
         settings["kv_cache_scheme"] = None
@@ -63,14 +66,37 @@ def recognise(config: Any, source: Source) -> None:
         from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
         if method not in AUTO_QUANTIZER_MAPPING:
-            raise _unknown(source, method or f"a method with no name ({', '.join(settings)})")
+            _refuse(config, source, method or f"a method with no name ({', '.join(settings)})")
 
 
-def _unknown(source: Source, method: str) -> InputError:
-    return InputError(
-        f"target.model: {source.name} is quantised with {method}, which cannot be read here. "
-        "Train on the checkpoint that it was made from; the drafter fits both"
-    )
+def _refuse(config: Any, source: Source, method: str) -> None:
+    config.quantization_config = settings_of(config) | {
+        _REFUSAL: f"target.model: {source.name} is quantised with {method}, which transformers "
+        "cannot read. `train` and `generate` can run it on GPUs where vLLM is installed. Otherwise "
+        "name the checkpoint that it was made from; a drafter fits both"
+    }
+
+
+def refusal(config: Any) -> str | None:
+    """Say why transformers cannot read these weights, if it cannot."""
+    return settings_of(config).get(_REFUSAL)
+
+
+def require_readable(config: Any) -> None:
+    """Refuse weights that transformers cannot read, and warn once if it must expand them."""
+    if why := refusal(config):
+        raise InputError(why)
+    if warning := settings_of(config).pop(_WARNING, None):
+        _say_once(warning)
+
+
+def needs_vllm(config: Any) -> str | None:
+    """Say why vLLM, which runs weights as they are stored, suits these better, if it does."""
+    settings = settings_of(config)
+    if refusal(config):
+        return "transformers cannot read its weights"
+    unpacked = settings.get("dequantize") or settings.get("quant_method") == "compressed-tensors"
+    return "transformers would expand its weights" if unpacked else None
 
 
 def require_library(config: Any, name: str) -> None:
@@ -193,12 +219,13 @@ def keep_local(config: Any, name: str) -> None:
     if method not in _CAN_EXPAND or quantisation.get("dequantize"):
         return
     if not _CAN_EXPAND[method]:
-        raise InputError(
-            f"target.model: the {method} weights of {name} run only with kernels from the hub; "
-            f"{_CONSENT}, or use a checkpoint that is not quantised"
+        quantisation[_REFUSAL] = (
+            f"target.model: the {method} weights of {name} run only in vLLM, or with kernels from "
+            f"the hub; {_CONSENT}, or use a checkpoint that is not quantised"
         )
+        return
     quantisation["dequantize"] = True
-    _say_once(
+    quantisation[_WARNING] = (
         f"the {method} weights of {name} are expanded as they load, which takes more memory. "
         f"Keeping them as they are needs kernels from the hub: {_CONSENT}"
     )

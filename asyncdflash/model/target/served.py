@@ -57,7 +57,7 @@ class Served:
         whole = cls(
             *named,
             recurrent=recurrent,
-            cards=_even_split(spec, span),
+            cards=next((cards for cards in spec.splits(spec.heads) if cards >= span), span),
             family=spec.model_type,
             wrapped=text is not config,
             untied=tied and _has_own_head(found.base),
@@ -125,19 +125,6 @@ def _has_own_head(source: Source) -> bool | None:
             rows = file.get_slice(name)  # Training moves every row of a head, so a few will do.
             ends.append([rows[:16].tolist(), rows[-16:].tolist()])
     return ends[0] != ends[1]
-
-
-def splits_evenly(heads: int, kv_heads: int, cards: int) -> bool:
-    """Whether vLLM and SGLang can divide an attention of these heads among so many cards."""
-    return not (heads % cards or max(cards, kv_heads) % min(cards, kv_heads))
-
-
-def _even_split(spec: TargetSpec, span: int) -> int:
-    """The fewest cards, from `span` on, among which a server can divide the attention's heads."""
-    for cards in range(span, spec.heads + 1):
-        if splits_evenly(spec.heads, spec.kv_heads, cards):
-            return cards
-    return span
 
 
 def _unmerged_in(adapter: Adapter, target: TargetConfig, base: Source) -> list[str]:

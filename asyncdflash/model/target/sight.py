@@ -65,6 +65,17 @@ class Sight:
         )
         return [next(own, token) if token == self._token else token for token in tokens]
 
+    def collapsed(self, tokens: NDArray[Any]) -> list[int]:
+        """The tokens with each image as the one placeholder that a server's own processor takes."""
+        kept, done = [], 0
+        for key in images.keys_in(tokens):
+            whole = self._processed([images.picture(key)])["input_ids"][0].tolist()
+            start = done + int(images.are_images(tokens[done:]).argmax()) - whole.index(self._token)
+            placeholder = self._processor.tokenizer.convert_tokens_to_ids(self.placeholder)
+            kept += [*tokens[done:start].tolist(), placeholder]
+            done = start + len(whole)
+        return kept + tokens[done:].tolist()
+
     def inputs(self, model: Any, tokens: Sequence[int] | NDArray[Any]) -> dict[str, Any]:
         """The arguments with which a model reads these tokens from their start, with images."""
         shown = torch.from_numpy(images.are_images(tokens))[None]

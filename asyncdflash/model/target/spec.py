@@ -70,10 +70,23 @@ class TargetSpec:
             quantised=bool(settings_of(model_config)),
         )
 
+    def splits(self, most: int) -> list[int]:
+        """List the numbers of GPUs, up to `most`, among which a server can divide the target.
+
+        They are powers of two, so that they suit a drafter's heads and any MLP too.
+        """
+        sizes = (2**power for power in range(most.bit_length()))
+        return [cards for cards in sizes if splits_evenly(self.heads, self.kv_heads, cards)]
+
     @property
     def rope_follows_length(self) -> bool:
         """Tell whether the RoPE changes, as module state, with the longest position of a pass."""
         return self.rope["rope_type"] in ("dynamic", "longrope")
+
+
+def splits_evenly(heads: int, kv_heads: int, cards: int) -> bool:
+    """Tell whether vLLM and SGLang can divide an attention of these heads among so many cards."""
+    return not (heads % cards or max(cards, kv_heads) % min(cards, kv_heads))
 
 
 def read_rope(values: dict[str, Any]) -> dict[str, Any]:

@@ -46,7 +46,7 @@ def test_block_scaled_fp8_is_expanded_to_its_true_weights_and_one_line_says_so(t
 def test_weights_that_run_only_with_hub_kernels_need_consent(tmp_path):
     tiny_config(quantization_config={"quant_method": "nvfp4"}).save_pretrained(tmp_path)
     with pytest.raises(InputError, match=r"target\.trust_remote_code=true"):
-        load_model_config(TargetConfig(model=str(tmp_path)))
+        load_model(TargetConfig(model=str(tmp_path)), "cpu")
     config = load_model_config(TargetConfig(model=str(tmp_path), trust_remote_code=True))
     assert config.quantization_config == {"quant_method": "nvfp4"}
 

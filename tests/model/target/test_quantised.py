@@ -176,7 +176,7 @@ def test_an_expanded_target_shares_the_bundle_of_its_plain_form(tmp_path):
 def test_a_quantisation_that_we_do_not_know_is_refused_by_name(settings, name, tmp_path):
     tiny_config(quantization_config=settings).save_pretrained(tmp_path)
     with pytest.raises(InputError, match=f"quantised with {name}"):
-        load_model_config(TargetConfig(model=str(tmp_path)))
+        load(tmp_path)
 
 
 def test_scales_that_are_unread_or_missing_are_refused_by_name(tmp_path):

@@ -10,15 +10,16 @@ import transformers
 from asyncdflash.config import TargetConfig
 from asyncdflash.errors import InputError
 from asyncdflash.model.drafter.loss import Head
-from asyncdflash.model.target import packing
-from asyncdflash.model.target.features import Target, decoder_layers, device_map
+from asyncdflash.model.target import packing, recurrent
+from asyncdflash.model.target.features import Target, decoder_layers
 from asyncdflash.model.target.pretrained import dtype_for, empty_model, load_model
+from asyncdflash.model.target.span import device_map
 from benchmarks.shapes import hybrid_27b
 from tests.reference import features_of, reference_losses
 from tests.runs import Run, write_rows
-from tests.targets import FAMILIES, save_tiny_target, tiny_tokenizer
+from tests.targets import FAMILIES, save_shrunk_target, save_tiny_target, tiny_tokenizer
 
-UNPACKED = {"qwen3_5_text", "qwen3_5", "gpt_oss"}
+UNPACKED = {"gpt_oss"}
 
 
 def load(folder):
@@ -89,7 +90,7 @@ def test_a_target_split_by_a_device_map_gives_the_features_of_the_whole(family):
 
 def test_a_device_map_covers_the_model_and_balances_its_devices():
     model = empty_model(hybrid_27b(), torch.device("meta"), torch.bfloat16, False)
-    places = device_map(model, ["cuda:0", "cuda:1", "cuda:2"], 62)
+    places = device_map(model, decoder_layers(model), ["cuda:0", "cuda:1", "cuda:2"], 62)
     sizes = Counter()
     for name, weight in model.named_parameters():
         (place,) = (
@@ -136,8 +137,27 @@ def test_trains_with_no_flags_as_the_reference_does(family, chats, tmp_path):
 
 def test_the_probe_alone_catches_a_model_that_leaks(tmp_path, monkeypatch):
     monkeypatch.setattr("asyncdflash.model.target.features.why_never_packed", lambda spec: None)
+    monkeypatch.setattr(recurrent, "PACKED_FAMILIES", ())
     target = Target(load(save_tiny_target(tmp_path, "qwen3_5_text")), [2])
     assert "affect each other" in target.why_unpacked
+
+
+@pytest.mark.parametrize("model_type", recurrent.PACKED_FAMILIES)
+def test_nothing_leaks_between_conversations_through_a_state_that_never_fades(model_type, tmp_path):
+    model = load(save_shrunk_target(tmp_path, model_type.removesuffix("_text")))
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.fill_(-12.0)
+    random = np.random.RandomState(0)
+    # Starts fall inside the kernel's chunks of 64, on an edge, and within a convolution's reach.
+    rows = [random.randint(4, 260, n).astype(np.int32) for n in (50, 14, 1, 2, 3, 150, 40)]
+    expected = [features_of(model, tokens, [0, 2]) for tokens in rows]
+    target, passes = Target(model, [0, 2]), []
+    target.layers[0].register_forward_hook(lambda *_: passes.append(1))
+    found = target.features(rows, lambda length: length + 5)
+    assert len(passes) == 1
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours - theirs).norm() < 2e-5 * theirs.norm()
 
 
 def test_a_rope_that_follows_the_length_is_never_packed(tmp_path):

@@ -1,0 +1,85 @@
+"""Runs another project's program, such as a server, so that none of its processes outlives us."""
+
+import os
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import IO, Any
+
+import psutil
+
+SECONDS_TO_END = 5
+# The program's neighbour in its process group waits on a pipe that closes however we die. It asks
+# first, so that a server can remove its shared memory.
+_GUARDED = """
+(trap '' TERM; read -r -u "$1"; kill 0; sleep 3; rm -rf -- "$2"; kill -KILL 0) &>/dev/null &
+shift 2
+exec "$@"
+"""
+
+
+class Program:
+    """A running program, with whatever it starts. Its `scratch` folder is deleted as it ends."""
+
+    def __init__(
+        self,
+        words: Sequence[str],
+        variables: Mapping[str, str],
+        log: IO[bytes],
+        scratch: str = "",
+        **pipes: Any,
+    ) -> None:
+        """Its output goes to the `log`, unless `pipes` has another `stdout`."""
+        watched, lifeline = os.pipe()
+        self._lifeline, self._scratch = os.fdopen(lifeline, "wb"), scratch
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log} | pipes
+        with os.fdopen(watched, "rb"):
+            self.process: subprocess.Popen[bytes] = subprocess.Popen(
+                ["bash", "-c", _GUARDED, "bash", str(watched), scratch, *words],
+                **pipes,
+                env=variables,
+                pass_fds=[watched],
+                start_new_session=True,  # Ctrl-C is for us, and its group can be ended as one.
+            )
+
+    def close(self) -> None:
+        """End it, and wait until all its processes have gone, and their memory with them."""
+        family = {one for one in psutil.process_iter() if _session_of(one) == self.process.pid}
+        for one in [*family]:
+            with suppress(psutil.Error):
+                family.update(one.children(recursive=True))
+        try:
+            self._signal(signal.SIGTERM)
+            deadline = time.monotonic() + SECONDS_TO_END
+            while sum(map(_runs, family)) > 1 and time.monotonic() < deadline:  # One is the guard.
+                time.sleep(0.02)
+        finally:
+            self._signal(signal.SIGKILL)
+            for one in family:
+                with suppress(psutil.Error):
+                    one.kill()
+                    while _runs(one):
+                        time.sleep(0.01)
+            self.process.wait()
+            self._lifeline.close()
+            if self._scratch:
+                shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _signal(self, number: signal.Signals) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, number)
+
+
+def _session_of(one: psutil.Process) -> int | None:
+    with suppress(OSError):
+        return os.getsid(one.pid)
+    return None
+
+
+def _runs(one: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return bool(one.is_running() and one.status() != psutil.STATUS_ZOMBIE)
+    return False

@@ -1,0 +1,13 @@
+"""Runs a script as a Python with vLLM's CPU build would: python -m THIS SCRIPT ARGUMENTS."""
+
+import runpy
+import sys
+
+from tests.servers.inside import Hollow
+from tests.servers.inside.vllm_engine import prepare
+
+if __name__ == "__main__":
+    Hollow("torchvision")
+    prepare()
+    del sys.argv[0]
+    runpy.run_path(sys.argv[0], run_name="__main__")
