@@ -7,7 +7,7 @@ import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO
 
 import psutil
 
@@ -30,16 +30,17 @@ class Program:
         variables: Mapping[str, str],
         log: IO[bytes],
         scratch: str = "",
-        **pipes: Any,
+        piped: bool = False,
     ) -> None:
-        """Its output goes to the `log`, unless `pipes` has another `stdout`."""
+        """Its output goes to the `log`. If it is `piped`, only its standard error does."""
         watched, lifeline = os.pipe()
         self._lifeline, self._scratch = os.fdopen(lifeline, "wb"), scratch
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log} | pipes
         with os.fdopen(watched, "rb"):
-            self.process: subprocess.Popen[bytes] = subprocess.Popen(
+            self.process = subprocess.Popen(
                 ["bash", "-c", _GUARDED, "bash", str(watched), scratch, *words],
-                **pipes,
+                stdin=subprocess.PIPE if piped else subprocess.DEVNULL,
+                stdout=subprocess.PIPE if piped else log,
+                stderr=log,
                 env=variables,
                 pass_fds=[watched],
                 start_new_session=True,  # Ctrl-C is for us, and its group can be ended as one.

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from asyncdflash.config import load_config
+from asyncdflash.generate.recorded import Loaded
 from asyncdflash.outputs.figures import pooled, replay
 from asyncdflash.outputs.folder import as_trained
 from asyncdflash.training import holdout
@@ -84,7 +85,7 @@ def test_sampled_tokens_have_the_chances_that_transformers_gives_them(tmp_path):
     done = model.generate(torch.tensor([prompt]), temperature=0.7, max_new_tokens=20, **details)
     answer = done.sequences[0, len(prompt) :].tolist()
     theirs = torch.cat(done.scores).softmax(-1)[range(20), answer]
-    bars = holdout.bars(model, holdout.sampling(run.config), prompt, answer)
+    bars = holdout.bars(Loaded(model), holdout.sampling(run.config), prompt, answer)
     ours = bars / np.random.RandomState(prompt + answer).rand(20)
     assert ours == pytest.approx(theirs.numpy(), abs=1e-4) and theirs.min() < 0.5
 

@@ -90,8 +90,8 @@ def _text(plan: dict[str, Any]) -> str:
         "drafter": f"{plan['drafter_parameters']:,} parameters in {drafter['layers']} layers, "
         f"blocks of {drafter['block_size']}, target layers {drafter['target_layers']}, "
         f"{plan['dtype']}",
-        "attention": f"{drafter['heads']} heads of {drafter['head_dim']} with {drafter['kv_heads']} "
-        f"KV heads, so {plan['drafter_kv_bytes']:,} bytes of a server's cache for each token",
+        "attention": f"{drafter['heads']} heads of {drafter['head_dim']} with "
+        f"{drafter['kv_heads']} KV heads, so {plan['drafter_kv_bytes']:,} bytes of cache a token",
         "start": "fresh weights" if drafter["init"] == "none" else drafter["init"],
         "micro-batch": f"{plan['micro_tokens']:,} tokens; shapes up to {shapes['tokens']:,} tokens "
         f"and {shapes['slots']:,} slots",

@@ -227,7 +227,7 @@ def test_a_real_target_tells_its_own_answers_from_peoples(shared_data):
     from asyncdflash.config import GenerateConfig, TargetConfig
     from asyncdflash.generate.batched import complete
     from asyncdflash.generate.prompts import stop_tokens
-    from asyncdflash.generate.recorded import are_foreign
+    from asyncdflash.generate.recorded import Loaded, are_foreign
     from asyncdflash.model.target.pretrained import load_model, load_tokenizer
 
     target = TargetConfig(model=SMOLLM2)
@@ -236,12 +236,12 @@ def test_a_real_target_tells_its_own_answers_from_peoples(shared_data):
     rows, template = list(map(orjson.loads, lines)), ChatTemplate(tokenizer)
     prompts = [template.prompt(chat(row["question"])["messages"]) for row in rows]
     answers = [tokenizer.encode(row["answer"]) for row in rows]
-    assert are_foreign(model, zip(prompts, answers, strict=True), 1.0)
+    assert are_foreign(Loaded(model), zip(prompts, answers, strict=True), 1.0)
     # Plain prose is about as likely to the target as its own samples at a temperature of 1.
     prose = orjson.loads((shared_data / "alpaca_layout_self_instruct.json").read_bytes())[:190:12]
     asked = (chat(f"{row['instruction']}\n\n{row['input']}".strip())["messages"] for row in prose)
     said = (tokenizer.encode(row["output"]) for row in prose)
-    assert are_foreign(model, zip(map(template.prompt, asked), said, strict=True), 0.0)
+    assert are_foreign(Loaded(model), zip(map(template.prompt, asked), said, strict=True), 0.0)
     for temperature, assumed in ((0.0, 0.0), (0.7, 0.0), (1.0, 1.0)):
         options = GenerateConfig(max_new_tokens=48, temperature=temperature)
         own = complete(
@@ -251,4 +251,4 @@ def test_a_real_target_tells_its_own_answers_from_peoples(shared_data):
             options,
             list(range(8)),
         )
-        assert not are_foreign(model, zip(prompts, own, strict=True), assumed)
+        assert not are_foreign(Loaded(model), zip(prompts, own, strict=True), assumed)

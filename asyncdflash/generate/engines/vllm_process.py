@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 import threading
@@ -111,8 +110,7 @@ class Copy:
             # With the engine in a process apart, a step would wait until there was a result.
             variables |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_RPC_BASE_PATH": scratch}
         words = [python, vllm_worker.__file__, json.dumps(options)]  # orjson refuses Latin-1 paths.
-        pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
-        self._program = Program(words, variables, self._log, scratch, **pipes)
+        self._program = Program(words, variables, self._log, scratch, piped=True)
         for job in self._speak, self._listen:
             threading.Thread(target=job, name="vLLM", daemon=True).start()
 

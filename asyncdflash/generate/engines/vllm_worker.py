@@ -36,9 +36,9 @@ def main(options: dict[str, Any]) -> None:
     threading.Thread(target=listen, daemon=True).start()
     from vllm import LLM
 
-    if "kv_transfer_config" in options and not os.environ["CUDA_VISIBLE_DEVICES"]:
-        _pin_nothing()
     model = LLM(**options)
+    if not os.environ["CUDA_VISIBLE_DEVICES"] and (torch := sys.modules.get("torch")):
+        _pin_nothing(torch)
     engine, sender = model.llm_engine, ThreadPoolExecutor(1)
     send({"key": "ready"})
     # vLLM writes a request's file in a later step than its last, so the engine must go on stepping.
@@ -82,9 +82,8 @@ def _result(output: Any) -> dict[str, Any]:
     return result
 
 
-def _pin_nothing() -> None:
+def _pin_nothing(torch: Any) -> None:
     """vLLM's CPU build stands in for all that its connector asks of CUDA, but pinned memory."""
-    import torch
 
     def empty_like(*given: Any, usual: Any = torch.empty_like, **options: Any) -> Any:
         return usual(*given, **options | {"pin_memory": False})

@@ -1,4 +1,4 @@
-"""This stands in for vLLM where a test is about our processes. `test_servers` runs the real one.
+"""This stands in for vLLM where a test is about our processes. tests/servers runs the real one.
 
 It answers "abc", and notes each request in the file that STAND_IN names, after the process ids.
 """
@@ -26,11 +26,17 @@ class LLM:
         print("INFO [loader] Loading")
         if "STAND_IN_FAILS" in os.environ:
             raise ValueError("no room for the keys and values")
-        self.llm_engine, self.waiting, self.done = self, [], 0
+        self.llm_engine, self.waiting, self.done, self.requests = self, [], 0, {}
+        self.features = None
+        if "kv_transfer_config" in options:
+            from vllm.features import Features
+
+            self.features = Features(options)
 
     def add_request(self, key, prompt, sampling):
         assert key != os.environ.get("STAND_IN_FAILS_AT")
         self.waiting.append(key)
+        self.requests[key] = prompt["prompt_token_ids"], sampling
 
     def has_unfinished_requests(self):
         return bool(self.waiting)
@@ -41,4 +47,8 @@ class LLM:
         self.done += 1
         note(key := self.waiting.pop(0))
         answer = SimpleNamespace(token_ids=[68, 69, 70, 2], finish_reason="stop")
-        return [SimpleNamespace(finished=True, request_id=key, outputs=[answer])]
+        answer.logprobs, output = None, SimpleNamespace(kv_transfer_params=None)
+        output.finished, output.request_id, output.outputs = True, key, [answer]
+        if self.features:
+            self.features.add_to(output, *self.requests.pop(key))
+        return [output]
