@@ -206,4 +206,4 @@ class Copies(list[Copy]):
     def close(self) -> None:
         """End every copy, and wait until their devices are free."""
         with ThreadPoolExecutor(len(self) or 1) as threads:
-            [*threads.map(Copy.close, self)]
+            [*threads.map(lambda copy: copy.close(), self)]

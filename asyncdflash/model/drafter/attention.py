@@ -18,7 +18,7 @@ from torch import Tensor
 from asyncdflash.model.transfer import upload
 
 # A small group wastes the least arithmetic, and a large one takes the fewest launches.
-_CPU_GROUP_ROWS, _GPU_GROUP_ROWS = 64, 512
+_CPU_GROUP_ROWS, _GPU_GROUP_ROWS = 64, 2048
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from asyncdflash.model.target.pretrained import empty_model, weight_files
 from asyncdflash.model.target.source import stored_tensors
 
 _INSIDE = re.compile(r".*(\.\d+\.|\bmtp).*")  # a layer, or a model's own drafter
+_LAST_NORM = re.compile(r"(final_|embedding_)?(layer_?)?norm(_f)?|ln_f")
 _PLAIN = ("F32", "F16", "BF16")
 
 
@@ -62,7 +63,8 @@ def load_tables(target: TargetConfig, config: Any, dtype: torch.dtype) -> Tables
     embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     rows = read(embedding)
     tied = head is embedding  # Even so, a head that the files hold is the one that is served.
-    norm = [one for one in decoder_of(model)[0].children() if "Norm" in type(one).__name__][-1]
+    parts = decoder_of(model)[0].named_children()
+    norm = next((one for name, one in parts if _LAST_NORM.fullmatch(name)), nn.Identity())
     norm.load_state_dict({key: read(one) for key, one in norm.named_parameters()}, assign=True)
     return Tables(rows, read(head, "lm_head.weight", rows) if tied else read(head), norm)
 

@@ -24,14 +24,14 @@ class LLM:
         core = subprocess.Popen([sys.executable, "-c", stubborn])
         note(f"pid {os.getpid()}\npid {core.pid}")
         print("INFO [loader] Loading")
-        if "STAND_IN_FAILS" in os.environ:
-            raise ValueError("no room for the keys and values")
         self.llm_engine, self.waiting, self.done, self.requests = self, [], 0, {}
         self.features = None
         if "kv_transfer_config" in options:
             from vllm.features import Features
 
             self.features = Features(options)
+        if "STAND_IN_FAILS" in os.environ:
+            raise ValueError("no room for the keys and values")
 
     def add_request(self, key, prompt, sampling):
         assert key != os.environ.get("STAND_IN_FAILS_AT")
@@ -42,6 +42,8 @@ class LLM:
         return bool(self.waiting)
 
     def step(self):
+        if not self.waiting:
+            return []
         if self.done == int(os.environ.get("STAND_IN_HANGS_AFTER", -1)):
             time.sleep(600)
         self.done += 1
