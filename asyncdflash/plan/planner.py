@@ -343,7 +343,8 @@ class _Planner:
         )
         if placement.span > 1:
             reason = "it spans several devices"
-        if target.experts and asked.target is None:
+        # On a CPU, the experts' own products take all the time.
+        if target.experts and asked.target is None and not placement.shapes.sparse:
             reason = reason or "it routes tokens to experts (compile.target = true tries anyway)"
         return reason or None
 

@@ -210,3 +210,22 @@ def test_every_padded_size_is_on_the_ladder(size, most, sparse):
     assert shapes.pad(size) in shapes.ladder(most)
     assert size <= shapes.pad(size) <= max(size * 1.016, size + (256 if sparse else 8))
     assert not sparse or shapes.pad(size) % 128 == 0
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "with torch.cuda._DeviceGuard(3):",
+        "stream3 = get_raw_stream(3)",
+        "aten.eye.default(8, device=device(type='cuda', index=3))",
+        "buf0 = torch.empty(8, device='cuda:3')",
+        "place = torch.device('cuda', 3)",
+        "buf0 = some_new_allocator(8, device_index=3)",
+    ],
+)
+def test_a_shared_graph_may_name_no_card(line):
+    from asyncdflash.compile.graphs import require_no_index
+
+    require_no_index(f"x = 1  # {line}\nkernel.run(x, stream=stream3)")
+    with pytest.raises(RuntimeError, match="has left a GPU's index"):
+        require_no_index("x = 1", f"x = 1\n{line}")

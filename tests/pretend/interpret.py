@@ -150,6 +150,8 @@ CASES = {
     "lilicorr": lambda: drafter("lk", 16, kind="lilicorr", layers=1, block_size=4),
     "qwen3": lambda: target("qwen3"),
     "gemma3": lambda: target("gemma3_text"),
+    "hybrid": lambda: target("qwen3_5_text"),
+    "experts": lambda: target("qwen3_moe"),
     "half-attention": half_attention,
 }
 

@@ -10,11 +10,16 @@ from tests.targets import tiny_config
 
 # The most shared memory that a block may ask for, from CUDA's programming guide.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-pytestmark = pytest.mark.slow
+CASES = [
+    pytest.param(
+        capability, head, marks=() if (capability, head) == (89, 256) else pytest.mark.slow
+    )
+    for capability in SHARED_KIB
+    for head in (64, 128, 256)
+]
 
 
-@pytest.mark.parametrize("head", [64, 128, 256])
-@pytest.mark.parametrize("capability", SHARED_KIB)
+@pytest.mark.parametrize(("capability", "head"), CASES)
 def test_warmup_and_two_steps(tmp_path, capability, head):
     config = tiny_config("qwen3", hidden_size=256, head_dim=head)
     data, log = ROOT / "configs/quickstart/answers.jsonl", tmp_path / "log"

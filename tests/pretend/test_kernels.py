@@ -21,6 +21,8 @@ SLOW = pytest.mark.slow
         pytest.param("lilicorr", 1e-4, 2, marks=SLOW),
         pytest.param("qwen3", 1e-4, 1, marks=SLOW),
         pytest.param("gemma3", 1e-4, 1, marks=SLOW),
+        pytest.param("hybrid", 1e-4, 1, marks=SLOW),
+        pytest.param("experts", 1e-4, 1, marks=SLOW),
         pytest.param("half-attention", 2e-3, 2, marks=SLOW),
     ],
 )
