@@ -41,6 +41,7 @@ DESCRIPTIVE = (
 )
 PROMPTS = [f"say {letter}" for letter in "abcd"]
 RUNS = {kind: {"drafter.kind": kind} for kind in KINDS} | {
+    "own-heads": {"drafter.heads": 8, "drafter.kv_heads": 4, "drafter.head_dim": 64},
     "dspark-bonus": {"drafter.kind": "dspark", "drafter.sample_from_anchor": False},
     "lilicorr-wide": {"drafter.kind": "lilicorr", "drafter.lilicorr_hidden_size": 288},
 }

@@ -43,6 +43,7 @@ DRAFTERS = {
     "full": {},
     "window": {"layers": 3, "sliding_window": 8, "sliding_layers": [0, 1]},
     "causal window": {"sliding_window": 8, "sliding_layers": [0, 1], "causal": True},
+    "own heads": {"heads": 8, "kv_heads": 4, "head_dim": 64, "mlp_size": 96},
     "after the anchor": {"sample_from_anchor": False},
 }
 OWN_SIZES = {"dspark": {"markov_rank": 8}, "lilicorr": {"lilicorr_hidden_size": 16}}
@@ -65,6 +66,8 @@ COMPARED = [
             ("plain", "causal window", 2),
         ]
     ),
+    ("dflash2", "plain", "own heads", None),
+    ("dflash", "hybrid", "own heads", None),
     ("dspark", "plain", "after the anchor", None),
     ("dflash", "hybrid text", "full", None),
     ("dflash", "hybrid adapter", "full", None),

@@ -3,16 +3,23 @@
 import itertools
 import subprocess
 
+import orjson
 import pytest
+import transformers
 
 from asyncdflash.config import load_config
+from asyncdflash.model.drafter.config_file import to_json
 from asyncdflash.model.drafter.kinds import KINDS
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.model.target.served import Served
 from asyncdflash.outputs.serving import Drafting, server_line
 from asyncdflash.outputs.speedup import MTP, NGRAM
+from asyncdflash.plan.gpus import Rental
+from asyncdflash.plan.planner import plan_machine
 from asyncdflash.serve.lines import thinking_option
 from asyncdflash.serve.merge import merge
+from asyncdflash.training import vllm_target
+from benchmarks import shapes
 from tests.runs import ROOT
 from tests.runtime.test_cluster import free_port
 from tests.servers.cases import Refused, split
@@ -86,6 +93,39 @@ def test_a_merged_adapters_line(server, checked, cases, tmp_path):
     target = Served.of(case.target).merged_into(merged.model)
     found = checked(server_line(server, target, Drafting(case.drafter, "dflash2", 3, False)))
     assert (found["tokens"], found["adapters"]) == (3, [])
+
+
+def large(name, folder):
+    """The plan for a config-only folder of a large target, on eight H200s."""
+    config = shapes.LARGE[name]()
+    config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+    config.dtype = "bfloat16"
+    if settings := getattr(config, "quantization_config", None):
+        config.quantization_config = settings | {"activation_scheme": "dynamic"}
+    config.save_pretrained(folder)
+    keys = {"target.model": str(folder), "target.engine": "vllm", "generate.python": "python"}
+    return plan_machine(load_config(flags=keys), Rental.parse("8xH200").gpus)
+
+
+@pytest.mark.parametrize("name", shapes.LARGE)
+def test_a_large_targets_default_drafter_on_eight_cards(vllm_line, name, tmp_path):
+    plan = large(name, tmp_path / "target")
+    (drafter := tmp_path / "drafter").mkdir()
+    (drafter / "config.json").write_bytes(orjson.dumps(to_json(plan.drafter)))
+    drafting = Drafting(str(drafter), plan.drafter.kind.name, plan.drafter.drafted, False)
+    variables, words = split(server_line(VLLM, Served.of(plan.config.target, span=8), drafting))
+    assert vllm_line("check", words, variables, LARGE)["cards"] == 8
+
+
+@pytest.mark.parametrize("name", shapes.LARGE)
+def test_vllm_takes_our_options_for_features(vllm_line, name, tmp_path, monkeypatch):
+    monkeypatch.setattr(vllm_target, "require_vllm", lambda plan: "python")
+    plan = large(name, tmp_path)
+    assert vllm_line("check_options", vllm_target.VllmTarget(plan, False).options(), LARGE) == {
+        "layers": [*(index + 1 for index in plan.drafter.target_layers), plan.costs.target.layers],
+        "cards": plan.placement.span,
+        "cache": "bfloat16",
+    }
 
 
 def test_vllm_refuses_an_adapters_line_without_our_limit(vllm_line, cases):

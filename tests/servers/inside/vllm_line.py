@@ -88,7 +88,23 @@ def check(words, variables, card):
     }
 
 
+def check_options(options, card):
+    """What vLLM makes of the arguments of its `LLM`."""
+    from vllm import EngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    CARD.update(card)
+    _command()
+    config = EngineArgs(**options).create_engine_config(UsageContext.LLM_CLASS)
+    drafting, parallel = config.speculative_config, config.parallel_config
+    return {
+        "layers": drafting.draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids,
+        "cards": parallel.tensor_parallel_size,
+        "cache": config.cache_config.cache_dtype,
+    }
+
+
 if __name__ == "__main__":
     Hollow("torchvision")
     prepare()
-    answer(check)
+    answer(check, check_options)
