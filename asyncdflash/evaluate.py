@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from asyncdflash.config import Config
-from asyncdflash.data.chat.ids import require_fit
-from asyncdflash.data.chat.template import Spanned
+from asyncdflash.data.chat.template import Spanned, require_fit
 from asyncdflash.data.read.conversation import Conversation
 from asyncdflash.data.read.counts import Counts, about_images
 from asyncdflash.data.read.reader import read_conversations

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +9,7 @@ import numpy as np
 
 from asyncdflash.config import Config, DataConfig
 from asyncdflash.data.read.conversation import Conversation
-from asyncdflash.data.read.reader import read_conversations
-from asyncdflash.errors import InputError
+from asyncdflash.data.read.reader import first_rows
 
 _SAMPLE = 1000  # rows from the start of each source
 _PERCENTILES = {"median": 50, "p90": 90, "max": 100}
@@ -39,13 +37,10 @@ def traffic_of(data: DataConfig, tokenizer: Any) -> Traffic | None:
     temperatures: list[float | None] = []
     lengths: list[float] = []
     for path in dict.fromkeys(data.paths):
-        limit = min(data.limit or _SAMPLE, _SAMPLE)
-        start = data.changed(paths=[path], limit=limit, learn_once=False, skip_malformed=True)
-        with suppress(InputError):  # Whatever reads all the data says what is wrong with it.
-            for one in read_conversations(start, None):
-                if one.served is not None:
-                    temperatures.append(_number(one.served["temperature"]))
-                    lengths.append(_number(one.served["length"]) or _length(one, tokenizer))
+        for one in first_rows(data, path, _SAMPLE):
+            if one.served is not None:
+                temperatures.append(_number(one.served["temperature"]))
+                lengths.append(_number(one.served["length"]) or _length(one, tokenizer))
     if not temperatures:
         return None
     stated = Counter(one for one in temperatures if one is not None)

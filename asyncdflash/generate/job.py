@@ -38,11 +38,10 @@ from asyncdflash.generate.dialogue import (
     Seen,
     sampling_for,
 )
-from asyncdflash.generate.engines import Engine, engine_for
+from asyncdflash.generate.engines import engine_for
 from asyncdflash.generate.engines.shared import END, SharedEngine, assist
 from asyncdflash.generate.journal import (
     WEIGHTS,
-    Author,
     Journal,
     Key,
     author_of,
@@ -110,24 +109,8 @@ def generate(
     with open_journal(out, mode) as journal, read_journal(run.earlier if run else None) as earlier:
         migrate(config, journal)
         journal.require_ours()
-        config = config.with_defaults(generate=journal.defaults)
-        prompter = prompter_for(config, journal.began)
-        # A server whose target is not here is given the images, and refuses them if it must.
-        config = with_images(config) if prompter else config.with_defaults(data={"images": True})
-        if (sized := with_length(config, prompter)) is not config:
-            config, prompter = sized, Prompter(sized, journal.began)
-        engine = engine_for(config, prompter, run.capture if run else None)
-        # A server has its own template and context. Ours count only if a run learns the file.
-        strict = bool(prompter and (run or not config.generate.endpoint))
-        shared = run or ForRun(
-            partial(weights_checksum, config), None, data.rewrites, None, Counter()
-        )
-        rows = _check_input(config, prompter if strict else None, shared)
-        author = author_of(config, prompter, shared.weights)
-        if cluster and cluster.size > 1 and not config.generate.endpoint:
-            engine = SharedEngine(engine, cluster, config, author.facts[WEIGHTS])
-        job = _Job(config, prompter, strict, author, engine, journal, earlier, shared, rows)
-        with closing(engine):
+        job = _Job(config, journal, earlier, run, cluster)
+        with closing(job.engine):
             # Rows record their source, so that a run can weigh the sources.
             lines = job.lines(with_sources=bool(run) and len(data.entries) > 1)
             write_atomically(out.resolve(), lines, mode & mode_like(shelved_files(), out.parent))
@@ -143,7 +126,7 @@ def generate(
         copied=counts["copied"],
         invented=counts["invented"],
         notes=notes,
-        tokens=engine.tokens,
+        tokens=job.engine.tokens,
         seconds=time.monotonic() - began,
         failed=[source for source, _ in job.failed],
         findings=findings_of(counts),
@@ -192,55 +175,66 @@ def _refuse_input_as_output(data: DataConfig, files: list[Path], out: Path) -> N
         raise InputError(f"--out {out} is among the files that --data names; write it elsewhere")
 
 
-def _dialogues(
-    data: DataConfig, counts: Counts, run: ForRun, again: bool = False
-) -> Iterator[Dialogue]:
-    conversations = read_conversations(data, counts) if data.paths else ()
-    for number, conversation in enumerate(conversations):
-        rewrites = again or (run.rewrites and conversation.entry not in run.keeps)
-        yield Dialogue(str(number), conversation, rewrites)
-
-
-def _check_input(config: Config, prompter: Prompter | None, run: ForRun) -> Counter[int]:
-    """Count each source's rows. A bad one fails now, and not hours into the job."""
-    counts, total, rows = Counts(), 0, Counter[int]()
-    with phase("checking the prompts", unit="conversations") as progress:
-        for total, dialogue in enumerate(_dialogues(config.data, counts, run), 1):
-            rows[dialogue.conversation.entry] += 1
-            if prompter and not dialogue.finished:
-                prompter.tokens(dialogue.rehearse())
-            if total % 100 == 0:
-                progress.advance(100)
-    for line in counts.lines()[1:]:  # The first has totals, which only a token store knows.
-        log.warning("%s", line)
-    run.counts.update(blind=counts.blind, unseen=counts.unseen)
-    if not (total or config.data.invent):
-        raise InputError(f"found no prompts in {', '.join(config.data.paths)}")
-    if prompter and config.data.invent:
-        prompter.render(Request("", "data.invent", []))
-    return rows
-
-
-@dataclass
 class _Job:
     """A job makes the lines of one file, a window of conversations at a time."""
 
-    config: Config
-    prompter: Prompter | None
-    strict: bool  # whether a prompt must pass our template and limits
-    author: Author
-    engine: Engine
-    journal: Journal
-    earlier: Journal | None
-    run: ForRun
-    rows: Counter[int]  # how many each source has
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        config: Config,
+        journal: Journal,
+        earlier: Journal | None,
+        run: ForRun | None,
+        cluster: Cluster | None,
+    ) -> None:
+        """Fill in the config's defaults, choose the engine and check the input."""
+        config = config.with_defaults(generate=journal.defaults)
+        prompter = prompter_for(config, journal.began)
+        # A server whose target is not here is given the images, and refuses them if it must.
+        config = with_images(config) if prompter else config.with_defaults(data={"images": True})
+        if (sized := with_length(config, prompter)) is not config:
+            config, prompter = sized, Prompter(sized, journal.began)
+        self.config, self.prompter, self.journal, self.earlier = config, prompter, journal, earlier
+        # A server has its own template and context. Ours count only if a run learns the file.
+        self.strict = bool(prompter and (run or not config.generate.endpoint))
+        self.run = run or ForRun(
+            partial(weights_checksum, config), None, config.data.rewrites, None, Counter()
+        )
         self.counts = self.run.counts
+        self.engine = engine_for(config, prompter, self.run.capture)
+        self.rows = self._check_input()
+        self.author = author_of(config, prompter, self.run.weights)
+        if cluster and cluster.size > 1 and not config.generate.endpoint:
+            self.engine = SharedEngine(self.engine, cluster, config, self.author.facts[WEIGHTS])
         self.first: dict[str, str] = {}  # the source of each count's first case
         self.failed: list[tuple[str, Failure]] = []
         self._copies: Counter[str] = Counter()  # of each prompt so far
         self._seen, self._began = Seen(), time.monotonic()
+
+    def _dialogues(self, counts: Counts, again: bool = False) -> Iterator[Dialogue]:
+        data = self.config.data
+        for number, one in enumerate(read_conversations(data, counts) if data.paths else ()):
+            rewrites = again or (self.run.rewrites and one.entry not in self.run.keeps)
+            yield Dialogue(str(number), one, rewrites)
+
+    def _check_input(self) -> Counter[int]:
+        """Count each source's rows. A bad one fails now, and not hours into the job."""
+        data, prompter = self.config.data, self.prompter if self.strict else None
+        counts, rows = Counts(), Counter[int]()
+        with phase("checking the prompts", unit="conversations") as progress:
+            for number, dialogue in enumerate(self._dialogues(counts), 1):
+                rows[dialogue.conversation.entry] += 1
+                if prompter and not dialogue.finished:
+                    prompter.tokens(dialogue.rehearse())
+                if number % 100 == 0:
+                    progress.advance(100)
+        for line in counts.lines()[1:]:  # The first has totals, which only a token store knows.
+            log.warning("%s", line)
+        self.counts.update(blind=counts.blind, unseen=counts.unseen)
+        if not (rows or data.invent):
+            raise InputError(f"found no prompts in {', '.join(data.paths)}")
+        if prompter and data.invent:
+            prompter.render(Request("", "data.invent", []))
+        return rows
 
     def lines(self, with_sources: bool) -> Iterator[bytes]:
         """Yield the file's lines, and raise at the end if the file should not be kept."""
@@ -311,12 +305,12 @@ class _Job:
 
     def _in_order(self, again: bool = False) -> Iterator[Dialogue]:
         """The input's dialogues. If time may run out, the sources take turns by their sizes."""
-        read = partial(_dialogues, self.config.data, run=self.run, again=again)
         if not self.run.more:
-            return read(Counts())
+            return self._dialogues(Counts(), again)
 
         def of(entry: int, rows: int) -> Iterator[tuple[float, int, Dialogue]]:
-            own = (one for one in read(Counts()) if one.conversation.entry == entry)
+            every = self._dialogues(Counts(), again)
+            own = (one for one in every if one.conversation.entry == entry)
             return ((n / rows, entry, one) for n, one in zip(range(rows), own, strict=False))
 
         return (one for *_, one in heapq.merge(*(of(*pair) for pair in self.rows.items())))

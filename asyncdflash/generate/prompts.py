@@ -10,7 +10,6 @@ from typing import Any, Self
 from asyncdflash.config import Config, GenerateConfig
 from asyncdflash.data.chat.dialect import Dialect
 from asyncdflash.data.read.conversation import Message, with_ids
-from asyncdflash.data.read.row import Malformed
 from asyncdflash.data.store.tokenise import default_max_length
 from asyncdflash.errors import InputError
 from asyncdflash.generate.dialogue import Request
@@ -37,11 +36,9 @@ class Markers:
         """Find the markers by rendering chats whose texts are placeholders."""
 
         def render(*turns: Message) -> str:
-            try:
-                messages = [{"role": "user", "content": _PROMPT}, *turns]
-                return dialect.render(messages, prompt=not turns)
-            except Malformed:
-                return ""  # A template that refuses reasoning has no markers for it.
+            # A template that refuses reasoning has no markers for it.
+            messages = [{"role": "user", "content": _PROMPT}, *turns]
+            return dialect.try_render(messages, prompt=not turns) or ""
 
         prompt = render()
 

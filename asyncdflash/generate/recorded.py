@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,10 +10,9 @@ import torch
 from torch import Tensor
 
 from asyncdflash.config import Config, DataConfig, GenerateConfig
-from asyncdflash.data.read.conversation import OPEN, WRITTEN, Conversation, Message, is_learned
-from asyncdflash.data.read.reader import read_conversations
+from asyncdflash.data.read.conversation import OPEN, WRITTEN, Message, is_learned
+from asyncdflash.data.read.reader import first_rows
 from asyncdflash.data.store.file import TokenStore
-from asyncdflash.errors import InputError
 from asyncdflash.generate.batched import PREFILL_TOKENS, pass_length
 from asyncdflash.generate.dialogue import Dialogue
 from asyncdflash.generate.kv_cache import KVCache
@@ -40,11 +38,11 @@ class Recorded:
 
     @classmethod
     def of(cls, data: DataConfig) -> "Recorded":
-        """Read the first rows. Whatever reads all the data says what is wrong with it."""
+        """Read the first rows."""
         answers: list[list[Message]] = []
         for path in dict.fromkeys(data.paths):
             answers.append([])
-            for row in _first_rows(data, path):
+            for row in first_rows(data, path, _SAMPLED_ROWS):
                 if not Dialogue("", row, regenerate=True).finished:
                     answers[-1] += filter(is_learned, row.messages)
         return cls(answers)
@@ -70,15 +68,6 @@ class Recorded:
 
 def _mark(answer: Message) -> str | None:
     return answer.get(WRITTEN, {}).get("weights")
-
-
-def _first_rows(data: DataConfig, path: str) -> Iterator[Conversation]:
-    limit = min(data.limit or _SAMPLED_ROWS, _SAMPLED_ROWS)
-    first = data.changed(paths=[path], limit=limit, learn_once=False, skip_malformed=True)
-    for columns in [data.columns, {}][: 1 + bool(data.columns)]:  # They may be another source's.
-        with suppress(InputError):
-            yield from read_conversations(first.changed(columns=columns), None)
-            return
 
 
 def with_length(config: C, prompter: Prompter | None, most: float = math.inf) -> C:

@@ -217,9 +217,9 @@ class Verifier:
     are read again in front of the next block, at no extra pass.
     """
 
-    def __init__(self, model: Any, options: GenerateConfig | None = None) -> None:
+    def __init__(self, model: Any, options: GenerateConfig) -> None:
         """The logits that it returns have the penalties of `options`."""
-        self._options = options or GenerateConfig()
+        self._options = options
         self._prompt: list[int] = []
         self._answer: list[int] = []
         self._cache = KVCache(model)

@@ -1,22 +1,35 @@
-"""The local cache, as a run uses it: open a key, and publish what a miss built."""
+"""The local cache, as a run uses it: open a key, and publish what a miss built.
+
+To open a key gives a scratch folder, in which the process unpacks the bundle and compiles.
+"""
 
 import logging
 import os
+import re
+import secrets
+import shutil
+import socket
+import tempfile
+import time
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from asyncdflash_cache.bundle import Bundle, Fields, key_of
-from asyncdflash_cache.errors import NoIndex, Refused, StoreError, excerpt
-from asyncdflash_cache.files import locked
-from asyncdflash_cache.remote import Catalog, Remote, catalog
-from asyncdflash_cache.scratch import Scratch
-from asyncdflash_cache.store import FolderStore
+from asyncdflash_cache.bundle import KEY, Bundle, Fields, key_of
+from asyncdflash_cache.errors import NoIndex, Refused, RunError, StoreError, excerpt
+from asyncdflash_cache.files import is_held, locked, take_turn
+from asyncdflash_cache.store import Catalog, FolderStore, Remote
 
 log = logging.getLogger(__name__)
 
 _MOST_DIFFERENCES = 8
+_PREFIX = "asyncdflash-scratch-"
+_NAME = rf"{_PREFIX}[0-9a-f]{{16}}(-(?P<host>\d+)-{KEY})?"
+# A compile that runs out of space fails deep inside the compiler, so ask for room beforehand.
+_ROOM_BYTES = 2**28
+_FORGOTTEN_SECONDS = 30 * 86400
 
 
 @dataclass
@@ -68,7 +81,7 @@ class Cache:
             build_lock = held.enter_context(ExitStack())
             bundle, why_not = self._whole(key), ""
             if not bundle:
-                self._wait_for_turn(key, build_lock)
+                take_turn(self.locks / f"{key}.build", build_lock, f"building bundle {key}")
                 bundle, why_not = self._find(fields, remote, for_use=True)
             if bundle:
                 build_lock.close()
@@ -111,15 +124,6 @@ class Cache:
         with suppress(OSError):
             os.utime(self.path(key))
 
-    def _wait_for_turn(self, key: str, build_lock: ExitStack) -> None:
-        # On a disk with no locks, or no room for one, a key may be compiled more than once.
-        with suppress(OSError):
-            try:
-                build_lock.enter_context(locked(self.locks / f"{key}.build"))
-            except TimeoutError:
-                log.info("waiting for another process that is building bundle %s", key)
-                build_lock.enter_context(locked(self.locks / f"{key}.build", wait=True))
-
     def _find(
         self, fields: Fields, remote: Remote | None, *, for_use: bool
     ) -> tuple[Bundle | None, str]:
@@ -152,7 +156,7 @@ class Cache:
                 trouble.append(str(error))
                 log.warning("%s. Going on without the remote", error)
         with suppress(StoreError):
-            others = catalog(self.store) | others
+            others = self.store.catalog() | others
         return None, "; ".join((refusals or [_nearest(fields, others)]) + trouble)
 
 
@@ -161,7 +165,7 @@ def _ask(remote: Remote, key: str, whole: bool) -> tuple[Bundle | None, Catalog]
     if bundle := remote.fetch(key, whole=whole):
         return bundle, {}
     with suppress(NoIndex):
-        return None, catalog(remote.store)
+        return None, remote.store.catalog()
     return None, {}
 
 
@@ -191,3 +195,95 @@ def _differences(here: Fields, there: Fields) -> list[str]:
         for name in {**here, **there}
         if here.get(name) != there.get(name)
     ]
+
+
+class Scratch:
+    """A cache's scratch folders, which are under its root or in the temporary folder.
+
+    Each is private to its process, and stands beside a lock that tells a live one from a leftover.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def make(self, key: str, bundle: Bundle | None, held: ExitStack) -> Path:
+        """Make a folder with the bundle's files, which lasts until `held` closes."""
+        problems = []
+        for place in sorted(self._places(), key=_drawbacks):
+            folder = place / f"{_PREFIX}{secrets.token_hex(8)}-{_host()}-{key}"
+            try:
+                with ExitStack() as stack:
+                    stack.callback(_remove, folder)
+                    stack.enter_context(locked(folder.with_suffix(".lock"), wait=True))
+                    folder.mkdir(mode=0o700)
+                    if bundle:
+                        bundle.unpack(folder)
+                    held.push(stack.pop_all())
+                    return folder
+            except OSError as error:
+                problems.append(f"{place}: {error.strerror}")
+        raise RunError(
+            f"there is nowhere to put compiled code ({'; '.join(problems)}): "
+            "point cache.dir or TMPDIR at a writable folder with free space"
+        )
+
+    def in_use(self, key: str) -> bool:
+        """Whether a live process has a folder for the key."""
+        return any(map(is_held, self._find(f"*-{key}.lock")))
+
+    def sweep(self, dry_run: bool = False) -> list[Path]:
+        """Remove this user's folders whose processes have died. Returns what went, or would go."""
+        gone = []
+        for path in self._find("*"):
+            folder = path.with_suffix("")
+            with suppress(OSError):
+                if _may_be_left(path) and not is_held(folder.with_suffix(".lock")):
+                    if not dry_run:
+                        with locked(folder.with_suffix(".lock")):
+                            _remove(folder)
+                    gone.append(folder)
+        return sorted(set(gone))
+
+    def _find(self, pattern: str) -> list[Path]:
+        found: list[Path] = []
+        for place in self._places():
+            with suppress(OSError):
+                found += place.glob(_PREFIX + pattern)
+        return found
+
+    def _places(self) -> list[Path]:
+        places = [self._root / "scratch"]
+        with suppress(FileNotFoundError):  # No temporary folder is writable.
+            places.append(Path(tempfile.gettempdir()))
+        return places
+
+
+def _host() -> str:
+    return str(zlib.crc32(os.fsencode(socket.gethostname())))
+
+
+def _may_be_left(path: Path) -> bool:
+    """Whether a free lock shows that this folder or lock is a leftover of ours."""
+    name, found = re.fullmatch(_NAME, path.name.removesuffix(".lock")), path.lstat()
+    if not name or found.st_uid != os.getuid():
+        return False
+    # A lock with no folder may be about to be taken, and some disks hide other hosts' locks.
+    certain = path.is_dir() and name["host"] in (None, _host())
+    return certain or time.time() - found.st_mtime > _FORGOTTEN_SECONDS
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        folder.with_suffix(".lock").unlink()
+
+
+def _drawbacks(place: Path) -> tuple[bool, bool]:
+    """Whether native code cannot be loaded from there, and whether it is short of space."""
+    try:
+        place.mkdir(parents=True, exist_ok=True)
+        disk = os.statvfs(place)
+    except OSError:
+        return True, True
+    no_exec = bool(disk.f_flag & getattr(os, "ST_NOEXEC", 0))
+    return no_exec, disk.f_bavail * disk.f_frsize < _ROOM_BYTES

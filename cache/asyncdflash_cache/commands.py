@@ -14,9 +14,8 @@ from asyncdflash_cache.bundle import KEY
 from asyncdflash_cache.cache import Cache
 from asyncdflash_cache.errors import InputError, Refused, StoreError
 from asyncdflash_cache.files import is_held, locked
-from asyncdflash_cache.remote import Remote, catalog
 from asyncdflash_cache.signing import Signer, fingerprint
-from asyncdflash_cache.store import FolderStore
+from asyncdflash_cache.store import FolderStore, Remote
 
 # Only files with these names are ever removed. Each holds a hash, which nobody types.
 _LOCK = rf"{KEY}\.(build|use)"
@@ -243,7 +242,7 @@ def pull(cache: Cache, remote: Remote, prefixes: Sequence[str]) -> list[Transfer
         raise InputError(f"{remote.name} is not a folder: give the one that was pushed to")
     known = {prefix for prefix in prefixes if re.fullmatch(KEY, prefix)}
     if not prefixes or known != set(prefixes):  # Whole keys need no index.
-        known |= remote.in_time(catalog, remote.store).keys()
+        known |= remote.in_time(remote.store.catalog).keys()
     return [_transfer(key, fetch) for key in select(prefixes, sorted(known), remote.name)]
 
 

@@ -1,14 +1,17 @@
 """Writes that leave the old content or the new, never a part, and locks on files."""
 
 import fcntl
+import logging
 import os
 import secrets
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from filelock import FileLock
+
+log = logging.getLogger(__name__)
 
 PARTIAL = ".asyncdflash-partial"  # ends the name of a file that is being written
 SHARED, PRIVATE = 0o666, 0o600  # modes of files: for whoever the umask allows, and for the owner
@@ -61,6 +64,22 @@ def locked(path: Path, *, wait: bool = False) -> AbstractContextManager[object]:
     """
     # The fallback is a marker file, which a killed holder would leave for others to wait on.
     return FileLock(path, blocking=wait, thread_local=False, fallback_to_soft=False)
+
+
+def take_turn(path: Path, held: ExitStack, work: str) -> bool:
+    """Hold the lock until `held` closes, after waiting for any process that is doing this `work`.
+
+    Returns False on a disk with no locks, or no room for one, where the work may be done twice.
+    """
+    try:
+        try:
+            held.enter_context(locked(path))
+        except TimeoutError:
+            log.info("waiting for another process that is %s", work)
+            held.enter_context(locked(path, wait=True))
+    except OSError:
+        return False
+    return True
 
 
 def is_held(path: Path) -> bool:

@@ -1,5 +1,10 @@
 """Stores of bundles: a folder, a web server, and S3 or whatever else fsspec can write to.
 
+A `Remote` is a store that others write to, so it adds whose bundles to trust and how long to wait.
+
+A store's `index.json` lists the keys and their fields for readers that cannot list the store. It is
+only a hint: fetching by key never reads it, it needs no signature, and any push rebuilds it.
+
 httpx2 and fsspec are imported on use, since they are slow to import and most runs have no URL.
 """
 
@@ -7,20 +12,47 @@ import logging
 import os
 import re
 import secrets
+import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from asyncdflash_cache.bundle import KEY, MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES, Bundle
-from asyncdflash_cache.credentials import censor, login, redact, split_url
-from asyncdflash_cache.errors import InputError, StoreError, excerpt
-from asyncdflash_cache.files import PARTIAL, write_atomically
+import orjson
 
+from asyncdflash_cache.bundle import (
+    KEY,
+    MAX_HEADER_BYTES,
+    MAX_PAYLOAD_BYTES,
+    Bundle,
+    Fields,
+    are_fields_of,
+)
+from asyncdflash_cache.credentials import censor, login, redact, split_url
+from asyncdflash_cache.errors import (
+    FutureVersion,
+    InputError,
+    NoIndex,
+    Refused,
+    StoreError,
+    excerpt,
+)
+from asyncdflash_cache.files import PARTIAL, write_atomically
+from asyncdflash_cache.signing import fingerprint, read_public_key
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Catalog = dict[str, Fields | None]  # None is a bundle whose header this release cannot read
+
+_INDEX = "index.json"
+_INDEX_FORMAT = 1
+_MAX_INDEX_BYTES = 2**26
 _S3 = ("s3", "s3a")
 # In these an object appears whole or not at all. Other filesystems need a rename.
 _BUCKETS = (*_S3, "gs", "gcs", "az", "abfs")
@@ -65,6 +97,39 @@ class Store(ABC):
         """List the keys of the bundles."""
         matches = (re.fullmatch(rf"({KEY})\.bundle", name) for name in self.names())
         return sorted(match[1] for match in matches if match)
+
+    def catalog(self) -> Catalog:
+        """Give the fields of each bundle. The listing overrules the index."""
+        known: Catalog = {}
+        with suppress(NoIndex):
+            known = self._read_index()
+        return {key: known.get(key) or self._fields(key) for key in self.list_keys()}
+
+    def _fields(self, key: str) -> Fields | None:
+        with suppress(Refused):
+            if header := self.header(key):
+                return header.manifest.fields
+        return None
+
+    def _read_index(self) -> Catalog:
+        content = self.read(_INDEX, _MAX_INDEX_BYTES)
+        cure = "`cache push` writes one, and `--key` with a whole key needs none"
+        if content is None:
+            raise NoIndex(f"{self.name} has no {_INDEX}: check the URL. {cure}")
+        try:
+            index = orjson.loads(content)
+            if index["format"] > _INDEX_FORMAT:
+                raise NoIndex(
+                    f"{self.name}/{_INDEX} is version {index['format']}, and this release reads "
+                    f"version {_INDEX_FORMAT}: upgrade asyncdflash"
+                )
+            return {
+                key: fields if are_fields_of(key, fields) else None
+                for key, fields in index["bundles"].items()
+                if re.fullmatch(KEY, key)
+            }
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise NoIndex(f"{self.name}/{_INDEX} is damaged. {cure}") from None
 
     @contextmanager
     def _trying_to(self, verb: str) -> Iterator[None]:
@@ -140,6 +205,10 @@ class HttpStore(Store):
                 if len(content) >= limit:
                     break
         return bytes(memoryview(content)[:limit])
+
+    def catalog(self) -> Catalog:
+        """Give the fields of each bundle in the index."""
+        return self._read_index()
 
 
 class FsspecStore(Store):
@@ -226,3 +295,109 @@ def store_at(url: str, timeout_seconds: float) -> Store:
     if parts.scheme in ("http", "https"):
         return HttpStore(url, timeout_seconds)
     return FsspecStore(url)
+
+
+class Remote:
+    """A remote store. Constructing one checks the URL and the key files, and connects to nothing.
+
+    The methods that use the store can block for ever, so call them through `in_time`.
+    """
+
+    def __init__(
+        self, url: str, trust: Sequence[Path], allow_unsigned: bool, timeout_seconds: float
+    ) -> None:
+        if not 0 < timeout_seconds <= 1e9:
+            raise InputError(f"the timeout must be over 0 and at most 1e9, not {timeout_seconds:g}")
+        self.store = store_at(url, timeout_seconds)
+        self.name = self.store.name
+        self._trusted = {read_public_key(Path(path)) for path in trust}
+        self._allow_unsigned = allow_unsigned
+        self._timeout_seconds = timeout_seconds
+
+    def in_time(self, job: Callable[..., T], *arguments: object) -> T:
+        """Return the job's result, or abandon it and raise `StoreError` after the timeout.
+
+        Socket timeouts are no bound: a trickle resets them, clients retry, and a dead NFS mount
+        has none. So the job runs on a daemon thread, which the process's exit does not wait for.
+        """
+        future: Future[T] = Future()
+
+        def work() -> None:
+            try:
+                future.set_result(job(*arguments))
+            except Exception as error:
+                future.set_exception(error)
+
+        threading.Thread(target=work, name="cache-store", daemon=True).start()
+        if not wait([future], self._timeout_seconds).done:
+            raise StoreError(f"{self.name} took more than {self._timeout_seconds:g} s")
+        return future.result()
+
+    def fetch(self, key: str, *, whole: bool = True) -> Bundle | None:
+        """Download the key's bundle or only its header, if it is there. A bad one is `Refused`."""
+        bundle = self.store.bundle(key) if whole else self.store.header(key)
+        if bundle and not self._allow_unsigned:
+            self._require_trusted(bundle)
+        if bundle and whole:
+            bundle.inflate()
+        return bundle
+
+    def _require_trusted(self, bundle: Bundle) -> None:
+        if bundle.signatures.keys() & self._trusted:
+            return
+        fault = "unsigned: push it with --sign"
+        if signers := ", ".join(map(fingerprint, bundle.signatures)):
+            fault = (
+                f"signed by an untrusted key ({signers}): "
+                "name its publisher's .pub file in --trust or cache.trust"
+            )
+        raise Refused(f"{fault}, or accept the risk with --allow-unsigned or cache.allow_unsigned")
+
+    def send(self, ours: Bundle, replace: bool) -> bool:
+        """Upload a bundle, unless the store has one as good. Returns whether it was sent."""
+        key, theirs = ours.manifest.key, None
+        try:
+            theirs = self.store.bundle(key)
+        except FutureVersion as reason:
+            raise Refused(f"the remote's bundle was left alone, as {reason}") from None
+        except Refused as reason:
+            log.warning("replacing bundle %s in %s, which is unusable: %s", key, self.name, reason)
+        if theirs:
+            if theirs.signed == ours.signed:
+                ours = ours.with_signatures(theirs.signatures)
+            gained = ours.signatures.keys() - theirs.signatures.keys()
+            lost = theirs.signatures.keys() - ours.signatures.keys()
+            if gained and lost and not replace:
+                raise Refused(
+                    f"the remote has another build, signed by {', '.join(map(fingerprint, lost))}, "
+                    "which that key's readers would lose. To add your signature, prune yours, "
+                    "pull theirs and push again. Or pass --replace"
+                )
+            if not gained and (lost or ours.manifest.created <= theirs.manifest.created):
+                return False
+        if not ours.signatures:
+            log.warning("bundle %s is unsigned, so readers will refuse it: see --sign", key)
+        self.store.put(ours)
+        return True
+
+    def require_writable(self) -> None:
+        """Refuse a store that can only be read, or whose `index.json` is somebody else's."""
+        if isinstance(self.store, HttpStore):
+            raise InputError(f"{self.name} is read-only: push to the folder or bucket behind it")
+        start = self.store.read(_INDEX, 256)
+        if start and not re.match(rb'\{\s*"format":\s*\d+,\s*"bundles":\s*\{', start):
+            raise InputError(
+                f"asyncdflash did not write {self.name}/{_INDEX}, and never replaces the files of "
+                "others; move it, or push to another place"
+            )
+
+    def refresh_index(self) -> None:
+        """Make the index match the bundles.
+
+        There is no lock, so a slow publisher can overwrite a newer index with an older one. But
+        each looks again after it writes, so whoever writes last sees every earlier bundle.
+        """
+        written = None
+        while (current := self.store.catalog()) != written:
+            self.store.write(_INDEX, orjson.dumps({"format": _INDEX_FORMAT, "bundles": current}))
+            written = current

@@ -124,6 +124,14 @@ def test_a_logs_temperature_and_answer_lengths_are_reported(cli, tiny_target, tm
     assert "4 sampled, 3 at temperature 0.7" in cli("data", path, "--target", tiny_target).out
 
 
+def test_a_log_is_reported_beside_a_source_whose_columns_are_named(cli, tiny_target, tmp_path):
+    log = save(tmp_path / "log.jsonl", log_rows(4))
+    other = save(tmp_path / "other.jsonl", [{"Frage": "q", "answer": "abc"}])
+    named = "--set", "data.columns.prompt=Frage"
+    result = cli("data", log, other, "--target", tiny_target, *named, "--json").json
+    assert result["log"]["requests"] == 4
+
+
 def test_train_says_where_its_settings_differ_from_the_logs(tiny_run, tmp_path, caplog):
     paths = [str(save(tmp_path / "log.jsonl", log_rows(4)))]
     tiny_run.but({"data.paths": paths, "train.steps": 1}).train()

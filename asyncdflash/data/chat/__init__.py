@@ -1,6 +1,5 @@
 """This package turns conversations into tokens with the target's chat template.
 
-Start at `template.ChatTemplate`. It finds out what the template can express (`dialect`), fits the
-messages to that (`adapt`), renders each answer after its prompt (`turns`), and tokenises the
-text. Ids that a file brings along are used only if they are the target's own (`ids`).
+Start at `template.ChatTemplate`. It finds out what the template can express and fits the
+messages to that (`dialect`), renders each answer after its prompt (`turns`), and tokenises it all.
 """

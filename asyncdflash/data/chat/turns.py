@@ -14,7 +14,6 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
 
-from asyncdflash.data.chat.adapt import without_reasoning
 from asyncdflash.data.chat.dialect import MARK, Dialect, Tools, shared_length
 from asyncdflash.data.read.conversation import (
     CLOSE,
@@ -135,7 +134,7 @@ def _turn(
         )
     if no_room:
         notes.add(Reason.REASONING_OFF)
-        message = without_reasoning(message)
+        message = _without_reasoning(message)
         whole = dialect.render([*history, message], tools)
     if whole.startswith(prompt):
         answer = whole[len(prompt) :]
@@ -168,6 +167,13 @@ def _turn(
             answer += dialect.end_of_call if message.get("tool_calls") else ending.generated
     closed = not (unfinished or ending.missing) and answer.endswith(ending.generated)
     return Turn(len(prompt), answer, closed, notes)
+
+
+def _without_reasoning(message: Message) -> Message:
+    """Return an answer less its reasoning, whether that is in a field or in the text."""
+    plain = {k: v for k, v in message.items() if k not in ("reasoning_content", "thinking")}
+    _, closed, rest = message["content"].partition(CLOSE)
+    return plain | {"content": rest.lstrip("\n")} if closed else plain
 
 
 def _says(message: Message) -> bool:

@@ -97,11 +97,11 @@ class Album:
         """Shelve the image at a `location`, and return its marker. Raises `Skipped` if it fails."""
         path = None
         if (content := _inline(place)) is None:
-            path = self._file(place.removeprefix("file://"))
             try:
+                path = self._file(place.removeprefix("file://"))
                 with path.open("rb") as file:
                     content = file.read(self._room + 1)
-            except OSError:
+            except (OSError, UnicodeError):  # A name with half a character is no file's.
                 raise Skipped(Reason.IMAGE_MISSING) from None
         self._room -= len(content)
         if self._room < 0:

@@ -1,9 +1,9 @@
 """This module reads the user's data as a stream of conversations.
 
-A pass goes through the files. Each gives rows (`formats`), and is a table, for which a sample of
+A pass goes through the files. Each gives rows (`sources`), and is a table, for which a sample of
 the rows decides the layout (`recognise`), or else the refusal that is worded here. Each row is then
-put together from its parts (`assemble`, `messages`). Last, the rows of a log that belong together
-are joined, or learned only once (`logs`).
+put together from its parts (`messages`), with any other rows of a log that belong to it
+(`assemble`).
 """
 
 import itertools
@@ -20,12 +20,16 @@ import jmespath
 
 from asyncdflash.config import DataConfig
 from asyncdflash.data.read import layouts
-from asyncdflash.data.read.assemble import Reading, switch_of
+from asyncdflash.data.read.assemble import (
+    Reading,
+    Responses,
+    learned_once,
+    switch_of,
+    with_halves_joined,
+)
 from asyncdflash.data.read.conversation import ENTRY, Conversation
 from asyncdflash.data.read.counts import UNSEEN, Counts, Reason, Skipped
-from asyncdflash.data.read.formats import rows_of
 from asyncdflash.data.read.images import Album, markers_in
-from asyncdflash.data.read.logs import Responses, learned_once, with_halves_joined
 from asyncdflash.data.read.messages import is_chat, role_of
 from asyncdflash.data.read.recognise import (
     Column,
@@ -47,7 +51,7 @@ from asyncdflash.data.read.row import (
     size_of,
     unusable,
 )
-from asyncdflash.data.read.sources import find_sources, name_of
+from asyncdflash.data.read.sources import find_sources, name_of, rows_of
 from asyncdflash.errors import InputError, printable
 from asyncdflash.files import expanded
 
@@ -69,6 +73,18 @@ def read_conversations(
     """
     first, again = _Pass(data, counts, generated), lambda: _Pass(data, None).conversations()
     return learned_once(first.conversations(), again, first.counts)
+
+
+def first_rows(data: DataConfig, path: str, most: int) -> Iterator[Conversation]:
+    """Sample the start of one source. Whatever reads all the data says what is wrong with it."""
+    limit, found = min(data.limit or most, most), False
+    start = data.changed(paths=[path], limit=limit, learn_once=False, skip_malformed=True)
+    with suppress(InputError):
+        for conversation in read_conversations(start, None):
+            found = True
+            yield conversation
+    if data.columns and not found:  # They may be another source's.
+        yield from first_rows(data.changed(columns={}), path, most)
 
 
 class _Pass:

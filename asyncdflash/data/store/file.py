@@ -28,7 +28,7 @@ from asyncdflash.config import DataConfig
 from asyncdflash.data.chat.template import Mask, Tokens
 from asyncdflash.data.read.counts import Counts
 from asyncdflash.data.store import prompts
-from asyncdflash.data.store.pack import FLAG, WORD, Packed, keys_and_entries
+from asyncdflash.data.store.pack import FLAG, PROMPT, WORD, Packed
 from asyncdflash.errors import RunError, printable
 from asyncdflash.files import as_text, create
 
@@ -151,9 +151,9 @@ class StoreBuilder:
 
     def add(self, packed: Packed) -> None:
         """Write a batch's tokens, and keep its lengths and prompts for the end of the file."""
-        self._write(packed.tokens)
-        self.lengths += packed.lengths
-        self.prompts += packed.prompts
+        self._write(packed.tokens.tobytes())
+        self.lengths += packed.lengths.tobytes()
+        self.prompts += packed.prompts.tobytes()
 
     def finish(self, counts: Counts, files: list[str]) -> TokenStore:
         """Write the remaining sections, put the file in place, and return it as a store."""
@@ -161,8 +161,9 @@ class StoreBuilder:
         digest.update((np.frombuffer(self.lengths, WORD) & ~FLAG).tobytes())
         about = {"counts": counts.to_json(), "digest": digest.hexdigest(), "files": files}
         text = orjson.dumps(as_text(about))
-        keys, entries = keys_and_entries(self.prompts)
-        self._write(b"".join([self.lengths, keys.tobytes(), entries.tobytes()]))
+        rows = np.frombuffer(self.prompts, PROMPT)
+        rows = rows[rows["unanswered"].argsort(kind="stable")]
+        self._write(b"".join([self.lengths, rows["key"].tobytes(), rows["entry"].tobytes()]))
         self._write(text + _SIZE.pack(len(text)))
         self._write(self.checksum.digest())
         if self.partial and self.path and not self.moved:

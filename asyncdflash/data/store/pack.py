@@ -7,7 +7,6 @@ import itertools
 import logging
 import os
 import pickle
-import struct
 import sys
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -26,7 +25,7 @@ from asyncdflash.data.read.conversation import Conversation
 from asyncdflash.data.read.counts import Counts, Reason
 from asyncdflash.data.read.images import markers_in
 from asyncdflash.data.read.row import unusable
-from asyncdflash.data.store.prompts import KEY, Keys, prompt_key, text_key
+from asyncdflash.data.store.prompts import KEY, prompt_key, text_key
 from asyncdflash.errors import Error, RunError, first_line
 
 log = logging.getLogger(__name__)
@@ -34,6 +33,7 @@ log = logging.getLogger(__name__)
 WORD = np.dtype("<u4")
 # On a token: it is supervised. On a length: the sequence is not its conversation's first.
 FLAG = np.uint32(1 << 31)
+PROMPT = np.dtype([("unanswered", "?"), ("key", KEY), ("entry", WORD)])
 
 _BATCH_CONVERSATIONS = 256
 _BATCH_CHARACTERS = 2**18
@@ -50,9 +50,9 @@ CHILDREN_MIB = 500  # for all of them together
 class Packed:
     """This is one batch, ready to be written to the store."""
 
-    tokens: bytes
-    lengths: bytes
-    prompts: bytes  # a `prompt_record` for each conversation that was kept or has no answer
+    tokens: NDArray[np.uint32]
+    lengths: NDArray[np.uint32]
+    prompts: NDArray[np.void]  # a `PROMPT` for each conversation that was kept or has no answer
     counts: Counts
 
 
@@ -70,13 +70,13 @@ class Packer:
         tokens: list[int] = []
         spans: list[tuple[int, int]] = []
         lengths: list[int] = []
-        prompts = [prompt_record(one, prompt_key(one)) for one in conversations if one.unanswered]
+        prompts = [(True, prompt_key(one), one.entry) for one in conversations if one.unanswered]
         results = self.template.encode_batch(answered, self.max_length)
         for conversation, encoded in zip(answered, results, strict=True):
             if kept := self._kept(encoded, conversation.source, counts):
                 question = self.template.question_of(kept[0]) if conversation.pieces else None
                 key = prompt_key(conversation) if question is None else text_key(question)
-                prompts.append(prompt_record(conversation, key))
+                prompts.append((False, key, conversation.entry))
             if Reason.TOO_LONG in encoded.notes:
                 learned = sum(max(0, end - start) for one in kept for start, end in one.spans)
                 counts.cut_tokens += max(0, self._answer_tokens(conversation) - learned)
@@ -89,7 +89,7 @@ class Packer:
         words[supervised] |= FLAG
         counts.sequences, counts.tokens = len(lengths), len(tokens)
         counts.supervised_tokens = int(supervised.sum())
-        return Packed(words.tobytes(), np.array(lengths, WORD).tobytes(), b"".join(prompts), counts)
+        return Packed(words, np.array(lengths, WORD), np.array(prompts, PROMPT), counts)
 
     def _answer_tokens(self, conversation: Conversation) -> int:
         """Estimate the tokens of all its answers, since a long one is not read to its end."""
@@ -131,18 +131,6 @@ class Packer:
         for reason in notes | {Reason.SPLIT} if len(kept) > 1 else notes:
             counts.note(reason, source)
         return kept
-
-
-def prompt_record(conversation: Conversation, key: int) -> bytes:
-    """Pack what the store keeps about a conversation's prompt, for `keys_and_entries` to read."""
-    return struct.pack("<?QI", conversation.unanswered, key, conversation.entry)
-
-
-def keys_and_entries(records: bytearray) -> tuple[Keys, NDArray[np.uint32]]:
-    """Unpack prompt records in the store's order, where the prompts with no answer come last."""
-    table = np.frombuffer(records, [("unanswered", "?"), ("key", KEY), ("entry", WORD)])
-    order = table["unanswered"].argsort(kind="stable")
-    return table["key"][order], table["entry"][order]
 
 
 def batches(conversations: Iterable[Conversation]) -> Iterator[list[Conversation]]:

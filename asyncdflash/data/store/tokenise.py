@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -21,9 +20,7 @@ from asyncdflash.data.store.pack import Packer, batches, pack_all
 from asyncdflash.errors import InputError
 from asyncdflash.files import PRIVATE, mode_like, restrict
 from asyncdflash.progress import phase
-from asyncdflash_cache.files import locked
-
-log = logging.getLogger(__name__)
+from asyncdflash_cache.files import take_turn
 
 DEFAULT_MAX_LENGTH = 3072
 
@@ -101,7 +98,7 @@ def prepare(
         if key is not None:
             name = digest([_code_key(), key, template.fingerprint, max_length, skip_malformed])
             path = folder / f"{name[:32]}.tokens"
-            is_ours = _lock(path, stack)
+            is_ours = take_turn(path.with_suffix(".lock"), stack, "tokenising the same data")
             if (store := load(path)) is not None:
                 restrict(path, mode)
                 _point_to(files, store)
@@ -124,20 +121,6 @@ def _code_key() -> str:
     """Return a digest of the code that reads and tokenises, so that no store outlives it."""
     files = sorted(Path(__file__).parents[1].glob("*/*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-
-
-def _lock(path: Path, stack: ExitStack) -> bool:
-    """Lock a store, waiting for any process that is writing it. Return False if that fails."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            stack.enter_context(locked(path.with_suffix(".lock")))
-        except TimeoutError:
-            log.info("waiting for another process that is tokenising the same data")
-            stack.enter_context(locked(path.with_suffix(".lock"), wait=True))
-    except OSError:
-        return False
-    return True
 
 
 def _point_to(files: Sequence[str], store: TokenStore) -> None:

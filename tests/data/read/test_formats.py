@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncdflash.config import DataConfig
-from asyncdflash.data.read import formats
+from asyncdflash.data.read import sources
 from asyncdflash.data.read.counts import Counts, Reason
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.read.row import MAX_ROW_SIZE
@@ -106,7 +106,7 @@ WORDS = st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), min_siz
 def test_any_text_survives_any_format(tmp_path_factory, pairs, form, saved, chunk):
     rows = [{"prompt": prompt, "completion": answer} for prompt, answer in pairs]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(formats, "_CHUNK", chunk)  # so that values straddle the reader's window
+        patch.setattr(sources, "_CHUNK", chunk)  # so that values straddle the reader's window
         found = messages_in(tmp_path_factory.getbasetemp() / "any", BYTES[saved](TEXTS[form](rows)))
     assert found == [[user(prompt), assistant(answer)] for prompt, answer in pairs]
 

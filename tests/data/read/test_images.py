@@ -124,6 +124,11 @@ def test_a_row_that_cannot_be_seen_is_skipped_and_many_stop_the_run(read, row, r
     assert read.reasons() == {"MEDIA": 1} and not images.markers_in(blind.messages)
 
 
+def test_a_name_with_half_a_character_is_a_missing_file(read, tmp_path):
+    (path := tmp_path / "data/half.jsonl").write_text(r'{"prompt": "What?", "image": "\ud800.png"}')
+    assert (read(path=path), read.reasons()) == ([], {"IMAGE_MISSING": 1})
+
+
 def test_a_rows_images_have_a_limit_in_bytes(read, tmp_path):
     (tmp_path / "data/large.bmp").write_bytes(saved(Image.new("RGB", (1500, 1500)), "BMP"))
     assert len(read(user(images=["large.bmp"]), user(images=["large.bmp"] * 2))) == 1
