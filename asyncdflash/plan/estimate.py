@@ -237,7 +237,7 @@ class Estimator:
         batch, span = float(plan.config.generate.batch_size), 1
         if gpus:
             memory = min(gpu.total for gpu in gpus)
-            span = cards_per_copy(weights, memory, target.heads, len(gpus))
+            span = cards_per_copy(weights, memory, target.heads, target.kv_heads, len(gpus))
             room = _VLLM_MEMORY * memory * span - weights
             held = room / max(1, per_position * (answers.prompt + answers.tokens))
             batch = min(_VLLM_REQUESTS if by_vllm else batch, held)

@@ -110,7 +110,12 @@ def test_each_group_of_cards_gets_a_copy_and_a_share(run, vllm, monkeypatch, tmp
     [(16, 32, 8, 1), (64, 64, 8, 2), (141, 64, 8, 4), (141, 64, 3, 2), (141, 96, 6, 3)],
 )
 def test_a_target_spans_the_fewest_cards_that_hold_it(weights, heads, cards, each):
-    assert cards_per_copy(weights, 80, heads, cards) == each
+    assert cards_per_copy(weights, 80, heads, heads, cards) == each
+
+
+@pytest.mark.parametrize(("kv_heads", "each"), [(8, 4), (3, 3), (1, 3)])
+def test_the_cards_of_a_copy_also_share_the_heads_of_keys_and_values_evenly(kv_heads, each):
+    assert cards_per_copy(141, 80, 96, kv_heads, 6) == each
 
 
 def test_with_no_vllm_the_cost_on_a_gpu_is_said_once(cli, run, monkeypatch):

@@ -28,6 +28,7 @@ from asyncdflash.generate.prompts import Prompter
 from asyncdflash.model.target.features import devices_of
 from asyncdflash.model.target.pretrained import dtype_for, weight_files
 from asyncdflash.model.target.sampling import OFF
+from asyncdflash.model.target.served import splits_evenly
 from asyncdflash.model.target.source import locate
 from asyncdflash.process import environment_for, how_it_ended
 from asyncdflash.progress import phase
@@ -148,9 +149,9 @@ def cards_of(workers: WorkersConfig) -> list[int]:
     return sorted(int(name.removeprefix("cuda:")) for name in names)
 
 
-def cards_per_copy(weights: int, memory: int, heads: int, cards: int) -> int:
+def cards_per_copy(weights: int, memory: int, heads: int, kv_heads: int, cards: int) -> int:
     """Return the fewest cards that hold these bytes of weights. They share the heads evenly."""
-    sizes = [size for size in range(1, cards + 1) if heads % size == 0]
+    sizes = [size for size in range(1, cards + 1) if splits_evenly(heads, kv_heads, size)]
     return next((size for size in sizes if weights <= _WEIGHTS_SHARE * memory * size), sizes[-1])
 
 
@@ -211,7 +212,7 @@ class VllmEngine:
         if self._cards:
             memory = min(torch.cuda.get_device_properties(i).total_memory for i in self._cards)
             weights = sum(map(os.path.getsize, files))
-            size = cards_per_copy(weights, memory, spec.heads, len(self._cards))
+            size = cards_per_copy(weights, memory, spec.heads, spec.kv_heads, len(self._cards))
             return options | {"tensor_parallel_size": size}
         # On a CPU, vLLM would take nine tenths of the memory, and compile for minutes. It pads
         # each request to a whole block of 128 tokens.
