@@ -8,13 +8,13 @@ If the wait is interrupted or cancelled, the call is asked to save and stop, and
 more. If that wait is interrupted too, the call is killed.
 """
 
-import importlib
 import inspect
 import os
+import pkgutil
 import time
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, get_args
 
@@ -35,6 +35,7 @@ from asyncdflash.outputs.results import (
 )
 from asyncdflash.outputs.speedup import Bench as BenchResult
 from asyncdflash.outputs.trackers import check_installed
+from asyncdflash.serve import BenchOptions
 
 __all__ = [
     "BenchResult",
@@ -103,7 +104,7 @@ def _generate(
 ) -> Call[GenerateResult]:
     """Have the target write the answers into the file `out`. The same call again resumes."""
     flags = _flags(settings, target, data, endpoint)
-    return Call(_run, "generate.job", "generate", load_generate_config([], flags), Path(out))
+    return Call(_run, "generate.job:generate", load_generate_config([], flags), Path(out))
 
 
 def _train(
@@ -136,7 +137,7 @@ def _warmup(
 ) -> Call[WarmupResult]:
     """Compile all that `train` will run, and store it. Needs only the target's config.json."""
     loaded = load_config(_path(config), flags=_flags(settings, target))
-    return Call(_run, "warmup", "warmup", loaded)
+    return Call(_run, "warmup:warmup", loaded)
 
 
 def _evaluate(
@@ -152,7 +153,7 @@ def _evaluate(
     """Measure a drafter by real speculative decoding, alone or `against` another."""
     _require_positive(limit=limit)
     loaded, other = load_eval_config([], _flags(settings, target, data)), _name(against)
-    return Call(_run_evaluation, loaded, os.fspath(drafter), limit, last_turn, other)
+    return Call(_run, "evaluate:evaluate", loaded, os.fspath(drafter), limit, last_turn, other)
 
 
 def _export(
@@ -168,7 +169,7 @@ def _export(
 ) -> Call[ExportResult]:
     """Write a run's drafter to a folder or a GGUF file, or upload it to the hub."""
     options = _path(out), step, _path(target_gguf), quantize, draft_vocab, hub, public
-    return Call(_run, "serve.destination", "export_to", Path(run), *options)
+    return Call(_run, "serve.export:export_to", Path(run), *options)
 
 
 def _bench(
@@ -190,9 +191,9 @@ def _bench(
     loads = [concurrency] if isinstance(concurrency, int) else [*concurrency]
     _require_positive(limit=limit, concurrency=min(loads, default=0))
     loaded = load_eval_config([], _flags(settings, None, data, endpoint), needs_data=False)
-    running = baseline, _name(drafter)
-    started = _path(run), server, _name(server_program), _path(target_gguf), server_args
-    return Call(_run, "serve.bench", "bench", loaded, loads, limit, *running, *started)
+    started = server, _name(server_program), server_args, _path(target_gguf)
+    options = BenchOptions(_path(run), loads, limit, *started, baseline, _name(drafter))
+    return Call(_run, "serve.bench:bench", loaded, options)
 
 
 def _require_positive(**numbers: int | None) -> None:
@@ -228,9 +229,9 @@ def _as_in_toml(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _run(module: str, function: str, *arguments: Any) -> Any:
+def _run(function: str, *arguments: Any) -> Any:
     """Call a function of the trainer, which is imported only now."""
-    return getattr(importlib.import_module(f"asyncdflash.{module}"), function)(*arguments)
+    return pkgutil.resolve_name(f"asyncdflash.{function}")(*arguments)
 
 
 def _run_plan(config: Config, gpus: str | None) -> PlanResult:
@@ -248,18 +249,7 @@ def _run_training(
 
     trained = train(refreshed(earlier, out, [], flags) if earlier else config, out, began)
     assert trained  # Only a process under torchrun gets no result, and the API refuses those.
-    return _sealed(
-        TrainResult(**vars(trained.summary), drafter=trained.drafter, serve=trained.serve)
-    )
-
-
-def _run_evaluation(*arguments: Any) -> EvalResult:
-    return _sealed(_run("evaluate", "evaluate", *arguments))
-
-
-def _sealed(result: Any) -> Any:
-    """The API gives the findings of a run or of `evaluate` as a tuple."""
-    return replace(result, findings=tuple(result.findings))
+    return TrainResult(**vars(trained.summary), drafter=trained.drafter, serve=trained.serve)
 
 
 def _blocking(start: Callable[P, Call[T]]) -> Callable[P, T]:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from asyncdflash.config import Config
 from asyncdflash.data.chat.ids import require_fit
 from asyncdflash.data.chat.template import Spanned
 from asyncdflash.data.read.conversation import Conversation
-from asyncdflash.data.read.counts import Counts, about_images
+from asyncdflash.data.read.counts import Counts, Tally, about_images
 from asyncdflash.data.read.reader import read_conversations
 from asyncdflash.data.store.prompts import KEY, prompt_key, text_key
 from asyncdflash.errors import InputError, RunError
@@ -69,7 +69,8 @@ def evaluate(
         with phase("loading the target"):
             model = load_model(config.target, device)
         with torch.cuda.device(-1 if model.device.index is None else model.device):
-            result, answers = _measure(prompter, model, saved, prompts, left_out)
+            result, answers = _measure(prompter, model, saved, prompts)
+            result.findings[:0] = left_out
             if other:
                 _set_against(result, prompter, model, [saved, other], prompts, answers)
             return result
@@ -87,8 +88,7 @@ def _read_prompts(
 ) -> tuple[list[_Prompt], list[str]]:
     """Return the usable prompts, and a finding if the figure will lack some of the others."""
     prompts: list[_Prompt] = []
-    skipped: Counter[str] = Counter()
-    first: dict[str, str] = {}
+    skipped: dict[str, Tally] = {}
     counts = Counts()
     data = config.data.changed(answer_last=False)  # Only the openings are decoded.
     unfit = (
@@ -104,19 +104,20 @@ def _read_prompts(
                     break
             else:
                 reason = unfit if prompt else "rows have no user's turn"
-                skipped[reason] += 1
-                first.setdefault(reason, conversation.source)
+                skipped.setdefault(reason, Tally(0, conversation.source)).count += 1
     for line in counts.lines()[1:]:  # The first has totals, which only a token store knows.
         log.warning("%s", line)
-    for reason, count in skipped.items():
-        log.warning("%s %s, and are left out (first: %s)", f"{count:,}", reason, first[reason])
+    findings = about_images(counts.blind, counts.unseen)
+    for reason, rows in skipped.items():
+        log.warning("%s %s, and are left out (first: %s)", f"{rows.count:,}", reason, rows.first)
+        if reason == unfit:
+            findings.insert(0, f"The figure leaves some out: {rows.count:,} {unfit}.")
     if not prompts:
         raise InputError(
             f"found no usable prompt in {', '.join(config.data.paths)}; "
             "eval needs prompts, or conversations with a user's turn"
         )
-    left_out = [f"The figure leaves some out: {skipped[unfit]:,} {unfit}."]
-    return prompts, left_out * (unfit in skipped) + about_images(counts.blind, counts.unseen)
+    return prompts, findings
 
 
 def _prompt(conversation: Conversation, prompter: Prompter, last_turn: bool) -> _Prompt | None:
@@ -139,7 +140,7 @@ def _prompt(conversation: Conversation, prompter: Prompter, last_turn: bool) -> 
 
 
 def _measure(
-    prompter: Prompter, model: Any, saved: Saved, prompts: list[_Prompt], left_out: list[str]
+    prompter: Prompter, model: Any, saved: Saved, prompts: list[_Prompt]
 ) -> tuple[EvalResult, list[Answer]]:
     """Decode each prompt plainly and speculatively, and compare the two."""
     config, options, stop = prompter.config, prompter.sampling, prompter.stop
@@ -177,7 +178,7 @@ def _measure(
     rounds = [count for answer in answers for count in answer.rounds]
     trained, doubts = _overlap(saved, prompts)
     figures = judge(answers)
-    figures.findings = left_out + doubts + figures.findings
+    figures.findings = doubts + figures.findings
     figures.sampling = in_effect(options)
     names = [*dict.fromkeys(config.data.paths)]
     figures.by_source = apart(answers, [one.entry for one in prompts], names)

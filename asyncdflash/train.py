@@ -11,10 +11,11 @@ from asyncdflash.compile.compiler import Compiler
 from asyncdflash.config import Config
 from asyncdflash.errors import RunError
 from asyncdflash.model.target.served import Served
-from asyncdflash.outputs.metrics import Metrics, open_metrics
+from asyncdflash.outputs.metrics import Metrics
 from asyncdflash.outputs.results import Summary
 from asyncdflash.outputs.serving import serving_commands
 from asyncdflash.outputs.speedup import load_bench
+from asyncdflash.outputs.trackers import open_metrics
 from asyncdflash.plan.origin import afresh
 from asyncdflash.plan.shape import as_keys
 from asyncdflash.runtime.cluster import Cluster, joined

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from asyncdflash.config import load_config
 from asyncdflash.outputs.folder import RunFolder
-from asyncdflash.outputs.history import read_entries
+from asyncdflash.outputs.metrics import read_entries
 from asyncdflash.plan.estimate import Estimator
 from asyncdflash.plan.planner import plan_machine
 from asyncdflash.preview import workload

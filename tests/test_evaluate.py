@@ -10,7 +10,7 @@ from asyncdflash.model.drafter.kinds import DFlash
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.pretrained import auto_class
 from asyncdflash.outputs.results import EvalResult
-from asyncdflash_cli.measure import describe
+from asyncdflash_cli.drafter import describe
 from tests.targets import save_tiny_target, tiny_config, tiny_tokenizer
 
 QUESTIONS = ["What is 2 + 2?", "Name a colour.", "Why?", "Count to ten, slowly.", "Hello"]

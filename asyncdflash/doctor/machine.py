@@ -40,7 +40,9 @@ def examine(target: str | None) -> Iterator[Check]:
     config = load_config(flags=_folders_of(target)) if target else Config()
     like = _model_config(config) if target else None
     driver, gpus = find_gpus()
-    yield (compiler := check_compiler(bool(gpus)))
+    missing = compiler.missing(bool(gpus))  # The steps then try the programs that are there.
+    for_gpus = ", with a C compiler and Triton" if gpus else ""
+    yield judged("compiler", f"a C++ compiler and Python's headers{for_gpus}", missing)
     yield driver
     yield check_gpus(gpus)
     plan = None
@@ -53,7 +55,7 @@ def examine(target: str | None) -> Iterator[Check]:
             yield Check("plan", "failed", str(error))
     yield check_memory(gpus, plan)
     yield check_disk(config, plan)
-    yield from _steps(like, list(gpus) or ["cpu"], can_compile=compiler.status == "passed")
+    yield from _steps(like, list(gpus) or ["cpu"], can_compile=not missing)
     # This comes last since it opens the GPUs here, and a GPU may allow only one process.
     yield check_peers(gpus)
 
@@ -114,12 +116,6 @@ def _model_config(config: Config) -> Any:
         raise
     TargetSpec.of(found)  # It refuses a model that can have no drafter.
     return found
-
-
-def check_compiler(cuda: bool) -> Check:
-    """Check that the programs which compiling calls are there. The steps then try them."""
-    found = "a C++ compiler and Python's headers" + ", with a C compiler and Triton" * cuda
-    return judged("compiler", found, compiler.missing(cuda))
 
 
 def find_gpus() -> tuple[Check, dict[str, Gpu]]:

@@ -23,7 +23,6 @@ from asyncdflash.compile.compiler import Compiler
 from asyncdflash.config import Config, load_config
 from asyncdflash.data.steps import Sample
 from asyncdflash.doctor import Check
-from asyncdflash.errors import as_public
 from asyncdflash.model.drafter.initial import initial_weights
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.model.target.pretrained import load_model
@@ -255,7 +254,7 @@ class _Attempt:
         self._log, self._deadline = log, time.monotonic() + _MOST_SECONDS
         with log.open("wb") as file:
             self._call = Call(
-                _try_steps,
+                take_steps,
                 config,
                 on_log=self._note,
                 when_orphaned=kill_own_group,
@@ -267,6 +266,8 @@ class _Attempt:
         """Wait for what the steps computed, or for the reason why they failed."""
         if not self._call.wait(self._deadline - time.monotonic()):
             return f"they did not end within {_MOST_SECONDS} seconds"
+        if self._call.raised:
+            return str(self._call.error()).partition("\nRun `asyncdflash doctor`")[0]
         if (status := self._call.process.returncode) == 0:
             return self._call.result()
         last = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
@@ -281,11 +282,3 @@ class _Attempt:
         # The trial's cache is thrown away, so its warnings say nothing about a real run.
         if record.levelno >= logging.WARNING and not record.name.startswith("asyncdflash_cache"):
             self.warnings.append(record.getMessage())
-
-
-def _try_steps(config: Config) -> Trial | str:
-    """Take the steps, or return the error's message without its advice to run the doctor."""
-    try:
-        return take_steps(config)
-    except Exception as error:
-        return str(as_public(error)).partition("\nRun `asyncdflash doctor`")[0]

@@ -22,12 +22,12 @@ from asyncdflash import train as one_process
 from asyncdflash.child import Call
 from asyncdflash.config import Config
 from asyncdflash.errors import Interrupted, RunError
-from asyncdflash.launch.child import vanish, work
+from asyncdflash.launch import vanish, work
 from asyncdflash.outputs.folder import RunFolder
-from asyncdflash.outputs.history import Entry
+from asyncdflash.outputs.metrics import Entry
 from asyncdflash.plan.planner import Plan, moved, plan_machine, under_torchrun
 from asyncdflash.process import how_it_ended
-from asyncdflash.progress import Phase, silence
+from asyncdflash.progress import silence
 from asyncdflash.runtime.cluster import MEETING_PLACE, Echo
 from asyncdflash.runtime.devices import visible_names
 from asyncdflash.runtime.signals import NOTICE, Signals
@@ -196,7 +196,6 @@ class Relay:
         self._gpus_each = gpus_each
         # The job and rank that first said each line. This process logs NOTICE itself.
         self._said: dict[str, tuple[str, int]] = {NOTICE: ("", 0)}
-        self._phases: dict[int, Phase] = {}
         self._monitors: dict[int, Entry] = {}
         self._one_at_a_time = threading.Lock()
 
@@ -209,7 +208,7 @@ class Relay:
             elif record.levelno < logging.WARNING and rank:
                 return
             elif "phase" in extra:
-                extra["phase"] = self._same_phase(extra["phase"])
+                pass  # Its bar moves with every record, whatever the words.
             elif self._said.setdefault(text, (job, rank)) != (job, rank):
                 return
             if "printed" in extra:
@@ -217,14 +216,6 @@ class Relay:
             elif (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
                 record.msg = f"process {rank}: {text}" if rank else text
                 logger.handle(record)
-
-    def _same_phase(self, arrived: Phase) -> Phase:
-        """The view needs the same object in every record of a phase, and each arrives as a copy."""
-        phase = self._phases.setdefault(arrived.key, arrived)
-        vars(phase).update(vars(arrived))
-        if phase.ended:
-            del self._phases[phase.key]
-        return phase
 
     def _entries(self, rank: int, arrived: list[Entry]) -> list[Entry]:
         """The lines of the log that a lone process would have written."""

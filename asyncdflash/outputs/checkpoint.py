@@ -39,7 +39,7 @@ from asyncdflash.files import (
 from asyncdflash.model.drafter.loss import Objective
 from asyncdflash.model.drafter.spec import DrafterSpec
 from asyncdflash.outputs.figures import Figures
-from asyncdflash.outputs.history import Entry, read_entries
+from asyncdflash.outputs.metrics import Entry, read_entries
 
 log = logging.getLogger(__name__)
 

@@ -114,7 +114,12 @@ def judge(answers: Sequence[Answer]) -> Figures:
     answers = [answer for answer in answers if answer.rounds]
     if (length := pooled([answer.rounds for answer in answers])) is None:
         return Figures(lookup_acceptance_length=lookup)
-    findings = against_lookup(length, lookup)
+    findings = []
+    if lookup is not None and length <= lookup:
+        findings.append(
+            f"The drafter does not beat prompt lookup, which needs no training: {length:.2f} "
+            f"against {lookup:.2f} on the same prompts."
+        )
     if sound := [answer.rounds for answer in answers if not loops(answer.tokens)]:
         if (without := pooled(sound)) and length > _INFLATED * without:
             findings.append(
@@ -175,16 +180,6 @@ def by_position(stretches: Iterable[tuple[int, Sequence[int]]]) -> list[dict[str
             "acceptance_length": pooled([own]),
         }
         for (start, stop), own in sorted(bands.items())
-    ]
-
-
-def against_lookup(length: float, lookup: float | None) -> list[str]:
-    """Return a finding if the drafter is no better than prompt lookup, and otherwise none."""
-    if lookup is None or length > lookup:
-        return []
-    return [
-        f"The drafter does not beat prompt lookup, which needs no training: {length:.2f} "
-        f"against {lookup:.2f} on the same prompts."
     ]
 
 

@@ -15,16 +15,17 @@ import time
 import tomllib
 import traceback
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from asyncdflash.child import Child
-from asyncdflash.config.schema import TrackConfig
+from asyncdflash.config.schema import Config, TrackConfig
 from asyncdflash.errors import InputError, first_line
 from asyncdflash.files import read_stored, write_stored
-from asyncdflash.outputs.history import (
+from asyncdflash.outputs.metrics import (
     Entry,
+    Metrics,
     device_use,
     entries,
     step_of,
@@ -41,14 +42,14 @@ _BATCH_BYTES = 2**18
 FORMAT = 1  # of wandb.json
 
 
-def wanted(track: TrackConfig) -> list[str]:
+def _wanted(track: TrackConfig) -> list[str]:
     """Name the trackers that are on. Each name is also an extra, a package and a subfolder."""
     return [name for name, value in track if value]
 
 
 def check_installed(track: TrackConfig) -> None:
     """Raise `InputError` if a tracker is switched on and its package is missing."""
-    for name in wanted(track):
+    for name in _wanted(track):
         try:
             # Not by import, which would take a stray `wandb/` folder for the package.
             importlib.metadata.version(name)
@@ -57,6 +58,19 @@ def check_installed(track: TrackConfig) -> None:
                 f"track.{name} is set, but {name} is not installed; run `pip install {name}`, "
                 "or drop the key"
             ) from None
+
+
+@contextmanager
+def open_metrics(path: Path, resumed_after: int, config: Config, leads: bool) -> Iterator[Metrics]:
+    """Open the log and, in the process that `leads`, start the trackers. The exit flushes all."""
+    metrics = Metrics(path, resumed_after)
+    with ExitStack() as stack:
+        for name in _wanted(config.track) if leads else []:
+            tracker = Tracker(name, path, resumed_after)
+            stack.push(tracker.close)
+            metrics.checks.append(tracker.check)
+        stack.callback(metrics.flush)
+        yield metrics
 
 
 class Tracker:
@@ -85,12 +99,12 @@ class Tracker:
                 reason = self._log.read_text(errors="replace").splitlines()[-1]
         self._warn(reason)
 
-    def close(self, finished: bool) -> None:
+    def close(self, error: type[BaseException] | None, *_: object) -> None:
         """Tell the process whether the run finished, give it a while to catch up, and end it."""
         if not self._child:
             return
         try:
-            self._child.send(finished)
+            self._child.send(error is None)
             self._child.process.wait(CLOSING_SECONDS)
             self.check()
         except subprocess.TimeoutExpired:

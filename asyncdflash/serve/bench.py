@@ -7,7 +7,6 @@ from dataclasses import replace
 from datetime import date
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -22,8 +21,9 @@ from asyncdflash.errors import InputError
 from asyncdflash.generate.endpoint import Endpoint, sendable
 from asyncdflash.outputs.speedup import PAYS, Bench, require_free, save_bench
 from asyncdflash.progress import phase
+from asyncdflash.serve import BenchOptions
 from asyncdflash.serve.server import Ask, Server
-from asyncdflash.serve.timing import SAME_MODEL, Timing, share_alike, time_at
+from asyncdflash.serve.timing import SAME_MODEL, Timing, share_alike, time_loads
 
 if TYPE_CHECKING:
     from asyncdflash.serve.comparison import Trained
@@ -37,69 +37,51 @@ _OWN_COUNTS = "--per-request-spec-decode-metrics summary"
 _FEWEST_PROMPTS, _PROMPTS_A_STREAM = 32, 8  # with no --limit
 
 
-def bench(
-    config: Config,
-    concurrencies: Sequence[int],
-    limit: int | None,
-    baseline: str | None,
-    drafter: str | None,
-    run: Path | None,
-    server: str | None,
-    program: str | None,
-    target_gguf: Path | None,
-    extra: str,
-) -> Bench:
+def bench(config: Config, options: BenchOptions) -> Bench:
     """Refuse options that do not go together, and then measure a running server or start one."""
-    endpoint = config.generate.endpoint
+    endpoint, run, server = config.generate.endpoint, options.run, options.server
     faults = {
         "pass RUN --server NAME to start a server, or --endpoint URL for one that is running": (
             bool(server) == bool(endpoint)
         ),
         "--server needs a run's folder, as in: bench runs/mine --server vllm": server and not run,
-        "--baseline and --drafter go with --endpoint": server and (baseline or drafter),
+        "--baseline and --drafter go with --endpoint": server
+        and (options.baseline or options.drafter),
         "--server-program, --server-args and --target-gguf go with --server": endpoint
-        and (program or extra or target_gguf),
-        "name the drafter once, as RUN or as --drafter": run and drafter,
+        and (options.server_program or options.server_args or options.target_gguf),
+        "name the drafter once, as RUN or as --drafter": run and options.drafter,
     }
     if fault := next((text for text, holds in faults.items() if holds), None):
         raise InputError(fault)
-    concurrencies = [*dict.fromkeys(concurrencies)]
     if not (run and server):
-        return _at_endpoint(config, baseline, str(run) if run else drafter, concurrencies, limit)
+        return _at_endpoint(config, options)
     from asyncdflash.serve.tune import tune  # It needs torch.
 
-    return tune(config, run, server, program, target_gguf, extra, concurrencies, limit)
+    return tune(config, run, server, options)
 
 
-def _at_endpoint(
-    config: Config,
-    baseline: str | None,
-    drafter: str | None,
-    concurrencies: list[int],
-    limit: int | None,
-) -> Bench:
-    """Measure the server at `generate.endpoint`. A `drafter` that is in a run keeps the result."""
-    urls = {"--endpoint": config.generate.endpoint or "", "--baseline": baseline}
+def _at_endpoint(config: Config, options: BenchOptions) -> Bench:
+    """Measure the server at `generate.endpoint`. A drafter that is in a run keeps the result."""
+    urls = {"--endpoint": config.generate.endpoint or "", "--baseline": options.baseline}
     endpoints = {flag: Endpoint(url, flag) for flag, url in urls.items() if url is not None}
     if len({endpoint.url("") for endpoint in endpoints.values()}) < len(endpoints):
         raise InputError("--baseline is the same server; start a second one with no drafter")
     config = config.with_defaults(data={"images": True})  # A server refuses them if it must.
-    chats = read_prompts(config, concurrencies, limit)
-    trained = None
-    if drafter is not None:
-        from asyncdflash.serve.comparison import read_training
+    chats, trained = read_prompts(config, options), None
+    if (drafter := options.run or options.drafter) is not None:
+        from asyncdflash.serve.comparison import Trained
 
-        trained = read_training(drafter, config)
+        trained = Trained(str(drafter), config)
         if trained.run:
-            require_free(trained.run)
-    result = anyio.run(_measure, config, endpoints, chats, concurrencies, trained)
+            require_free(trained.run.path)
+    result = anyio.run(_measure, config, endpoints, chats, options.concurrencies, trained)
     if trained and trained.run:
-        save_bench(trained.run, result)
+        save_bench(trained.run.path, result)
     return result
 
 
 def read_prompts(
-    config: Config, concurrencies: Sequence[int], limit: int | None, known: Set[int] | None = None
+    config: Config, options: BenchOptions, known: Set[int] | None = None
 ) -> list[Conversation]:
     """The data's first prompts. Given the keys of `known` ones, it takes only others, each once."""
     require_prompts(config)
@@ -112,7 +94,8 @@ def read_prompts(
         seen.add(key)
         return is_new
 
-    limit = limit or max(_FEWEST_PROMPTS, _PROMPTS_A_STREAM * max(concurrencies))
+    streams = max(options.concurrencies)
+    limit = options.limit or max(_FEWEST_PROMPTS, _PROMPTS_A_STREAM * streams)
     prompts = filter(Conversation.opening, read_conversations(data, counts))
     chats = [*islice(filter(is_wanted, prompts), limit)]
     for line in counts.lines()[1:]:  # The first has totals, which only a token store knows.
@@ -122,7 +105,7 @@ def read_prompts(
             f"found no usable prompt in {', '.join(config.data.paths)}; "
             "bench needs prompts, or conversations with a user's turn"
         )
-    if 0 < len(chats) < max(concurrencies):
+    if 0 < len(chats) < streams:
         log.warning("there are fewer prompts than requests in flight, so copies run side by side")
     return chats
 
@@ -148,7 +131,7 @@ async def _measure(
 ) -> Bench:
     options = trained.sampling if trained else config.generate
     clients = [as_a_client(chat, config) for chat in chats]
-    asks: Sequence[Ask] = [ask.sampled(options) for ask in clients]
+    asks = [ask.sampled(options) for ask in clients]
     async with AsyncExitStack() as stack:
         servers = []
         for flag, endpoint in endpoints.items():
@@ -158,18 +141,13 @@ async def _measure(
             log.info("%s is %s, and is asked for the model %s", one.shown, one.name, one.model)
             if one.slots and one.slots < max(concurrencies):
                 log.warning("%s decodes %d at once, and queues the rest", one.shown, one.slots)
-        timings: list[Timing] = []
         visits: list[Any] = [partial(nullcontext, server) for server in servers]
-        for concurrency in concurrencies:
-            timings.append(
-                await time_at(concurrency, visits, timings[-1].asks if timings else asks)
-            )
-        found = []
+        timings, found = await time_loads(concurrencies, visits, asks), []
         if trained:
             from asyncdflash.serve.comparison import differences
 
             with phase("comparing the server with the drafter's training"):
-                found += await differences(servers[0], trained, clients, timings[0].tally)
+                found = await differences(servers[0], trained, clients, timings[0].tally)
     if trained and (met := sum(prompt_key(chat) in trained.prompts for chat in chats)):
         found.append(
             f"The figures are too high for new prompts: {met:,} of these {len(chats):,} were "

@@ -6,8 +6,6 @@ only part of `bench` that imports torch.
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
 
 import orjson
 
@@ -24,7 +22,7 @@ from asyncdflash.model.target.pretrained import load_tokenizer
 from asyncdflash.model.target.sampling import PENALTIES_OFF, generation_config, with_defaults
 from asyncdflash.outputs.figures import NEW_TOKENS, agreement
 from asyncdflash.outputs.folder import as_trained, run_of
-from asyncdflash.outputs.history import read_entries, step_of
+from asyncdflash.outputs.metrics import read_entries, step_of
 from asyncdflash.serve.lines import thinking_option
 from asyncdflash.serve.server import Ask, Reply, Server, Tally
 from asyncdflash.serve.timing import SAME_MODEL, share_alike
@@ -38,67 +36,51 @@ _MUCH_LESS = 2 / 3  # of the drafted tokens that are accepted in a round
 _PLAIN = GenerateConfig.model_validate(PENALTIES_OFF)
 
 
-@dataclass
 class Trained:
-    """A drafter's target and settings. What has a default is known only from its run."""
+    """What a drafter's config, its target's tokenizer and, if it lies in one, its run tell."""
 
-    target: str
-    is_adapter: bool
-    vocab_size: int
-    drafted: int  # the most tokens that it drafts
-    templates: list[ChatTemplate]  # those that it may have been trained with
-    sampling: GenerateConfig  # training's, but for what the command sets
-    run: Path | None = None
-    temperatures: list[float] = field(default_factory=list)  # the held-out figure's comes first
-    prompts: set[int] = field(default_factory=set)  # the keys of those that it learned
-    held_out: list[list[int]] = field(default_factory=list)  # prompts that it did not learn
-    answers: list[list[int]] = field(default_factory=list)  # plain greedy ones, to the first few
-    by_slot: list[float] = field(default_factory=list)  # its acceptance on the held-out prompts
-    held_out_sampling: dict[str, float] = field(default_factory=dict)  # of that figure
+    def __init__(self, drafter: str, asked: Config) -> None:
+        folder, self.spec, _ = find_drafter(drafter)
+        self.run = run = run_of(folder)
+        self.config = as_trained(folder, asked)  # training's, but for what the command sets
+        self.sampling = with_defaults(self.config.generate, generation_config(self.config.target))
+        ours = orjson.loads((folder / "config.json").read_bytes()).get("asyncdflash", {})
+        self.is_adapter = bool(ours.get("base"))
 
+        own = as_trained(folder, Config(target=asked.target))
+        tokenizer, modes = load_tokenizer(self.config.target), [own.data.thinking]
+        if not run and own.data.thinking is None and Dialect(tokenizer, None).has_thinking_switch:
+            modes += [True, False]  # It may have been trained with any of them.
+        self.templates = [ChatTemplate(tokenizer, mode) for mode in modes]
+        self.temperatures = (
+            [own.generate.temperature] if ours else []
+        )  # the held-out figure's first
+        self.prompts: set[int] = set()  # the keys of those that it learned
+        if run:
+            self.temperatures.append(load_config(run.config).generate.temperature)
+            if (learned := load_prompts(run.prompts)) is not None:
+                self.prompts = {*learned.tolist()}
 
-def read_training(drafter: str, asked: Config) -> Trained:
-    """Read a drafter's config, its target's tokenizer and, if it lies in a run, the run's files."""
-    folder, spec, _ = find_drafter(drafter)
-    run, config = run_of(folder), as_trained(folder, asked)
-    ours = orjson.loads((folder / "config.json").read_bytes()).get("asyncdflash", {})
-    own = as_trained(folder, Config(target=asked.target))
-    tokenizer = load_tokenizer(config.target)
-    known = run or own.data.thinking is not None or not Dialect(tokenizer, None).has_thinking_switch
-    modes = [own.data.thinking] if known else [None, True, False]
-    trained = Trained(
-        target=config.target.model,
-        is_adapter=bool(ours.get("base")),
-        vocab_size=spec.vocab_size,
-        drafted=spec.drafted,
-        templates=[ChatTemplate(tokenizer, mode) for mode in modes],
-        sampling=with_defaults(config.generate, generation_config(config.target)),
-        temperatures=[own.generate.temperature] if ours else [],
-    )
-    if run:
-        trained.run = run.path
-        trained.temperatures.append(load_config(run.config).generate.temperature)
-        if (learned := load_prompts(run.prompts)) is not None:
-            trained.prompts = {*learned.tolist()}
-    if run and (kept := read_kept(run.holdout)):
+        kept = read_kept(run.holdout) if run else {}
+        if any(map(images_end, kept.get("prompts", []))):  # A server takes no image as tokens.
+            kept = {}
         temperature = kept.get("temperature", 0.0)
-        trained.held_out = kept["prompts"]
-        trained.held_out_sampling = kept.get("sampling", {"temperature": temperature})
-        trained.answers = kept.get("plain", [] if temperature else kept["answers"])
-        if any(map(images_end, trained.held_out)):  # A server takes no image as tokens.
-            trained.held_out, trained.answers = [], []
-        summary = run.finished()
-        for entry in read_entries(run.metrics):
-            if summary and "by_slot" in entry and step_of(entry) == summary.best_step:
-                trained.by_slot = entry["by_slot"]
-    if not trained.answers:
-        log.warning(
-            "%s has no greedy answers to held-out prompts beside it, so `bench` cannot tell "
-            "whether the server has the target's weights%s",
-            drafter,
-            "" if trained.held_out else ", nor whether the traffic is like the training data",
-        )
-    return trained
+        self.held_out: list[list[int]] = kept.get("prompts", [])
+        self.held_out_sampling = kept.get("sampling", {"temperature": temperature})
+        # The target's plain greedy answers to the first few of those prompts.
+        self.answers = kept.get("plain", [] if temperature else kept.get("answers", []))
+        self.by_slot: list[float] = []  # the drafter's acceptance on them
+        if run and (summary := run.finished()):
+            for entry in read_entries(run.metrics):
+                if "by_slot" in entry and step_of(entry) == summary.best_step:
+                    self.by_slot = entry["by_slot"]
+        if not self.answers:
+            log.warning(
+                "%s has no greedy answers to held-out prompts beside it, so `bench` cannot tell "
+                "whether the server has the target's weights%s",
+                drafter,
+                "" if self.held_out else ", nor whether the traffic is like the training data",
+            )
 
 
 async def differences(
@@ -143,14 +125,14 @@ async def differences(
 
 def _other_model(server: Server, trained: Trained, replies: Sequence[Reply | None]) -> list[str]:
     pairs = [(a, r.ids) for a, r in zip(trained.answers, replies, strict=False) if r and r.ids]
-    served, target = str(server.card.get("root") or server.model), trained.target
-    size = (server.card.get("meta") or {}).get("n_vocab", trained.vocab_size)
+    served, target = str(server.card.get("root") or server.model), trained.config.target.model
+    size = (server.card.get("meta") or {}).get("n_vocab", trained.spec.vocab_size)
     if pairs:
         if (share := share_alike(pairs)) >= SAME_MODEL:
             return []
         sign = f"it agrees with the target's greedy answers on only {share:.0%} of the tokens"
-    elif size != trained.vocab_size:
-        sign = f"it has {size:,} tokens, and the target has {trained.vocab_size:,}"
+    elif size != trained.spec.vocab_size:
+        sign = f"it has {size:,} tokens, and the target has {trained.spec.vocab_size:,}"
     elif is_on_hub(served) and is_on_hub(target) and _name(target) not in _name(served):
         sign = "its name is not the target's"
     else:

@@ -31,12 +31,44 @@ class Diverged(InputError):
     """The checkpoint is from a run that had diverged by then."""
 
 
-def export(
-    run: RunFolder, out: Path, step: int | None = None, anyway: bool = False
+def export_to(
+    run: Path,
+    out: Path | None,
+    step: int | None,
+    target_gguf: Path | None,
+    quantize: str | None,
+    draft_vocab: int | None,
+    hub: str | None,
+    public: bool,
 ) -> ExportResult:
+    """Refuse options that do not go together, and then write or upload the drafter."""
+    is_gguf = out is not None and out.suffix.lower() == ".gguf"
+    faults = {
+        "pass either --out PATH or --hub OWNER/NAME": (out is None) == (hub is None),
+        "--public needs --hub OWNER/NAME": public and hub is None,
+        "--out FILE.gguf needs --target-gguf FILE, for its tokenizer": is_gguf and not target_gguf,
+        "--target-gguf, --quantize and --draft-vocab need --out FILE.gguf": not is_gguf
+        and (target_gguf, quantize, draft_vocab) != (None, None, None),
+        f"--quantize takes f16 or q8_0, not {quantize}": quantize not in (None, "f16", "q8_0"),
+    }
+    if fault := next((text for text, holds in faults.items() if holds), None):
+        raise InputError(fault)
+    # A run ends with an export to a folder, which has no use for these two modules' libraries.
+    if not out:
+        from asyncdflash.serve.hub import to_hub
+
+        return to_hub(run, hub or "", step, public)
+    if target_gguf:
+        from asyncdflash.serve.gguf_file import to_gguf
+
+        return to_gguf(run, out, target_gguf, step, quantize == "q8_0", draft_vocab)
+    return export(RunFolder(run), out, step)
+
+
+def export(run: RunFolder, out: Path, step: int | None = None) -> ExportResult:
     """Write a drafter from the checkpoint of `step`, or else from the one that `train` reports.
 
-    One that had diverged is refused, unless it is wanted `anyway`. Its card then says so.
+    One that had diverged is refused, unless its `step` is named. Its card then says so.
     """
     about, steps, out = run.record(), run.checkpoints.steps(), expanded(out)
     if step is not None and step not in steps:
@@ -48,7 +80,7 @@ def export(
     weights = {name: tensors[f"weights/{name}"] for name in spec.shapes()}
     troubles = Divergence(spec, about["identity"]).by_step(run.metrics, steps)
     trouble, last = blown_up(weights) or troubles.get(record.step), troubles.get(steps[-1])
-    if trouble and trouble.diverged and not anyway:
+    if trouble and trouble.diverged and step is None:
         raise Diverged(
             f"the run in {run.path} had diverged by step {record.step}: {trouble.reason}. "
             f"{CURE}, or export one of steps {steps} with --step"
@@ -112,7 +144,7 @@ def opened(source: Path, step: int | None) -> Iterator[tuple[Saved, int | None, 
         yield load_drafter(str(source)), None, []
         return
     with tempfile.TemporaryDirectory() as folder:
-        done = export(RunFolder(source), Path(folder), step, anyway=step is not None)
+        done = export(RunFolder(source), Path(folder), step)
         yield load_drafter(folder), done.step, done.findings
 
 

@@ -53,8 +53,11 @@ class Merged:
     written: bool  # False if the folder already held this very model
 
 
-def merge(config: Config, out: Path) -> Merged:
-    """Write the model that training reads to a new folder, with its tokenizer and template."""
+def merge(config: Config, out: Path, checksum: str | None = None) -> Merged:
+    """Write the model that training reads to a new folder, with its tokenizer and template.
+
+    A caller that has the weights' `checksum` already passes it in.
+    """
     target, out = config.target, expanded(out)
     if as_text(place := str(out.absolute())) != place:
         raise InputError(f"no server can load {place}, as that is not UTF-8; pass another --out")
@@ -65,7 +68,7 @@ def merge(config: Config, out: Path) -> Merged:
         target = target.changed(dtype="float32" if is_wide else "bfloat16")
     tokenizer = load_tokenizer(target)
     made_of = {
-        "weights": weights_checksum(config),
+        "weights": checksum or weights_checksum(config),
         "tokenizer": ChatTemplate(tokenizer).fingerprint,
         "dtype": target.dtype,
     }

@@ -52,12 +52,6 @@ class Tally:
     by_slot: tuple[int, ...] = ()  # an entry for each drafted token; empty if the server gives none
 
     @classmethod
-    def of_histogram(cls, counts: Sequence[int], drafted: int) -> Self:
-        """Make a tally from the numbers of verifications that accepted 0, 1, 2 ... tokens."""
-        by_slot = tuple(sum(counts[slot + 1 :]) for slot in range(drafted))
-        return cls(sum(counts), sum(by_slot), by_slot)
-
-    @classmethod
     def total(cls, tallies: Iterable["Tally | None"]) -> Self:
         """Add up the known tallies. The slots are kept only if every tally has them."""
         known = [one for one in tallies if one and one.rounds]
@@ -101,9 +95,11 @@ class Reply(BaseModel):
     def tally(self) -> Tally:
         """This answer's verifications, of which there are none if the reply tells of none."""
         if self.histogram and (rounds := sum(self.histogram)):
-            # SGLang's histogram ends at the most that was ever accepted.
+            # It counts the rounds that accepted 0, 1, 2 ... tokens. SGLang's ends at the most that
+            # was ever accepted.
             drafted = self.proposed // rounds if self.proposed else len(self.histogram) - 1
-            return Tally.of_histogram(self.histogram, drafted)
+            by_slot = tuple(sum(self.histogram[slot + 1 :]) for slot in range(drafted))
+            return Tally(rounds, sum(by_slot), by_slot)
         if self.accepted is None:
             return Tally()
         # The prompt's pass gives the first token, and each round one more than it accepted.

@@ -69,8 +69,19 @@ class Timing:
         )
 
 
-async def time_at(
-    concurrency: int, servers: Sequence[Visit], asks: Sequence[Ask], visits: int = TURNS
+async def time_loads(
+    concurrencies: Sequence[int], servers: Sequence[Visit], asks: Sequence[Ask], visits: int = TURNS
+) -> list[Timing]:
+    """Time the servers at each concurrency. A request that is left out at one stays out."""
+    timings = []
+    for concurrency in dict.fromkeys(concurrencies):
+        timings.append(await _time_at(concurrency, servers, asks, visits))
+        asks = timings[-1].asks
+    return timings
+
+
+async def _time_at(
+    concurrency: int, servers: Sequence[Visit], asks: Sequence[Ask], visits: int
 ) -> Timing:
     """Time the servers on the same work, in so many `visits` to each. The second is the baseline.
 

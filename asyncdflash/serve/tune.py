@@ -1,17 +1,21 @@
 """`bench --server`: starts a server with one setting after another, and reports the best line.
 
-The settings are chosen on some prompts, and the reported figures come from the others.
+The settings are chosen on some prompts, and the reported figures come from the others. Each trial
+starts a server, so the search climbs to the best setting in place of sweeping them all. Other work
+on a machine only ever slows a timing, so a setting counts by its fastest, and the leaders are timed
+twice.
 """
 
 import logging
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from math import ceil
+from math import ceil, sqrt
 from pathlib import Path
+from statistics import fmean
 
 import anyio
 
@@ -21,7 +25,7 @@ from asyncdflash.errors import InputError, RunError
 from asyncdflash.files import expanded
 from asyncdflash.model.target.families import LLAMA_CPP
 from asyncdflash.model.target.pretrained import with_images
-from asyncdflash.outputs.folder import RunFolder, as_trained, run_of
+from asyncdflash.outputs.folder import RunFolder, run_of
 from asyncdflash.outputs.serving import PROGRAMS
 from asyncdflash.outputs.speedup import (
     DRAFTER,
@@ -36,11 +40,11 @@ from asyncdflash.outputs.speedup import (
     save_bench,
 )
 from asyncdflash.progress import Phase, phase
-from asyncdflash.serve import bench, instance, search
-from asyncdflash.serve.comparison import Trained, differences, read_training
+from asyncdflash.serve import BenchOptions, bench, instance
+from asyncdflash.serve.comparison import Trained, differences
 from asyncdflash.serve.lines import GgufLines, Lines
 from asyncdflash.serve.server import Server, Tally, Turn
-from asyncdflash.serve.timing import TURNS, Timing, rate, time_at, time_once
+from asyncdflash.serve.timing import TURNS, rate, time_loads, time_once
 
 log = logging.getLogger(__name__)
 
@@ -48,47 +52,38 @@ _ONE_IN = 4  # of the prompts choose the settings
 _OWN_TOKENS = {NGRAM: (3, 7), MTP: (1, 3)}  # that a server's own drafting is tried with
 _NOISY = 0.1
 _READING = {"paths", "columns", "skip_malformed", "unpack_json", "images", "image_folder"}
+# With the anchor, these make the batch sizes that servers' kernels and graphs are built for.
+_TOKENS = (1, 2, 3, 5, 7, 11, 15, 23, 31)
+_COARSE = (1, 3, 7, 15)  # Speed is not smooth in the number, so the climb starts from their best.
+_HOPELESS = 0.85  # of the best speed
+_CLOSE, _LEADERS = 0.9, 3
+
+Rates = Mapping[Setting, Sequence[float]]  # tokens a second; a setting that failed has none
 
 
-def tune(
-    config: Config,
-    place: Path,
-    name: str,
-    program: str | None,
-    target_gguf: Path | None,
-    extra: str,
-    concurrencies: list[int],
-    limit: int | None,
-) -> Bench:
+def tune(config: Config, place: Path, name: str, options: BenchOptions) -> Bench:
     """Find the fastest way to serve a run's drafter in the server of this `name`."""
     server = next((one for one in PROGRAMS if one.lower() == name.lower()), None)
     if not server:
         raise InputError(f"--server {name}: it should be {', '.join(PROGRAMS).lower()}")
-    if target_gguf and server != LLAMA_CPP:
+    if options.target_gguf and server != LLAMA_CPP:
         raise InputError(f"--target-gguf is for llama.cpp, and {server} loads the target itself")
     run = run_of(expanded(place)) or RunFolder(place)
     run.record()
     if not (run.drafter / "config.json").is_file():
         raise InputError(f"{run.path} has no drafter yet; finish that run first")
-    program = instance.find_program(server, program)
     require_free(run.path)
-    trained = read_training(str(run.drafter), config)
-    config = with_images(as_trained(run.drafter, _with_its_data(config, run)))
-    chats = bench.read_prompts(config, concurrencies, limit, trained.prompts)
+    trained = Trained(str(run.drafter), _with_its_data(config, run))
+    config = with_images(trained.config)
+    lines = (GgufLines if server == LLAMA_CPP else Lines)(server, run, config, options)
+    chats = bench.read_prompts(config, options, trained.prompts)
     if len(chats) < _ONE_IN:
         raise InputError(
             f"bench needs {_ONE_IN} prompts or more that the drafter was not trained on, and read "
-            f"{len(chats)}; pass others as --data" + ", or raise --limit" * bool(limit)
+            f"{len(chats)}; pass others as --data" + ", or raise --limit" * bool(options.limit)
         )
-    if server == LLAMA_CPP:
-        lines: Lines = GgufLines(program, run, config, extra, target_gguf, max(concurrencies))
-    else:
-        lines = Lines(server, program, run, config, extra)
-    with run.locked("wait until it has ended"), lines.in_folder():
-        with phase(f"checking {server}'s version"):
-            lines.check_program()
-        lines.prepare()
-        contest = _Contest(lines, trained, config, chats, concurrencies)
+    with run.locked("wait until it has ended"), lines.ready():
+        contest = _Contest(lines, trained, config, chats, options.concurrencies)
         result = anyio.run(contest.hold)
         save_bench(run.path, result)
     return result
@@ -121,14 +116,14 @@ class _Contest:
         asks = [ask.sampled(trained.sampling) for ask in self._clients]
         self._choosing = asks[_ONE_IN - 1 :: _ONE_IN]
         self._reporting = [ask for at, ask in enumerate(asks, 1) if at % _ONE_IN]
-        self._grid = search.Grid(trained.drafted, lines.vocabularies, lines.quantisations)
+        self._grid = Grid(trained.spec.drafted, lines.vocabularies, lines.quantisations)
         self._own = [NGRAM, MTP] if lines.has_mtp else [NGRAM]
         self._turns: dict[Setting, list[Turn]] = {}
         self._errors: dict[Setting, str] = {}
         self._seconds_to_start = 0.0
 
     @property
-    def _rates(self) -> search.Rates:
+    def _rates(self) -> Rates:
         return {one: [rate([turn]) for turn in turns] for one, turns in self._turns.items()}
 
     @asynccontextmanager
@@ -146,17 +141,14 @@ class _Contest:
     async def hold(self) -> Bench:
         """Choose the best setting of each method, and then time those on the other prompts."""
         await self._choose()
-        best, plain = search.ranked(self._rates, DRAFTER)[0], Setting(PLAIN)
-        rivals = [one for method in self._own for one in search.ranked(self._rates, method)[:1]]
+        best, plain = ranked(self._rates, DRAFTER)[0], Setting(PLAIN)
+        rivals = [one for method in self._own for one in ranked(self._rates, method)[:1]]
         self._lines.keep(best)
         finalists = [best, plain, *rivals]
         # Finer turns cancel more of a machine's drift, but each needs the server started again.
         visits = TURNS if self._seconds_to_start < self._turns[plain][0].seconds else 2
-        timings: list[Timing] = []
-        for concurrency in self._concurrencies:
-            asks = timings[-1].asks if timings else self._reporting
-            starts = [partial(self._started, one) for one in finalists]
-            timings.append(await time_at(concurrency, starts, asks, visits))
+        starts = [partial(self._started, one) for one in finalists]
+        timings = await time_loads(self._concurrencies, starts, self._reporting, visits)
         with phase("comparing the server with the drafter's training"):
             async with self._started(best) as server:
                 found = await differences(server, self._trained, self._clients, timings[0].tally)
@@ -169,7 +161,7 @@ class _Contest:
             replace(
                 result,
                 tried=[*tried.values()],
-                noise=search.noise(self._rates),
+                noise=_noise(self._rates),
                 drafted_tokens=best.drafted_tokens,
                 best_drafted_tokens=best.drafted_tokens,
                 best_speedup_estimate=tried[best].speedup,
@@ -200,7 +192,7 @@ class _Contest:
             speedup = rate(turns[-1:]) / rate(self._turns[Setting(PLAIN)])
             log.info("%s: %.1f tokens a second (%.2f)", setting, rate(turns[-1:]), speedup)
         except RunError as error:
-            if setting.method == PLAIN or not search.ranked(self._rates, DRAFTER):
+            if setting.method == PLAIN or not ranked(self._rates, DRAFTER):
                 raise
             log.warning("leaving out %s, since %s", setting, error)
             self._errors[setting] = str(error).partition(":")[0]  # The rest may quote a prompt.
@@ -208,7 +200,7 @@ class _Contest:
         progress.advance(quietly=True)
 
     def _say_how_long(self, trials: int) -> None:
-        finals = (2 + len(self._own)) * len(self._concurrencies)
+        finals = (2 + len(self._own)) * len({*self._concurrencies})
         work = (trials + finals * (_ONE_IN - 1) + 2) * self._turns[Setting(PLAIN)][0].seconds
         seconds = work + (trials + 2 * finals + 1) * self._seconds_to_start
         log.info(
@@ -230,6 +222,58 @@ class _Contest:
             command=self._lines.line(setting) if final else None,
             error=self._errors.get(setting),
         )
+
+
+class Grid:
+    """The settings of a drafter that drafts at `most` so many tokens."""
+
+    def __init__(
+        self, most: int, vocabularies: Sequence[int | None], quantisations: Sequence[str | None]
+    ) -> None:
+        tokens = [count for count in _TOKENS if count < most] + [most]
+        self.axes: dict[str, Sequence[object]] = {
+            "draft_vocab": vocabularies,
+            "quantize": quantisations,
+            "drafted_tokens": tokens,
+        }
+        self._coarse = [Setting(DRAFTER, n) for n in tokens if n in (*_COARSE, most)]
+
+    @property
+    def usual_trials(self) -> int:
+        """About how many trials a search takes."""
+        return sum(map(len, self.axes.values())) + _LEADERS
+
+    def next_trial(self, rates: Rates) -> Setting | None:
+        """The setting to time now, or None once the best is known."""
+        order = ranked(rates, DRAFTER)
+        top = max(rates[order[0]]) if order else 0.0
+        for setting in self._coarse:
+            if setting not in rates:
+                return setting
+            past_the_best = order and setting.drafted_tokens > order[0].drafted_tokens
+            if past_the_best and max(rates[setting], default=0) < _HOPELESS * top:
+                break
+        untried = (one for best in order[:1] for one in self._around(best) if one not in rates)
+        close = (one for one in order[:_LEADERS] if max(rates[one]) > _CLOSE * top)
+        return next(untried, None) or next((one for one in close if len(rates[one]) < 2), None)
+
+    def _around(self, setting: Setting) -> Iterator[Setting]:
+        for name, values in self.axes.items():
+            at = values.index(getattr(setting, name))
+            for value in [*values[at + 1 : at + 2], *values[max(at - 1, 0) : at]]:
+                yield replace(setting, **{name: value})  # type: ignore[arg-type]
+
+
+def ranked(rates: Rates, method: str) -> list[Setting]:
+    """The settings of a method that have run, with the fastest first."""
+    ran = [setting for setting, taken in rates.items() if taken and setting.method == method]
+    return sorted(ran, key=lambda setting: -max(rates[setting]))
+
+
+def _noise(rates: Rates) -> float:
+    """By what share two timings of the same work typically differ: the root of the mean square."""
+    repeated = [taken for taken in rates.values() if len(taken) > 1]
+    return sqrt(fmean((max(taken) / min(taken) - 1) ** 2 for taken in repeated))
 
 
 def _judged(result: Bench, best: Trial, rival: Trial | None) -> Bench:

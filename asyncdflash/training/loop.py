@@ -99,10 +99,10 @@ class Loop:
         self._monitor = Monitor(crew.targets, crew.drafters, start.plan.gpus, processes)
         self._timeline = Timeline(run.timeline, crew.workers) if recipe.train.timeline else None
         self._saver = Saver(crew, run, recipe.train, self.event)
-        replicas = [shard.replica for shard in assembly.shards]
-        self._measurer = Measurer(crew, self.orchestrator, replicas, start, held_out)
-        self._divergence: Divergence | None = Divergence(replicas[0].spec, start.identity)
-        self._skips, self._has_held_out = 0, bool(held_out.samples)
+        self._measurer = Measurer(assembly, self.orchestrator, start, held_out)
+        self._spec = assembly.shards[0].replica.spec
+        self._divergence: Divergence | None = Divergence(self._spec, start.identity)
+        self._skips = 0
         self._measuring = self._paused = 0.0  # seconds: of the latest pause, and of them all
 
     def _periods(self, step: int) -> list[int]:
@@ -121,24 +121,23 @@ class Loop:
 
     async def measure_other_weights(self) -> float:
         """In the leader, the figure of weights that are only a bar for the first weights."""
-        length = await self._measurer.of_other_weights() if self._has_held_out else 0.0
+        length = await self._measurer.of_other_weights()
         await self._assembly.exchange(self._cluster.barrier, 0, slow=True)
         return length
 
     async def measure_first_weights(self, feature_scale: Tensor, bar: float) -> bool:
         """Measure the drafter before step 1, and say if it is over the bar. Every process must."""
+        self._feature_scale = feature_scale
         began, over = time.monotonic(), True
-        if self._has_held_out:  # Only the leader has.
-            figures, by_slot, verifications = await self._measurer.before_training()
+        figures, by_slot = await self._measurer.held_out(0)
+        if figures.acceptance_length is not None:  # Only the leader measures.
             self._measuring = time.monotonic() - began
             self._summary.initial_acceptance_length = figures.acceptance_length
             self.event("initial", **vars(figures), by_slot=by_slot)
-            over = (figures.acceptance_length or 0) > round(bar, 4)
-            if verifications and over:
-                drafter = to_json(self._assembly.shards[0].replica.spec)
-                record = Record(0, 0, drafter, verifications=verifications, **vars(figures))
-                await self._saver.take_turn(final=True)
-                await self._saver.save(record, await self._tensors(feature_scale, 0), True, True)
+            over = figures.acceptance_length > round(bar, 4)
+            if over and (first := self._measurer.at_first):
+                record = Record(0, 0, to_json(self._spec), verifications=first, **vars(figures))
+                await self._checkpoint(record, logged=True, writes=None)
         return await self._assembly.exchange(partial(self._cluster.from_leader, over), 0, slow=True)
 
     async def run(self, feature_scale: Tensor, started: float) -> None:
@@ -202,7 +201,7 @@ class Loop:
         if cluster.leads:
             # Only planned ones are measured, so that the best is the same however the run went.
             record = await self._describe(step, measure=planned)
-            await self._checkpoint(writes, record, logged, final=last or bool(signal))
+            await self._checkpoint(record, logged, None if last or signal else writes)
         # The others wait here, so that they neither take the pause for a hang nor exit first.
         await exchange(cluster.barrier, number, slow=True)
         self._paused += (pause := time.monotonic() - began)
@@ -220,35 +219,31 @@ class Loop:
             last = number == self._schedule.total
             deep = {"by_position": await self._measurer.by_position(number)} if last else {}
             self.event("holdout", **vars(figures), by_slot=by_slot, **deep)
-            await self._record(lambda: None, sample=False)
+            await self._record()
             if last:
                 memorised = await self._measurer.memorised(number)
         return Record(
             number,
             self.orchestrator.updates,
-            to_json(self._assembly.shards[0].replica.spec),
+            to_json(self._spec),
             memorised=memorised,
             place=list(self._steps.place(number)),
             **vars(figures),
         )
 
-    async def _checkpoint(
-        self, writes: TaskGroup, record: Record, logged: bool, final: bool
-    ) -> None:
-        await self._saver.take_turn(final)
-        tensors = await self._tensors(self._feature_scale, record.step)
-        if final:
-            await self._saver.save(record, tensors, logged, final)
-            await self._record(lambda: None, sample=False)
-        else:
-            writes.start_soon(self._saver.save, record, tensors, logged, final)
-
-    async def _tensors(self, feature_scale: Tensor, step: int) -> dict[str, Tensor]:
-        """A copy of the drafter's state. Before the first step there are no moments to keep."""
+    async def _checkpoint(self, record: Record, logged: bool, writes: TaskGroup | None) -> None:
+        """Copy the drafter's state, and save it among the `writes`, or with none at once."""
+        await self._saver.take_turn(final=not writes)
+        step, tensors = record.step, {FEATURE_SCALE: self._feature_scale}
         parts = await self.orchestrator.on_drafters("the checkpoint copy", Shard.snapshot, step)
-        tensors = {name: tensor for part in parts for name, tensor in part.items()}
-        wanted = (name for name in tensors if step or name.startswith("weights/"))
-        return {FEATURE_SCALE: feature_scale} | {name: tensors[name] for name in wanted}
+        for part in parts:
+            # Before the first step there are no moments to keep.
+            tensors |= {k: v for k, v in part.items() if step or k.startswith("weights/")}
+        if writes:
+            writes.start_soon(self._saver.save, record, tensors, logged, False)
+        else:
+            await self._saver.save(record, tensors, logged, final=True)
+            await self._record()
 
     def _note(self, step: Step, outcome: Outcome, progress: Phase) -> Callable[[], None]:
         """Count the step. Returns the job that tells the user, since a terminal can block."""
@@ -286,7 +281,9 @@ class Loop:
 
         return announce
 
-    async def _record(self, announce: Callable[[], None], sample: bool) -> bool:
+    async def _record(
+        self, announce: Callable[[], None] = lambda: None, sample: bool = False
+    ) -> bool:
         def job() -> bool:
             announce()
             if sample:

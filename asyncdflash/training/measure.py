@@ -25,10 +25,10 @@ from asyncdflash.outputs.figures import (
     compare,
     judge,
 )
-from asyncdflash.runtime.crew import Crew
 from asyncdflash.runtime.orchestrator import Orchestrator
 from asyncdflash.training import holdout
-from asyncdflash.training.replica import Accepts, Replica, if_likeliest
+from asyncdflash.training.assembly import Assembly
+from asyncdflash.training.replica import Accepts, if_likeliest
 from asyncdflash.training.resume import LENGTH, successor
 from asyncdflash.training.start import Start
 
@@ -45,64 +45,49 @@ class Measurer:
 
     def __init__(
         self,
-        crew: Crew,
+        assembly: Assembly,
         orchestrator: Orchestrator,
-        replicas: Sequence[Replica],
         start: Start,
         held_out: holdout.HeldOut,
     ) -> None:
-        self._crew, self._orchestrator, self._replicas = crew, orchestrator, replicas
+        self._crew, self._orchestrator = assembly.crew, orchestrator
+        self._replicas = [shard.replica for shard in assembly.shards]
         self._start, self._dataset, self._held_out = start, start.dataset, held_out
         self.initial = start.record.initial_acceptance_length if start.record else None
         self._known: dict[tuple[Any, ...], list[int]] = {}  # the guesses of the latest step
-        self._at_first = start.first_verifications
+        self.at_first = start.first_verifications  # of each held-out answer, in a warm start
 
     async def of_other_weights(self) -> float:
-        """The acceptance length of weights that the run will not train."""
-        return holdout.acceptance_length(await self._held_out_guesses(-1))
-
-    async def before_training(self) -> tuple[Figures, list[float], list[int] | None]:
-        """As `held_out` for the first weights, and each answer's verifications in a warm start."""
-        guesses = await self._held_out_guesses(0)
-        self.initial = round(holdout.acceptance_length(guesses), 4)
-        if self._start.plan.config.origin:
-            self._at_first = [len(holdout.rounds(right)) for right in guesses]
-        tell = partial(log.info, "held-out acceptance length %.2f before the first step")
-        await self._crew.call(self._crew.recorder, "logging", partial(tell, self.initial))
-        job = partial(self._figures, guesses, self.initial, 0)
-        return *await self._crew.call(self._crew.recorder, "logging", job), self._at_first
+        """The acceptance length of weights that the run will not train, or 0 with no prompts."""
+        guesses = await self._guesses(self._held_out.read_as, -1, self._held_out.accepts)
+        return holdout.acceptance_length(guesses) if guesses else 0.0
 
     async def held_out(self, step: int) -> tuple[Figures, list[float]]:
-        """The figures of the weights as they are now, and the acceptance by slot."""
+        """The figures of the weights after `step`, which may be 0, and the acceptance by slot."""
         if not self._held_out.samples:
             return Figures(findings=self._held_out.doubts), []
-        guesses = await self._held_out_guesses(step)
-        length = round(holdout.acceptance_length(guesses), 4)
-
-        def tell() -> None:
-            run = self._start.run
-            log.info("held-out acceptance length %.2f after step %d", length, step)
-            shown = holdout.in_rounds(self._held_out.samples[0], guesses[0], self._start.tokenizer)
-            try:
-                write_json(run.sample, shown | {"step": step}, run.mode)
-            except OSError as error:
-                log.warning("cannot write %s: %s", run.sample, error.strerror)
-
-        await self._crew.call(self._crew.recorder, "logging", tell, step)
-        job = partial(self._figures, guesses, length, step)
+        guesses = await self._guesses(self._held_out.read_as, step, self._held_out.accepts)
+        job = partial(self._figures, guesses, step)
         return await self._crew.call(self._crew.recorder, "logging", job, step)
 
-    def _figures(
-        self, guesses: list[list[int]], length: float, step: int
-    ) -> tuple[Figures, list[float]]:
+    def _figures(self, guesses: list[list[int]], step: int) -> tuple[Figures, list[float]]:
         held_out, size = self._held_out, self._replicas[0].spec.drafted + 1
+        length = round(holdout.acceptance_length(guesses), 4)
         answers = [
             holdout.replayed(*two, size) for two in zip(held_out.samples, guesses, strict=True)
         ]
+        if step:
+            log.info("held-out acceptance length %.2f after step %d", length, step)
+            self._write_sample(guesses[0], step)
+        else:
+            log.info("held-out acceptance length %.2f before the first step", length)
+            self.initial = length
+            if self._start.plan.config.origin:
+                self.at_first = [len(answer.rounds) for answer in answers]
         found, sources = judge(answers), apart(answers, held_out.entries, [*self._dataset.sources])
         for entry, (name, one) in enumerate(self._dataset.sources.items()):
             sources[name]["share"] = round(one["share" if one["weight"] is None else "weight"], 4)
-            sources[name] |= self._gain(answers, entry).as_gain() if self._at_first else {}
+            sources[name] |= self._gain(answers, entry).as_gain() if self.at_first else {}
         gain = self._gain(answers, None)
         error, lookup = (
             value and round(value, 4)
@@ -119,17 +104,22 @@ class Measurer:
             sampling=held_out.sampling,
         ), holdout.by_slot(guesses, size)
 
+    def _write_sample(self, right: list[int], step: int) -> None:
+        run = self._start.run
+        shown = holdout.in_rounds(self._held_out.samples[0], right, self._start.tokenizer)
+        try:
+            write_json(run.sample, shown | {"step": step}, run.mode)
+        except OSError as error:
+            log.warning("cannot write %s: %s", run.sample, error.strerror)
+
     def _gain(self, answers: Sequence[Answer], entry: int | None) -> Difference:
         """Over the run's start, on one source or on all."""
         held_out = self._held_out
         return compare(
             (sum(answers[n].rounds), len(answers[n].rounds), before)
-            for n, before in enumerate(self._at_first or ())
+            for n, before in enumerate(self.at_first or ())
             if held_out.unlearned[n] and entry in (None, held_out.entries[n])
         )
-
-    async def _held_out_guesses(self, step: int) -> list[list[int]]:
-        return await self._guesses(self._held_out.read_as, step, self._held_out.accepts)
 
     async def memorised(self, step: int) -> float:
         """The acceptance length on trained conversations over that on held-out ones.

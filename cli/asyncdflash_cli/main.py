@@ -16,7 +16,7 @@ from asyncdflash import process
 from asyncdflash.errors import Error, printable
 from asyncdflash.files import as_text
 from asyncdflash.process import LineStream, logging_to, quieten_libraries
-from asyncdflash_cli import cache, data, export, measure, train
+from asyncdflash_cli import cache, data, drafter, train
 
 log = logging.getLogger("asyncdflash")  # the logger whose records a command shows
 
@@ -113,11 +113,11 @@ app.command("warmup")(train.warmup_command)
 app.command("plan")(train.plan_command)
 app.command("data")(data.data_command)
 app.command("generate")(data.generate_command)
-app.command("eval")(measure.eval_command)
-app.command("bench")(measure.bench_command)
-app.command("export")(export.export_command)
-app.command("merge")(export.merge_command)
-app.command("report")(measure.report_command)
+app.command("eval")(drafter.eval_command)
+app.command("bench")(drafter.bench_command)
+app.command("export")(drafter.export_command)
+app.command("merge")(drafter.merge_command)
+app.command("report")(drafter.report_command)
 app.command("doctor")(train.doctor_command)
 app.add_typer(cache.app, name="cache")
 

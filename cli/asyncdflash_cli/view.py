@@ -5,7 +5,7 @@ It is only a log handler, so the library draws nothing and never knows that it i
 
 import logging
 from collections import deque
-from typing import Any, TextIO
+from typing import TextIO
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -23,7 +23,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from asyncdflash.errors import printable
-from asyncdflash.outputs.history import DeviceUse, Entry, device_use, step_of, tokens_per_second
+from asyncdflash.outputs.metrics import DeviceUse, Entry, device_use, step_of, tokens_per_second
 from asyncdflash.progress import Phase
 
 _RECENT_STEPS = 20
@@ -63,7 +63,7 @@ class View(logging.Handler):
             console=self._console,
             speed_estimate_period=_SPEED_SECONDS,
         )
-        self._tasks: dict[Phase, TaskID] = {}
+        self._tasks: dict[int, TaskID] = {}  # by the key of each open phase
         self._live: Live | None = None
         self._steps: deque[Entry] = deque(maxlen=_RECENT_STEPS)
         self._holdout: Entry | None = None
@@ -89,29 +89,23 @@ class View(logging.Handler):
 
     def close(self) -> None:
         """End any phases that are still open, and with them the view."""
-        for phase in list(self._tasks):
-            self._end(phase)
+        for key in list(self._tasks):
+            self._end(key)
         super().close()
 
     def _show(self, phase: Phase) -> None:
         if phase.ended:
-            self._end(phase)
+            self._end(phase.key)
             return
         # In training, the figures below say more than the note.
         note = "" if phase.unit == "steps" else printable(phase.note)
-        count = phase.count if phase.unit else ""
-        if phase in self._tasks:
-            now: dict[str, Any] = {
-                "total": phase.total,
-                "completed": phase.done,
-                "count": count,
-                "note": note,
-            }
-            self._bars.update(self._tasks[phase], **now)
-            return
-        self._tasks[phase] = self._bars.add_task(
-            printable(phase.name), total=phase.total, completed=phase.done, count=count, note=note
-        )
+        name, count = printable(phase.name), phase.count if phase.unit else ""
+        if phase.key not in self._tasks:
+            self._tasks[phase.key] = self._bars.add_task(
+                name, total=phase.total, completed=phase.done, unit=phase.unit, count="", note=""
+            )
+        task = self._tasks[phase.key]
+        self._bars.update(task, total=phase.total, completed=phase.done, count=count, note=note)
         if self._live is None:
             self._live = Live(
                 console=self._console,
@@ -125,19 +119,21 @@ class View(logging.Handler):
             # A run may end with no clean-up, and a hidden cursor would outlive it.
             self._console.show_cursor()
 
-    def _end(self, phase: Phase) -> None:
-        if phase not in self._tasks:
+    def _end(self, key: int) -> None:
+        if key not in self._tasks:
             return
         if self._live and len(self._tasks) == 1:
             self._live.stop()
             self._live = None
-            if phase.unit == "steps":
+            if self._is_training():
                 self._console.print(self._frame())
-        self._bars.remove_task(self._tasks.pop(phase))
+        self._bars.remove_task(self._tasks.pop(key))
+
+    def _is_training(self) -> bool:
+        return any(task.fields["unit"] == "steps" for task in self._bars.tasks)
 
     def _frame(self) -> RenderableType:
-        stepping = any(phase.unit == "steps" for phase in list(self._tasks))
-        return Group(self._bars.get_renderable(), *(self._training if stepping else []))
+        return Group(self._bars.get_renderable(), *(self._training if self._is_training() else []))
 
     def _learn(self, entries: list[Entry]) -> None:
         for entry in entries:

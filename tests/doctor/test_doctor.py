@@ -95,6 +95,14 @@ def test_a_crash_or_a_hang_is_a_failed_check(reference, tmp_path, monkeypatch, f
 
 
 @on_a_cpu
+def test_an_error_in_the_steps_is_a_failed_check_with_its_message(reference, tmp_path):
+    config, expected = reference
+    broken = config.changed(target={"model": str(tmp_path)})
+    (check,) = steps.check_steps(broken, expected, ["cpu"], tmp_path)
+    assert check.status == "failed" and "config.json" in check.detail, check
+    assert "their process" not in check.detail
+
+
 def test_each_failure_names_its_cure(quick, tmp_path, monkeypatch):
     qwen3_8b().save_pretrained(tmp_path)
     real = importlib.metadata.version

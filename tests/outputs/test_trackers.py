@@ -8,7 +8,7 @@ import orjson
 import pytest
 
 from asyncdflash.config import dump_config, load_config
-from asyncdflash.outputs.metrics import open_metrics
+from asyncdflash.outputs.trackers import open_metrics
 
 
 @pytest.fixture(autouse=True)

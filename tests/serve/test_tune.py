@@ -21,13 +21,14 @@ import pytest
 from asyncdflash import api
 from asyncdflash.model.target.families import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.outputs.speedup import DRAFTER, Setting, load_bench
-from asyncdflash.serve import lines, search, tune
+from asyncdflash.serve import lines, tune
 from asyncdflash.serve import server as client
 from tests.generate.test_vllm import until
 from tests.runs import ROOT, write_rows
 from tests.serve.stand_in import Clock, Handler, Listener, StandIn
 from tests.serve.test_bench import TOKENIZER, finished, length  # noqa: F401
 from tests.serve.test_gguf import write_target
+from tests.targets import save_tiny_adapter
 
 VERSIONS = {
     VLLM: "INFO 01.01.2027 a line of its log\n0.36.0+cpu",
@@ -207,6 +208,18 @@ def test_llama_cpp_gets_the_best_vocabulary_and_quantisation_and_keeps_that_file
     assert "wrong tensor" in machine(LLAMA_CPP).err and {*machine.run.rglob("*.gguf")} == named
 
 
+@pytest.mark.parametrize("name", [SGLANG, LLAMA_CPP])
+def test_an_adapter_is_merged_with_one_reading_of_its_weights(machine, finished, target_gguf, name):  # noqa: F811
+    adapter = machine.run.with_name("adapter")
+    save_tiny_adapter(adapter, finished.target, use_rslora=True)  # Neither server can apply it.
+    script = machine.program.parents[2] / "convert_hf_to_gguf.py"
+    script.write_text(f"import shutil, sys; shutil.move({str(target_gguf)!r}, sys.argv[3])")
+    machine.trouble = lambda method, tokens: ("ValueError: this is far enough", 1)
+    said = machine(name, "--set", f"target.model={adapter}").err
+    phases = "finding the weights", "checking the weights", "merging the adapter"
+    assert "far enough" in said and [*map(said.count, phases)] == [1, 1, 1], said
+
+
 def test_a_drafter_that_does_not_pay_gets_no_line(machine):
     machine.token_cost = 0.9
     *_, why, _, last = machine(VLLM).out.splitlines()
@@ -319,7 +332,7 @@ def test_the_python_function_starts_the_server(machine):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_search_ends_near_the_best_of_a_full_sweep_in_a_third_of_its_trials(seed):
-    rng, grid = random.Random(seed), search.Grid(15, [None, 16384, 4096, 1024], [None, "q8_0"])
+    rng, grid = random.Random(seed), tune.Grid(15, [None, 16384, 4096, 1024], [None, "q8_0"])
     shortfalls, trials = [], []
     for _ in range(40):
         accepts, token_cost = rng.uniform(0.3, 0.9), 0.5 ** rng.uniform(1, 8)
@@ -336,6 +349,6 @@ def test_the_search_ends_near_the_best_of_a_full_sweep_in_a_third_of_its_trials(
             rates.setdefault(one, []).append(truth(one) * (1 - rng.expovariate(1 / 0.02)))
         everything = itertools.product(range(1, 16), *[*grid.axes.values()][:2])
         best = max(truth(Setting(DRAFTER, *values)) for values in everything)
-        shortfalls.append(1 - truth(search.ranked(rates, DRAFTER)[0]) / best)
+        shortfalls.append(1 - truth(tune.ranked(rates, DRAFTER)[0]) / best)
         trials.append(sum(map(len, rates.values())))
     assert sum(shortfalls) / 40 < 0.015 and max(shortfalls) < 0.08 and sum(trials) / 40 < 56 / 3

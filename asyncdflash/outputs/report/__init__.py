@@ -21,7 +21,7 @@ from asyncdflash.model.drafter.kinds import KINDS
 from asyncdflash.outputs.figures import Figures
 from asyncdflash.outputs.folder import RunFolder
 from asyncdflash.outputs.report import charts
-from asyncdflash.outputs.report.facts import Course, Facts, read_facts, reading
+from asyncdflash.outputs.report.facts import Course, Facts, reading
 from asyncdflash.outputs.serving import Drafting, commands_for
 from asyncdflash.outputs.speedup import gain_in_words
 
@@ -65,10 +65,10 @@ def write_report(folder: Path, out: Path | None = None, sample: bool = False) ->
     """
     run = RunFolder(folder)
     path = _free_path(out or run.path / "report.html")
-    facts = read_facts(run, sample)
+    facts = Facts(run, sample)
     with reading(f"{run.metrics} or {run.config}", "is not as training left it"):
-        reported, values = _headline(facts, path), _values(facts)
-    _write_page(path, "page.html", values | {"head": reported}, sample)
+        reported = _headline(facts, path)
+        _write_page(path, "page.html", _values(facts) | {"head": reported}, sample)
     return reported
 
 
@@ -136,13 +136,15 @@ def _headline(facts: Facts, path: Path) -> Reported:
 
 
 def _values(facts: Facts) -> dict[str, Any]:
+    """What the page shows beside the facts themselves."""
     run, course, drafter = facts.run, facts.course, facts.config["drafter"]
     figures = with_fields_of(Figures, course.holdout or {})
     temperature = facts.config.get("serve", {}).get("temperature", 0.0)
     figures.sampling = figures.sampling or {"temperature": temperature}
+    kind = KINDS.get(drafter.get("kind"))
     drafting = Drafting(
         str(run.drafter.absolute()),
-        KINDS.get(drafter.get("kind"), KINDS["dflash"]).name,
+        kind.name if kind else "dflash",
         drafter["block_size"] - (not drafter.get("sample_from_anchor")),
         temperature > 0,
         (drafter["heads"], drafter["kv_heads"]) if "kv_heads" in drafter else None,
@@ -150,21 +152,9 @@ def _values(facts: Facts) -> dict[str, Any]:
     return {
         "name": run.path.resolve().name,
         "facts": facts,
-        "drafter": drafter,
-        "kind": kind.title if (kind := KINDS.get(drafter.get("kind"))) else "",
-        "holdout": course.holdout,
-        "sampled": figures.how_sampled,
-        "comparisons": figures.comparisons(),
-        "findings": facts.ending.findings or figures.findings,
-        "sources": figures.by_source,
-        "positions": course.by_position,
+        "kind": kind.title if kind else "",
+        "figures": figures,
         "charts": _charts(course),
-        "devices": course.devices,
-        "events": course.events,
-        "events_left_out": course.events_left_out,
-        "tokens": course.throughput.total,
-        "seconds": course.throughput.weight,
-        "exported": run.drafter.is_dir(),
         "serve": commands_for(facts.served, drafting, facts.bench),
         "gain": gain_in_words(facts.bench).replace("`", ""),
     }
@@ -192,7 +182,7 @@ def _named(folders: Sequence[Path], sample: bool) -> dict[str, Facts]:
     while len({path.parts[-depth:] for path in paths}) < len(paths):
         depth += 1
     names = (str(Path(*path.parts[-depth:])) for path in paths)
-    return {name: read_facts(run, sample) for name, run in zip(names, runs, strict=True)}
+    return {name: Facts(run, sample) for name, run in zip(names, runs, strict=True)}
 
 
 def _settings(facts: Facts) -> dict[str, Any]:

@@ -12,21 +12,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from asyncdflash.errors import InputError, first_line
 from asyncdflash.files import Damaged, read_stored, with_fields_of
 from asyncdflash.model.target.served import Served
 from asyncdflash.outputs.folder import RunFolder
-from asyncdflash.outputs.history import Entry, device_use, read_entries, step_of
+from asyncdflash.outputs.metrics import Entry, device_use, read_entries, step_of
 from asyncdflash.outputs.report.charts import Series
 from asyncdflash.outputs.results import Summary
-from asyncdflash.outputs.speedup import Bench, load_bench
+from asyncdflash.outputs.speedup import load_bench
 from asyncdflash_cache.files import is_held
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 _RECENT_STEPS = 20
 _MOST_EVENTS = 100
@@ -131,70 +129,39 @@ def _told(entry: Entry) -> tuple[str, str]:
     return f"{name}: {', '.join(details)}", "routine"
 
 
-@dataclass(frozen=True)
-class SampleAnswer:
-    """The held-out answer in `sample.json`, split into its blocks."""
-
-    step: int
-    prompt: str
-    first: str
-    blocks: list[dict[str, str]]  # the text that was `drafted`, and then the `target`'s own token
-
-
-@dataclass(frozen=True)
 class Facts:
-    """All that the report has read from a run's folder."""
+    """All that the report reads from a run's folder. An error names any file that is damaged."""
 
-    run: RunFolder
-    served: Served
-    config: dict[str, Any]
-    config_text: str
-    ending: Summary
-    course: Course
-    sample: SampleAnswer | None
-    bench: Bench | None
-    identity: dict[str, Any]  # what a resume must agree on, with the checksums of the inputs
-
-
-def read_facts(run: RunFolder, sample: bool = False) -> Facts:
-    """Read the folder, naming any file that is damaged. Only a `sample` holds the user's text."""
-    lock = run.lock
-    if not run.config.exists() and is_held(lock):
-        raise InputError(f"the run in {run.path} is still preparing its data; try again later")
-    if run.begun and not (run.config.exists() or run.metrics.exists()):
-        raise InputError(
-            f"the run in {run.path} stopped while it prepared its data; resume it first"
-        )
-    record = run.record()
-    served = Served.recorded(record)
-    with reading(run.config):
-        text = run.config.read_text("utf-8")
-        config = tomllib.loads(text)
-    if sample and not run.sample.exists():
-        log.warning("%s has measured no held-out answer, so it has no sample to show", run.path)
-    ending = _stored(run.summary, Summary)
-    if ending and ending.error:
-        ending.error = _ABOUT_A_ROW.sub(r"\1 was refused; summary.json says why", ending.error)
-    course = Course(ending.best_step if ending else None)
-    with reading(run.metrics, "is not as training left it"):
-        for entry in read_entries(run.metrics):
-            course.add(entry)
-    return Facts(
-        run,
-        served,
-        config,
-        text,
-        ending or Summary(status="running" if is_held(lock) else "killed"),
-        course,
-        _stored(run.sample, SampleAnswer) if sample else None,
-        load_bench(run.path),
-        record["identity"],
-    )
+    def __init__(self, run: RunFolder, sample: bool) -> None:
+        """Only a `sample` holds the user's text."""
+        if not run.config.exists() and is_held(run.lock):
+            raise InputError(f"the run in {run.path} is still preparing its data; try again later")
+        if run.begun and not (run.config.exists() or run.metrics.exists()):
+            raise InputError(
+                f"the run in {run.path} stopped while it prepared its data; resume it first"
+            )
+        record = run.record()
+        self.run, self.served, self.identity = run, Served.recorded(record), record["identity"]
+        with reading(run.config):
+            self.config_text = run.config.read_text("utf-8")
+            self.config = tomllib.loads(self.config_text)
+        unended = {"status": "running" if is_held(run.lock) else "killed"}
+        self.ending = ending = with_fields_of(Summary, _stored(run.summary) or unended)
+        if ending.error:
+            ending.error = _ABOUT_A_ROW.sub(r"\1 was refused; summary.json says why", ending.error)
+        self.course = Course(ending.best_step)
+        with reading(run.metrics, "is not as training left it"):
+            for entry in read_entries(run.metrics):
+                self.course.add(entry)
+        self.sample = _stored(run.sample, "step", "prompt", "first", "blocks") if sample else None
+        if sample and not self.sample:
+            log.warning("%s has measured no held-out answer, so it has no sample to show", run.path)
+        self.bench = load_bench(run.path)
 
 
-def _stored(path: Path, kind: type[T]) -> T | None:
+def _stored(path: Path, *needed: str) -> dict[str, Any] | None:
     with reading(path), suppress(FileNotFoundError):
-        return with_fields_of(kind, read_stored(path, FORMAT))
+        return read_stored(path, FORMAT, *needed)
     return None
 
 
