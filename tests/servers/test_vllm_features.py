@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-import torch
 
 from asyncdflash.config import DataConfig
 from asyncdflash.data.read.reader import read_conversations
@@ -118,7 +117,7 @@ def test_images_sampling_and_logits(by_vllm, tmp_path, monkeypatch):
         load_model(plan.config.target, "cpu"),
     )
     greedy = plan.config.generate.changed(max_new_tokens=6, batch_size=2)
-    sampled = greedy.changed(temperature=1.0, top_k=2, min_p=0.01)
+    sampled = greedy.changed(temperature=1.0, min_p=0.3)
     with closing(VllmTarget(plan, with_images=True)) as served:
         served.start()
         answers = served.complete(prompts, [], greedy, [0, 1, 2])
@@ -128,6 +127,7 @@ def test_images_sampling_and_logits(by_vllm, tmp_path, monkeypatch):
         for prompt, answer in zip(prompts, drawn, strict=True):
             logits = served.logits_along(prompt, answer)
             assert_close([logits], [Loaded(model).logits_along(prompt, answer)])
-            assert (logits.topk(2).indices == torch.tensor(answer)[:, None]).any(1).all()
+            chances = logits.softmax(1)
+            assert (chances[range(len(answer)), answer] > 0.29 * chances.amax(1)).all()
         expected = Target(model, plan.config.tapped, images=True).features(rows, int)
         assert_close(served.features(rows), expected)
