@@ -11,9 +11,8 @@ from typing import IO
 
 import psutil
 
-SECONDS_TO_END = 5
-# The program's neighbour in its process group waits on a pipe that closes however we die. It asks
-# first, so that a server can remove its shared memory.
+SECONDS_TO_END = 10
+# The program's neighbour in its process group waits on a pipe that closes however we die.
 _GUARDED = """
 (trap '' TERM; read -r -u "$1"; kill 0; sleep 3; rm -rf -- "$2"; kill -KILL 0) &>/dev/null &
 shift 2
@@ -53,34 +52,24 @@ class Program:
             with suppress(psutil.Error):
                 family.update(one.children(recursive=True))
         try:
-            self._signal(signal.SIGTERM)
-            deadline = time.monotonic() + SECONDS_TO_END
-            while sum(map(_runs, family)) > 1 and time.monotonic() < deadline:  # One is the guard.
-                time.sleep(0.02)
+            self.process.terminate()  # A server that is asked also removes its shared memory.
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(SECONDS_TO_END)
         finally:
-            self._signal(signal.SIGKILL)
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
             for one in family:
                 with suppress(psutil.Error):
                     one.kill()
-                    while _runs(one):
+                    while one.status() != psutil.STATUS_ZOMBIE:
                         time.sleep(0.01)
             self.process.wait()
             self._lifeline.close()
             if self._scratch:
                 shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _signal(self, number: signal.Signals) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, number)
-
 
 def _session_of(one: psutil.Process) -> int | None:
     with suppress(OSError):
         return os.getsid(one.pid)
     return None
-
-
-def _runs(one: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return bool(one.is_running() and one.status() != psutil.STATUS_ZOMBIE)
-    return False

@@ -53,7 +53,6 @@ class StandIn:
 @pytest.fixture
 def vllm(tmp_path, monkeypatch):
     monkeypatch.setenv("STAND_IN", str(tmp_path / "notes"))
-    monkeypatch.setattr("asyncdflash.programs.SECONDS_TO_END", 0.1)
     return StandIn(tmp_path)
 
 

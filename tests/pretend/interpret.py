@@ -161,6 +161,7 @@ def prepare_interpreter():
     for name in ("rsqrt", "exp", "exp2", "log2"):  # the interpreter has no libdevice
         setattr(triton_helpers.libdevice, name, lambda x, name=name: getattr(tl, name)(x))
     triton_helpers.libdevice.tanh = lambda x: 2 / (1 + tl.exp(-2 * x)) - 1
+    triton_helpers.libdevice.log1p = lambda x: tl.log(1 + x)
     triton_helpers.libdevice.isnan = lambda x: x != x
     for name in ("__init__", "run"):  # Inductor works its constants out on the device
         method = getattr(UniformValueConstantFolder, name)

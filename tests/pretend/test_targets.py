@@ -1,5 +1,6 @@
 """Hybrid, expert and large targets on pretend H100s."""
 
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -112,8 +113,8 @@ def test_a_graph_from_either_card_is_the_same_code(tmp_path):
     subprocess.run([sys.executable, tmp_path / "script.py", tmp_path], env=variables, check=True)
 
     def statements(card):
-        """Without comments, the graph's number, and the name of the variable for its stream."""
+        """Without comments, the kernels' hashes, and the name of the variable for its stream."""
         lines = (tmp_path / f"{card}.py").read_text().replace(f"stream{card}", "").splitlines()
-        return [line.partition("#")[0] for line in lines]
+        return [re.sub(r"#.*|cache_dir\(\).*", "", line) for line in lines]
 
     assert statements(0) == statements(1) and "_DeviceGuard(_card)" in "".join(statements(1))

@@ -9,6 +9,7 @@ import fcntl
 import json
 import os
 import queue
+import signal
 import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -17,6 +18,7 @@ from typing import Any
 
 def main(options: dict[str, Any]) -> None:
     """Load the target, and answer requests until the process is ended."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # vLLM then ends its own processes.
     # vLLM prints to standard output, and the processes that it starts close standard input.
     requests, results = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)

@@ -15,6 +15,7 @@ from asyncdflash.compile.region import Shelf
 from asyncdflash.compile.seal import Seal
 from asyncdflash.compile.shapes import Shapes
 from asyncdflash.data.batch import Batch
+from asyncdflash.model.drafter import sparse_attention
 from asyncdflash.model.drafter.attention import GroupedAttention, Visibility
 from asyncdflash.model.drafter.layers import Kernels
 from asyncdflash.model.drafter.sparse_attention import TILE, SparseAttention, sparse_mask
@@ -154,10 +155,12 @@ def test_a_target_with_flex_attention_gives_its_own_hidden_states(family, monkey
 
 
 @pytest.mark.slow
-def test_inductors_forward_kernel_which_reads_the_tile_lists_agrees():
+def test_inductors_forward_kernel_which_reads_the_tile_lists_agrees(monkeypatch):
     seen = visibility([random_sample(400, 20), random_sample(90, 9)], 16, None, False)
     cpu, slots = torch.device("cpu"), len(seen.first)
     shapes = [(seen.rows, 4), *[(seen.rows, 2)] * 2, *[(seen.tokens, 2)] * 2]
     tensors = [torch.randn(*shape, 16) for shape in shapes]
-    out = SparseAttention(seen, cpu, torch.compile(Kernels().flex, fullgraph=True))(*tensors)
+    # The CPU's kernel cannot take the views that our own region makes, so they stay outside.
+    monkeypatch.setattr(sparse_attention, "flex", torch.compile(sparse_attention.flex))
+    out = SparseAttention(seen, cpu, Kernels().flex)(*tensors)
     torch.testing.assert_close(out[:slots], GroupedAttention(seen, cpu)(*tensors)[:slots])
