@@ -79,6 +79,8 @@ def enter(device: torch.device, threads: int, peers: Iterable[str] = ()) -> None
         for name in sorted({str(device), *peers} - {"cpu"}):
             torch.cuda.set_stream(torch.cuda.Stream(name))
         torch.cuda.set_device(device)
+        # cuDNN's attention builds a plan for each new length, and ours keep changing.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         # Activations are recomputed on autograd's own thread, and graphs are guarded on the count.
         probe = torch.zeros((), device=device, requires_grad=True)
         probe.register_hook(lambda _: limit_threads(threads))
