@@ -119,6 +119,8 @@ def target_fields(model_config: Any, depth: int, devices: Sequence[str]) -> dict
     known = {"model_type", *getattr(text, "__dataclass_fields__", text.to_dict())}
     values = {k: v for k, v in text.to_dict().items() if k in known and not _NOT_CODE.fullmatch(k)}
     values |= {"compiled_layers": depth, "devices": _kinds(devices)}
+    if "linear_attention" in (values.get("layer_types") or ()):  # Warmup builds its kernels too.
+        values["flash-linear-attention"] = _version("fla-core")
     return {f"target.{key}": str(value) for key, value in values.items()}
 
 

@@ -77,6 +77,9 @@ def _launch(config: Config, out: Path, plan: Plan, signals: Signals, began: floa
     relay = Relay(each)
     log.info("training in %d processes: %s", count, plan.why)
 
+    if plan.config.by_vllm:  # On its own share of the GPUs, a process might choose otherwise.
+        config = _unasked(config, "target", engine="vllm")
+
     def run(job: str, config: Config, environments: list[dict[str, str]], *more: Any) -> Any:
         signals.raise_if_received()
         request = job, config, out, began, *more
@@ -91,7 +94,7 @@ def _launch(config: Config, out: Path, plan: Plan, signals: Signals, began: floa
     shares = [",".join(names[rank * each : (rank + 1) * each]) for rank in range(count)]
     environments = [cores | {"CUDA_VISIBLE_DEVICES": share} for share in shares]
     # The run's config.toml names one process's devices, so it must also say how many there are.
-    return run("train", _placed(config, processes=count), environments, choice)
+    return run("train", _unasked(config, "workers", processes=count), environments, choice)
 
 
 def _in_one(config: Config, plan: Plan) -> Config:
@@ -99,14 +102,14 @@ def _in_one(config: Config, plan: Plan) -> Config:
     placements = plan.machine_placements if plan.gpus else [plan.placement]
     targets = [place for placement in placements for place in placement.targets]
     drafters = [place for placement in placements for place in placement.drafters]
-    return _placed(config, targets=targets, drafters=drafters)
+    return _unasked(config, "workers", targets=targets, drafters=drafters)
 
 
-def _placed(config: Config, **keys: Any) -> Config:
-    """The config with these `workers.*` keys, which do not count as set by the user."""
-    workers = config.workers
-    placed = workers.model_construct(workers.model_fields_set, **dict(workers) | keys)
-    return config.changed(workers=placed)
+def _unasked(config: Config, section: str, **keys: Any) -> Config:
+    """The config with these keys of a section, which do not count as set by the user."""
+    table = getattr(config, section)
+    filled = table.model_construct(table.model_fields_set, **dict(table) | keys)
+    return config.changed(**{section: filled})
 
 
 def _run_group(

@@ -158,7 +158,7 @@ class Costs:
         """What one device needs when the workers are in these places."""
         spec, size = self.drafter, self._bytes
         spans = [span for span in map(devices_of, targets) if device in span]
-        here_targets, here_drafters = len(spans), drafters.count(device)
+        here_drafters = drafters.count(device)
         share = sum(1 / len(span) for span in set(map(tuple, spans)))
         # The last hidden state comes with the features, and its needed rows are copied out.
         taps = len(spec.target_layers) + 2 * bool(self._recipe.ahead)
@@ -185,10 +185,12 @@ class Costs:
             own = OUTSIDE_TORCH * bool(spans and here_drafters and device != "cpu")
             return Need(held, drafter + tables + own, int(passes), held)
         has_tables = any(span[0] == device for span in spans)
+        # Each lane of a span has its own stream on every device, and so its own memory there.
+        passes += sum(len({*span}) * target_pass + features for span in spans)
         return Need(
             target=int(share * self._weight_bytes("kept")) + (0 if has_tables else tables),
             drafter=drafter,
-            activations=int(here_targets * (target_pass + features) + passes),
+            activations=int(passes),
             loading=int(share * self.loaded_bytes),
         )
 

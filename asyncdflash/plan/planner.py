@@ -107,7 +107,7 @@ class Plan:
 
 def make_plan(config: Config) -> Plan:
     """The plan of one process that has all the devices that this one sees."""
-    return _Planner(config).announced(1, "")
+    return _Planner(config, 1).announced(1, "")
 
 
 def plan_machine(config: Config, gpus: dict[str, Gpu] | None = None) -> Plan:
@@ -115,13 +115,15 @@ def plan_machine(config: Config, gpus: dict[str, Gpu] | None = None) -> Plan:
     if gpus is None and under_torchrun(config):
         claim_gpus()
         return replace(make_plan(config), why="torchrun has started the processes")
-    planner, asked = _Planner(config, gpus), config.workers.processes
+    asked = config.workers.processes
+    planner = _Planner(config, asked or 1, gpus)
     return planner.announced(*((asked, "workers.processes is set") if asked else planner.choose()))
 
 
 def trial_plan(config: Config, gpus: dict[str, Gpu] | None, model_config: Any = None) -> Plan:
     """A plan with the fewest processes that the config allows, made without a word in the log."""
-    return _Planner(config, gpus, model_config).plan(config.workers.processes or 1)
+    fewest = config.workers.processes or 1
+    return _Planner(config, fewest, gpus, model_config).plan(fewest)
 
 
 def under_torchrun(config: Config) -> bool:
@@ -139,8 +141,14 @@ class _Planner:
     """Plans a run for any number of processes on this machine."""
 
     def __init__(
-        self, config: Config, gpus: dict[str, Gpu] | None = None, model_config: Any = None
+        self,
+        config: Config,
+        fewest: int,
+        gpus: dict[str, Gpu] | None = None,
+        model_config: Any = None,
     ) -> None:
+        """The engine and the drafter are chosen for the `fewest` processes that share the GPUs."""
+        self._fewest = fewest
         remote_of(config.cache)
         if config.cache.require and not config.compile.enabled:
             raise InputError("cache.require needs compile.enabled = true; drop one of the two")
@@ -163,7 +171,7 @@ class _Planner:
         try:
             self._take(chosen)
             if optional:
-                self.plan(config.workers.processes or 1)
+                self.plan(fewest)
         except InputError as error:
             if not optional:
                 raise
@@ -172,7 +180,8 @@ class _Planner:
 
     def _take(self, config: Config) -> None:
         recipe = recipe_for(config, self.model_config, bool(self.gpus))
-        self.about_engine, asked = "", recipe.target.engine
+        asked = recipe.target.engine
+        self.about_engine = "vLLM runs the target" if asked == "vllm" else ""
         self._use(recipe, "transformers" if asked == "auto" else asked)
         if asked == "auto" and self.gpus and VLLM in servers_for(self.target.model_type):
             self._consider_vllm(recipe)
@@ -205,7 +214,7 @@ class _Planner:
     def _span(self) -> int | None:
         """The GPUs that a target takes with this engine, or None if the run cannot be placed."""
         with suppress(InputError):
-            return self.plan(self.config.workers.processes or 1).placement.span
+            return self.plan(self._fewest).placement.span
         return None
 
     def _worth_keeping(self, recipe: Recipe) -> float:

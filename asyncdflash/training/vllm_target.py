@@ -44,6 +44,8 @@ def require_vllm(plan: Plan) -> str:
     python = vllm_process.python_with_vllm(plan.config.generate.python)
     if why := vllm_process.why_no_vllm(plan.config.target, bool(python)):
         raise InputError(f"target.engine: {why}; or pass --set target.engine=transformers")
+    if plan.config.ahead or plan.config.serve.temperature:
+        _require_logits(plan, 'train a greedy DFlash 2, with train.objective = "ce"')
     # Each lane has one micro-batch on order, with the last hidden state beside the features.
     row = (len(plan.drafter.target_layers) + 1) * plan.drafter.hidden_size * plan.dtype.itemsize
     needed = plan.processes * len(plan.lanes) * plan.placement.shapes.tokens * row
@@ -53,6 +55,19 @@ def require_vllm(plan: Plan) -> str:
             "free. In Docker, pass --ipc=host or a larger --shm-size"
         )
     return str(python)
+
+
+def _gives_logits(plan: Plan) -> bool:
+    """Of several residual streams, vLLM gives only the mean, which is not what the head reads."""
+    return not getattr(plan.model_config.get_text_config(), "hc_mult", None)
+
+
+def _require_logits(plan: Plan, cure: str) -> None:
+    if not _gives_logits(plan):
+        raise InputError(
+            f"vLLM does not give the last hidden state of a {plan.costs.target.model_type} target; "
+            f"{cure}, or pass --set target.engine=transformers"
+        )
 
 
 class VllmTarget:
@@ -77,7 +92,8 @@ class VllmTarget:
         ]
         scratch = partial(tempfile.mkdtemp, prefix="asyncdflash-", dir=MEMORY)
         self._copies.start(self.options(), groups, scratch)
-        self._check()
+        if _gives_logits(plan):
+            self._check()
 
     def options(self) -> dict[str, Any]:
         """Return the arguments of vLLM's `LLM`."""
@@ -119,6 +135,7 @@ class VllmTarget:
 
     def logits_along(self, prompt: list[int], answer: list[int]) -> Tensor:
         """Return the logits before each token of an answer, [len(answer), V]."""
+        _require_logits(self._plan, "set data.regenerate = true")
         ((_, states),) = self._run([np.array(prompt + answer[:-1])])
         return self._head.logits(self._norm(states[-len(answer) :, -1]))
 

@@ -62,16 +62,14 @@ def test_vllm_gets_its_own_cards_and_this_process_leaves_them_alone(tmp_path):
     changes = {"generate.python": str(vllm.python), "compile.enabled": False, "data.holdout": 2}
     changes |= {"workers.targets": ["cuda:0+cuda:1"], "workers.drafters": ["cuda:2"]}
     run = run_on(tiny_config("qwen3_moe", **WIDE), tmp_path, changes)
-    result = on_machine(
-        tmp_path / "home", *run.arguments, cards=3, FAKE_LOG=log, STAND_IN=vllm.notes
-    )
-    assert (result["status"], result["steps"]) == ("finished", 3)
+    steps, _ = rehearse(run.arguments, cards=3, FAKE_LOG=log, STAND_IN=vllm.notes)
+    assert (run.summary["status"], run.steps) == ("finished", [1, 2, 3])
     options = orjson.loads(Path(f"{vllm.notes}.options").read_bytes())
     assert (options["cards"], options["tensor_parallel_size"]) == ("0,1", 2)
     assert options["enable_expert_parallel"] and 0.4 < options["gpu_memory_utilization"] < 0.6
-    events = events_in(log)
-    assert {card for card, event in events if event == "module loaded"} == {2}
-    assert not [event for _, event in events if "ERROR" in event]
+    assert all(one["counts"]["launches on card 2"] == one["counts"]["launches"] for one in steps)
+    assert steps[-1]["peak_reserved"][:2] == [0, 0]
+    assert not [event for _, event in events_in(log) if "ERROR" in event]
     assert not alive(vllm.pids) and not Path(options["folder"]).exists()
 
 

@@ -11,6 +11,7 @@ from huggingface_hub import constants
 from asyncdflash.config import load_config
 from asyncdflash.model.drafter import published
 from asyncdflash.model.drafter.folder import load_drafter, save_drafter
+from asyncdflash.plan.gpus import Rental
 from asyncdflash.plan.placement import DoesNotFit
 from asyncdflash.plan.planner import make_plan, place
 from benchmarks.shapes import hybrid_27b, qwen3_8b
@@ -172,6 +173,12 @@ def test_a_run_that_cannot_use_it_says_so_once_and_is_a_fresh_run(
     assert (run.result, run.losses, hub.heard) == (fresh.result, fresh.losses, [])
     assert not (run.out / "checkpoints/start").exists()
     assert "had already finished" in cli(*run.arguments).out
+
+
+def test_one_of_several_processes_does_not_divide_its_own_gpu_again(hub, run, monkeypatch):
+    monkeypatch.setattr("asyncdflash.plan.planner.visible_gpus", lambda: Rental.parse("H100").gpus)
+    keys = {"workers.targets": None, "workers.drafters": None, "workers.processes": 8}
+    assert make_plan(run.but(keys).config).config.origin.credit == CREDIT
 
 
 def test_one_that_does_not_fit_the_memory_is_given_up(hub, run, monkeypatch):

@@ -108,6 +108,14 @@ def test_a_resume_keeps_the_engine_unless_it_names_the_other(run, tmp_path):
     assert other.train().steps[-1] == 8 and len(starts(run.vllm)) == 3
 
 
+def test_a_target_with_several_streams_trains_on_its_tokens_alone(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("STAND_IN_CHANCE", "0.5")
+    run.target = save_tiny_target(tmp_path / "streams", "deepseek_v4")
+    with pytest.raises(InputError, match="does not give the last hidden state"):
+        run.but({"train.objective": "kl"}).train()
+    assert run.but({"train.steps": 1}).train().steps == [1]
+
+
 def test_what_vllm_lacks_is_refused_before_it_starts(run, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="lacks; install vLLM"):
         run.but({"generate.python": None}).train()

@@ -18,6 +18,7 @@ from asyncdflash.model.target.source import stored_tensors
 
 _INSIDE = re.compile(r".*(\.\d+\.|\bmtp).*")  # a layer, or a model's own drafter
 _LAST_NORM = re.compile(r"(final_|embedding_)?(layer_?)?norm(_f)?|ln_f")
+_OTHER_NAMES = {"embed_tokens": ("embed",), "lm_head": ("head", "embed_out")}  # in some files
 _PLAIN = ("F32", "F16", "BF16")
 
 
@@ -44,11 +45,12 @@ def load_tables(target: TargetConfig, config: Any, dtype: torch.dtype) -> Tables
     def read(like: Tensor, name: str = "", otherwise: Tensor | None = None) -> Tensor:
         """Files may nest a module otherwise than transformers does, so the end of a name counts."""
         name = name or names[id(like)]
-        ending = "." + ".".join(name.split(".")[-2:])
+        *_, module, part = ["", *name.split(".")]
+        endings = tuple(f".{one}.{part}" for one in (module, *_OTHER_NAMES.get(module, ())))
         found = [
             key
             for key, (_, tensor) in stored.items()
-            if f".{key}".endswith(ending) and tensor.shape == list(like.shape)
+            if f".{key}".endswith(endings) and tensor.shape == list(like.shape)
         ]
         if not found and otherwise is not None:
             return otherwise
