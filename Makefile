@@ -94,12 +94,14 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The README's picture: the top of a run's report. Chromium refuses its sandbox as root.
+# The README's picture: the top of a run's report, with paths from this folder. Chromium refuses its
+# sandbox as root.
 RUN ?= runs/quickstart
-HEIGHT ?= 760
+HEIGHT ?= 860
 CHROMIUM ?= chromium
 picture: setup
 	$(BIN)/asyncdflash report $(RUN)
+	sed -i 's,$(CURDIR)/,,g' $(RUN)/report.html
 	@profile=$$(mktemp -d) && $(CHROMIUM) --headless --disable-gpu --hide-scrollbars \
 		--disable-background-networking --host-resolver-rules='MAP * ~NOTFOUND' \
 		$$([ $$(id -u) = 0 ] && echo --no-sandbox) --user-data-dir=$$profile --log-level=3 \

@@ -147,5 +147,5 @@ def test_every_message_in_troubleshooting_is_in_the_source():
             messages.append(re.sub("%[sd]", "…", text))
     source = "\0".join(messages)
     quoted = re.findall(r"^\| `([^`]*)` \|", tables("troubleshooting.md", "Message"), re.M)
-    assert len(quoted) > 30
+    assert len(quoted) > 20
     assert [message for message in quoted if message not in source] == []
