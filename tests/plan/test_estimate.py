@@ -176,7 +176,7 @@ def test_a_target_takes_its_stored_size_on_disk(cli, tmp_path):
 
 
 def test_trust_is_a_cure_where_it_keeps_weights_packed_and_trying_it_runs_no_code(cli, tmp_path):
-    words = "plan", "--gpus", "1xH200", "--target"
+    words = "plan", "--set", "target.engine=transformers", "--gpus", "1xH200", "--target"
     cure = "--set target.trust_remote_code=true"
     assert cures(cli(*words, moe_120b(tmp_path / "plain")))[0] == cure
     assert cli(*words, tmp_path / "plain", *cure.split()).status == 0

@@ -80,7 +80,7 @@ def test_held_out_answers_are_taken_from_the_runs_own(writer, files, tmp_path, m
     keys = AUTO | {"data.holdout": 3, "generate.max_new_tokens": 150}
     run = Run(writer, files["foreign"], tmp_path / "run", keys)
     short = run.but({"generate.max_new_tokens": 16}, tmp_path / "short").train()
-    monkeypatch.delattr("asyncdflash.training.holdout.complete")
+    monkeypatch.setattr("asyncdflash.generate.recorded.complete", lambda *_: 1 / 0)
     assert read_held_out(run.train()) == read_held_out(short)
 
 
