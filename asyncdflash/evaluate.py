@@ -19,6 +19,7 @@ from asyncdflash.errors import InputError, RunError
 from asyncdflash.generate.batched import complete, for_drafts
 from asyncdflash.generate.dialogue import Request
 from asyncdflash.generate.prompts import Prompter
+from asyncdflash.generate.recorded import Loaded
 from asyncdflash.generate.speculative import Draft, features_along, redraft, speculate
 from asyncdflash.model.drafter.folder import Saved, check_fits, load_drafter
 from asyncdflash.model.target.pretrained import load_model, with_images
@@ -223,7 +224,7 @@ def _set_against(
             features = features_along(model, layers, tokens[:-1])
             accepts: Accepts = if_likeliest
             if options.temperature:
-                heights = bars(model, options, prompt.tokens, tokens[start:])
+                heights = bars(Loaded(model), options, prompt.tokens, tokens[start:])
                 accepts = if_above(for_drafts(options), start, heights)
             along = features, tokens, start, start + options.max_new_tokens, accepts
             ours, theirs = (

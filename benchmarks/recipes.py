@@ -30,6 +30,7 @@ import torch
 
 from asyncdflash.config import GenerateConfig, load_config
 from asyncdflash.data.steps import Sample, possible_anchors, seen_tokens
+from asyncdflash.generate.recorded import Loaded
 from asyncdflash.model.drafter import initial
 from asyncdflash.model.drafter.initial import (
     feature_scale,
@@ -89,7 +90,7 @@ class Bench:
     def test_of(self, model, sample: Sample):
         options, start = GenerateConfig(temperature=self.options.temperature), sample.anchors[0]
         prompt, answer = sample.tokens[:start].tolist(), sample.tokens[start:].tolist()
-        return if_above(options, start, bars(model, options, prompt, answer))
+        return if_above(options, start, bars(Loaded(model), options, prompt, answer))
 
     def passes(self, samples: list[Sample], together: int) -> list[torch.Tensor]:
         contexts = [sample.read(len(sample.tokens)) for sample in samples]
