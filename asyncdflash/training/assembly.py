@@ -73,7 +73,8 @@ class Assembly:
             plan.placement.drafters,
             threads=plan.threads,
             cores=plan.cores,
-            timeout_seconds=plan.config.workers.timeout_seconds,
+            # A target in vLLM keeps the time itself, and its error says more than the watchdog's.
+            timeout_seconds=plan.config.workers.timeout_seconds + 30 * plan.config.by_vllm,
             seal=compiler.seal if compiler else None,
             peers=[] if plan.config.by_vllm else plan.placement.devices,
         )

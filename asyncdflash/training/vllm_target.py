@@ -36,7 +36,6 @@ from asyncdflash.plan.planner import Plan
 MEMORY = "/dev/shm"
 _MOST_REQUESTS = 256  # in one pass. A hybrid target keeps a state for each.
 _MOST_ERROR = 0.5  # in nats, between our chances of the likeliest tokens and vLLM's own
-_PATIENCE = 0.9  # of the watchdog's, so that our own error comes first
 
 
 def require_vllm(plan: Plan) -> str:
@@ -170,7 +169,7 @@ class VllmTarget:
         return [(results[key], _taken(results[key], tokens)) for key, tokens in pairs]
 
     def _results(self, inbox: Inbox, count: int) -> Iterator[Message]:
-        seconds, heard = _PATIENCE * self._plan.config.workers.timeout_seconds, time.monotonic()
+        seconds, heard = self._plan.config.workers.timeout_seconds, time.monotonic()
         while count:
             if results := self._copies.arrived(inbox):
                 count, heard = count - len(results), time.monotonic()

@@ -84,7 +84,7 @@ def test_a_failing_engine_gives_one_error_and_leaves_nothing(
     monkeypatch.setenv(fault, value)
     (temporary := tmp_path / "tmp").mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(temporary))
-    done = cli(*run.but({"workers.timeout_seconds": 4}).arguments)
+    done = cli(*run.but({"workers.timeout_seconds": 3 if "HANGS" in fault else 600}).arguments)
     assert done.status == 1 and " ".join(done.err.split()).count(said) == 1
     assert nothing_is_left(run) and not [*temporary.glob("vllm*")]
 
