@@ -60,6 +60,7 @@ def test_a_hybrid_of_experts_is_compiled_in_warmup_and_never_again(tmp_path):
 def test_vllm_gets_its_own_cards_and_this_process_leaves_them_alone(tmp_path):
     vllm, log = StandIn(tmp_path), tmp_path / "log"
     changes = {"generate.python": str(vllm.python), "compile.enabled": False, "data.holdout": 2}
+    changes |= {"train.micro_tokens": 2048}
     changes |= {"workers.targets": ["cuda:0+cuda:1"], "workers.drafters": ["cuda:2"]}
     run = run_on(tiny_config("qwen3_moe", **WIDE), tmp_path, changes)
     steps, _ = rehearse(run.arguments, cards=3, FAKE_LOG=log, STAND_IN=vllm.notes)

@@ -108,6 +108,13 @@ def test_a_resume_keeps_the_engine_unless_it_names_the_other(run, tmp_path):
     assert other.train().steps[-1] == 8 and len(starts(run.vllm)) == 3
 
 
+@pytest.mark.slow
+def test_each_of_several_processes_has_its_own(run, cli):
+    done = cli(*run.but({"workers.processes": 2, "data.holdout": 2}).arguments)
+    assert done.status == 0, done.err
+    assert run.steps[-1] == 8 and len(starts(run.vllm)) == 2 and nothing_is_left(run)
+
+
 def test_a_target_with_several_streams_trains_on_its_tokens_alone(run, tmp_path, monkeypatch):
     monkeypatch.setenv("STAND_IN_CHANCE", "0.5")
     run.target = save_tiny_target(tmp_path / "streams", "deepseek_v4")
