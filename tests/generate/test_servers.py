@@ -171,7 +171,9 @@ def test_each_familys_answers_follow_the_prompts_that_llama_cpp_builds(gguf, fam
         for thinking, messages in (False, plain), (True, reasoned):
             template = ChatTemplate(tokenizer, thinking)
             found = chats.answers(chats.sequences(template, chats.chat(*messages, tools=TOOLS)))
-            body = {"tools": TOOLS, "chat_template_kwargs": thinking_switches(thinking)}
+            # Unlike the other servers, it would override a template that drops earlier reasoning.
+            switches = thinking_switches(thinking) | {"preserve_reasoning": False}
+            body = {"tools": TOOLS, "chat_template_kwargs": switches}
             turns = zip((1, 3, 5), (end_of_call, end, end), found, strict=True)
             for turn, last, (prompt, answer) in turns:
                 request = body | {"messages": messages[:turn]}

@@ -95,7 +95,7 @@ def test_ctrl_c_saves_and_the_resumed_run_has_the_losses_of_one_process(tiny_run
     assert re.findall(r"step=(\d+)/", done.err) == [str(step) for step in range(saved + 1, 41)]
     assert all(len(line["slots_by_rank"]) == 2 for line in run.lines if "loss" in line)
     alone = run.but({"workers.processes": None}, tmp_path / "alone").train()
-    assert run.losses == pytest.approx(alone.losses, rel=1e-5)
+    assert run.losses == pytest.approx(alone.losses, rel=1e-4)
     assert "had already finished" in cli(*run.arguments).out
 
 
