@@ -122,7 +122,8 @@ def test_cpu_workers_never_outnumber_the_cores(tiny_run, monkeypatch):
 
 
 @pytest.mark.slow
-def test_memory_is_flat_over_2000_steps_with_a_slow_drafter(tiny_run, monkeypatch):
+def test_memory_is_flat_over_2000_steps_with_a_slow_drafter(tiny_run, monkeypatch, caplog):
+    caplog.set_level("WARNING", "asyncdflash")  # pytest keeps every record that is logged.
     sizes, learn = [], Shard.learn
     monkeypatch.setattr(Shard, "learn", lambda *call: (time.sleep(0.01), learn(*call))[1])
 

@@ -88,8 +88,9 @@ def test_an_expert_target_whose_engine_is_killed_resumes_to_the_same_losses(
     files = {*Path(vllm_target.MEMORY).glob("asyncdflash-*")}
 
     def kill(*_):
-        started.extend(psutil.Process().children(recursive=True))
-        (engine,) = (one for one in psutil.Process().children() if "vllm" in str(one.cmdline()))
+        children = psutil.Process().children()
+        (engine,) = (one for one in children if "vllm_worker" in str(one.cmdline()))
+        started.extend([engine, *engine.children(recursive=True)])
         engine.kill()
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(RunError, match=r"vLLM.* signal 9"):

@@ -40,7 +40,7 @@ def main(options: dict[str, Any]) -> None:
 
     model = LLM(**options)
     if not os.environ["CUDA_VISIBLE_DEVICES"] and (torch := sys.modules.get("torch")):
-        _pin_nothing(torch)
+        _without_cuda(torch)
     engine, sender = model.llm_engine, ThreadPoolExecutor(1)
     send({"key": "ready"})
     # vLLM writes a request's file in a later step than its last, so the engine must go on stepping.
@@ -84,13 +84,14 @@ def _result(output: Any) -> dict[str, Any]:
     return result
 
 
-def _pin_nothing(torch: Any) -> None:
-    """vLLM's CPU build stands in for all that its connector asks of CUDA, but pinned memory."""
+def _without_cuda(torch: Any) -> None:
+    """Supply the two things that vLLM's connector asks of CUDA, and its CPU build lacks."""
 
     def empty_like(*given: Any, usual: Any = torch.empty_like, **options: Any) -> Any:
         return usual(*given, **options | {"pin_memory": False})
 
     torch.empty_like = empty_like
+    torch.cuda.Event.query = lambda _: True
 
 
 if __name__ == "__main__":
