@@ -227,7 +227,8 @@ class Verifier:
         self._saved: dict[int, Any] = {}
         self._recurrent = []
         for index, layer in enumerate(self._layers):
-            if isinstance(layer, LinearAttentionCacheLayerMixin):
+            # Older transformers cannot crop DeepSeek V4's compressed keys either.
+            if isinstance(layer, LinearAttentionCacheLayerMixin) or hasattr(layer, "compressed_kv"):
                 self._recurrent.append(index)
             elif hasattr(layer, "activate_past_recording"):
                 layer.activate_past_recording()

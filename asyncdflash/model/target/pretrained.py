@@ -214,10 +214,10 @@ def load_model(
         }
     model = _load_base(target, found, config, placement | {"dtype": dtype}, extras)
     with _loading(target, found.named, "weights"):
-        if packed:
-            quantised.unpack_mixed(model)
+        quantised.unpack(model, packed)
         if packed and expand:
             model, packed = model.dequantize(dtype), False
+            vars(model).pop("_weight_conversions", None)  # Or transformers 5.17 cannot save it.
         if found.adapter:
             model = Adapter(found.adapter).apply(model, merge=not packed)
             model.generation_config = _generation(found.adapter) or model.generation_config

@@ -180,13 +180,17 @@ def fp8_tensors(paths: Iterable[Path], config: Any) -> dict[str, Tensor]:
     return tensors
 
 
-def unpack_mixed(model: Any) -> None:
-    """Expand compressed-tensors' layers now. Its own hook waits for a call of the whole model."""
+def unpack(model: Any, packed: bool) -> None:
+    """Leave compressed-tensors' layers expanded, and rounding no activation.
+
+    For those that are still `packed`, its own hook would wait for a call of the whole model.
+    """
     compressor = getattr(getattr(model, "hf_quantizer", None), "compressor", None)
     if compressor:
         from compressed_tensors.quantization import disable_quantization
 
-        compressor.decompress_model(model)
+        if packed:
+            compressor.decompress_model(model)
         model.apply(disable_quantization)
 
 
