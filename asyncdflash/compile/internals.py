@@ -171,7 +171,9 @@ def _kernels_by_source(folder: Path) -> Iterator[None]:
             library = building()
             if not path.exists():
                 folder.mkdir(exist_ok=True)
-                shutil.copyfile(getattr(library, "__file__", None) or library._name, path)
+                # torch 2.11 may give a module that it had loaded from an earlier run's folder.
+                loaded = Path(getattr(library, "__file__", None) or library._name)
+                shutil.copyfile(folder.parent.joinpath(*loaded.parts[-2:]), path)
             return library
 
         return keep

@@ -185,12 +185,11 @@ def unpack(model: Any, packed: bool) -> None:
 
     For those that are still `packed`, its own hook would wait for a call of the whole model.
     """
-    compressor = getattr(getattr(model, "hf_quantizer", None), "compressor", None)
-    if compressor:
+    if any(hasattr(layer, "quantization_scheme") for layer in model.modules()):
         from compressed_tensors.quantization import disable_quantization
 
         if packed:
-            compressor.decompress_model(model)
+            model.hf_quantizer.compressor.decompress_model(model)
         model.apply(disable_quantization)
 
 
