@@ -111,6 +111,10 @@ def caching_in(folder: Path) -> Iterator[None]:
 
     # Triton's keys hold the version of the first assembler that it sees, and torch has one too.
     _set_triton_ptxas_path()
+    # With no GPU, the first trace puts a stand-in in CUDA's place. torch 2.11 frees that with the
+    # thread that made it, and then crashes, so it must not be a worker.
+    if not torch.cuda.is_available():
+        torch._C._ensureCUDADeviceGuardSet()
     _relocate_triton(folder, absolute=True)
     places = {"TORCHINDUCTOR_CACHE_DIR": str(folder), "TRITON_CACHE_DIR": str(folder / TRITON)}
     # Triton's intermediate files and line numbers would name this folder.
