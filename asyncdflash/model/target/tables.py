@@ -45,7 +45,7 @@ def load_tables(target: TargetConfig, config: Any, dtype: torch.dtype) -> Tables
     def read(like: Tensor, name: str = "", otherwise: Tensor | None = None) -> Tensor:
         """Files may nest a module otherwise than transformers does, so the end of a name counts."""
         name = name or names[id(like)]
-        *_, module, part = ["", *name.split(".")]
+        module, part = f".{name}".split(".")[-2:]
         endings = tuple(f".{one}.{part}" for one in (module, *_OTHER_NAMES.get(module, ())))
         found = [
             key
