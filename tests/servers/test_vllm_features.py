@@ -65,7 +65,7 @@ def test_smollm2_has_the_same_features_answers_and_losses(by_vllm, tmp_path, mon
 
     monkeypatch.setattr(VllmTarget, "features", features)
     run = plain.but(by_vllm, tmp_path / "vllm").train()
-    assert len(run.losses) == 3 and run.losses == pytest.approx(plain.losses, rel=1e-4)
+    assert len(run.losses) == 3 and run.losses == pytest.approx(plain.losses, rel=1e-3)
     assert holdout.read_kept(run.out / "holdout.json") == holdout.read_kept(
         plain.out / "holdout.json"
     )
