@@ -56,17 +56,33 @@ class Program:
             with suppress(subprocess.TimeoutExpired):
                 self.process.wait(SECONDS_TO_END)
         finally:
+            # Python's tracker of shared memory removes what the others leave, once they have gone.
+            trackers = {*filter(_is_tracker, family)}
+            _end(family - trackers, patience=0)
+            _end(trackers, patience=2)
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)
-            for one in family:
-                with suppress(psutil.Error):
-                    one.kill()
-                    while one.status() != psutil.STATUS_ZOMBIE:
-                        time.sleep(0.01)
             self.process.wait()
             self._lifeline.close()
             if self._scratch:
                 shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _end(processes: set[psutil.Process], patience: float) -> None:
+    """Kill those that do not end within so many seconds, and wait until all have gone."""
+    deadline = time.monotonic() + patience
+    for one in processes:
+        with suppress(psutil.Error):
+            while one.status() != psutil.STATUS_ZOMBIE:
+                if time.monotonic() >= deadline:
+                    one.kill()
+                time.sleep(0.01)
+
+
+def _is_tracker(one: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return "multiprocessing.resource_tracker" in " ".join(one.cmdline())
+    return False
 
 
 def _session_of(one: psutil.Process) -> int | None:
