@@ -197,10 +197,8 @@ def _workers(
 
     if not recipe.by_vllm:
         yield names, names
-    rates, (per_token, per_slot) = (
-        gpu_rates(gpus[names[0]].name, costs.dtype),
-        costs.drafter_flops(),
-    )
+    rates = gpu_rates(gpus[names[0]].name, costs.dtype)
+    per_token, per_slot = costs.drafter_flops()
     drafting = (per_token + recipe.slots_per_token * per_slot) / rates.flops
     # A longer span gains no speed and spends more on its links, so the shortest that fits is best.
     for span in sizes:

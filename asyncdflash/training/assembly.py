@@ -212,9 +212,8 @@ class Assembly:
             whole = self._kept.features(samples, compute)
         else:
             whole = compute([sample.read(self.plan.config.ahead) for sample in samples])
-        if (
-            self.plan.config.by_vllm
-        ):  # They are on the host, and no drafter should wait for the copy.
+        if self.plan.config.by_vllm:
+            # They are on the host, and no drafter should wait for the copy.
             whole = [one.to(worker.device) for one in whole]
         pairs = zip(samples, whole, strict=True)
         return [needed_output(self.plan.drafter, *pair) for pair in pairs]

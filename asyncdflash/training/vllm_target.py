@@ -112,7 +112,7 @@ class VllmTarget:
             "enforce_eager": True,  # Its graphs are for decoding, and take minutes to make.
             "language_model_only": not self._sight,
         }
-        if not plan.gpus or "cpu" in plan.placement.targets:
+        if "cpu" in plan.placement.targets:
             cache = plan.costs.vllm_cache(max(tokens, length), 1)
             return options | {
                 "kv_cache_memory_bytes": max(cache, 2**27),

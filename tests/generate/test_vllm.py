@@ -115,6 +115,12 @@ def test_a_target_spans_the_fewest_cards_that_hold_it(weights, heads, cards, eac
     assert cards_per_copy(weights, 80, target, cards) == each
 
 
+@pytest.mark.parametrize(("kv_heads", "each"), [(8, 4), (6, 2), (1, 4)])
+def test_the_cards_of_a_copy_also_share_the_heads_of_keys_and_values_evenly(kv_heads, each):
+    config = tiny_config(num_attention_heads=96, hidden_size=96, num_key_value_heads=kv_heads)
+    assert cards_per_copy(141, 80, TargetSpec.of(config), 6) == each
+
+
 def test_with_no_vllm_the_cost_on_a_gpu_is_said_once(cli, run, monkeypatch):
     monkeypatch.setattr(engines, "python_with_vllm", lambda named: None)
     monkeypatch.setattr(engines, "cards_of", lambda workers: [0])

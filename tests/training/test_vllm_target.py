@@ -101,6 +101,10 @@ def test_a_killed_run_leaves_no_process_and_no_file(run):
     assert nothing_is_left(run)
 
 
+def test_the_weights_are_looked_for_once(run, cli):
+    assert cli(*run.but({"train.steps": 1}).arguments).err.count("finding the weights") == 1
+
+
 def test_a_resume_keeps_the_engine_unless_it_names_the_other(run, tmp_path):
     broken_at(run, 3).but({"target.engine": None}).train()
     assert len(starts(run.vllm)) == 2

@@ -13,8 +13,8 @@ from asyncdflash.config import TargetConfig
 from asyncdflash.errors import InputError
 from asyncdflash.files import utf8_name
 from asyncdflash.model.target.features import decoder_of
-from asyncdflash.model.target.pretrained import empty_model, weight_files
-from asyncdflash.model.target.source import stored_tensors
+from asyncdflash.model.target.pretrained import empty_model
+from asyncdflash.model.target.source import files_of, locate, stored_tensors
 
 _INSIDE = re.compile(r".*(\.\d+\.|\bmtp).*")  # a layer, or a model's own drafter
 _LAST_NORM = re.compile(r"(final_|embedding_)?(layer_?)?norm(_f)?|ln_f")
@@ -37,7 +37,7 @@ def load_tables(target: TargetConfig, config: Any, dtype: torch.dtype) -> Tables
     names = {id(weight): name for name, weight in model.named_parameters()}
     stored = {
         name: (path, tensor)
-        for path in weight_files(target)
+        for path in files_of(locate(target).base)
         for name, tensor in stored_tensors([path]).items()
         if not _INSIDE.fullmatch(name) and tensor.dtype in _PLAIN
     }
